@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(narrowgauge LANGUAGES C CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+include(cmake/headers.cmake)
+find_package(Threads REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+# NVRTC reads the kernels, the device headers, and the headers that the CPU back end shares with them.
+file(GLOB_RECURSE kernel_sources RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS
+  src/*.cu src/*.cuh src/*_params.h)
+list(APPEND kernel_sources core/formats.h core/math.h core/philox.h core/portable.h)
+list(TRANSFORM kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE kernel_paths)
+add_custom_command(
+  OUTPUT embedded_sources.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src "-DFILES=${kernel_sources}"
+          -DOUTPUT=embedded_sources.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${kernel_paths} cmake/embed.cmake
+  VERBATIM)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+  src/core/*.cpp src/runtime/*.cpp src/ops/*.cpp src/layers/*.cpp src/c_api/*.cpp)
+add_library(narrowgauge SHARED ${sources} embedded_sources.cpp)
+target_include_directories(narrowgauge PUBLIC include src)
+target_link_libraries(narrowgauge PUBLIC narrowgauge_headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# Loops may vectorise across selects and marked reductions, but no multiply is fused with an add.
+target_compile_options(narrowgauge PRIVATE
+  -fno-math-errno -fno-trapping-math -ffp-contract=off -fopenmp-simd -fno-semantic-interposition)
+target_link_options(narrowgauge PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "The compiler lacks OpenMP, so the CPU back end will use one thread.")
+endif()
+install(TARGETS narrowgauge LIBRARY DESTINATION narrowgauge/lib)

@@ -1,0 +1,19 @@
+# Writes OUTPUT, a C++ file that holds the text of each of FILES (below ROOT) for NVRTC.
+set(entries "")
+foreach(path IN LISTS FILES)
+  file(READ "${ROOT}/${path}" text)
+  string(APPEND entries "    {\"${path}\", R\"ng_source(${text})ng_source\"},\n")
+endforeach()
+string(SHA256 digest "${entries}")
+file(WRITE "${OUTPUT}" "#include \"runtime/cuda/sources.h\"
+
+namespace ng::cuda {
+
+static const Source kSources[] = {
+${entries}};
+
+std::span<const Source> embedded_sources() { return kSources; }
+const char* embedded_sources_digest() { return \"${digest}\"; }
+
+}  // namespace ng::cuda
+")

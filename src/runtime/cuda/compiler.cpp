@@ -1,0 +1,120 @@
+#include "runtime/cuda/compiler.h"
+
+#include <dlfcn.h>
+#include <nvrtc.h>
+
+#include <array>
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "core/error.h"
+#include "runtime/cuda/disk_cache.h"
+#include "runtime/cuda/sources.h"
+
+namespace ng::cuda {
+namespace {
+
+struct Nvrtc {
+  Library library{{"NVRTC",
+                   {"libnvrtc.so.13", "libnvrtc.so.12"},
+                   {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"},
+                   "Run `pip install nvidia-cuda-nvrtc`, or add its folder to NARROWGAUGE_LIBRARY_PATH."}};
+  NG_IMPORT(nvrtcVersion);
+  NG_IMPORT(nvrtcGetErrorString);
+  NG_IMPORT(nvrtcCreateProgram);
+  NG_IMPORT(nvrtcDestroyProgram);
+  NG_IMPORT(nvrtcAddNameExpression);
+  NG_IMPORT(nvrtcCompileProgram);
+  NG_IMPORT(nvrtcGetProgramLogSize);
+  NG_IMPORT(nvrtcGetProgramLog);
+  NG_IMPORT(nvrtcGetLoweredName);
+  NG_IMPORT(nvrtcGetCUBINSize);
+  NG_IMPORT(nvrtcGetCUBIN);
+  std::string version;
+
+  Nvrtc() {
+    int major = 0;
+    int minor = 0;
+    nvrtcVersion(&major, &minor);
+    version = format("{}.{}", major, minor);
+    // NVRTC opens its companion by name alone, which fails in a wheel's folder unless it is loaded already.
+    const auto folder = std::filesystem::path(library.path()).parent_path();
+    dlopen((folder / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_LAZY | RTLD_LOCAL);
+  }
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc instance;
+  return instance;
+}
+
+void check(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS)
+    fail(Fault::kRuntime, "NVRTC failed: {}.", nvrtc().nvrtcGetErrorString(result));
+}
+
+using Options = std::array<std::string, 4>;
+
+Options options_for(const Target& target) {
+  // Hopper's wgmma needs the architecture-specific target.
+  return {format("--gpu-architecture=sm_{}{}", target.architecture, target.architecture == 90 ? "a" : ""),
+          format("-DNG_CAPABILITY={}", target.capability), "--std=c++20",
+          "--device-as-default-execution-space"};
+}
+
+Binary run_nvrtc(const std::string& file, const std::string& kernel, const Options& options) {
+  const Nvrtc& api = nvrtc();
+  std::vector<const char*> texts;
+  std::vector<const char*> paths;
+  for (const Source& source : embedded_sources()) {
+    texts.push_back(source.text);
+    paths.push_back(source.path);
+  }
+  nvrtcProgram program = nullptr;
+  check(api.nvrtcCreateProgram(&program, format("#include \"{}\"\n", file).c_str(), "kernel.cu",
+                               static_cast<int>(texts.size()), texts.data(), paths.data()));
+  const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program,
+                                                                               api.nvrtcDestroyProgram);
+  check(api.nvrtcAddNameExpression(program, kernel.c_str()));
+
+  std::vector<const char*> flags;
+  for (const std::string& option : options) flags.push_back(option.c_str());
+  const nvrtcResult result = api.nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data());
+  size_t size = 0;
+  if (result != NVRTC_SUCCESS) {
+    check(api.nvrtcGetProgramLogSize(program, &size));
+    std::vector<char> log(size + 1);
+    check(api.nvrtcGetProgramLog(program, log.data()));
+    fail(Fault::kRuntime,
+         "NVRTC {} could not compile {} with {}. If the GPU is newer than NVRTC, upgrade NVRTC.\n{}",
+         api.version, kernel, options[0], log.data());
+  }
+  const char* symbol = nullptr;
+  check(api.nvrtcGetLoweredName(program, kernel.c_str(), &symbol));
+  check(api.nvrtcGetCUBINSize(program, &size));
+  Binary binary{symbol, std::string(size, '\0')};
+  check(api.nvrtcGetCUBIN(program, binary.cubin.data()));
+  return binary;
+}
+
+}  // namespace
+
+Binary compile(const std::string& file, const std::string& kernel, const Target& target) {
+  const Options options = options_for(target);
+  std::string key = format("{} {} {} nvrtc-{}", kernel, file, embedded_sources_digest(), nvrtc().version);
+  for (const std::string& option : options) key += ' ' + option;
+
+  const DiskCache cache(DiskCache::default_folder());
+  if (const std::optional<std::string> entry = cache.read(key)) {
+    const size_t end_of_symbol = entry->find('\n');
+    return {entry->substr(0, end_of_symbol), entry->substr(end_of_symbol + 1)};
+  }
+  Binary binary = run_nvrtc(file, kernel, options);
+  cache.write(key, binary.symbol + '\n' + binary.cubin);
+  return binary;
+}
+
+LibraryInfo nvrtc_info() { return {nvrtc().version, nvrtc().library.path()}; }
+
+}  // namespace ng::cuda

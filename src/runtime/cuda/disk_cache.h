@@ -1,0 +1,31 @@
+// A folder of compiled kernels that many processes can share without locks.
+//
+// An entry is written under a private name and renamed into place, so readers see all of it or none. It holds
+// its whole key and a checksum, so a damaged entry or a collision of names is a miss. No failure is an error:
+// without a usable folder, kernels are compiled by each process.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace ng::cuda {
+
+class DiskCache {
+ public:
+  // An empty path turns the cache off.
+  explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  // NARROWGAUGE_CACHE_DIR, or else narrowgauge/ in XDG_CACHE_HOME or ~/.cache.
+  static std::filesystem::path default_folder();
+
+  std::optional<std::string> read(std::string_view key) const;
+  void write(std::string_view key, std::string_view value) const;
+
+ private:
+  std::filesystem::path path_of(std::string_view key) const;
+
+  std::filesystem::path folder_;
+};
+
+}  // namespace ng::cuda

@@ -1,0 +1,145 @@
+// Runs of elements in registers: wide loads and stores, and conversions by the hardware's paired
+// instructions.
+#pragma once
+
+#include "core/formats.h"
+
+namespace ng {
+
+template <int N>
+struct Floats {
+  float values[N];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ const float& operator[](int i) const { return values[i]; }
+  __device__ void operator+=(const Floats& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] += other[i];
+  }
+};
+
+// N elements as they lie in memory. Kernels load many of these before they unpack the first, which keeps
+// loads in flight at the least cost in registers. N is 1, or fills whole words.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packed {
+  static_assert(sizeof(T) * N % 4 == 0);
+  uint32_t words[sizeof(T) * N / 4];
+};
+
+template <class T>
+struct Packed<T, 1> {
+  T element;
+};
+
+// The address must be aligned to the size of the run, or to 16 bytes.
+template <class T, int N>
+__device__ Packed<T, N> load(const void* data, int64_t index) {
+  return *reinterpret_cast<const Packed<T, N>*>(static_cast<const T*>(data) + index);
+}
+
+template <class T, int N>
+__device__ Packed<T, N> load(const MatrixRef& matrix, int64_t row, int64_t col) {
+  return load<T, N>(matrix.data, row * matrix.stride + col);
+}
+
+template <class T, int N>
+__device__ void store(void* data, int64_t index, const Packed<T, N>& packed) {
+  *reinterpret_cast<Packed<T, N>*>(static_cast<T*>(data) + index) = packed;
+}
+
+template <class T, int N>
+__device__ void store(const MatrixRef& matrix, int64_t row, int64_t col, const Packed<T, N>& packed) {
+  store(matrix.data, row * matrix.stride + col, packed);
+}
+
+// Two values, rounded and side by side in the low bits.
+template <class T>
+__device__ uint32_t pack_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (kSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (kSame<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (NG_CAPABILITY < 89) {
+    word = T::encode(low).bits | T::encode(high).bits << 8;
+  } else {
+    uint16_t pair;
+    if constexpr (kSame<T, e4m3>) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    }
+    word = pair;
+  }
+  return word;
+}
+
+template <class T, int N>
+__device__ Packed<T, N> pack(const Floats<N>& x) {
+  Packed<T, N> packed;
+  if constexpr (N == 1 && kSame<T, float>) {
+    packed.element = x[0];
+  } else if constexpr (N == 1) {
+    packed.element.bits = pack_pair<T>(x[0], 0.0F);
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof(packed) / 4; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        packed.words[i] = bits_of(x[i]);
+      } else if constexpr (sizeof(T) == 2) {
+        packed.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
+      } else {
+        packed.words[i] = __byte_perm(pack_pair<T>(x[4 * i], x[4 * i + 1]),
+                                      pack_pair<T>(x[4 * i + 2], x[4 * i + 3]), 0x5410);
+      }
+    }
+  }
+  return packed;
+}
+
+// The element at `position` in a word.
+template <class T>
+__device__ float unpack_element(uint32_t word, int position) {
+  if constexpr (kSame<T, float>) {
+    return float_of(word);
+  } else if constexpr (kSame<T, bf16>) {
+    return float_of(position == 0 ? word << 16 : word & 0xFFFF0000U);
+  } else if constexpr (kSame<T, f16>) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(word >> 16 * position)));
+    return value;
+  } else if constexpr (kSame<T, e5m2>) {
+    return unpack_element<f16>(word >> 8 * position << 8, 0);  // The upper byte of an FP16.
+  } else {
+    const uint32_t byte = word >> 8 * position;
+    const float value = unpack_element<f16>((byte & 0x80) << 8 | (byte & 0x7F) << 7, 0) * 256.0F;
+    return (byte & 0x7F) == 0x7F ? float_of(0x7FFFFFFFU) : value;
+  }
+}
+
+template <class T, int N>
+__device__ Floats<N> unpack(const Packed<T, N>& packed) {
+  Floats<N> x;
+  if constexpr (N == 1 && kSame<T, float>) {
+    x[0] = packed.element;
+  } else if constexpr (N == 1) {
+    x[0] = unpack_element<T>(packed.element.bits, 0);
+  } else {
+    constexpr int kPerWord = 4 / sizeof(T);
+#pragma unroll
+    for (int i = 0; i < N; ++i) x[i] = unpack_element<T>(packed.words[i / kPerWord], i % kPerWord);
+  }
+  return x;
+}
+
+template <class T>
+__device__ float load_one(const void* data, int64_t index) {
+  return unpack(load<T, 1>(data, index))[0];
+}
+
+template <class T>
+__device__ void store_one(void* data, int64_t index, float value) {
+  store(data, index, pack<T>(Floats<1>{value}));
+}
+
+}  // namespace ng
