@@ -1,0 +1,47 @@
+#include <algorithm>
+#include <array>
+
+#include "ops/copy/copy_backends.h"
+#include "runtime/cpu/convert.h"
+#include "runtime/cpu/threads.h"
+
+namespace ng::ops {
+namespace {
+
+constexpr int64_t kRun = 1024;
+
+// Copies `count` neighbours along the innermost axis.
+void copy_run(const CopyParams& p, CopyOffsets at, int64_t count) {
+  std::array<float, kRun> values;
+  if (p.source_strides[0] == 1) {
+    cpu::load(p.source, p.source_dtype, at.source, count, values.data());
+  } else {
+    dispatch_float(p.source_dtype, [&]<class T>(T) {
+      const T* source = static_cast<const T*>(p.source) + at.source;
+      for (int64_t i = 0; i < count; ++i) values[i] = to_float(source[i * p.source_strides[0]]);
+    });
+  }
+  if (p.destination_strides[0] == 1) {
+    cpu::store(p.destination, p.destination_dtype, at.destination, count, values.data());
+  } else {
+    dispatch_float(p.destination_dtype, [&]<class T>(T) {
+      T* destination = static_cast<T*>(p.destination) + at.destination;
+      for (int64_t i = 0; i < count; ++i)
+        destination[i * p.destination_strides[0]] = from_float<T>(values[i]);
+    });
+  }
+}
+
+}  // namespace
+
+void copy_cpu(const CopyParams& p) {
+  cpu::parallel_rows(p.count, 1, [&](int64_t begin, int64_t end) {
+    while (begin < end) {
+      const int64_t count = std::min({kRun, end - begin, p.shape[0] - begin % p.shape[0]});
+      copy_run(p, offsets_of(p, p.rank, begin), count);
+      begin += count;
+    }
+  });
+}
+
+}  // namespace ng::ops

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/portable.h"
+
+namespace ng {
+
+inline constexpr int kReduceCols = 16;
+inline constexpr int kReduceThreads = 1024;
+
+struct ReduceParams {
+  MatrixRef partials;
+  MatrixRef sums;
+  int64_t rows;
+  int64_t cols;
+};
+
+}  // namespace ng

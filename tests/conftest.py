@@ -1,0 +1,40 @@
+"""One suite for both devices: a test that takes `device` runs on the CPU, and on the GPU if there is one."""
+
+import os
+
+import pytest
+import torch
+
+# Compute capability, and the shared memory that one block may use.
+CAPS = {"a100": ((8, 0), 163 << 10), "rtx4090": ((8, 9), 99 << 10)}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cap", choices=sorted(CAPS), help="run the paths of this lesser GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "huge: needs tens of gigabytes, or many seconds")
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(workers)))
+    if cap := config.getoption("--cap"):
+        import narrowgauge
+
+        capability, shared_memory = CAPS[cap]
+        narrowgauge.limit_device(compute_capability=capability, shared_memory=shared_memory)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
