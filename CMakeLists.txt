@@ -44,3 +44,7 @@ else()
   message(WARNING "The compiler lacks OpenMP, so the CPU back end will use one thread.")
 endif()
 install(TARGETS narrowgauge LIBRARY DESTINATION narrowgauge/lib)
+install(DIRECTORY include/ DESTINATION narrowgauge/include)
+install(FILES ${TVM_FFI_HEADERS}/dlpack/dlpack.h DESTINATION narrowgauge/include/dlpack)
+
+add_subdirectory(examples)
