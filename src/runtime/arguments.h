@@ -36,6 +36,7 @@ class Arguments : public ArgumentBytes {
   Params* operator->() { return reinterpret_cast<Params*>(bytes.data()); }
   const Params* operator->() const { return reinterpret_cast<const Params*>(bytes.data()); }
   Params& operator*() { return *operator->(); }
+  const Params& operator*() const { return *operator->(); }
 
   // An absent tensor leaves the pointer null.
   template <class T>

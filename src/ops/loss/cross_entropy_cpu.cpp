@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "ops/loss/cross_entropy_backends.h"
+#include "runtime/cpu/convert.h"
+#include "runtime/cpu/threads.h"
+
+namespace ng::ops {
+namespace {
+
+void check_targets(std::string_view op, const CrossEntropyParams& p) {
+  for (int64_t row = 0; row < p.rows; ++row) {
+    const int64_t target = p.target(row);
+    require(p.is_class(target) || target == p.ignore_index,
+            "{}: element {} of the target is {}. Pass a class from 0 to {}, or {} to ignore it.", op, row,
+            target, p.classes - 1, p.ignore_index);
+  }
+}
+
+NG_VECTORISED RowSummary summarise(const CrossEntropyParams& p, const float* x, int64_t target) {
+  float max = RowSummary{}.max;
+#pragma omp simd reduction(max : max)
+  for (int64_t i = 0; i < p.classes; ++i) max = x[i] > max ? x[i] : max;
+
+  // FP64 totals of FP32 blocks keep the sums vectorised, and accurate at any width.
+  constexpr int64_t kBlock = 256;
+  double sum_exp = 0;
+  double mean = 0;
+  for (int64_t begin = 0; begin < p.classes; begin += kBlock) {
+    const int64_t end = std::min(p.classes, begin + kBlock);
+    float block_sum_exp = 0;
+    float block_mean = 0;
+#pragma omp simd reduction(+ : block_sum_exp, block_mean)
+    for (int64_t i = begin; i < end; ++i) {
+      block_sum_exp += fast_exp(x[i] - max);
+      block_mean += x[i] * p.inverse_classes;
+    }
+    sum_exp += block_sum_exp;
+    mean += block_mean;
+  }
+  return {max, static_cast<float>(sum_exp), static_cast<float>(mean), x[target]};
+}
+
+// Turns a row of logits into their gradient, in place.
+NG_VECTORISED void differentiate(const CrossEntropyParams& p, int64_t row, float* __restrict x) {
+  const RowGradient gradient(p, row);
+  const int64_t target = p.target(row);
+  const float at_target = gradient(x[target], true);
+  for (int64_t i = 0; i < p.classes; ++i) x[i] = gradient(x[i], false);
+  x[target] = at_target;
+}
+
+void average(const CrossEntropyParams& p) {
+  double total = 0;
+  double counted = 0;
+  for (int64_t row = 0; row < p.rows; ++row) {
+    total += p.loss(row);
+    if (p.target(row) != p.ignore_index) counted += 1;
+  }
+  *p.counted = static_cast<float>(counted);
+  *p.mean_loss = static_cast<float>(total / std::max(counted, 1.0));
+}
+
+}  // namespace
+
+void cross_entropy_cpu(std::string_view op, const CrossEntropyParams& p) {
+  check_targets(op, p);
+  cpu::parallel_rows(p.rows, p.classes, [&](int64_t begin, int64_t end) {
+    std::vector<float> x(p.classes);
+    for (int64_t row = begin; row < end; ++row) {
+      RowSummary summary;
+      float loss = 0;
+      if (const int64_t target = p.target(row); target != p.ignore_index) {
+        cpu::load(p.logits, row, 0, p.classes, x.data());
+        summary = summarise(p, x.data(), target);
+        loss = p.margin(summary) + std::log(summary.sum_exp);
+      }
+      p.summaries[row] = summary;
+      p.loss(row) = loss;
+    }
+  });
+  if (p.mean_loss != nullptr) average(p);
+}
+
+void cross_entropy_backward_cpu(std::string_view op, const CrossEntropyParams& p) {
+  check_targets(op, p);
+  cpu::parallel_rows(p.rows, p.classes, [&](int64_t begin, int64_t end) {
+    std::vector<float> x(p.classes);
+    for (int64_t row = begin; row < end; ++row) {
+      if (p.target(row) == p.ignore_index) {
+        std::ranges::fill(x, 0.0F);
+      } else {
+        cpu::load(p.logits, row, 0, p.classes, x.data());
+        differentiate(p, row, x.data());
+      }
+      cpu::store(p.grad_logits, row, 0, p.classes, x.data());
+    }
+  });
+}
+
+}  // namespace ng::ops
