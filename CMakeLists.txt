@@ -48,3 +48,10 @@ install(DIRECTORY include/ DESTINATION narrowgauge/include)
 install(FILES ${TVM_FFI_HEADERS}/dlpack/dlpack.h DESTINATION narrowgauge/include/dlpack)
 
 add_subdirectory(examples)
+
+# tvm-ffi's Python package loads its own library first, so this one needs no path to it.
+file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+add_library(narrowgauge_python MODULE ${binding_sources})
+set_target_properties(narrowgauge_python PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(narrowgauge_python PRIVATE narrowgauge)
+install(TARGETS narrowgauge_python LIBRARY DESTINATION narrowgauge/lib)

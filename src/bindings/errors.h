@@ -1,0 +1,26 @@
+// Turns the library's errors into Python's.
+#pragma once
+
+#include <tvm/ffi/error.h>
+
+#include <new>
+
+#include "core/error.h"
+
+namespace ng::bindings {
+
+template <class Function>
+auto translating_errors(Function function) {
+  try {
+    return function();
+  } catch (const Error& error) {
+    const char* kind = error.fault() == Fault::kInvalidArgument ? "ValueError"
+                       : error.fault() == Fault::kUnsupported   ? "NotImplementedError"
+                                                                : "RuntimeError";
+    throw tvm::ffi::Error(kind, error.what(), "");
+  } catch (const std::bad_alloc&) {
+    throw tvm::ffi::Error("MemoryError", "narrowgauge ran out of host memory.", "");
+  }
+}
+
+}  // namespace ng::bindings

@@ -1,0 +1,138 @@
+// Python's entry to passes: plan(op, description, names, differentiated, *tensors) gives a dictionary that
+// says what to allocate, with a function `run` over all slots and, if a pass follows, a function
+// `plan_follower`.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include <memory>
+
+#include "bindings/errors.h"
+#include "bindings/specs.h"
+#include "runtime/dlpack.h"
+
+namespace ng::bindings {
+namespace {
+
+namespace ffi = tvm::ffi;
+using List = ffi::Array<ffi::Any>;
+
+struct Plan {
+  layers::Pass pass;
+  // What each slot held, or was to hold, when the pass was planned.
+  std::vector<Tensor> slots;
+  size_t inherited = 0;
+};
+
+Fields describe(Plan planned);
+
+// Returns false, having done nothing, if an argument is not of the kind that the plan was made for.
+bool run(const Plan& plan, ffi::PackedArgs tensors) {
+  const Program& program = plan.pass.program;
+  ensure(tensors.size() == program.slot_count(), "a pass gets one tensor for each slot");
+  thread_local std::vector<void*> addresses;
+  addresses.clear();
+  for (size_t slot = 0; slot < plan.slots.size(); ++slot) {
+    const Tensor& planned = plan.slots[slot];
+    const ffi::AnyView given = tensors[static_cast<int>(slot)];
+    if (given == nullptr && planned.numel() == 0) {
+      addresses.push_back(nullptr);
+      continue;
+    }
+    const DLTensor* tensor = given.try_cast<DLTensor*>().value_or(nullptr);
+    if (tensor == nullptr || !matches(planned, program.target(), *tensor)) {
+      require(slot >= plan.inherited,
+              "{}: a tensor of shape {} that was saved for backward came back with another shape, dtype, "
+              "device or "
+              "strides. Saved-tensor hooks must restore all of them, and recomputation must repeat the "
+              "forward pass.",
+              plan.pass.op, planned.shape);
+      return false;
+    }
+    addresses.push_back(address_of(*tensor));
+  }
+  program.run(addresses,
+              program.target().cuda ? TVMFFIEnvGetStream(kDLCUDA, program.target().device) : nullptr);
+  return true;
+}
+
+std::span<const Tensor> declare(Plan& plan, const ffi::Array<ffi::String>& names, ffi::PackedArgs tensors) {
+  for (int i = 0; i < tensors.size(); ++i) {
+    plan.slots.push_back(declare_argument(plan.pass.program, plan.pass.op, std::string(names[i]),
+                                          *tensors[i].cast<DLTensor*>()));
+  }
+  return std::span(plan.slots).subspan(plan.inherited);
+}
+
+// plan_follower(description, names, *tensors)
+Fields plan_follower(const Plan& earlier, ffi::PackedArgs args) {
+  Plan plan{layers::Pass::after(earlier.pass)};
+  for (const int slot : earlier.pass.program.kept_slots()) plan.slots.push_back(earlier.slots[slot]);
+  plan.inherited = plan.slots.size();
+  const auto arguments = declare(plan, args[1].cast<ffi::Array<ffi::String>>(), args.Slice(2));
+  earlier.pass.follower(plan.pass, read_backward(args[0].cast<Fields>(), arguments));
+  return describe(std::move(plan));
+}
+
+Fields plan_pass(ffi::PackedArgs args) {
+  const auto op = args[0].cast<std::string>();
+  const auto names = args[2].cast<ffi::Array<ffi::String>>();
+  const auto differentiated = args[3].cast<ffi::Array<bool>>();
+  const ffi::PackedArgs tensors = args.Slice(4);
+  Plan plan{layers::Pass(op, target_of(op, std::string(names[0]), *tensors[0].cast<DLTensor*>()),
+                         {differentiated.begin(), differentiated.end()})};
+  plan_forward(plan.pass, args[1].cast<Fields>(), declare(plan, names, tensors));
+  return describe(std::move(plan));
+}
+
+template <class Result>
+ffi::Function bind(const std::shared_ptr<const Plan>& plan,
+                   Result (*function)(const Plan&, ffi::PackedArgs)) {
+  return ffi::Function::FromPacked([plan, function](ffi::PackedArgs args, ffi::Any* result) {
+    *result = translating_errors([&] { return function(*plan, args); });
+  });
+}
+
+template <class Values>
+List list_of(const Values& values) {
+  return {values.begin(), values.end()};
+}
+
+Fields describe(Plan planned) {
+  Program& program = planned.pass.program;
+  program.finish();
+  List allocations;
+  const auto allocate = [&](DType dtype, const Dims& shape) {
+    planned.slots.push_back({0, 0, kVectorBytes, dtype, shape, contiguous_strides(shape)});
+    allocations.push_back(List{format("{}", dtype), list_of(shape)});
+  };
+  for (const Tensor& output : program.outputs()) allocate(output.dtype, output.shape);
+  allocate(DType::kUInt8, {program.saved_bytes()});
+  allocate(DType::kUInt8, {program.workspace_bytes()});
+
+  const auto plan = std::make_shared<const Plan>(std::move(planned));
+  const layers::Pass& pass = plan->pass;
+  List gradients;
+  for (const auto& [argument, output, first_row, rows] : pass.gradients) {
+    gradients.push_back(List{argument, output, first_row, rows});
+  }
+  return {{"allocations", allocations},
+          {"results", list_of(pass.results)},
+          {"weight_caches", list_of(pass.weight_caches)},
+          {"gradients", gradients},
+          {"kept_slots", list_of(pass.program.kept_slots())},
+          {"run", bind(plan, run)},
+          {"plan_follower", pass.follower ? ffi::Any(bind(plan, plan_follower)) : ffi::Any()}};
+}
+
+ffi::Function planner() {
+  return ffi::Function::FromPacked([](ffi::PackedArgs args, ffi::Any* result) {
+    *result = translating_errors([&] { return plan_pass(args); });
+  });
+}
+
+}  // namespace
+}  // namespace ng::bindings
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(planner, ng::bindings::planner);

@@ -1,0 +1,184 @@
+#include "layers/block.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "core/checks.h"
+#include "ops/copy/copy.h"
+
+namespace ng::layers {
+namespace {
+
+class Block {
+ public:
+  Block(const Pass& pass, const Precision& precision, const BlockOptions& options) : options_(options) {
+    for (const LinearOptions& linear : options.linears) linears_.emplace_back(pass, precision, linear);
+    if (const auto* attention = std::get_if<SelfAttentionOptions>(&options.middle))
+      attention_.emplace(*attention);
+    ensure(linears_.size() == (options.middle.index() == 0 ? 1U : 2U),
+           "a middle stage lies between two linears");
+  }
+
+  // x is a matrix, and `shape` its shape as the caller sees it.
+  Tensor forward(Pass& pass, const Tensor& x, const Dims& shape, bool input_wants_gradient);
+  // Returns the gradient of x, if it is wanted.
+  Tensor backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_norm_output,
+                  std::span<const LinearBackwardArguments> arguments);
+
+  bool differentiates() const { return linears_.back().differentiates(); }
+  const Tensor& norm_output() const { return norm_output_; }
+  const std::vector<Linear>& linears() const { return linears_; }
+
+ private:
+  ops::Producer normalize(Pass& pass, const Tensor& x, bool differentiates);
+  Tensor normalize_backward(Pass& pass, const Tensor& grad_y, const Tensor& grad_residual) const;
+
+  BlockOptions options_;
+  std::vector<Linear> linears_;
+  std::optional<SelfAttention> attention_;
+  bool input_wants_gradient_ = false;
+  Tensor input_;
+  ops::NormStatistics statistics_;
+  Tensor norm_output_;
+  Tensor hidden_;  // The activation's input.
+};
+
+ops::Producer Block::normalize(Pass& pass, const Tensor& x, bool differentiates) {
+  Program& program = pass.program;
+  const ops::Norm& norm = *options_.norm;
+  input_ = x;
+  statistics_ = ops::NormStatistics::allocate(program, norm, x.rows());
+  if (options_.return_norm_output) norm_output_ = program.temporary(x.dtype, x.shape);
+  if (differentiates) {
+    for (const Tensor& tensor : {x, norm.gamma, statistics_.mean, statistics_.inverse_deviation})
+      program.keep(tensor);
+  }
+  return ops::normalize(program, pass.op, norm, x, statistics_);
+}
+
+Tensor Block::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input_wants_gradient) {
+  Program& program = pass.program;
+  linears_.front().check_input(pass, shape);
+  require(
+      !attention_ || shape.size() == 3,
+      "{}: the input has shape {}. Pass three dimensions: sequence, batch and hidden, in the layer's order.",
+      pass.op, shape);
+  input_wants_gradient_ = input_wants_gradient;
+
+  const std::optional<ops::Norm>& norm = options_.norm;
+  bool wanted =
+      input_wants_gradient || (norm && (pass.wants_gradient(norm->gamma) || pass.wants_gradient(norm->beta)));
+  ops::Producer next = norm ? normalize(pass, x, wanted) : ops::identity(program, x);
+  Linear::Extras extras{.plain_input = norm_output_};
+
+  if (linears_.size() == 2) {
+    hidden_ = linears_.front().forward(pass, next, wanted, std::exchange(extras, {}));
+    wanted = linears_.front().differentiates();
+    if (attention_) {
+      next = attention_->forward(pass, hidden_.view(shape.with_last(hidden_.cols())), wanted);
+    } else {
+      next = ops::activate(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_);
+      if (wanted) program.keep(hidden_);
+    }
+  }
+
+  const Tensor residual = options_.residual ? x : Tensor{};
+  if (!options_.dropout) extras.addend = residual;
+  Tensor y = linears_.back().forward(pass, next, wanted, extras);
+  if (!options_.dropout) return y;
+  if (differentiates()) program.keep(options_.dropout.random_state);
+  return ops::materialize(program,
+                          ops::bias_dropout_add(program, pass.op, y, {}, options_.dropout, residual));
+}
+
+Tensor Block::normalize_backward(Pass& pass, const Tensor& grad_y, const Tensor& grad_residual) const {
+  const ops::Norm& norm = *options_.norm;
+  const auto gradient_of = [&](const Tensor& tensor, bool wanted) {
+    return wanted ? pass.program.temporary(tensor.dtype, tensor.shape) : Tensor{};
+  };
+  const ops::NormGradients gradients{gradient_of(input_, input_wants_gradient_),
+                                     gradient_of(norm.gamma, pass.wants_gradient(norm.gamma)),
+                                     gradient_of(norm.beta, pass.wants_gradient(norm.beta))};
+  ops::normalize_backward(pass.program, pass.op, norm, input_, statistics_, grad_y, grad_residual, gradients);
+  pass.add_gradient(norm.gamma, gradients.gamma);
+  pass.add_gradient(norm.beta, gradients.beta);
+  return gradients.x;
+}
+
+Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_norm_output,
+                       std::span<const LinearBackwardArguments> arguments) {
+  Program& program = pass.program;
+  if (!differentiates()) return {};
+  ops::Producer next = ops::bias_dropout_add(program, pass.op, grad_out, {}, options_.dropout, {});
+  if (linears_.size() == 2) {
+    const Tensor grad = linears_.back().backward(pass, next, arguments.back(), {});
+    if (!grad) return {};
+    next = attention_ ? attention_->backward(pass, grad)
+                      : ops::activate_backward(program, pass.op, std::get<ops::Activation>(options_.middle),
+                                               hidden_, grad);
+  }
+  const Tensor grad_residual = options_.residual && input_wants_gradient_ ? grad_out : Tensor{};
+  Tensor grad = linears_.front().backward(pass, next, arguments.front(),
+                                          options_.norm ? grad_norm_output : grad_residual);
+  return grad && options_.norm ? normalize_backward(pass, grad, grad_residual) : grad;
+}
+
+void plan_weight_gradients(Pass& pass, const BackwardArguments& arguments,
+                           const std::vector<Linear>& linears) {
+  for (size_t i = linears.size(); i-- > 0;) {
+    if (linears[i].owes_weight_gradient()) linears[i].weight_gradient(pass, arguments.linears.at(i));
+  }
+}
+
+// Takes the blocks by value: one forward plan may be followed by several backward ones.
+void plan_backward(Pass& pass, const BackwardArguments& arguments, const Tensor& x,
+                   std::vector<Block> blocks) {
+  std::vector<Tensor> gradients;
+  gradients.reserve(arguments.gradients.size());
+  for (const Tensor& gradient : arguments.gradients)
+    gradients.push_back(ops::as_matrix(pass.program, gradient));
+  Tensor grad = gradients.front();
+  std::span<const LinearBackwardArguments> unused = arguments.linears;
+  std::vector<Linear> linears;
+  for (Block& block : std::views::reverse(blocks)) {
+    ensure(unused.size() >= block.linears().size(), "each linear stage has backward arguments");
+    const Tensor grad_norm_output = block.norm_output() ? gradients.back() : Tensor{};
+    if (grad_norm_output) gradients.pop_back();
+    grad = block.backward(pass, grad, grad_norm_output, unused.last(block.linears().size()));
+    unused = unused.first(unused.size() - block.linears().size());
+    linears.insert(linears.begin(), block.linears().begin(), block.linears().end());
+  }
+  pass.add_gradient(x, grad);
+  if (std::ranges::none_of(linears, &Linear::owes_weight_gradient)) return;
+  pass.follower = [linears](Pass& later, const BackwardArguments& given) {
+    plan_weight_gradients(later, given, linears);
+  };
+}
+
+}  // namespace
+
+void plan_blocks(Pass& pass, const Precision& precision, const Tensor& x,
+                 const std::vector<BlockOptions>& options) {
+  Check(pass.op, "the input", x).present().wide().min_rank(1);
+  Tensor matrix = ops::as_matrix(pass.program, ops::cast(pass.program, x, precision.dtype));
+  bool wanted = pass.wants_gradient(x);
+  std::vector<Block> blocks;
+  for (const BlockOptions& block_options : options) {
+    Block& block = blocks.emplace_back(pass, precision, block_options);
+    matrix = block.forward(pass, matrix, x.shape.with_last(matrix.cols()), wanted);
+    wanted = block.differentiates();
+  }
+  const auto add_result = [&](const Tensor& result) {
+    pass.add_result(result.view(x.shape.with_last(result.cols())));
+  };
+  add_result(matrix);
+  for (const Block& block : blocks) {
+    if (block.norm_output()) add_result(block.norm_output());
+  }
+  pass.follower = [x, blocks](Pass& later, const BackwardArguments& given) {
+    plan_backward(later, given, x, blocks);
+  };
+}
+
+}  // namespace ng::layers

@@ -1,0 +1,75 @@
+// The linear core, y = x * w^T + bias, under any recipe. Every layer's products go through it.
+//
+// It takes x and the gradient of y as producers, so whatever computes them also quantizes them. For backward
+// it keeps x in the one orientation that the weight gradient needs, and of the weight only the scale:
+// quantizing it again is cheap, holds no memory, and lets a sharded weight be freed in between.
+#pragma once
+
+#include <vector>
+
+#include "layers/pass.h"
+#include "layers/recipe.h"
+#include "ops/gemm/gemm.h"
+
+namespace ng::layers {
+
+struct LinearOptions {
+  std::vector<Tensor> weights;  // Stacked along their first axis.
+  std::vector<Tensor> biases;   // One for each weight, or none.
+
+  // Delayed scaling's state, also given for calibration. Product g of a module has slots 3g (input) and 3g +
+  // 1 (weight) forward, and 2g backward.
+  ops::ScaleState state;
+  int64_t product_index = 0;
+
+  bool fill_weight_cache = false;  // Output the quantized weight, with its scale.
+  Tensor weight_cache;             // Such an output, to use in place of the weight.
+  bool save_original_input = false;
+  bool delay_weight_gradient = false;
+};
+
+class Linear {
+ public:
+  Linear(const Pass& pass, const Precision& precision, LinearOptions options);
+
+  int64_t out_features() const { return out_features_; }
+  void check_input(const Pass& pass, const Dims& shape) const;
+  // Whether backward() has anything to do. Known after forward().
+  bool differentiates() const {
+    return input_wants_gradient_ || weight_wants_gradient_ || bias_wants_gradient_;
+  }
+
+  struct Extras {
+    Tensor plain_input;  // Receives x, unquantized.
+    Tensor addend;       // Added to y.
+  };
+  // Returns y as a matrix.
+  Tensor forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras);
+  // Adds the parameters' gradients to the pass. Returns that of x, plus `addend`, if it is wanted.
+  Tensor backward(Pass& pass, const ops::Producer& grad_y, const LinearBackwardArguments& arguments,
+                  const Tensor& addend);
+
+  bool owes_weight_gradient() const { return weight_wants_gradient_ && options_.delay_weight_gradient; }
+  // The part of backward() that delay_weight_gradient leaves for a later pass.
+  void weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const;
+
+ private:
+  ops::Producer weight(Program& program) const;
+  ops::Quantized quantize_weight(Pass& pass) const;
+
+  Precision precision_;
+  LinearOptions options_;
+  int64_t in_features_ = 0;
+  int64_t out_features_ = 0;
+  bool input_wants_gradient_ = false;
+  bool weight_wants_gradient_;
+  bool bias_wants_gradient_;
+
+  // What one pass leaves for the next.
+  Tensor original_input_;
+  ops::Quantized input_;
+  ops::Quantized weight_;
+  ops::Operand grad_columnwise_;
+};
+
+}  // namespace ng::layers

@@ -1,0 +1,165 @@
+#include "layers/single_op.h"
+
+#include <algorithm>
+
+#include "core/checks.h"
+#include "layers/self_attention.h"
+#include "ops/copy/copy.h"
+
+namespace ng::layers {
+namespace {
+
+// A view if the strides allow one, and otherwise a copy.
+Tensor reshape(Program& program, const Tensor& tensor, const Dims& shape) {
+  if (!tensor) return tensor;
+  return (tensor.try_view(shape) ? tensor : ops::dense(program, tensor)).view(shape);
+}
+
+// Keeps `kept` for backward, and says so, if any of `arguments` wants a gradient.
+bool keep_for(Pass& pass, const std::vector<Tensor>& arguments, const std::vector<Tensor>& kept) {
+  if (!pass.wants_gradient(arguments)) return false;
+  for (const Tensor& tensor : kept) pass.program.keep(tensor);
+  return true;
+}
+
+// Room for the gradient of `argument`, shaped like `stand_in`, if that is wanted.
+Tensor gradient_for(Pass& pass, const Tensor& argument, const Tensor& stand_in) {
+  return pass.wants_gradient(argument) ? pass.program.temporary(stand_in.dtype, stand_in.shape) : Tensor{};
+}
+
+}  // namespace
+
+void plan_norm(Pass& pass, DType dtype, const ops::Norm& norm, int backward_sm_margin, const Tensor& x) {
+  Program& program = pass.program;
+  const Dims& trailing = norm.gamma.shape;
+  Check(pass.op, "the input", x).present().wide();
+  Check(pass.op, "weight", norm.gamma).present().wide();
+  Check(pass.op, "bias", norm.beta).like(norm.gamma);
+  require(
+      x.shape.size() >= trailing.size() && std::equal(trailing.rbegin(), trailing.rend(), x.shape.rbegin()),
+      "{}: the input has shape {}, but normalized_shape is {}. Make those its last dimensions.", pass.op,
+      x.shape, trailing);
+  const Dims leading(x.shape.begin(), x.shape.end() - std::ssize(trailing));
+  const Tensor matrix = ops::as_matrix(
+      program, reshape(program, ops::cast(program, x, dtype), {leading.product(), trailing.product()}));
+  ops::Norm flat = norm;
+  flat.gamma = reshape(program, norm.gamma, {trailing.product()});
+  flat.beta = reshape(program, norm.beta, {trailing.product()});
+  const auto statistics = ops::NormStatistics::allocate(program, flat, matrix.rows());
+  pass.add_result(
+      ops::materialize(program, ops::normalize(program, pass.op, flat, matrix, statistics)).view(x.shape));
+
+  if (!keep_for(pass, {x, norm.gamma, norm.beta},
+                {matrix, flat.gamma, statistics.mean, statistics.inverse_deviation}))
+    return;
+  flat.sm_margin = backward_sm_margin;
+  pass.follower = [=](Pass& later, const BackwardArguments& given) {
+    const ops::NormGradients gradients{gradient_for(later, x, matrix),
+                                       gradient_for(later, norm.gamma, flat.gamma),
+                                       gradient_for(later, norm.beta, flat.beta)};
+    ops::normalize_backward(later.program, later.op, flat, matrix, statistics,
+                            reshape(later.program, given.gradients.at(0), matrix.shape), {}, gradients);
+    later.add_gradient(x, gradients.x);
+    later.add_gradient(norm.gamma, gradients.gamma);
+    later.add_gradient(norm.beta, gradients.beta);
+  };
+}
+
+void plan_attention(Pass& pass, std::optional<DType> conversion, const ops::Attention& attention,
+                    bool sequence_first) {
+  Program& program = pass.program;
+  const auto reorder = [sequence_first](const Tensor& tensor) {
+    return sequence_first ? tensor.transposed(0, 1) : tensor;
+  };
+  const DType dtype = conversion.value_or(attention.query.dtype);
+  const auto prepare = [&](const char* name, const Tensor& tensor) {
+    Check(pass.op, name, tensor).present().wide().rank(4);
+    return reorder(conversion ? ops::cast(program, tensor, dtype) : tensor);
+  };
+  ops::Attention problem = attention;
+  problem.query = prepare("query_layer", attention.query);
+  problem.key = prepare("key_layer", attention.key);
+  problem.value = prepare("value_layer", attention.value);
+  const Tensor out = program.temporary(dtype, attention.query.shape.with_last(attention.value.cols()));
+  Tensor log_sum_exp =
+      program.temporary(DType::kFloat32, {problem.query.size(0), out.size(2), problem.query.size(1)});
+  const bool differentiates =
+      keep_for(pass, {attention.query, attention.key, attention.value},
+               {problem.query, problem.key, problem.value, problem.random_state, out, log_sum_exp});
+  ops::attention(program, pass.op, problem, reorder(out), differentiates ? log_sum_exp : Tensor{});
+  pass.add_result(out.view({out.size(0), out.size(1), out.size(2) * out.size(3)}));
+
+  pass.follower = [=](Pass& later, const BackwardArguments& given) {
+    const Tensor query = later.program.temporary(dtype, attention.query.shape);
+    const Tensor key = later.program.temporary(dtype, attention.key.shape);
+    const Tensor value = later.program.temporary(dtype, attention.value.shape);
+    ops::attention_backward(later.program, later.op, problem, reorder(out), log_sum_exp,
+                            reorder(reshape(later.program, given.gradients.at(0), out.shape)),
+                            {reorder(query), reorder(key), reorder(value)});
+    later.add_gradient(attention.query, query);
+    later.add_gradient(attention.key, key);
+    later.add_gradient(attention.value, value);
+  };
+}
+
+void plan_rope(Pass& pass, const ops::Rope& rope, const Tensor& x) {
+  refuse_angle_gradients(pass, rope);
+  pass.add_result(ops::materialize(pass.program, ops::rotate(pass.program, pass.op, rope, x)).view(x.shape));
+  keep_for(pass, {x}, {rope.query_angles});
+  pass.follower = [=](Pass& later, const BackwardArguments& given) {
+    later.add_gradient(x, ops::materialize(later.program, ops::rotate_backward(later.program, later.op, rope,
+                                                                               given.gradients.at(0))));
+  };
+}
+
+void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem) {
+  Program& program = pass.program;
+  Check(pass.op, "inp", problem.logits).present().min_rank(1);
+  const Tensor loss = program.temporary(DType::kFloat32, problem.mean ? Dims{} : problem.targets.shape);
+  const Tensor statistics = program.temporary(DType::kFloat32, ops::cross_entropy_statistics_shape(problem));
+  ops::cross_entropy(program, pass.op, problem, loss, statistics);
+  pass.add_result(loss);
+  keep_for(pass, {problem.logits}, {problem.logits, problem.targets, statistics});
+  pass.follower = [=](Pass& later, const BackwardArguments& given) {
+    const Tensor gradient = gradient_for(later, problem.logits, problem.logits);
+    ops::cross_entropy_backward(later.program, later.op, problem, statistics, given.gradients.at(0),
+                                gradient);
+    later.add_gradient(problem.logits, gradient);
+  };
+}
+
+void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, const ops::Dropout& dropout,
+                           const Tensor& residual) {
+  const ops::Producer sum = ops::bias_dropout_add(pass.program, pass.op, x, bias, dropout, residual);
+  pass.add_result(ops::materialize(pass.program, sum).view(x.shape));
+  keep_for(pass, {x, bias, residual}, {dropout.random_state});
+  pass.follower = [=](Pass& later, const BackwardArguments& given) {
+    const Tensor& grad = given.gradients.at(0);
+    const ops::Outputs gradients{.plain = gradient_for(later, x, x),
+                                 .column_sums = gradient_for(later, bias, bias)};
+    ops::write(later.program, ops::bias_dropout_add(later.program, later.op, grad, {}, dropout, {}), {},
+               gradients);
+    later.add_gradient(x, gradients.plain);
+    later.add_gradient(bias, gradients.column_sums);
+    if (const Tensor passed_on = gradient_for(later, residual, residual)) {
+      ops::copy(later.program, grad, passed_on);
+      later.add_gradient(residual, passed_on);
+    }
+  };
+}
+
+void plan_quantize(Pass& pass, const ops::Quantizer& quantizer, const Tensor& x) {
+  Program& program = pass.program;
+  Check(pass.op, "the input", x).present().wide().min_rank(1);
+  Check(pass.op, "scale", quantizer.scale).scalar();
+  Check(pass.op, "amax", quantizer.amax).scalar();
+  if (quantizer.scaling != ops::Scaling::kCurrent) Check(pass.op, "scale", quantizer.scale).present();
+  const ops::Outputs outputs{.rowwise = program.temporary(quantizer.format, x.shape),
+                             .columnwise = program.temporary(quantizer.format, {x.cols(), x.rows()}),
+                             .scale_inv = program.temporary(DType::kFloat32, {1})};
+  ops::write(program, ops::identity(program, x), quantizer, outputs);
+  for (const Tensor& result : {outputs.rowwise, outputs.columnwise, outputs.scale_inv})
+    pass.add_result(result);
+}
+
+}  // namespace ng::layers
