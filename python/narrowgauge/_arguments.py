@@ -1,0 +1,49 @@
+"""Checks on options, whose messages name the op, the argument, the value and the remedy."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+def show(value: object) -> str:
+    shape = getattr(value, "shape", None)
+    return repr(value) if shape is None else f"a tensor of shape {list(shape)}"
+
+
+def refuse(op: str, **options: object) -> None:
+    """Refuses each of these options, which are not implemented, unless it is None or False."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"{op}: {name} is {show(value)}, and that option is not supported. Leave it out.")
+
+
+def choose(op: str, name: str, value: object, supported: Collection[object], known: Collection[object] = ()) -> None:
+    """Requires one of the `supported` values. The `known` ones are meaningful, but not implemented."""
+    if any(value == choice for choice in supported):
+        return
+    remedy = f"Pass {' or '.join(map(repr, supported))}."
+    if any(value == choice for choice in known):
+        raise NotImplementedError(f"{op}: {name} is {value!r}, which is not supported. {remedy}")
+    raise ValueError(f"{op}: {name} is {show(value)}. {remedy}")
+
+
+def only(op: str, name: str, value: object, supported: object) -> None:
+    """Refuses an option that is implemented for one value alone."""
+    if value != supported:
+        choose(op, name, value, (supported,), (value,))
+
+
+def count(op: str, name: str, value: Any, least: int = 0) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{op}: {name} is {show(value)}. Pass an integer of {least} or more.")
+    return int(value)
+
+
+def number(op: str, name: str, value: Any, least: float = -float("inf"), most: float = float("inf")) -> float:
+    if not isinstance(value, Real) or not least <= float(value) <= most:
+        raise ValueError(f"{op}: {name} is {show(value)}. Pass a number from {least:g} to {most:g}.")
+    return float(value)
+
+
+def probability(op: str, name: str, value: Any) -> float:
+    return number(op, name, value, 0, 1)

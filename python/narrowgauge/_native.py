@@ -1,0 +1,29 @@
+"""Loads the C++ library."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+_PATH = Path(__file__).with_name("lib") / "libnarrowgauge_python.so"
+if not _PATH.exists():
+    raise ImportError(f"narrowgauge's native library, {_PATH}, is not built. Run `make build` or `pip install .`.")
+
+library: Any = tvm_ffi.load_module(_PATH)
+for _folder in filter(None, sys.path):
+    library.add_package_folder(str(_folder))
+
+plan_pass = library.planner()
+
+# The front ends' forward plans. They depend on the device limits, so changing those empties it.
+plans: dict[Any, Any] = {}
+
+
+def fp8_path(gpu: int | None) -> str:
+    """How FP8 products run on the GPU of that index, or on the CPU."""
+    if gpu is None:
+        return "emulated: the same bits, multiplied in FP32 by OpenBLAS"
+    if library.device_info(gpu)["fp8_tensor_cores"]:
+        return "native, on FP8 tensor cores through cuBLASLt"
+    return "emulated: the same bits, multiplied on 16-bit tensor cores through cuBLASLt"

@@ -1,0 +1,170 @@
+"""Descriptions of native passes, which src/bindings/specs.cpp reads.
+
+They are hashable values that hold no tensor, so each is also the key of its plan. A `Slot` is the position of a
+tensor among the pass's arguments.
+"""
+
+from typing import Any, NamedTuple
+
+Slot = int
+
+
+class Quantizer(NamedTuple):
+    scaling: str  # "delayed" or "current"
+    format: str
+    power_of_two: bool = False
+    amax_epsilon: float = 0.0
+
+
+class Recipe(NamedTuple):
+    input: Quantizer
+    weight: Quantizer
+    grad_output: Quantizer
+    fast_forward: bool
+    fast_input_gradient: bool
+    fast_weight_gradient: bool
+
+
+class ScaleState(NamedTuple):
+    scale: Slot
+    amax_history: Slot
+
+
+class Dropout(NamedTuple):
+    probability: float
+    random_state: Slot
+
+
+class Norm(NamedTuple):
+    rms: bool
+    gamma: Slot
+    beta: Slot | None
+    epsilon: float
+    zero_centered: bool
+
+
+class Linear(NamedTuple):
+    weights: tuple[Slot, ...]
+    biases: tuple[Slot, ...]
+    state: ScaleState | None
+    product_index: int
+    fill_weight_cache: bool
+    weight_cache: Slot | None
+    save_original_input: bool
+    delay_weight_gradient: bool
+
+
+class Activation(NamedTuple):
+    name: str
+    limit: float = 7.0
+    alpha: float = 1.702
+
+
+class Rope(NamedTuple):
+    query_angles: Slot | None
+    key_angles: Slot | None
+    interleaved: bool
+    sequence_first: bool
+
+
+class Attention(NamedTuple):
+    causal: bool
+    scale: float
+    dropout: Dropout | None
+    deterministic: bool
+
+
+class SelfAttention(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    grouped: bool
+    rope: Rope
+    attention: Attention
+
+
+class Block(NamedTuple):
+    linears: tuple[Linear, ...]
+    norm: Norm | None = None
+    return_norm_output: bool = False
+    activation: Activation | None = None
+    self_attention: SelfAttention | None = None
+    dropout: Dropout | None = None
+    residual: bool = False
+
+
+class BlocksPass(NamedTuple):
+    x: Slot
+    blocks: tuple[Block, ...]
+    recipe: Recipe | None
+    dtype: str | None  # That of the framework's autocast, here and below.
+    tf32: bool
+
+
+class NormPass(NamedTuple):
+    x: Slot
+    norm: Norm
+    dtype: str | None
+    forward_sm_margin: int
+    backward_sm_margin: int
+
+
+class AttentionPass(NamedTuple):
+    query: Slot
+    key: Slot
+    value: Slot
+    attention: Attention
+    sequence_first: bool
+    dtype: str | None
+
+
+class RopePass(NamedTuple):
+    x: Slot
+    rope: Rope
+
+
+class BiasDropoutAddPass(NamedTuple):
+    x: Slot
+    bias: Slot | None
+    dropout: Dropout | None
+    residual: Slot | None
+
+
+class CrossEntropyPass(NamedTuple):
+    logits: Slot
+    targets: Slot
+    label_smoothing: float
+    ignore_index: int
+    mean: bool
+
+
+class QuantizePass(NamedTuple):
+    x: Slot
+    quantizer: Quantizer
+    scale: Slot | None
+    amax: Slot | None
+
+
+class ScaleUpdatePass(NamedTuple):
+    states: tuple[ScaleState, ...]
+    format: str
+    margin: float
+    most_recent: bool
+
+
+class LinearBackward(NamedTuple):
+    state: ScaleState | None
+    accumulators: tuple[Slot | None, ...]
+    overwrite: bool
+
+
+class BackwardPass(NamedTuple):
+    gradients: tuple[Slot, ...]
+    linears: tuple[LinearBackward, ...]
+
+
+def as_fields(spec: Any) -> Any:
+    """The description in the dictionaries and lists that cross to C++."""
+    if hasattr(spec, "_fields"):
+        return {"kind": type(spec).__name__} | {name: as_fields(value) for name, value in spec._asdict().items()}
+    return [as_fields(item) for item in spec] if isinstance(spec, tuple) else spec

@@ -1,0 +1,49 @@
+"""PyTorch layers with Transformer Engine's names and defaults. The public surface is `__all__`."""
+
+from narrowgauge import recipe
+from narrowgauge.torch._autocast import autocast
+from narrowgauge.torch._queries import (
+    get_cudnn_version,
+    get_default_recipe,
+    get_device_compute_capability,
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from narrowgauge.torch.attention import (
+    DotProductAttention,
+    MultiheadAttention,
+    RotaryPositionEmbedding,
+    apply_rotary_pos_emb,
+)
+from narrowgauge.torch.cross_entropy import parallel_cross_entropy
+from narrowgauge.torch.layernorm_mlp import LayerNormMLP
+from narrowgauge.torch.linear import LayerNormLinear, Linear
+from narrowgauge.torch.norm import LayerNorm, RMSNorm
+from narrowgauge.torch.transformer import TransformerLayer
+
+__all__ = [
+    "DotProductAttention",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
+    "apply_rotary_pos_emb",
+    "autocast",
+    "get_cudnn_version",
+    "get_default_recipe",
+    "get_device_compute_capability",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
+    "parallel_cross_entropy",
+    "recipe",
+]

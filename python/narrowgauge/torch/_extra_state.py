@@ -1,0 +1,112 @@
+"""Reads Transformer Engine's `_extra_state` without running anything that it names.
+
+It is a pickle in a uint8 tensor or, from 1.x, a `torch.save` in a BytesIO. Only the names below are resolved,
+and each to a stand-in of ours. Tensors nest a second pickle, which PyTorch's weights-only loader reads.
+"""
+
+import collections
+import dataclasses
+import io
+import pickle
+import types
+from typing import Any
+
+import torch
+
+from narrowgauge import recipe
+
+_RECIPE_MODULE = "transformer_engine.common.recipe"
+
+
+class _Record:
+    """Takes the attributes of a pickled object."""
+
+
+_RECORDS = {
+    name: type(name, (_Record,), {})
+    for name in (
+        "CustomRecipe",
+        "DelayedScaling",
+        "Float8BlockScaling",
+        "Float8CurrentScaling",
+        "MMParams",
+        "MXFP8BlockScaling",
+        "NVFP4BlockScaling",
+        "QParams",
+    )
+}
+_RECIPE_NAMES = _RECORDS | {
+    "Format": recipe.Format,
+    "_FormatHelper": recipe._FormatHelper,
+    "_OverrideLinearPrecision": collections.namedtuple("_OverrideLinearPrecision", "fprop dgrad wgrad"),
+}
+
+
+def _load_storage(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _rebuild_tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: object) -> torch.Tensor:
+    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage._untyped_storage)
+    return flat.as_strided(shape, strides, offset)  # This checks the bounds.
+
+
+_ALLOWED: dict[tuple[str, str], Any] = {
+    ("collections", "OrderedDict"): collections.OrderedDict,
+    ("torch._utils", "_rebuild_tensor_v2"): _rebuild_tensor,
+    ("torch.storage", "_load_from_bytes"): _load_storage,
+} | {(_RECIPE_MODULE, name): value for name, value in _RECIPE_NAMES.items()}
+
+
+class _Unpickler(pickle._Unpickler):
+    """The Python unpickler, because its BUILD step can be guarded."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _ALLOWED:
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which is not on the allow-list")
+        return _ALLOWED[module, name]
+
+    def _build(self) -> None:
+        # BUILD could otherwise set attributes on the allowed classes and functions themselves.
+        attributes, target = self.stack.pop(), self.stack[-1]  # type: ignore[attr-defined]
+        if not isinstance(target, _Record):
+            raise pickle.UnpicklingError(f"it sets attributes on a {type(target).__name__}")
+        vars(target).update(attributes)
+
+    dispatch = types.MappingProxyType(pickle._Unpickler.dispatch | {pickle.BUILD[0]: _build})  # type: ignore[assignment]
+
+
+def _unpickle(stored: object) -> Any:
+    if isinstance(stored, io.BytesIO):
+        allowed = [(value, f"{_RECIPE_MODULE}.{name}") for name, value in _RECIPE_NAMES.items()]
+        with torch.serialization.safe_globals(allowed):  # type: ignore[arg-type]
+            return torch.load(io.BytesIO(stored.getvalue()), map_location="cpu", weights_only=True)
+    if not isinstance(stored, torch.Tensor) or stored.dtype != torch.uint8:
+        raise pickle.UnpicklingError("it is neither a uint8 tensor nor a BytesIO")
+    return _Unpickler(io.BytesIO(bytes(stored.flatten().tolist()))).load()
+
+
+def _convert(value: Any) -> Any:
+    """Our class of the same name, from the attributes that it knows."""
+    if not isinstance(value, _Record):
+        return value
+    ours = getattr(recipe, type(value).__name__)
+    known = {field.name for field in dataclasses.fields(ours)}
+    return ours(**{name: _convert(item) for name, item in vars(value).items() if name in known})
+
+
+def read(stored: object) -> dict[str, Any]:
+    """The entries of the pickled dictionary. Raises ValueError if it cannot be read."""
+    if stored is None or (isinstance(stored, torch.Tensor) and stored.numel() == 0):
+        return {}
+    try:
+        state = dict(_unpickle(stored) or {})
+    except Exception as error:
+        raise ValueError(
+            f"_extra_state cannot be read: {error}. Remove that entry to load the weights without their FP8 state."
+        ) from error
+    try:
+        state["recipe"] = _convert(state.get("recipe"))
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        del state["recipe"]  # It only says how the module last ran; `autocast` decides how it runs next.
+    return state

@@ -1,0 +1,132 @@
+"""The base of every module: parameters, placement, and whether a parent may fuse it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_module
+
+from narrowgauge import _arguments
+from narrowgauge.torch import _stored_state
+
+Device = torch.device | str | int | None
+Initializer = Callable[[torch.Tensor], object]
+
+
+def resolve_device(device: Device) -> torch.device:
+    """None is PyTorch's default device if one is set, and otherwise the GPU where there is one."""
+    if device is not None:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    default = torch.get_default_device()
+    return torch.device("cuda") if default.type == "cpu" and torch.cuda.is_available() else default
+
+
+_PARALLEL_OPTIONS = (
+    "cp_global_ranks",
+    "cp_group",
+    "cp_stream",
+    "get_rng_state_tracker",
+    "return_layernorm_output_gathered",
+    "rng_tracker_name",
+    "sequence_parallel",
+    "symmetric_ar_type",
+    "tp_group",
+    "ub_bulk_dgrad",
+    "ub_bulk_wgrad",
+    "ub_name",
+    "ub_overlap_ag",
+    "ub_overlap_rs",
+    "ub_overlap_rs_dgrad",
+)
+
+
+def refuse_parallelism(op: str, options: Mapping[str, Any]) -> None:
+    """Refuses those of a constructor's arguments that need more than one rank."""
+    _arguments.only(op, "tp_size", options.get("tp_size", 1), 1)
+    _arguments.refuse(op, **{name: options.get(name) for name in _PARALLEL_OPTIONS})
+
+
+def is_fusable(child: torch.nn.Module, expected: type[torch.nn.Module]) -> bool:
+    """Whether a parent may do this child's work in its own pass: nothing has replaced, wrapped or hooked it."""
+    return type(child) is expected and not (
+        child._forward_pre_hooks
+        or child._forward_hooks
+        or child._backward_pre_hooks
+        or child._backward_hooks
+        or "forward" in child.__dict__
+        or torch_module._has_any_global_hook()
+    )
+
+
+def _initialize_weight(weight: torch.Tensor) -> None:
+    torch.nn.init.normal_(weight, std=0.023)
+
+
+class Module(torch.nn.Module):
+    """A module that can make its parameters again, and that loads Transformer Engine's state dicts."""
+
+    def __init__(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self._op = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("narrowgauge."))
+        self._initializers: dict[str, Initializer] = {}
+        self._initial_device = resolve_device(device)
+        self._initial_dtype = dtype or torch.get_default_dtype()
+        _arguments.choose(self._op, "params_dtype", self._initial_dtype, (torch.float32, torch.float16, torch.bfloat16))
+
+    def _add_parameter(self, name: str, shape: tuple[int, ...], initializer: Initializer | None) -> None:
+        empty = torch.empty(shape, dtype=self._initial_dtype, device=self._initial_device)
+        self.register_parameter(name, torch.nn.Parameter(empty))
+        self._initializers[name] = initializer or _initialize_weight
+        if not empty.is_meta:
+            self._initialize(name)
+
+    def _add_bias(self, name: str, size: int, present: bool) -> None:
+        """A bias that is not present is an empty tensor, outside the state dict."""
+        if present:
+            self._add_parameter(name, (size,), torch.nn.init.zeros_)
+        else:
+            setattr(self, name, torch.empty(0, dtype=self._initial_dtype, device=self._initial_device))
+
+    def _add_norm_parameters(self, prefix: str, shape: tuple[int, ...], zero_centered: bool, rms: bool) -> None:
+        self._add_parameter(f"{prefix}weight", shape, torch.nn.init.zeros_ if zero_centered else torch.nn.init.ones_)
+        if rms:
+            self.register_parameter(f"{prefix}bias", None)
+        else:
+            self._add_parameter(f"{prefix}bias", shape, torch.nn.init.zeros_)
+
+    @torch.no_grad()
+    def _initialize(self, name: str) -> None:
+        self._initializers[name](getattr(self, name))
+
+    def reset_parameters(self) -> None:
+        """Initializes this module's own parameters. Any on the meta device move to the default one."""
+        for name in self._initializers:
+            parameter = getattr(self, name)
+            if parameter.is_meta:
+                real = torch.nn.Parameter(
+                    torch.empty_like(parameter, device=resolve_device(None)), parameter.requires_grad
+                )
+                real.__dict__.update(parameter.__dict__)
+                setattr(self, name, real)
+            self._initialize(name)
+
+    def _load_fp8_state(self, state: _stored_state.Fp8State) -> None:
+        """Only modules with products have any to restore."""
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        stored, rest = _stored_state.split(state_dict, prefix)
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        try:
+            if state := _stored_state.read(stored):
+                self._load_fp8_state(state)
+        except ValueError as error:
+            error_msgs.append(f"{self._op} '{prefix.rstrip('.')}': {error}")

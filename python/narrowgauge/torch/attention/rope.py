@@ -1,0 +1,76 @@
+"""Rotary position embeddings."""
+
+import torch
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.torch._call import Call
+from narrowgauge.torch._module import resolve_device
+from narrowgauge.torch.attention import _options
+
+__all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
+
+
+class RotaryPositionEmbedding(torch.nn.Module):
+    """Makes the table of angles that the attention layers take as `rotary_pos_emb`.
+
+    The first `int(dim * rotary_percent)` channels of each head rotate. If `seq_len_interpolation_factor` and
+    `pretrained_max_position_embeddings` are both given, positions are divided by that factor, or by more if the
+    sequence needs it to fit the pretrained length.
+    """
+
+    inv_freq: torch.Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        rotary_percent: float = 1.0,
+        seq_len_interpolation_factor: float | None = None,
+        pretrained_max_position_embeddings: int | None = None,
+        rotary_base: float = 10000.0,
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__()
+        op = "RotaryPositionEmbedding"
+        channels = int(_arguments.count(op, "dim", dim) * _arguments.probability(op, "rotary_percent", rotary_percent))
+        if (seq_len_interpolation_factor is None) != (pretrained_max_position_embeddings is None):
+            raise ValueError(
+                f"{op}: seq_len_interpolation_factor is {seq_len_interpolation_factor} and "
+                f"pretrained_max_position_embeddings is {pretrained_max_position_embeddings}. Pass both or neither."
+            )
+        self.seq_len_interpolation_factor = seq_len_interpolation_factor
+        self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
+        self.rotary_base = _arguments.number(op, "rotary_base", rotary_base, least=1)
+        self.interleaved = interleaved
+        exponents = torch.arange(0, channels, 2, dtype=torch.float32, device=resolve_device(None)) / channels
+        self.register_buffer("inv_freq", 1.0 / self.rotary_base**exponents)
+
+    def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
+        """FP32 angles, [max_seq_len, 1, 1, channels], for the positions from `offset` on."""
+        length = _arguments.count("RotaryPositionEmbedding", "max_seq_len", max_seq_len)
+        positions = torch.arange(length, dtype=torch.float32, device=self.inv_freq.device) + offset
+        if self.seq_len_interpolation_factor is not None and self.pretrained_max_position_embeddings is not None:
+            positions *= 1 / max(self.seq_len_interpolation_factor, length / self.pretrained_max_position_embeddings)
+        angles = positions[:, None] * self.inv_freq.float()
+        paired = angles.repeat_interleave(2, dim=1) if self.interleaved else angles.repeat(1, 2)
+        return paired[:, None, None, :]
+
+
+def apply_rotary_pos_emb(
+    t: torch.Tensor,
+    freqs: torch.Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: torch.Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> torch.Tensor:
+    """Rotates the heads of `t` by the angles `freqs`, in FP32. One kernel serves both values of `fused`."""
+    op = "apply_rotary_pos_emb"
+    _arguments.refuse(op, start_positions=start_positions, cu_seqlens=cu_seqlens)
+    _arguments.only(op, "cp_size", cp_size, 1)
+    _arguments.only(op, "cp_rank", cp_rank, 0)
+    call = Call(op, "t", t)
+    sequence_first = _options.is_sequence_first(op, "tensor_format", tensor_format)
+    return call(_specs.RopePass(0, _specs.Rope(call.add("freqs", freqs), None, bool(interleaved), sequence_first)))[0]

@@ -1,0 +1,109 @@
+"""LayerNormMLP."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
+from narrowgauge.torch._products import BlocksCall, ProductModule, with_bias
+
+__all__ = ["LayerNormMLP"]
+
+_PLAIN = ("gelu", "qgelu", "relu", "srelu", "silu")
+_GATED = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu")
+
+
+class LayerNormMLP(ProductModule):
+    """Norm, linear, activation, linear. The norm and the activation write their results quantized.
+
+    A gated activation doubles the rows of `fc1_weight`, and activates the first half. `activation_params` sets
+    the "limit" and "alpha" of "clamped_swiglu". The other options, and the results, are those of `LayerNormLinear`.
+    """
+
+    fc2_bias: torch.Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        output_layer_init_method: Initializer | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        name: str | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        checkpoint: bool = False,
+    ) -> None:
+        super().__init__(2, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        op = self._op
+        refuse_parallelism(op, locals())
+        _arguments.refuse(op, checkpoint=checkpoint, seq_length=seq_length, micro_batch_size=micro_batch_size)
+        _arguments.choose(op, "activation", activation, _PLAIN + _GATED)
+        if activation_params and activation != "clamped_swiglu":
+            raise ValueError(
+                f"{op}: activation_params is {activation_params!r}, but '{activation}' has none. Leave it out."
+            )
+        for key in activation_params or ():
+            _arguments.choose(op, "a key of activation_params", key, ("limit", "alpha"))
+        self.activation = activation
+        self.activation_params = {
+            key: _arguments.number(op, f"activation_params['{key}']", value)
+            for key, value in (activation_params or {}).items()
+        }
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.return_layernorm_output = return_layernorm_output
+        self.set_parallel_mode = set_parallel_mode
+
+        hidden_size = _arguments.count(op, "hidden_size", hidden_size)
+        ffn_hidden_size = _arguments.count(op, "ffn_hidden_size", ffn_hidden_size)
+        fc1_rows = ffn_hidden_size * (2 if activation in _GATED else 1)
+        self._add_layer_norm(hidden_size, eps, normalization, zero_centered_gamma)
+        self._add_parameter("fc1_weight", (fc1_rows, hidden_size), init_method)
+        self._add_bias("fc1_bias", fc1_rows, bias)
+        self._add_parameter("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method)
+        self._add_bias("fc2_bias", hidden_size, bias)
+
+    def _describe(
+        self, call: BlocksCall, add_bias: bool, dropout: _specs.Dropout | None = None, residual: bool = False
+    ) -> _specs.Block:
+        linears = (
+            self._describe_product(call, 0, ("fc1_weight",), ("fc1_bias",) if self.use_bias else ()),
+            self._describe_product(call, 1, ("fc2_weight",), ("fc2_bias",) if self.use_bias and add_bias else ()),
+        )
+        activation = _specs.Activation(self.activation, **self.activation_params)
+        norm = self._describe_layer_norm(call)
+        return _specs.Block(linears, norm, bool(self.return_layernorm_output), activation, None, dropout, residual)
+
+    def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
+        call = BlocksCall(self._op, inp, is_first_microbatch)
+        results = call.run_blocks(self._describe(call, not self.return_bias))
+        return with_bias(results, self.fc2_bias if self.return_bias else None)
+
+    def extra_repr(self) -> str:
+        return f"normalization={self.normalization}, activation={self.activation}, bias={self.use_bias}"

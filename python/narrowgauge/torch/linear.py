@@ -1,0 +1,188 @@
+"""Linear and LayerNormLinear."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
+from narrowgauge.torch._products import BlocksCall, ProductModule, with_bias
+
+__all__ = ["LayerNormLinear", "Linear"]
+
+Split = Sequence[str] | Mapping[str, int] | None
+
+
+def _split_sizes(op: str, split: Split, out_features: int) -> dict[str, int]:
+    """The rows of each part of the weight, by the prefix of its name."""
+    if split is None:
+        return {"": out_features}
+    if isinstance(split, str) or not split:
+        raise ValueError(f"{op}: parameters_split is {split!r}. Pass a sequence of names, or a mapping to sizes.")
+    named = split if isinstance(split, Mapping) else dict.fromkeys(split, out_features // len(split))
+    sizes = {
+        f"{name.rstrip('_')}_": _arguments.count(op, f"parameters_split['{name}']", size)
+        for name, size in named.items()
+    }
+    if sum(sizes.values()) != out_features:
+        raise ValueError(
+            f"{op}: parameters_split is {split!r}, which has {sum(sizes.values())} rows in all. "
+            f"Pass distinct names whose sizes add up to out_features, {out_features}."
+        )
+    return sizes
+
+
+class _SingleProduct(ProductModule):
+    """What Linear and LayerNormLinear share: one weight and bias, which may be stored in parts."""
+
+    def _add_product(
+        self,
+        in_features: int,
+        out_features: int,
+        init_method: Initializer | None,
+        bias: bool,
+        return_bias: bool,
+        parameters_split: Split,
+        parallel_mode: str | None,
+    ) -> None:
+        _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
+        self.in_features = _arguments.count(self._op, "in_features", in_features)
+        self.out_features = _arguments.count(self._op, "out_features", out_features)
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.parallel_mode = parallel_mode
+        sizes = _split_sizes(self._op, parameters_split, self.out_features)
+        self.weight_names = [f"{prefix}weight" for prefix in sizes]
+        self.bias_names = [f"{prefix}bias" for prefix in sizes]
+        for name, size in zip(self.weight_names, sizes.values(), strict=True):
+            self._add_parameter(name, (size, self.in_features), init_method)
+        for name, size in zip(self.bias_names, sizes.values(), strict=True):
+            self._add_bias(name, size, bias)
+
+    def _describe(self, call: BlocksCall, add_bias: bool = True) -> _specs.Linear:
+        return self._describe_product(call, 0, self.weight_names, self.bias_names if add_bias and self.use_bias else ())
+
+    def _whole_bias(self) -> torch.Tensor:
+        parts = [getattr(self, name) for name in self.bias_names]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]  # type: ignore[no-any-return]
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
+
+
+class Linear(_SingleProduct):
+    """`y = x @ weight.T + bias`, quantized inside `autocast`.
+
+    `parameters_split` stores the weight and bias in named parts. `return_bias` returns the bias after the output
+    and does not add it. `fuse_wgrad_accumulation` adds the weight's gradient to `weight.main_grad`, and
+    `delay_wgrad_compute` puts it off until `backward_dw()`. `save_original_input` keeps the input for backward in
+    place of a quantized copy, which saves memory if something else keeps it anyway.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        parameters_split: Split = None,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        save_original_input: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(1, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        refuse_parallelism(self._op, locals())
+        self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
+        self.save_original_input = save_original_input
+
+    def forward(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Any:
+        """`is_first_microbatch=True` caches the quantized weight and overwrites `main_grad`; False reuses the cache."""
+        _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
+        call = BlocksCall(self._op, inp, is_first_microbatch)
+        (out,) = call.run_blocks(_specs.Block((self._describe(call, not self.return_bias),)))
+        return (out, self._whole_bias()) if self.return_bias else out
+
+
+class LayerNormLinear(_SingleProduct):
+    """A LayerNorm or RMSNorm that writes its result quantized, and then a `Linear`, whose options it shares.
+
+    It returns the output, then the bias if `return_bias`, then the norm's output if `return_layernorm_output`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: Split = None,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(1, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        refuse_parallelism(self._op, locals())
+        self._add_layer_norm(
+            _arguments.count(self._op, "in_features", in_features), eps, normalization, zero_centered_gamma
+        )
+        self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
+        self.return_layernorm_output = return_layernorm_output
+
+    def forward(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Any:
+        _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
+        call = BlocksCall(self._op, inp, is_first_microbatch)
+        linear = self._describe(call, not self.return_bias)
+        results = call.run_blocks(
+            _specs.Block((linear,), self._describe_layer_norm(call), bool(self.return_layernorm_output))
+        )
+        return with_bias(results, self._whole_bias() if self.return_bias else None)

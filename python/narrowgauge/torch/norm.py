@@ -1,0 +1,82 @@
+"""LayerNorm and RMSNorm."""
+
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+import torch
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.torch._call import Call
+from narrowgauge.torch._module import Device, Module, refuse_parallelism
+
+__all__ = ["LayerNorm", "RMSNorm"]
+
+_PHASES = ("forward", "backward", "inference")
+
+
+class _Norm(Module):
+    _rms: ClassVar[bool]
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        normalized_shape: Iterable[int] | int | None = None,
+        eps: float = 1e-5,
+        sequence_parallel: bool | None = None,
+        params_dtype: torch.dtype | None = None,
+        zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        sm_margin: int | Mapping[str, int] = 0,
+    ) -> None:
+        super().__init__(device, dtype or params_dtype)
+        op = self._op
+        refuse_parallelism(op, locals())
+        if dtype is not None and params_dtype is not None:
+            raise ValueError(f"{op}: dtype is {dtype} and its alias params_dtype {params_dtype}. Pass one.")
+        if (normalized_shape is None) == (hidden_size is None):
+            raise ValueError(
+                f"{op}: normalized_shape is {normalized_shape} and its alias hidden_size {hidden_size}. Pass one."
+            )
+        shape = hidden_size if normalized_shape is None else normalized_shape
+        sizes = shape if isinstance(shape, Iterable) else (shape,)
+        self.normalized_shape = tuple(_arguments.count(op, "normalized_shape", size) for size in sizes)
+        self.eps = _arguments.number(op, "eps", eps, least=0)
+        self.zero_centered_gamma = zero_centered_gamma
+        self._sm_margins = dict.fromkeys(_PHASES, 0)
+        for phase, margin in (
+            sm_margin if isinstance(sm_margin, Mapping) else dict.fromkeys(_PHASES, sm_margin)
+        ).items():
+            _arguments.choose(op, "a key of sm_margin", phase, _PHASES)
+            self._sm_margins[phase] = _arguments.count(op, "sm_margin", margin)
+        self._add_norm_parameters("", self.normalized_shape, zero_centered_gamma, self._rms)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """The result has the dtype of PyTorch's autocast if that is on, and otherwise that of the weight."""
+        call = Call(self._op, "the input", input)
+        gamma, beta = call.add("weight", self.weight), call.add_optional("bias", self.bias)
+        norm = _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma))
+        margin = self._sm_margins["forward" if torch.is_grad_enabled() else "inference"]
+        return call(_specs.NormPass(0, norm, call.autocast_dtype(), margin, self._sm_margins["backward"]))[0]
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}, zero_centered_gamma={self.zero_centered_gamma}"
+
+
+class LayerNorm(_Norm):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the trailing `normalized_shape`.
+
+    With `zero_centered_gamma` the factor is `1 + weight`. `sm_margin` is how many multiprocessors the kernels
+    leave for other work: a number, or one for each of "forward", "backward" and "inference".
+    """
+
+    _rms = False
+
+
+class RMSNorm(_Norm):
+    """`x / sqrt(mean(x**2) + eps) * weight`, with the options of `LayerNorm`."""
+
+    _rms = True
