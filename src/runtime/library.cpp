@@ -31,7 +31,9 @@ std::vector<fs::path> search_folders(const Library::Source& source) {
   std::vector<fs::path> folders;
   const char* given = std::getenv("NARROWGAUGE_LIBRARY_PATH");
   std::istringstream list(given == nullptr ? "" : given);
-  for (std::string folder; std::getline(list, folder, ':');) folders.emplace_back(folder);
+  for (std::string folder; std::getline(list, folder, ':');) {
+    if (!folder.empty()) folders.emplace_back(folder);
+  }
   const std::scoped_lock lock(folders_mutex);
   for (const fs::path& packages : package_folders()) {
     for (const char* folder : source.wheel_folders) folders.push_back(packages / folder);

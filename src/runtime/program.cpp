@@ -38,7 +38,7 @@ Tensor Program::argument(DType dtype, const Dims& shape, const Dims& strides, in
 }
 
 Tensor Program::allocate(Home home, DType dtype, const Dims& shape) {
-  buffers_.push_back({home, round_up(shape.product() * size_of(dtype), kArenaAlignment)});
+  buffers_.push_back({home, shape.product() * size_of(dtype)});
   return {static_cast<int>(buffers_.size()) - 1, 0, kVectorBytes, dtype, shape, contiguous_strides(shape)};
 }
 
@@ -48,7 +48,7 @@ Tensor Program::zeros(DType dtype, const Dims& shape) { return allocate(Home::kZ
 int Program::publish(const Tensor& tensor) {
   Buffer& buffer = buffers_.at(tensor.buffer);
   ensure(buffer.home == Home::kTemporary && tensor.offset == 0 && tensor.is_contiguous() &&
-             round_up(tensor.numel() * size_of(tensor.dtype), kArenaAlignment) == buffer.bytes,
+             tensor.numel() * size_of(tensor.dtype) == buffer.bytes,
          "an output is a whole temporary");
   buffer.home = Home::kOutput;
   outputs_.push_back(tensor);
@@ -105,6 +105,7 @@ void Program::place_buffers() {
   }
   std::vector<Buffer*> transient;
   for (Buffer& buffer : buffers_) {
+    buffer.bytes = round_up(buffer.bytes, kArenaAlignment);
     if (buffer.home == Home::kZeros) {
       buffer.slot = workspace_slot;
       buffer.offset = std::exchange(zero_bytes_, zero_bytes_ + buffer.bytes);

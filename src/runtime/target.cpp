@@ -25,8 +25,13 @@ Target Target::gpu(int device) {
          "CPU.",
          device, found.name, found.architecture / 10, found.architecture % 10);
   }
-  Target target{
+  const Target whole{
       true, device, found.architecture, found.architecture, found.multiprocessors, found.shared_memory};
+  return whole.limited();
+}
+
+Target Target::limited() const {
+  Target target = *this;
   const std::scoped_lock lock(limits_mutex);
   if (current_limits.capability > 0)
     target.capability = std::min(target.capability, current_limits.capability);

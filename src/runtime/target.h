@@ -19,6 +19,8 @@ struct Target {
   bool has_device() const { return device >= 0; }
   bool has_fp8_tensor_cores() const { return capability >= 89; }
   bool operator==(const Target&) const = default;
+  // This target under the caps of set_device_limits().
+  Target limited() const;
 
   static Target cpu() { return {}; }
   static Target gpu(int device);

@@ -35,7 +35,7 @@ fs::path DiskCache::default_folder() {
   const char* caches = std::getenv("XDG_CACHE_HOME");
   if (caches != nullptr && *caches != '\0') return fs::path(caches) / "narrowgauge";
   const char* home = std::getenv("HOME");
-  return home == nullptr ? fs::path() : fs::path(home) / ".cache" / "narrowgauge";
+  return home == nullptr || *home == '\0' ? fs::path() : fs::path(home) / ".cache" / "narrowgauge";
 }
 
 fs::path DiskCache::path_of(std::string_view key) const { return folder_ / (fingerprint(key) + ".kernel"); }
