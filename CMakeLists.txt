@@ -47,7 +47,10 @@ install(TARGETS narrowgauge LIBRARY DESTINATION narrowgauge/lib)
 install(DIRECTORY include/ DESTINATION narrowgauge/include)
 install(FILES ${TVM_FFI_HEADERS}/dlpack/dlpack.h DESTINATION narrowgauge/include/dlpack)
 
-add_subdirectory(examples)
+if(NOT SKBUILD)
+  add_subdirectory(examples)
+  add_subdirectory(tests/cpp EXCLUDE_FROM_ALL)
+endif()
 
 # tvm-ffi's Python package loads its own library first, so this one needs no path to it.
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)

@@ -1,0 +1,25 @@
+# Python tells the library where NVIDIA's wheels are. These programs have no Python, so the build tells them.
+string(REPLACE ";" ":" joined_folders "${package_folders}")
+add_library(test_packages OBJECT packages.cpp)
+target_compile_definitions(test_packages PRIVATE NG_PACKAGE_FOLDERS="${joined_folders}")
+target_link_libraries(test_packages PUBLIC narrowgauge Threads::Threads)
+
+add_executable(compile_kernels compile_kernels.cpp kernel_plans.cpp)
+target_link_libraries(compile_kernels PRIVATE test_packages)
+
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  add_custom_target(run_cpp_tests VERBATIM COMMAND ${CMAKE_COMMAND} -E echo
+    "SKIPPED the C++ tests: GoogleTest was not found. Install it (libgtest-dev on Debian) and run `make clean`.")
+  return()
+endif()
+
+add_library(sample_library SHARED sample_library.cpp)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(cpp_tests ${test_sources})
+target_compile_definitions(cpp_tests PRIVATE NG_SAMPLE_LIBRARY="$<TARGET_FILE:sample_library>")
+target_compile_options(cpp_tests PRIVATE -O1 -ffp-contract=off)  # Builds in half the time of -O3.
+target_link_libraries(cpp_tests PRIVATE test_packages GTest::gtest_main ${CMAKE_DL_LIBS})
+add_dependencies(cpp_tests sample_library)
+add_custom_target(run_cpp_tests COMMAND cpp_tests --gtest_brief=1 USES_TERMINAL)

@@ -1,0 +1,71 @@
+// Compiles the kernels for every supported architecture, and fails if the plans leave any of them out.
+#include <chrono>
+#include <iostream>
+#include <regex>
+#include <set>
+#include <string>
+
+#include "kernel_plans.h"
+#include "runtime/cuda/kernel.h"
+#include "runtime/cuda/sources.h"
+
+namespace ng {
+namespace {
+
+// The path of each .cu file, and the name of each __global__ function.
+std::set<std::string> everything_embedded() {
+  // The first name before a parenthesis, once attributes such as __launch_bounds__(...) are passed.
+  const std::regex kernel(R"(__global__\s+void\s+(?:__\w+\((?:[^()]|\([^()]*\))*\)\s+)*(\w+)\(|__global__)");
+  std::set<std::string> names;
+  for (const cuda::Source& source : cuda::embedded_sources()) {
+    const std::string_view text = source.text;
+    if (std::string_view(source.path).ends_with(".cu")) names.insert(source.path);
+    for (std::cregex_iterator match(text.begin(), text.end(), kernel), end; match != end; ++match) {
+      require((*match)[1].matched, "{} declares a kernel in a form that this program cannot read.",
+              source.path);
+      names.insert(match->str(1));
+    }
+  }
+  return names;
+}
+
+// "ng::copy<float, ...>" gives "copy".
+std::string function_of(const std::string& instance) {
+  const std::string qualified = instance.substr(0, instance.find('<'));
+  return qualified.substr(qualified.rfind(':') + 1);
+}
+
+void compile_all() {
+  std::set<std::string> missed = everything_embedded();
+  for (const int architecture : {80, 89, 90, 100, 120}) {
+    const auto start = std::chrono::steady_clock::now();
+    Program program(Target::described_gpu(architecture));
+    plan_every_kernel(program);
+    program.finish();
+    for (const auto& kernel : program.kernels()) {
+      ensure(!kernel->binary().cubin.empty(), "a finished program's kernels are compiled");
+      missed.erase(kernel->file());
+      missed.erase(function_of(kernel->name()));
+    }
+    const auto seconds = (std::chrono::steady_clock::now() - start) / std::chrono::seconds(1);
+    std::cout << format("sm_{}: {} kernels in {} s\n", architecture, program.kernels().size(), seconds)
+              << std::flush;
+  }
+  std::string list;
+  for (const std::string& name : missed) list += format("\n  {}", name);
+  require(missed.empty(), "These were never compiled. Plan an op that uses each in kernel_plans.cpp:{}",
+          list);
+}
+
+}  // namespace
+}  // namespace ng
+
+int main() {
+  try {
+    ng::compile_all();
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
