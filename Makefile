@@ -1,8 +1,86 @@
-VENV ?= .venv
-export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Needs Python 3.11 or later and a C++20 compiler. All else is installed from PyPI into .venv.
+# To use an environment of your own, pass VENV=folder: nothing is installed into it.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
 
-.PHONY: build
-build:
-	test -f build/build.ninja || cmake -S . -B build -G Ninja -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
-	cmake --build build -j $$(nproc)
+ifeq ($(origin VENV),undefined)
+VENV := .venv
+installed = $(VENV)/.installed-$(1)
+endif
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+PIP_INSTALL := python -m pip install --disable-pip-version-check --no-compile
+COMPILE := cmake --build build -j $(JOBS)
+C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\|h\)')
+
+.PHONY: help demo bench test test-cpp test-python kernels lint format build clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+help: ## List the targets.
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: build ## Train a small model in FP8. ARGS go to `narrowgauge train`.
+	python -m narrowgauge train $(ARGS)
+
+bench: build ## Time the kernels and layers. ARGS go to `narrowgauge bench`.
+	python -m narrowgauge bench $(ARGS)
+
+test: test-cpp test-python ## Run all tests, on the GPU too if there is one.
+
+test-cpp: build ## Run the tests of the core and the runtime, which need GoogleTest.
+	$(COMPILE) --target run_cpp_tests
+
+test-python: build $(call installed,test) ## Run pytest, with ARGS.
+	python -m pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+kernels: build ## Compile every CUDA kernel for every architecture. Needs no GPU.
+	$(COMPILE) --target compile_kernels
+	NARROWGAUGE_CACHE_DIR=build/kernel-cache build/tests/cpp/compile_kernels
+
+lint: build/build.ninja $(call installed,lint) ## Check formatting, lint rules and types.
+	@echo clang-format && clang-format --dry-run --Werror $(C_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	@echo clang-tidy && printf '%s\n' $(filter %.c %.cpp,$(C_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build
+
+format: $(call installed,lint) ## Format all code.
+	@echo clang-format && clang-format -i $(C_FILES)
+	ruff check --select I --fix
+	ruff format
+
+build: build/build.ninja ## Build the library into python/narrowgauge.
+	$(COMPILE)
 	cmake --install build --prefix python >/dev/null
+
+clean: ## Remove what was built, but not .venv.
+	rm -rf build python/narrowgauge/lib python/narrowgauge/include
+
+build/build.ninja: $(call installed,build)
+	cmake -S . -B build -G Ninja -U '*_HEADERS' -DPython_EXECUTABLE="$(BIN)/python" \
+	  $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache) $(CMAKE_ARGS)
+	@touch $@
+
+ifdef installed
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+	  f"{sys.executable} is Python {sys.version.split()[0]}. Pass PYTHON= a Python 3.11 or later.")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+# PyTorch goes first: it pins NVIDIA's wheels, and the build then finds most of its own needs met.
+$(VENV)/.installed-build: pyproject.toml $(VENV)/.created
+	python scripts/requirements.py dependencies torch | xargs -d '\n' $(PIP_INSTALL)
+	python scripts/requirements.py build-system build | xargs -d '\n' $(PIP_INSTALL)
+	$(PIP_INSTALL) --no-deps --no-build-isolation --editable . \
+	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed-build
+	python scripts/requirements.py $* | xargs -d '\n' $(PIP_INSTALL)
+	@touch $@
+endif
