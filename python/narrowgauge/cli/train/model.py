@@ -1,0 +1,62 @@
+"""A byte-level Llama-style language model."""
+
+import functools
+
+import torch
+from torch import nn
+
+import narrowgauge.torch as ng
+from narrowgauge.cli.train.settings import Settings
+from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling
+
+VOCABULARY = 256
+IGNORED_TARGET = -100
+
+_RECIPES = {"bf16": None, "delayed": DelayedScaling(), "current": Float8CurrentScaling()}
+
+
+class ByteModel(nn.Module):
+    """FP32 weights and BF16 activations. The recipe quantizes the layers, not the embedding or head."""
+
+    angles: torch.Tensor
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        super().__init__()
+        self.recipe = _RECIPES[settings.recipe]
+        # A narrow model learns slowly from the fixed 0.023 that suits a hidden size of 384.
+        init = functools.partial(nn.init.normal_, std=(5 * settings.hidden) ** -0.5)
+        self.embedding = nn.Embedding(VOCABULARY, settings.hidden, device=device)
+        init(self.embedding.weight)
+        self.layers = nn.ModuleList(
+            ng.TransformerLayer(
+                settings.hidden,
+                settings.ffn,
+                settings.heads,
+                hidden_dropout=0.0,
+                attention_dropout=0.0,
+                init_method=init,
+                output_layer_init_method=init,
+                bias=False,
+                activation="swiglu",
+                normalization="RMSNorm",
+                attn_input_format="bshd",
+                fuse_qkv_params=True,
+                device=device,
+            )
+            for _ in range(settings.layers)
+        )
+        self.norm = ng.RMSNorm(settings.hidden, device=device)
+        self.head = ng.Linear(settings.hidden, VOCABULARY, bias=False, device=device)
+        angles = ng.RotaryPositionEmbedding(settings.hidden // settings.heads)(settings.context)
+        self.register_buffer("angles", angles.to(device), persistent=False)
+
+    def forward(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """The loss in nats at each of [batch, context] positions; zero at an IGNORED_TARGET."""
+        with torch.autocast(tokens.device.type, dtype=torch.bfloat16):
+            hidden = self.embedding(tokens).bfloat16()
+            with ng.autocast(enabled=self.recipe is not None, recipe=self.recipe):
+                for layer in self.layers:
+                    hidden = layer(hidden, rotary_pos_emb=self.angles)
+            logits = self.head(self.norm(hidden))
+        losses: torch.Tensor = ng.parallel_cross_entropy(logits, targets, ignore_idx=IGNORED_TARGET)
+        return losses

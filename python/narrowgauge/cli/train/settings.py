@@ -1,0 +1,136 @@
+"""The settings that define a run: their flags, their defaults on each device and their checks."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from narrowgauge.cli.errors import UserError
+
+RECIPES = {"bf16": "BF16", "delayed": "FP8 with delayed scaling", "current": "FP8 with current scaling"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Everything but the data that decides a run's result. Each field has a flag of its name."""
+
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    context: int
+    batch: int
+    steps: int
+    lr: float
+    recipe: str = "delayed"
+    seed: int = 0
+    deterministic: bool = False
+
+    @property
+    def precision(self) -> str:
+        return RECIPES[self.recipe]
+
+    def __post_init__(self) -> None:
+        if self.recipe not in RECIPES:
+            raise UserError(f"the recipe {self.recipe!r} is not one of {', '.join(RECIPES)}. Upgrade narrowgauge.")
+        if self.hidden % (2 * self.heads):
+            raise UserError(
+                f"--hidden {self.hidden} does not split into --heads {self.heads} of an even size, "
+                f"which rotary embeddings need. Make --hidden a multiple of {2 * self.heads}, "
+                "or change --heads."
+            )
+
+
+DEFAULTS = {
+    "cpu": Settings(layers=2, hidden=64, ffn=192, heads=4, context=64, batch=32, steps=1000, lr=3e-3),
+    "cuda": Settings(layers=6, hidden=384, ffn=1024, heads=6, context=512, batch=32, steps=2000, lr=1e-3),
+}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to 2^31 - 1, got {text!r}")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to 2^64 - 1, got {text!r}")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each setting. One that is not given parses as None."""
+    group = parser.add_argument_group("settings", "A resumed run takes these from its checkpoint.")
+    group.add_argument(
+        "--recipe", choices=RECIPES, help="BF16, or FP8 with delayed or current scaling (default: delayed)"
+    )
+    group.add_argument("--seed", type=_seed, metavar="N", help="seeds weights and data order (default: 0)")
+    for name, meaning in (
+        ("steps", "optimizer steps"),
+        ("layers", "Transformer layers"),
+        ("hidden", "hidden size"),
+        ("ffn", "feed-forward size; follows --hidden"),
+        ("heads", "attention heads; follows --hidden"),
+        ("context", "tokens in a sequence"),
+        ("batch", "sequences in a step"),
+        ("lr", "peak learning rate"),
+    ):
+        cpu, gpu = (getattr(DEFAULTS[device], name) for device in ("cpu", "cuda"))
+        group.add_argument(
+            f"--{name}",
+            type=positive_number if name == "lr" else _count,
+            metavar="RATE" if name == "lr" else "N",
+            help=f"{meaning} (default: {cpu} on a CPU, {gpu} on a GPU)",
+        )
+    group.add_argument(
+        "--deterministic",
+        action="store_true",
+        default=None,
+        help="use only algorithms that repeat bit for bit; a GPU's fastest attention does not",
+    )
+
+
+def given(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that the command line states."""
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def for_new_run(flags: Mapping[str, Any], device_type: str) -> Settings:
+    """The device's defaults under `flags`, with the feed-forward size and heads in scale with `hidden`."""
+    defaults = DEFAULTS[device_type]
+    hidden = flags.get("hidden", defaults.hidden)
+    most_heads = hidden * defaults.heads // defaults.hidden
+    scaled = {
+        "ffn": 64 * math.ceil(8 * hidden / (3 * 64)),
+        "heads": next((n for n in range(most_heads, 1, -1) if hidden % (2 * n) == 0), 1),
+    }
+    return dataclasses.replace(defaults, **{**scaled, **flags})
+
+
+def for_resumed_run(flags: Mapping[str, Any], saved: Settings) -> Settings:
+    """The checkpoint's settings. Flags may repeat them or add steps, and nothing else."""
+    settings = dataclasses.replace(saved, steps=max(saved.steps, flags.get("steps", 0)))
+    conflicts = [
+        f"--{name}{'' if value is True else f' {value}'} (the run has {getattr(saved, name)})"
+        for name, value in flags.items()
+        if value != getattr(settings, name)
+    ]
+    if conflicts:
+        raise UserError(
+            f"--resume conflicts with {', '.join(conflicts)}. "
+            "Leave out what differs, or start a new run without --resume."
+        )
+    return settings

@@ -1,0 +1,97 @@
+"""The state of training: a model, its optimizer and its losses, advanced one step at a time."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from narrowgauge.cli.train.batches import Batches
+from narrowgauge.cli.train.data import Corpus
+from narrowgauge.cli.train.model import ByteModel
+from narrowgauge.cli.train.settings import Settings
+
+_BETAS = (0.9, 0.95)
+_WEIGHT_DECAY = 0.1
+_MAX_GRADIENT_NORM = 1.0
+_WARM_UP_ONE_IN = 20
+
+
+def learning_rate(step: int, settings: Settings) -> float:
+    """A linear rise over the first 5% of the steps, then a linear fall towards zero. Steps count from 0."""
+    warm_up = settings.steps // _WARM_UP_ONE_IN
+    if step < warm_up:
+        return settings.lr * (step + 1) / warm_up
+    return settings.lr * (settings.steps - step) / (settings.steps - warm_up)
+
+
+class Trainer:
+    def __init__(self, corpus: Corpus, settings: Settings, device: torch.device) -> None:
+        torch.manual_seed(settings.seed)
+        self.settings = settings
+        self.steps_done = 0
+        self.model = ByteModel(settings, device)
+        self._batches = Batches(corpus, settings, device)
+        self._losses = torch.zeros(settings.steps, device=device)
+        self._parameters = dict(self.model.named_parameters())
+        matrices = [(name, value) for name, value in self._parameters.items() if value.ndim > 1]
+        gains = [(name, value) for name, value in self._parameters.items() if value.ndim == 1]
+        self._optimizer = torch.optim.AdamW(
+            [{"params": matrices, "weight_decay": _WEIGHT_DECAY}, {"params": gains, "weight_decay": 0.0}],
+            betas=_BETAS,
+            fused=True,
+        )
+
+    def step(self) -> None:
+        """Queue one optimizer step. Nothing here waits for the device."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate(self.steps_done, self.settings)
+        loss = self.model(*self._batches.training(self.steps_done)).mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM, foreach=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._losses[self.steps_done] = loss.detach() / math.log(2)
+        self.steps_done += 1
+
+    def losses(self, start: int = 0) -> list[float]:
+        """The training loss in bits a token of each step from `start` on. Waits for the device."""
+        return self._losses[start : self.steps_done].tolist()
+
+    def weights_are_finite(self) -> bool:
+        return all(bool(value.isfinite().all()) for value in self._parameters.values())
+
+    @torch.no_grad()
+    def held_out_bits(self) -> float:
+        """The mean loss over the held-out tokens, under the run's recipe. Moves delayed scaling's state."""
+        nats = self._losses.new_zeros((), dtype=torch.float64)
+        count = torch.zeros_like(nats)
+        for inputs, targets in self._batches.held_out():
+            nats += self.model(inputs, targets).sum(dtype=torch.float64)
+            count += (targets >= 0).sum()
+        return float(nats / count) / math.log(2)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """All that `restore` needs to go on as if nothing had happened."""
+        tensors = {f"model.{name}": value for name, value in self.model.state_dict().items()}
+        for name, parameter in self._parameters.items():
+            for key, value in self._optimizer.state[parameter].items():
+                tensors[f"optimizer.{name}.{key}"] = value
+        tensors["losses"] = self._losses[: self.steps_done]
+        return tensors
+
+    def restore(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Raises KeyError or RuntimeError if a tensor is missing or has the wrong shape."""
+        self.model.load_state_dict(
+            {key.removeprefix("model."): value for key, value in tensors.items() if key.startswith("model.")}
+        )
+        optimizer = self._optimizer.state_dict()
+        for group in optimizer["param_groups"]:
+            for index, name in zip(group["params"], group["param_names"], strict=True):
+                shape = self._parameters[name].shape
+                optimizer["state"][index] = {
+                    key: tensors[f"optimizer.{name}.{key}"].reshape(expected).clone()
+                    for key, expected in (("step", ()), ("exp_avg", shape), ("exp_avg_sq", shape))
+                }
+        self._optimizer.load_state_dict(optimizer)
+        self.steps_done = len(tensors["losses"])
+        self._losses[: self.steps_done] = tensors["losses"]

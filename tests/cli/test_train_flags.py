@@ -1,0 +1,99 @@
+"""The command line of `narrowgauge train`, short of training."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import narrowgauge.cli
+from narrowgauge.cli import main
+from narrowgauge.cli.train import settings
+
+
+def run_without_torch(*arguments, cwd):
+    """Run `python -m narrowgauge` where torch cannot be imported."""
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('narrowgauge', {}, '__main__')"
+    environment = {**os.environ, "PYTHONPATH": str(Path(narrowgauge.cli.__file__).parents[2])}
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, check=False)
+
+
+@pytest.mark.parametrize(("arguments", "shown"), [(["--help"], "train"), (["train", "--help"], "--recipe")])
+def test_help_needs_no_torch(tmp_path, arguments, shown):
+    result = run_without_torch(*arguments, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert shown in result.stdout
+
+
+def test_missing_torch_names_the_extra(tmp_path):
+    result = run_without_torch("train", cwd=tmp_path)
+    assert result.returncode == 1
+    assert result.stderr == "narrowgauge train: torch is not installed. Run: pip install 'narrowgauge[torch]'\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--steps 0", "--steps: expected a whole number from 1"),
+        ("--batch -4", "--batch: expected a whole number from 1"),
+        ("--layers two", "got 'two'"),
+        ("--seed -1", "--seed: expected a whole number from 0"),
+        ("--lr nan", "--lr: expected a number above 0"),
+        ("--checkpoint-every 0", "--checkpoint-every: expected a number above 0"),
+        ("--recipe fp8", "invalid choice: 'fp8'"),
+        ("--resume --overwrite", "not allowed with"),
+    ],
+)
+def test_bad_flag_is_one_line(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", *flags.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data missing.fa", "missing.fa does not exist"),
+        ("--data empty.fa", "empty.fa is empty"),
+        ("--data short.fa --out new", "short.fa is too short: it has 4 bases"),
+        ("--hidden 64 --heads 3", "--hidden 64 does not split into --heads 3"),
+        ("--hidden 36 --heads 4", "--hidden 36 does not split into --heads 4 of an even size"),
+        ("--device tpu", "--device 'tpu' is not a device"),
+        ("--device cuda:99", "--device cuda:99: "),
+        ("--out short.fa", "cannot make the folder short.fa"),
+        ("--overwrite", "--overwrite needs --out"),
+        ("--resume", "no checkpoint under runs/"),
+        ("--resume --out new", "no checkpoint.safetensors in new"),
+    ],
+)
+def test_bad_request_is_one_line_and_leaves_no_run(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    Path("empty.fa").touch()
+    Path("short.fa").write_text(">x\nACGT\n")
+    assert main(["train", *flags.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert {path.name for path in tmp_path.rglob("*")} <= {"empty.fa", "short.fa", "runs"}
+
+
+def test_gpu_default_is_the_reference_model():
+    assert settings.for_new_run({}, "cuda") == settings.Settings(
+        layers=6, hidden=384, ffn=1024, heads=6, context=512, batch=32, steps=2000, lr=1e-3, recipe="delayed"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "ffn", "heads"),
+    [
+        ({"hidden": 768}, 2048, 12),
+        ({"hidden": 32}, 128, 1),
+        ({"hidden": 200}, 576, 2),
+        ({"hidden": 768, "ffn": 100, "heads": 4}, 100, 4),
+    ],
+)
+def test_ffn_and_heads_follow_hidden_unless_given(flags, ffn, heads):
+    chosen = settings.for_new_run(flags, "cuda")
+    assert (chosen.ffn, chosen.heads) == (ffn, heads)
