@@ -141,10 +141,8 @@ __global__ void __launch_bounds__(kTileThreads)
   constexpr int kQuadsInFlight = sizeof(typename Producer::Loaded) <= 24 ? 2 : 1;
   __shared__ TransposedTile transposed[kHalves];
 
-  float scale = 1.0F;
   if constexpr (kPresent<typename W::Fp8>) {
-    scale = writer_scale(p);
-    if (blockIdx.x == 0 && threadIdx.x == 0) record_scale(p, scale);
+    if (blockIdx.x == 0 && threadIdx.x == 0) record_scale(p, writer_scale(p));
     if (p.rows == 0 || p.cols == 0) return;
   }
 
@@ -172,6 +170,7 @@ __global__ void __launch_bounds__(kTileThreads)
 #pragma unroll
       for (int i = 0; i < 4; ++i) loaded[q][i] = producer.fetch(first_row + min(4 * quad(q) + i, rows - 1));
     }
+    const float scale = kPresent<typename W::Fp8> ? writer_scale(p) : 1.0F;  // Read while the loads are in flight.
 #pragma unroll
     for (int q = 0; q < kQuadsInFlight; ++q) {
       decltype(write_run<W>(p, 0, 0, sums[0], scale, amax, sums[0])) codes[kHalves][4] = {};
