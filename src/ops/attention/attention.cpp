@@ -1,6 +1,7 @@
 #include "ops/attention/attention.h"
 
 #include <cmath>
+#include <utility>
 
 #include "core/checks.h"
 #include "ops/attention/attention_backends.h"
@@ -9,7 +10,7 @@
 namespace ng::ops {
 namespace {
 
-void check(std::string_view op, const Attention& attention, const Tensor& out, const Tensor& log_sum_exp) {
+void check(std::string_view op, const Attention& attention) {
   const Tensor& query = attention.query;
   const Tensor& key = attention.key;
   const Tensor& value = attention.value;
@@ -34,85 +35,103 @@ void check(std::string_view op, const Attention& attention, const Tensor& out, c
           attention.scale);
   check_probability(op, "attention_dropout", attention.dropout);
   if (attention.dropout != 0) Check(op, "random_state", attention.random_state).present().random_state();
-  Check(op, "out", out).present().dtype(query.dtype).shape(query.shape.with_last(value.cols()));
+}
+
+void check_results(std::string_view op, const Attention& attention, const Tensor& out,
+                   const Tensor& log_sum_exp) {
+  const Tensor& query = attention.query;
+  Check(op, "out", out).present().dtype(query.dtype).shape(query.shape.with_last(attention.value.cols()));
   Check(op, "log_sum_exp", log_sum_exp)
       .dtype(DType::kFloat32)
       .shape({query.size(0), query.size(2), query.size(1)})
       .contiguous();
 }
 
-void bind_heads(Arguments<AttentionParams>& args, HeadsRef& field, const Tensor& tensor) {
-  field = {{nullptr, tensor.stride(1), tensor.dtype}, tensor.stride(0), tensor.stride(2)};
-  args.bind(field.first.data, tensor);
-}
-
-Tensor readable(Program& program, const Tensor& tensor) {
-  return tensor.has_contiguous_rows() ? tensor : dense(program, tensor);
-}
-
-Tensor writable(Program& program, const Tensor& tensor) {
-  return tensor.has_contiguous_rows() ? tensor : program.temporary(tensor.dtype, tensor.shape);
-}
-
-void deliver(Program& program, const Tensor& written, const Tensor& tensor) {
-  if (written.buffer != tensor.buffer) copy(program, written, tensor);
-}
-
-Arguments<AttentionParams> arguments(Program& program, const Attention& attention, const Tensor& out,
-                                     const Tensor& log_sum_exp) {
-  if (program.target().cuda) fail(Fault::kUnsupported, "attention: there is no CUDA kernel. Use the CPU.");
+Arguments<AttentionParams> arguments(const AttentionPass& pass) {
   Arguments<AttentionParams> args;
-  args->batch = attention.query.size(0);
-  args->query_heads = attention.query.size(2);
-  args->key_heads = attention.key.size(2);
+  const auto bind = [&](HeadsRef& field, const Tensor& tensor) {
+    if (!tensor) return;
+    field = {{nullptr, tensor.stride(1), tensor.dtype}, tensor.stride(0), tensor.stride(2)};
+    args.bind(field.first.data, tensor);
+  };
+  args->batch = pass.query.size(0);
+  args->query_heads = pass.query.size(2);
+  args->key_heads = pass.key.size(2);
   args->group = args->key_heads == 0 ? 0 : args->query_heads / args->key_heads;
-  args->queries = attention.query.size(1);
-  args->keys = attention.key.size(1);
-  args->key_size = attention.key.cols();
-  args->value_size = attention.value.cols();
-  bind_heads(args, args->query, readable(program, attention.query));
-  bind_heads(args, args->key, readable(program, attention.key));
-  bind_heads(args, args->value, readable(program, attention.value));
-  bind_heads(args, args->out, out);
-  args.bind(args->log_sum_exp, log_sum_exp);
-  args->scale = attention.scale;
-  args->causal = attention.mask == Mask::kCausal;
-  if (attention.dropout != 0) args.bind(args->random_state, attention.random_state);
-  args->rate = drop_rate(attention.dropout);
+  args->queries = pass.query.size(1);
+  args->keys = pass.key.size(1);
+  args->key_size = pass.key.cols();
+  args->value_size = pass.value.cols();
+  bind(args->query, pass.query);
+  bind(args->key, pass.key);
+  bind(args->value, pass.value);
+  bind(args->out, pass.out);
+  args.bind(args->log_sum_exp, pass.log_sum_exp);
+  args->scale = pass.scale;
+  args->causal = pass.mask == Mask::kCausal;
+  if (pass.dropout != 0) args.bind(args->random_state, pass.random_state);
+  args->rate = drop_rate(pass.dropout);
+  bind(args->grad_out, pass.grad_out);
+  bind(args->grad_query, pass.gradients.query);
+  bind(args->grad_key, pass.gradients.key);
+  bind(args->grad_value, pass.gradients.value);
   return args;
+}
+
+// Runs the chosen back end, on contiguous copies of the tensors whose layout it does not take.
+void plan(Program& program, AttentionPass pass) {
+  const AttentionChoice choice = choose_attention(program.target(), pass);
+  const auto stand_in = [&](const Tensor& tensor) { return program.temporary(tensor.dtype, tensor.shape); };
+  for (Tensor* input : pass.inputs()) {
+    if (choice.takes(*input)) continue;
+    const Tensor given = std::exchange(*input, stand_in(*input));
+    copy(program, given, *input);
+  }
+  std::vector<std::pair<Tensor, Tensor>> deliveries;
+  for (Tensor* output : pass.outputs()) {
+    if (choice.takes(*output)) continue;
+    const Tensor given = std::exchange(*output, stand_in(*output));
+    deliveries.emplace_back(*output, given);
+  }
+
+  if (choice.graph) {
+    cudnn::append(program, choice.graph, pass);
+  } else if (program.target().cuda) {
+    attention_cuda(program, pass, arguments(pass));
+  } else {
+    program.call(arguments(pass), pass.is_backward() ? attention_backward_cpu : attention_cpu);
+  }
+  for (const auto& [written, wanted] : deliveries) copy(program, written, wanted);
 }
 
 }  // namespace
 
 void attention(Program& program, std::string_view op, const Attention& attention, const Tensor& out,
                const Tensor& log_sum_exp) {
-  check(op, attention, out, log_sum_exp);
+  check(op, attention);
+  check_results(op, attention, out, log_sum_exp);
   Check(op, "out", out).writable();
-  const Tensor written = writable(program, out);
-  program.call(arguments(program, attention, written, log_sum_exp), attention_cpu);
-  deliver(program, written, out);
+  plan(program, {attention, out, log_sum_exp});
 }
 
 void attention_backward(Program& program, std::string_view op, const Attention& attention, const Tensor& out,
                         const Tensor& log_sum_exp, const Tensor& grad_out,
                         const AttentionGradients& gradients) {
-  check(op, attention, out, log_sum_exp);
+  check(op, attention);
+  check_results(op, attention, out, log_sum_exp);
   Check(op, "log_sum_exp", log_sum_exp).present();
   Check(op, "grad_out", grad_out).present().like(out);
   Check(op, "grad_query", gradients.query).present().like(attention.query).writable();
   Check(op, "grad_key", gradients.key).present().like(attention.key).writable();
   Check(op, "grad_value", gradients.value).present().like(attention.value).writable();
-  Arguments<AttentionParams> args = arguments(program, attention, readable(program, out), log_sum_exp);
-  const AttentionGradients written{writable(program, gradients.query), writable(program, gradients.key),
-                                   writable(program, gradients.value)};
-  bind_heads(args, args->grad_out, readable(program, grad_out));
-  bind_heads(args, args->grad_query, written.query);
-  bind_heads(args, args->grad_key, written.key);
-  bind_heads(args, args->grad_value, written.value);
-  program.call(args, attention_backward_cpu);
-  deliver(program, written.query, gradients.query);
-  deliver(program, written.key, gradients.key);
-  deliver(program, written.value, gradients.value);
+  plan(program, {attention, out, log_sum_exp, grad_out, gradients});
+}
+
+std::string attention_backend(const Target& target, const Attention& attention, bool backward) {
+  check("attention", attention);
+  if (!target.cuda) return "tiled CPU kernel";
+  const AttentionChoice choice = choose_attention(target, AttentionPass::model(attention, backward));
+  return choice.graph ? "cuDNN" : format("tiled CUDA kernel ({})", choice.reason);
 }
 
 }  // namespace ng::ops

@@ -5,8 +5,10 @@
 // from the key's.
 #pragma once
 
+#include <string>
 #include <string_view>
 
+#include "runtime/library.h"
 #include "runtime/program.h"
 
 namespace ng::ops {
@@ -39,9 +41,16 @@ struct AttentionGradients {
 void attention(Program& program, std::string_view op, const Attention& attention, const Tensor& out,
                const Tensor& log_sum_exp);
 
-// Writes all three gradients, which are shaped like the inputs.
+// Writes all three gradients, which are shaped like the inputs. With dropout, `attention` must have the
+// options that forward had, `deterministic` among them: they decide which generator draws the mask.
 void attention_backward(Program& program, std::string_view op, const Attention& attention, const Tensor& out,
                         const Tensor& log_sum_exp, const Tensor& grad_out,
                         const AttentionGradients& gradients);
+
+// The back end that forward or backward takes when the other tensors are contiguous, and why if it is not the
+// fastest: "cuDNN", or "tiled CUDA kernel (cuDNN has no float32 attention)".
+std::string attention_backend(const Target& target, const Attention& attention, bool backward);
+
+LibraryInfo cudnn_info();
 
 }  // namespace ng::ops

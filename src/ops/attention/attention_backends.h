@@ -1,11 +1,24 @@
 #pragma once
 
-#include "ops/attention/attention.h"
 #include "ops/attention/attention_params.h"
+#include "ops/attention/attention_pass.h"
+#include "ops/attention/cudnn.h"
 
 namespace ng::ops {
 
+using LayoutTest = bool (*)(const Tensor&);
+
+struct AttentionChoice {
+  LayoutTest takes;                           // Other tensors reach the back end as contiguous copies.
+  std::shared_ptr<const cudnn::Graph> graph;  // Null for the tiled kernels.
+  std::string reason;                         // Why there is no graph.
+};
+
+AttentionChoice choose_attention(const Target& target, const AttentionPass& pass);
+
 void attention_cpu(const AttentionParams& p);
 void attention_backward_cpu(const AttentionParams& p);
+// Forward or backward.
+void attention_cuda(Program& program, const AttentionPass& pass, Arguments<AttentionParams> args);
 
 }  // namespace ng::ops

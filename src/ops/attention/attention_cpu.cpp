@@ -121,11 +121,12 @@ NG_VECTORISED void exponentiate(const AttentionParams& p, const Block& block, Pe
 // What dropout multiplies each probability by. `first_row` is the row_of() the block's first query.
 NG_VECTORISED void draw_factors(const AttentionParams& p, const Block& block, int64_t first_row,
                                 Tile& factors) {
+  const float keep_scale = p.rate.keep_scale;
   for (int64_t j = 0; j < block.keys.size(); j += kKeysPerDraw) {
     std::array<RandomBits, kTile> draws;
     for (int64_t i = 0; i < kTile; ++i) draws[i] = p.draws(first_row + i, block.keys.begin + j);
     for (int k = 0; k < kKeysPerDraw; ++k) {
-      for (int64_t i = 0; i < kTile; ++i) factors[j + k][i] = p.keep_factor(draws[i].half(k));
+      for (int64_t i = 0; i < kTile; ++i) factors[j + k][i] = p.keeps(draws[i].half(k)) ? keep_scale : 0.0F;
     }
   }
 }

@@ -19,6 +19,10 @@ struct HeadsRef {
 // One Philox call serves a query and this many neighbouring keys.
 inline constexpr int kKeysPerDraw = 8;
 
+// A CUDA block has this many threads, and works on square tiles of scores with this side.
+inline constexpr int kAttentionThreads = 128;
+inline constexpr int kAttentionTile = 64;
+
 struct AttentionParams {
   int64_t batch;
   int64_t query_heads;
@@ -43,7 +47,7 @@ struct AttentionParams {
   HeadsRef grad_query;
   HeadsRef grad_key;
   HeadsRef grad_value;
-  float* delta;  // Scratch, laid out like log_sum_exp: each query's dot product of out and grad_out.
+  float* delta;  // On the GPU, each query's dot product of out and grad_out, laid out like log_sum_exp.
 
   // A query's index in log_sum_exp.
   NG_PORTABLE int64_t row_of(int64_t sequence, int64_t head, int64_t position) const {
@@ -61,10 +65,7 @@ struct AttentionParams {
   NG_PORTABLE RandomBits draws(int64_t row, int64_t position) const {
     return philox(random_state, row * ceil_div(keys, kKeysPerDraw) + position / kKeysPerDraw);
   }
-  // What dropout multiplies a probability by.
-  NG_PORTABLE float keep_factor(uint32_t draw) const {
-    return draw < rate.threshold ? 0.0F : rate.keep_scale;
-  }
+  NG_PORTABLE bool keeps(uint32_t draw) const { return draw >= rate.threshold; }
 };
 
 }  // namespace ng
