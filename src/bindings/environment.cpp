@@ -20,8 +20,9 @@ Fields library_info(const std::string& name) {
     if (name == "OpenBLAS") return cpu::blas_info();
     if (name == "CUDA driver") return cuda::driver_info();
     if (name == "NVRTC") return cuda::nvrtc_info();
-    ensure(name == "cuBLASLt", "a library has a known name");
-    return ops::cublas_info();
+    if (name == "cuBLASLt") return ops::cublas_info();
+    ensure(name == "cuDNN", "a library has a known name");
+    return ops::cudnn_info();
   });
   return {{"version", info.version}, {"path", info.path}};
 }

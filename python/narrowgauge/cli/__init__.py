@@ -16,7 +16,7 @@ from narrowgauge.cli.errors import UserError
 
 __all__ = ["main"]
 
-_COMMANDS = ("train",)
+_COMMANDS = ("train", "bench", "doctor")
 
 _TORCH_EXTRA = ("torch", "numpy", "matplotlib", "safetensors", "tqdm")
 

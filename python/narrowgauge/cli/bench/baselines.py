@@ -1,0 +1,57 @@
+"""What the benchmarks compare with: plain PyTorch, written to be fast."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+@dataclass(frozen=True)
+class LayerSize:
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    batch: int
+    length: int
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden // self.heads
+
+
+def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Causal attention on [batch, length, heads, size], by cuDNN on a GPU, with the heads merged."""
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if query.is_cuda else SDPBackend.FLASH_ATTENTION):
+        out = functional.scaled_dot_product_attention(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_causal=True, enable_gqa=True
+        )
+    return out.transpose(1, 2).flatten(2)
+
+
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.float().chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
+
+
+class Layer(torch.nn.Module):
+    """A Llama-style layer with fused QKV and gate/up weights. `cos` and `sin` are [length, 1, head size / 2]."""
+
+    def __init__(self, size: LayerSize) -> None:
+        super().__init__()
+        self.heads = size.heads, size.kv_heads, size.kv_heads
+        self.head_size = size.head_size
+        self.attention_norm = torch.nn.RMSNorm(size.hidden, eps=1e-5)
+        self.qkv = torch.nn.Linear(size.hidden, sum(self.heads) * size.head_size, bias=False)
+        self.projection = torch.nn.Linear(size.hidden, size.hidden, bias=False)
+        self.mlp_norm = torch.nn.RMSNorm(size.hidden, eps=1e-5)
+        self.gate_up = torch.nn.Linear(size.hidden, 2 * size.ffn, bias=False)
+        self.down = torch.nn.Linear(size.ffn, size.hidden, bias=False)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.qkv(self.attention_norm(x)).unflatten(2, (-1, self.head_size)).split(self.heads, 2)
+        x = x + self.projection(attention(_rotate(query, cos, sin), _rotate(key, cos, sin), value))
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        out: torch.Tensor = x + self.down(functional.silu(gate) * up)
+        return out

@@ -1,0 +1,199 @@
+"""The benchmark's rows. Each builds our step and the baseline's, and checks that they agree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+import narrowgauge.torch as ng
+from narrowgauge import _specs
+from narrowgauge.cli.bench import baselines
+from narrowgauge.cli.bench.baselines import LayerSize
+from narrowgauge.cli.bench.timing import Step, replayed
+from narrowgauge.cli.errors import UserError
+from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from narrowgauge.torch._plans import Arguments
+
+Forward = Callable[[], torch.Tensor]
+
+_LAYERS = 4
+# Relative L2 distance from the BF16 baseline. An E5M2 operand alone is 5% from its values, and a layer's input
+# gradient passes through four of them; a wrong result is 100% away or more.
+_BF16_DISTANCE = 0.02
+_FP8_DISTANCE = 0.2
+
+
+@dataclass(frozen=True)
+class Workload:
+    ours: Step
+    baseline: Step
+    units: int = 1  # Layers, or repeats, in one step.
+
+
+def _random(device: torch.device, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
+
+
+def _training_step(forward: Forward, leaves: Sequence[torch.Tensor], gradient: torch.Tensor) -> Forward:
+    def step() -> torch.Tensor:
+        for leaf in leaves:
+            leaf.grad = None
+        out = forward()
+        out.backward(gradient)
+        return out
+
+    return step
+
+
+def _check(ours: Forward, baseline: Forward, inputs: Sequence[torch.Tensor], limit: float) -> None:
+    def results(step: Forward) -> list[torch.Tensor]:
+        step()  # Delayed scaling's first step has no scales yet.
+        return [step().detach().float(), *(torch.as_tensor(tensor.grad).float() for tensor in inputs)]
+
+    for index, (actual, expected) in enumerate(zip(results(ours), results(baseline), strict=True)):
+        distance = ((actual - expected).norm() / expected.norm()).item()
+        if not distance <= limit:
+            what = f"the gradient of input {index - 1}" if index else "the output"
+            raise UserError(
+                f"{what} is {distance:.1%} from the baseline's, and the limit is {limit:.0%}. This is a bug."
+            )
+
+
+def _layer_pair(size: LayerSize, device: torch.device) -> tuple[ng.TransformerLayer, baselines.Layer]:
+    """Our layer and the baseline's, with the same weights."""
+    with device:
+        plain = baselines.Layer(size).to(torch.bfloat16)
+    ours = ng.TransformerLayer(
+        size.hidden,
+        size.ffn,
+        size.heads,
+        size.kv_heads,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=torch.bfloat16,
+        fuse_qkv_params=True,
+        bias=False,
+        activation="swiglu",
+        normalization="RMSNorm",
+        attn_input_format="bshd",
+        device=device,
+    )
+    by_group = [
+        part.view(size.kv_heads, -1, size.hidden)
+        for part in plain.qkv.weight.split([heads * size.head_size for heads in plain.heads])
+    ]
+    ours.load_state_dict(
+        {
+            "self_attention.layernorm_qkv.layer_norm_weight": plain.attention_norm.weight,
+            "self_attention.layernorm_qkv.weight": torch.cat(by_group, dim=1).flatten(0, 1),
+            "self_attention.proj.weight": plain.projection.weight,
+            "layernorm_mlp.layer_norm_weight": plain.mlp_norm.weight,
+            "layernorm_mlp.fc1_weight": plain.gate_up.weight,
+            "layernorm_mlp.fc2_weight": plain.down.weight,
+        }
+    )
+    return ours, plain
+
+
+def layers(size: LayerSize, recipe: Recipe | None, device: torch.device) -> Workload:
+    pairs = [_layer_pair(size, device) for _ in range(_LAYERS)]
+    ours = torch.nn.ModuleList(layer for layer, _ in pairs)
+    plain = torch.nn.ModuleList(layer for _, layer in pairs)
+    for layer in plain:
+        layer.compile(fullgraph=True, dynamic=False, disable=device.type != "cuda")
+    x = _random(device, size.batch, size.length, size.hidden)
+    angles = ng.RotaryPositionEmbedding(size.head_size).to(device)(size.length)
+    half = angles[:, 0, :, : size.head_size // 2]
+    cos, sin = half.cos(), half.sin()
+
+    def forward() -> torch.Tensor:
+        out = x
+        with ng.autocast(enabled=recipe is not None, recipe=recipe):
+            for layer in ours:
+                out = layer(out, rotary_pos_emb=angles)
+        return out
+
+    def plain_forward() -> torch.Tensor:
+        out = x
+        for layer in plain:
+            out = layer(out, cos, sin)
+        return out
+
+    gradient = torch.randn_like(x)
+    steps = (
+        _training_step(forward, [x, *ours.parameters()], gradient),
+        _training_step(plain_forward, [x, *plain.parameters()], gradient),
+    )
+    _check(*steps, [x], _FP8_DISTANCE if recipe else _BF16_DISTANCE)
+    return Workload(*steps, _LAYERS)
+
+
+def host_linear(device: torch.device) -> Workload:
+    plain = torch.nn.Linear(256, 256, dtype=torch.bfloat16, device=device)
+    ours = ng.Linear(256, 256, params_dtype=torch.bfloat16, device=device)
+    ours.load_state_dict(plain.state_dict())
+    x, recipe = _random(device, 128, 256), DelayedScaling()
+
+    def forward() -> torch.Tensor:
+        with ng.autocast(recipe=recipe):
+            out: torch.Tensor = ours(x)
+        return out
+
+    gradient = torch.randn_like(x)
+    steps = (
+        _training_step(forward, [x, *ours.parameters()], gradient),
+        _training_step(lambda: plain(x), [x, *plain.parameters()], gradient),
+    )
+    _check(*steps, [x], _FP8_DISTANCE)
+    return Workload(*steps)
+
+
+def quantize(rows: int, cols: int, device: torch.device) -> Workload:
+    x = _random(device, rows, cols).detach()
+    scale, amax = torch.full((1,), 64.0, device=device), torch.zeros(1, device=device)
+
+    def step() -> list[torch.Tensor]:
+        arguments = Arguments("quantize")
+        slots = arguments.add("x", x), arguments.add("scale", scale), arguments.add("amax", amax)
+        quantizer = _specs.Quantizer("delayed", "float8_e4m3fn")
+        plan, tensors = arguments.run(_specs.QuantizePass(slots[0], quantizer, *slots[1:]))
+        return [tensors[slot] for slot in plan.results]
+
+    rowwise, columnwise = (codes.view(torch.uint8) for codes in step()[:2])
+    expected = (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    if not (torch.equal(rowwise, expected) and torch.equal(columnwise, expected.T) and amax == x.abs().max()):
+        raise UserError("the codes or amax differ from PyTorch's. This is a bug.")
+
+    # Two bytes an element are read and two are written, by both.
+    destination, repeats = torch.empty_like(x), 10
+    return Workload(replayed(step, repeats, device), replayed(lambda: destination.copy_(x), repeats, device), repeats)
+
+
+def causal_attention(size: LayerSize, device: torch.device) -> Workload:
+    counts = size.heads, size.kv_heads, size.kv_heads
+    inputs = [_random(device, size.batch, size.length, heads, size.head_size) for heads in counts]
+    ours = ng.DotProductAttention(size.heads, size.head_size, size.kv_heads, qkv_format="bshd")
+    gradient = torch.randn_like(inputs[0]).flatten(2)
+    steps = (
+        _training_step(lambda: ours(*inputs), inputs, gradient),
+        _training_step(lambda: baselines.attention(*inputs), inputs, gradient),
+    )
+    _check(*steps, inputs, _BF16_DISTANCE)
+    return Workload(*steps)
+
+
+_LARGE = LayerSize(hidden=4096, ffn=14336, heads=32, kv_heads=8, batch=2, length=4096)
+_MEDIUM = LayerSize(hidden=2048, ffn=8192, heads=32, kv_heads=8, batch=4, length=2048)
+_SMALL = LayerSize(hidden=768, ffn=2048, heads=12, kv_heads=12, batch=8, length=1024)
+
+ROWS: dict[str, Callable[[torch.device], Workload]] = {
+    "layer-large-delayed": partial(layers, _LARGE, DelayedScaling()),
+    "layer-large-current": partial(layers, _LARGE, Float8CurrentScaling()),
+    "layer-large-bf16": partial(layers, _LARGE, None),
+    "layer-medium-delayed": partial(layers, _MEDIUM, DelayedScaling()),
+    "layer-small-delayed": partial(layers, _SMALL, DelayedScaling()),
+    "host-linear": host_linear,
+    "quantize-delayed": partial(quantize, 8192, 14336),
+    "attention-causal": partial(causal_attention, replace(_LARGE, batch=8)),
+}
