@@ -26,8 +26,18 @@ Tensor angle_matrix(Program& program, std::string_view op, const Tensor& angles,
   return as_matrix(program, cast(program, angles.slice(0, 0, length), DType::kFloat32));
 }
 
+void check_heads(std::string_view op, const Rope& rope, int64_t heads) {
+  require(rope.kv_heads == 0 || (rope.kv_heads > 0 && 2 * rope.kv_heads < heads),
+          "{}: kv_heads is {}, and the input has {} heads. Pass 0, or a count that leaves heads for queries.",
+          op, rope.kv_heads, heads);
+  require(!rope.grouped || (rope.kv_heads > 0 && heads % rope.kv_heads == 0),
+          "{}: the input's {} heads are grouped, but kv_heads is {}. Pass a count that divides them.", op,
+          heads, rope.kv_heads);
+}
+
 Producer plan(Program& program, std::string_view op, const Rope& rope, const Tensor& x, bool backward) {
   Check(op, backward ? "grad_y" : "x", x).present().wide().rank(4);
+  check_heads(op, rope, x.size(2));
   const int64_t rows = x.size(0) * x.size(1);
   const int64_t cols = x.size(2) * x.size(3);
   if (std::max(rows, cols) > std::numeric_limits<int32_t>::max()) {

@@ -1,0 +1,15 @@
+// The whole C API. core.h gives the conventions.
+#ifndef NARROWGAUGE_NARROWGAUGE_H_
+#define NARROWGAUGE_NARROWGAUGE_H_
+
+#include "narrowgauge/activation.h"
+#include "narrowgauge/attention.h"
+#include "narrowgauge/core.h"
+#include "narrowgauge/cross_entropy.h"
+#include "narrowgauge/dropout.h"
+#include "narrowgauge/gemm.h"
+#include "narrowgauge/norm.h"
+#include "narrowgauge/quantize.h"
+#include "narrowgauge/rope.h"
+
+#endif  // NARROWGAUGE_NARROWGAUGE_H_

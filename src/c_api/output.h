@@ -1,0 +1,15 @@
+// The C API's forms of a fused output and of a GEMM operand.
+#pragma once
+
+#include "c_api/call.h"
+#include "ops/quantize/operand.h"
+
+namespace ng::c_api {
+
+// Checks the caller's description against the producer, whose values have `shape`, and plans the writing.
+void write_output(Call& call, const ops::Producer& producer, const Dims& shape, std::string_view name,
+                  const ng_output* output);
+
+ops::Operand read_operand(Call& call, std::string_view name, const ng_operand* operand);
+
+}  // namespace ng::c_api
