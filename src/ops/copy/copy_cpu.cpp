@@ -10,8 +10,24 @@ namespace {
 
 constexpr int64_t kRun = 1024;
 
-// Copies `count` neighbours along the innermost axis.
+// Copies `count` neighbours along the innermost axis. A trip through FP32 would change the bits of a NaN, and
+// saturate E5M2's infinities.
 void copy_run(const CopyParams& p, CopyOffsets at, int64_t count) {
+  dispatch_float(p.source_dtype, [&]<class T>(T) {
+    const T* source = static_cast<const T*>(p.source) + at.source;
+    T* destination = static_cast<T*>(p.destination) + at.destination;
+    const int64_t source_step = p.source_strides[0];
+    const int64_t destination_step = p.destination_strides[0];
+    if (source_step == 1 && destination_step == 1) {
+      std::copy_n(source, count, destination);
+    } else {
+      for (int64_t i = 0; i < count; ++i) destination[i * destination_step] = source[i * source_step];
+    }
+  });
+}
+
+// The same, between two types.
+void convert_run(const CopyParams& p, CopyOffsets at, int64_t count) {
   std::array<float, kRun> values;
   if (p.source_strides[0] == 1) {
     cpu::load(p.source, p.source_dtype, at.source, count, values.data());
@@ -35,10 +51,11 @@ void copy_run(const CopyParams& p, CopyOffsets at, int64_t count) {
 }  // namespace
 
 void copy_cpu(const CopyParams& p) {
+  const auto transfer = p.source_dtype == p.destination_dtype ? copy_run : convert_run;
   cpu::parallel_rows(p.count, 1, [&](int64_t begin, int64_t end) {
     while (begin < end) {
       const int64_t count = std::min({kRun, end - begin, p.shape[0] - begin % p.shape[0]});
-      copy_run(p, offsets_of(p, p.rank, begin), count);
+      transfer(p, offsets_of(p, p.rank, begin), count);
       begin += count;
     }
   });
