@@ -4,7 +4,9 @@
 //   grad_x = grad_loss * (softmax(x) - e / V - (1 - e) * onehot(target))
 //
 // `logits` is wide [..., V], and is never written. `targets` is int32 or int64 [...]. A target that equals
-// `ignore_index` has no loss and no gradient. `options` is optional.
+// `ignore_index` has no loss and no gradient. Any other that is not a class is NG_INVALID_ARGUMENT on the
+// CPU; a GPU, which the call does not wait for, makes that row's loss and gradient NaN. `options` is
+// optional.
 #ifndef NARROWGAUGE_CROSS_ENTROPY_H_
 #define NARROWGAUGE_CROSS_ENTROPY_H_
 
