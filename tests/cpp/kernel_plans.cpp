@@ -11,6 +11,7 @@
 #include "ops/gemm/gemm.h"
 #include "ops/loss/cross_entropy.h"
 #include "ops/norm/norm.h"
+#include "ops/quantize/dequantize.h"
 #include "ops/quantize/operand.h"
 #include "ops/quantize/scale_update.h"
 #include "ops/rope/rope.h"
@@ -53,6 +54,8 @@ void plan_writers(Program& program) {
   quantize(program, input(kBFloat16, kEven), delayed(program, kE4M3), {.rowwise = true, .columnwise = true});
   quantize(program, input(kFloat16, kEven), {.scaling = Scaling::kCurrent}, {.columnwise = true});
   materialize(program, identity(program, program.temporary(kE4M3, {kRows, kEven}), kBFloat16));
+  const Operand codes{program.temporary(kE5M2, {kRows, kEven}), program.temporary(kFloat32, {1})};
+  materialize(program, dequantize(program, kOp, codes, kFloat16));
 }
 
 void plan_activations(Program& program) {
