@@ -10,8 +10,8 @@ namespace {
 
 std::optional<DType> dtype_of(DLDataType type) {
   struct Entry {
-    int code;
-    int bits;
+    uint8_t code;
+    uint8_t bits;
     DType dtype;
   };
   static constexpr std::array<Entry, 8> kEntries{{

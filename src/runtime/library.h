@@ -48,4 +48,5 @@ void add_package_folder(const std::string& folder);
 // Declares a member that points at the function of that name in the Library member `library`. The second
 // expansion follows the header's own renaming, such as cuMemAlloc to cuMemAlloc_v2.
 #define NG_QUOTE(symbol) #symbol
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name that is being declared.
 #define NG_IMPORT(symbol) decltype(&::symbol) symbol = library.function<decltype(::symbol)>(NG_QUOTE(symbol))

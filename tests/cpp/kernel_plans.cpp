@@ -171,7 +171,7 @@ void plan_every_kernel(Program& program) {
   plan_gemm(program);
   plan_scale_updates(program);
   plan_attention(program, kFloat32, 64, Mask::kCausal, 0);
-  plan_attention(program, kBFloat16, 20, Mask::kNone, 0.1F);
+  plan_attention(program, kBFloat16, 130, Mask::kNone, 0.1F);
   plan_loss(program, kFloat16, 256);
   plan_loss(program, kFloat32, 1000);
   plan_loss(program, kBFloat16, 50257);

@@ -97,6 +97,7 @@ ContextGuard::~ContextGuard() {
   if (displaced_ != nullptr) driver().cuCtxSetCurrent(displaced_);
 }
 
+// NOLINTNEXTLINE(misc-const-correctness): the device writes through `data`.
 void fill_zero(void* data, int64_t rows, int64_t row_bytes, int64_t pitch, void* stream) {
   const auto address = reinterpret_cast<CUdeviceptr>(data);
   auto* queue = static_cast<CUstream>(stream);
