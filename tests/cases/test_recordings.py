@@ -1,0 +1,61 @@
+"""Replays what Transformer Engine computed on an H100."""
+
+import json
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+
+import narrowgauge.torch as ng
+import torch
+
+# Relative L2 error. Hopper's FP8 sums are inexact, and in a chain that moves some values to the next FP8 code.
+FLOAT32, FP8_ONE_PRODUCT, FP8_CHAIN = 2e-4, 4e-3, 3e-2
+BOUNDS = {
+    "fp8_current_linear_128": FP8_ONE_PRODUCT,
+    "fp8_delayed_linear_128": FP8_ONE_PRODUCT,
+    "fp8_delayed_mlp": FP8_CHAIN,
+    "layer_gpt": FLOAT32,
+    "layer_llama": FLOAT32,
+    "mlp_clamped_swiglu": FLOAT32,
+    "norm_linear_split": FLOAT32,
+}
+
+
+def under(prefix, tensors):
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+
+def replay(case, recorded, device):
+    module = getattr(ng, case["cls"])(**case["init"], params_dtype=getattr(torch, case["dtype"]), device=device)
+    module.load_state_dict(under("state/", recorded))
+    keywords = {name: tensor.to(device) for name, tensor in under("in/", recorded).items()}
+    x = keywords.pop("0").requires_grad_()
+    recipe = case["recipe"] and getattr(ng.recipe, case["recipe"][0])(**case["recipe"][1])
+    with ng.autocast(enabled=recipe is not None, recipe=recipe):
+        outputs = module(x, **keywords, **case["forward"])
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    outputs[0].backward(recorded["dy"].to(device))
+
+    results = {"grad_in/0": x.grad} | {f"out/{i}": output for i, output in enumerate(outputs)}
+    results |= {f"grad/{name}": parameter.grad for name, parameter in module.named_parameters()}
+    for key in under("after/", recorded):
+        field, way = key.rsplit("_", 1)
+        results[f"after/{key}"] = getattr(module.fp8_meta[f"scaling_{way}"], field)
+    return results
+
+
+@pytest.mark.parametrize("name", BOUNDS)
+def test_recording(name, device):
+    with safe_open(Path(__file__).with_name(f"{name}.safetensors"), "pt") as file:
+        case, recorded = json.loads(file.metadata()["case"]), {key: file.get_tensor(key) for key in file.offset_keys()}
+
+    results = replay(case, recorded, device)
+
+    assert results.keys() == {key for key in recorded if key.startswith(("out/", "grad", "after/"))}
+    for key, result in results.items():
+        expected = recorded[key].double()
+        assert (result.shape, result.dtype) == (expected.shape, recorded[key].dtype), key
+        # A key's bias has a gradient of zero in exact arithmetic, so there is a floor.
+        size = max(expected.norm(), 5e-2 * expected.numel() ** 0.5)
+        assert (result.detach().cpu().double() - expected).norm() / size <= BOUNDS[name], key
