@@ -4,6 +4,7 @@
 
 #include "narrowgauge/quantize.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -43,5 +44,6 @@ ng_status ng_activate_backward(const DLTensor* grad_y, const DLTensor* x, ng_act
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_ACTIVATION_H_

@@ -8,6 +8,7 @@
 
 #include "narrowgauge/core.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -45,5 +46,6 @@ ng_status ng_attention_backward(const DLTensor* grad_out, const DLTensor* query,
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_ATTENTION_H_

@@ -12,6 +12,7 @@
 
 #include "narrowgauge/core.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -48,5 +49,6 @@ ng_status ng_cross_entropy_backward(const DLTensor* grad_loss, const DLTensor* l
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_CROSS_ENTROPY_H_

@@ -9,6 +9,7 @@
 
 #include "narrowgauge/quantize.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -34,5 +35,6 @@ ng_status ng_bias_dropout_add_backward(const DLTensor* grad_y, const ng_dropout_
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_DROPOUT_H_

@@ -4,6 +4,7 @@
 
 #include "narrowgauge/quantize.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -31,5 +32,6 @@ ng_status ng_gemm(const ng_operand* a, const ng_operand* b, const ng_gemm_option
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_GEMM_H_

@@ -8,6 +8,7 @@
 
 #include "narrowgauge/quantize.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -51,5 +52,6 @@ ng_status ng_rms_norm_backward(const DLTensor* grad_y, const DLTensor* grad_resi
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_NORM_H_

@@ -9,6 +9,7 @@
 
 #include "narrowgauge/core.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -49,7 +50,7 @@ typedef struct ng_output {
   const DLTensor* scale_inv;      // One float32: its reciprocal. Current scaling needs this or `scale`.
   const DLTensor* column_sums;    // Wide [K]: the sums over M of the unrounded values, a bias gradient.
   // Flag: `rowwise` is [M, pad(K)] and `columnwise` is [K, pad(M)], where pad() rounds up to a multiple of
-  // NG_FP8_PADDING, and the extra columns are set to zero. FP8 tensor cores then take any M and K.
+  // NG_FP8_PADDING, and the extra columns are set to zero. FP8 tensor cores can then sum over any M or K.
   int64_t padded;
 } ng_output;
 
@@ -101,5 +102,6 @@ ng_status ng_update_scales(size_t count, const DLTensor* const* scales, const DL
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_QUANTIZE_H_

@@ -4,6 +4,7 @@
 
 #include "narrowgauge/quantize.h"
 
+// NOLINTBEGIN(modernize-*, performance-enum-size): this is C.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -38,5 +39,6 @@ ng_status ng_rope_backward(const DLTensor* grad_y, const DLTensor* angles, const
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*, performance-enum-size)
 
 #endif  // NARROWGAUGE_ROPE_H_

@@ -35,8 +35,9 @@ class Call {
   }
   template <class Struct>
   Struct read_optional(std::string_view name, const Struct* given) const {
+    static_assert(kFirstSize<Struct> > 0);
     Struct result{};
-    if (given != nullptr) copy_struct(op_, name, given, first_size(given), &result, sizeof(result));
+    if (given != nullptr) copy_struct(op_, name, given, kFirstSize<Struct>, &result, sizeof(result));
     return result;
   }
 

@@ -89,13 +89,13 @@ void check_agreement(const char* op, std::string_view name, const ops::Quantizer
       op, name);
 }
 
-// Lets `write` fill the first `cols` columns of `destination`, seen as a matrix of `rows` contiguous rows.
-void write_columns(Program& program, const Tensor& destination, int64_t rows, int64_t width, int64_t cols,
+// Lets `write` fill the first `used` columns of `destination`, seen as [height, width] with contiguous rows.
+void write_columns(Program& program, const Tensor& destination, int64_t height, int64_t width, int64_t used,
                    const std::function<void(const Tensor&)>& write) {
   if (!destination) return write(destination);
-  const std::optional<Tensor> view = destination.try_view({rows, width});
-  const Tensor matrix = view ? *view : program.temporary(destination.dtype, {rows, width});
-  ops::write_matrix(program, matrix, [&](const Tensor& whole) { write(whole.slice(1, 0, cols)); });
+  const std::optional<Tensor> view = destination.try_view({height, width});
+  const Tensor matrix = view ? *view : program.temporary(destination.dtype, {height, width});
+  ops::write_matrix(program, matrix, [&](const Tensor& whole) { write(whole.slice(1, 0, used)); });
   if (!view) ops::copy(program, matrix.view(destination.shape), destination);
 }
 

@@ -12,17 +12,30 @@
 namespace ng::c_api {
 
 // Sizes in the version that introduced each struct, the least that a caller can pass. They never change.
-constexpr size_t first_size(const ng_quantizer*) { return 40; }
-constexpr size_t first_size(const ng_output*) { return 72; }
-constexpr size_t first_size(const ng_operand*) { return 24; }
-constexpr size_t first_size(const ng_scale_update_options*) { return 24; }
-constexpr size_t first_size(const ng_gemm_options*) { return 32; }
-constexpr size_t first_size(const ng_norm_options*) { return 16; }
-constexpr size_t first_size(const ng_activation_options*) { return 24; }
-constexpr size_t first_size(const ng_rope_options*) { return 32; }
-constexpr size_t first_size(const ng_dropout_options*) { return 24; }
-constexpr size_t first_size(const ng_attention_options*) { return 40; }
-constexpr size_t first_size(const ng_cross_entropy_options*) { return 24; }
+template <class Struct>
+inline constexpr size_t kFirstSize = 0;
+template <>
+inline constexpr size_t kFirstSize<ng_quantizer> = 40;
+template <>
+inline constexpr size_t kFirstSize<ng_output> = 72;
+template <>
+inline constexpr size_t kFirstSize<ng_operand> = 24;
+template <>
+inline constexpr size_t kFirstSize<ng_scale_update_options> = 24;
+template <>
+inline constexpr size_t kFirstSize<ng_gemm_options> = 32;
+template <>
+inline constexpr size_t kFirstSize<ng_norm_options> = 16;
+template <>
+inline constexpr size_t kFirstSize<ng_activation_options> = 24;
+template <>
+inline constexpr size_t kFirstSize<ng_rope_options> = 32;
+template <>
+inline constexpr size_t kFirstSize<ng_dropout_options> = 24;
+template <>
+inline constexpr size_t kFirstSize<ng_attention_options> = 40;
+template <>
+inline constexpr size_t kFirstSize<ng_cross_entropy_options> = 24;
 
 // Copies the caller's struct over the `size` zeroed bytes of `result`. Members beyond those must be zero.
 void copy_struct(std::string_view op, std::string_view name, const void* given, size_t least, void* result,
