@@ -1,6 +1,8 @@
 """Train a byte-level Llama-style model on a genome or on text."""
 
 import argparse
+import os
+import sys
 from pathlib import Path
 
 from narrowgauge.cli.train import settings
@@ -31,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # OpenMP's spinning threads slow training many times over when another program wants a core.
+    # It reads this once, as torch loads.
+    if "torch" not in sys.modules:
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from narrowgauge.cli.train.command import train
 
     return train(args)

@@ -73,7 +73,7 @@ def _choose_device(name: str | None) -> torch.device:
 def _device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"CPU ({torch.get_num_threads()} threads)"
+    return f"CPU ({_count(torch.get_num_threads(), 'thread')})"
 
 
 def _read_data(path: Path | None, saved: DataRecord | None) -> tuple[Corpus, DataRecord]:
@@ -109,6 +109,10 @@ def _parameters(trainer: Trainer) -> int:
     return sum(parameter.numel() for parameter in trainer.model.parameters())
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def _say(label: str, text: str) -> None:
     # A file's name need not be valid in the terminal's encoding.
     encoding = sys.stdout.encoding or "utf-8"
@@ -118,7 +122,7 @@ def _say(label: str, text: str) -> None:
 def _announce(corpus: Corpus, trainer: Trainer, device: torch.device) -> None:
     chosen = trainer.settings
     kinds = {"FASTA": corpus.fasta_files, "text": corpus.text_files}
-    files = " and ".join(f"{n:,} {kind} file{'s' * (n > 1)}" for kind, n in kinds.items() if n)
+    files = " and ".join(_count(n, f"{kind} file") for kind, n in kinds.items() if n)
     source = "E. coli K-12 MG1655" if corpus.source == GENOME else corpus.source
     _say("Data", f"{source}: {len(corpus.tokens):,} {corpus.unit}s from {files}")
     for line in corpus.describe_skipped():
@@ -130,7 +134,7 @@ def _announce(corpus: Corpus, trainer: Trainer, device: torch.device) -> None:
     )
     _say(
         "Training",
-        f"{chosen.steps:,} steps of {chosen.batch} x {chosen.context} tokens, "
+        f"{_count(chosen.steps, 'step')} of {chosen.batch} x {chosen.context} tokens, "
         f"{chosen.precision}, on {_device_name(device)}",
     )
 

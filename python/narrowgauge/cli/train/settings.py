@@ -43,7 +43,7 @@ class Settings:
 
 
 DEFAULTS = {
-    "cpu": Settings(layers=2, hidden=64, ffn=192, heads=4, context=64, batch=32, steps=1000, lr=3e-3),
+    "cpu": Settings(layers=2, hidden=64, ffn=192, heads=4, context=64, batch=32, steps=700, lr=3e-3),
     "cuda": Settings(layers=6, hidden=384, ffn=1024, heads=6, context=512, batch=32, steps=2000, lr=1e-3),
 }
 
