@@ -73,11 +73,14 @@ $(VENV)/.created:
 	@touch $@
 
 # PyTorch goes first: it pins NVIDIA's wheels, and the build then finds most of its own needs met.
+# The editable install keeps its path and loses its import hook, which would overrule PYTHONPATH for every
+# other checkout that shares this environment.
 $(VENV)/.installed-build: pyproject.toml $(VENV)/.created
 	python scripts/requirements.py dependencies torch | xargs -d '\n' $(PIP_INSTALL)
 	python scripts/requirements.py build-system build | xargs -d '\n' $(PIP_INSTALL)
 	$(PIP_INSTALL) --no-deps --no-build-isolation --editable . \
 	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	sed -i '/^import /d' $(VENV)/lib/python*/site-packages/*narrowgauge*.pth
 	@touch $@
 
 $(VENV)/.installed-%: $(VENV)/.installed-build
