@@ -170,7 +170,8 @@ __global__ void __launch_bounds__(kTileThreads)
 #pragma unroll
       for (int i = 0; i < 4; ++i) loaded[q][i] = producer.fetch(first_row + min(4 * quad(q) + i, rows - 1));
     }
-    const float scale = kPresent<typename W::Fp8> ? writer_scale(p) : 1.0F;  // Read while the loads are in flight.
+    const float scale =
+        kPresent<typename W::Fp8> ? writer_scale(p) : 1.0F;  // Read while the loads are in flight.
 #pragma unroll
     for (int q = 0; q < kQuadsInFlight; ++q) {
       decltype(write_run<W>(p, 0, 0, sums[0], scale, amax, sums[0])) codes[kHalves][4] = {};

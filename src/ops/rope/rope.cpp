@@ -58,8 +58,8 @@ Producer plan(Program& program, std::string_view op, const Rope& rope, const Ten
   args.bind(args->x, matrix);
   args.bind(args->angles[0], query_angles);
   args.bind(args->angles[1], key_angles);
-  args->rows_per_position = static_cast<uint32_t>(rope.sequence_first ? x.size(1) : 1);
-  args->length = static_cast<uint32_t>(length);
+  args->rows_per_position = Divisor::of(rope.sequence_first ? x.size(1) : 1);
+  args->length = Divisor::of(length);
   args->head_size = static_cast<int>(x.cols());
   args->rotated = static_cast<int>(rotated);
   args->query_heads = static_cast<int>(x.size(2) - 2 * rope.kv_heads);

@@ -51,17 +51,18 @@ struct Rope {
     const Floats<V> x = y[0] = unpack(loaded.runs[0]);
     if (to_partner == 0) return;
     const Floats<V> partners = unpack(loaded.runs[!kHoldsPairs]);
-    const int64_t index = position_of(p, row) * angle_stride;
-    const Floats<V> own = unpack(load<float, V>(angles, index));
+    const float* row_angles = angles + position_of(p, row) * angle_stride;
+    const Floats<V> own = unpack(load_constant<float, V>(row_angles));
     // The transpose of a rotation takes the sine, and the sign, of the partner.
     const Floats<V> other =
-        kBackward && !kHoldsPairs ? unpack(load<float, V>(angles, index + to_partner)) : own;
+        kBackward && !kHoldsPairs ? unpack(load_constant<float, V>(row_angles + to_partner)) : own;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const int partner = kHoldsPairs ? i ^ 1 : i;
       const bool lower = kHoldsPairs ? i % 2 == 0 : to_partner > 0;
-      const float turned = partners[partner] * __sinf(reduce_angle(other[kBackward ? partner : i]));
-      y[0][i] = fmaf(x[i], __cosf(reduce_angle(own[i])), lower != kBackward ? -turned : turned);
+      const float sine = __sinf(reduce_angle(other[kBackward ? partner : i]));
+      y[0][i] = fmaf(partners[partner] * sine, lower != kBackward ? -1.0F : 1.0F,
+                     x[i] * __cosf(reduce_angle(own[i])));
     }
   }
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/divisor.h"
 #include "core/math.h"
 
 namespace ng {
@@ -7,8 +8,8 @@ namespace ng {
 struct RopeParams {
   MatrixRef x;
   MatrixRef angles[2];  // For queries and for keys.
-  uint32_t rows_per_position;
-  uint32_t length;
+  Divisor rows_per_position;
+  Divisor length;
   int head_size;
   int rotated;  // Channels of each head.
   int query_heads;
@@ -19,7 +20,7 @@ struct RopeParams {
 };
 
 NG_PORTABLE int64_t position_of(const RopeParams& p, int64_t row) {
-  return static_cast<uint32_t>(row) / p.rows_per_position % p.length;
+  return p.length.remainder(p.rows_per_position.quotient(static_cast<uint32_t>(row)));
 }
 
 // Where one head of the result comes from.

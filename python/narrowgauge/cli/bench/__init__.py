@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowgauge.cli.errors import UserError
+from narrowgauge.cli.train.folder import write_atomically
 
 Row = dict[str, Any]
 
@@ -42,26 +43,37 @@ def run(args: argparse.Namespace) -> int:
         "torch": torch.__version__,
     }
 
-    print(f"{'':22} {'ms':>9} {'baseline':>9} {'ratio':>6} {'spread':>7}   on {context['device']}")
-    for name, build in workloads.ROWS.items():
-        if not name.startswith(tuple(args.prefixes) or ""):
-            continue
+    def build(name: str) -> workloads.Workload:
         torch.manual_seed(0)
         try:
-            workload = build(device)
+            return workloads.ROWS[name](device)
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
+
+    def measure(workload: workloads.Workload) -> Row:
         ours, baseline = timing.time_in_turn(workload.ours, workload.baseline, device)
-        ms, baseline_ms = ours.ms / workload.units, baseline.ms / workload.units
-        spread = max(ours.spread, baseline.spread)
-        print(f"{name:22} {ms:9.3f} {baseline_ms:9.3f} {baseline_ms / ms:6.2f} {spread:7.1%}", flush=True)
+        return {
+            "ms": round(ours.ms / workload.units, 4),
+            "baseline_ms": round(baseline.ms / workload.units, 4),
+            "spread": round(max(ours.spread, baseline.spread), 3),
+        }
+
+    def list_kernels(workload: workloads.Workload) -> None:
+        for ms, launches, kernel in timing.kernel_times(workload.ours):
+            print(f"{ms / workload.units:9.3f} ms {launches / workload.units:5.2g}x {kernel[:150]}")
+
+    names = [name for name in workloads.ROWS if name.startswith(tuple(args.prefixes) or "")]
+    print(f"{'':22} {'ms':>9} {'baseline':>9} {'ratio':>6} {'spread':>7}   on {context['device']}")
+    for name in names:
+        row = rows[name] = {"id": name} | measure(build(name)) | context
+        ratio = row["baseline_ms"] / row["ms"]
+        print(f"{name:22} {row['ms']:9.3f} {row['baseline_ms']:9.3f} {ratio:6.2f} {row['spread']:7.1%}", flush=True)
         if args.json:
-            figures = {"ms": round(ms, 4), "baseline_ms": round(baseline_ms, 4), "spread": round(spread, 3)}
-            rows[name] = {"id": name} | figures | context
             _write(args.json, rows)
-        for kernel_ms, launches, kernel in timing.kernel_times(workload.ours) if args.profile else ():
-            print(f"{kernel_ms / workload.units:32.3f} {launches / workload.units:5.2g}x {kernel[:150]}")
-        del workload  # Frees its memory before the next is built.
+    # Last, because the profiler slows every later launch of its process.
+    for name in names if args.profile else ():
+        print(f"\n{name}")
+        list_kernels(build(name))
     return 0
 
 
@@ -77,9 +89,8 @@ def _read(path: Path) -> dict[str, Row]:
 
 
 def _write(path: Path, rows: dict[str, Row]) -> None:
-    draft = path.with_name(path.name + ".draft")
-    draft.write_text('{"rows": [\n' + ",\n".join(f"  {json.dumps(row)}" for row in rows.values()) + "\n]}\n")
-    draft.replace(path)
+    lines = ",\n".join(f"  {json.dumps(row)}" for row in rows.values())
+    write_atomically(path, f'{{"rows": [\n{lines}\n]}}\n'.encode())
 
 
 def _commit() -> str:

@@ -64,7 +64,7 @@ def replayed(step: Step, repeats: int, device: torch.device) -> Step:
 
 def kernel_times(step: Step, calls: int = 5) -> list[tuple[float, float, str]]:
     """Each GPU kernel's milliseconds, launches and name in one call of `step`, slowest first."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(calls):
             step()
         torch.cuda.synchronize()
