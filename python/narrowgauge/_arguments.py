@@ -1,6 +1,8 @@
 """Checks on options, whose messages name the op, the argument, the value and the remedy."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -47,3 +49,21 @@ def number(op: str, name: str, value: Any, least: float = -float("inf"), most: f
 
 def probability(op: str, name: str, value: Any) -> float:
     return number(op, name, value, 0, 1)
+
+
+def functions(op: str, **options: object) -> None:
+    """Requires each of these options to be callable or None."""
+    for name, value in options.items():
+        if value is not None and not callable(value):
+            raise TypeError(f"{op}: {name} is {show(value)}. Pass a function or None.")
+
+
+@contextmanager
+def on_behalf_of(op: str) -> Iterator[None]:
+    """For a module that hands options to its children under the same names: their messages name `op`."""
+    try:
+        yield
+    except (NotImplementedError, TypeError, ValueError) as error:
+        if child := re.match(r"\w+(?=: .+ is )", str(error)):
+            error.args = (op + str(error)[child.end() :],)
+        raise

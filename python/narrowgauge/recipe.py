@@ -108,10 +108,7 @@ class DelayedScaling(Recipe):
         _arguments.count(op, "amax_history_len", self.amax_history_len, least=1)
         if not callable(self.amax_compute_algo):
             _arguments.choose(op, "amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
-        if not (self.scaling_factor_compute_algo is None or callable(self.scaling_factor_compute_algo)):
-            raise TypeError(
-                f"{op}: scaling_factor_compute_algo is {self.scaling_factor_compute_algo!r}. Pass a function or None."
-            )
+        _arguments.functions(op, scaling_factor_compute_algo=self.scaling_factor_compute_algo)
 
     def _spec(self) -> _specs.Recipe:
         forward, backward = (_specs.Quantizer("delayed", self._dtype(way)) for way in (True, False))

@@ -12,6 +12,7 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import DelayedScaling, Recipe
 from narrowgauge.torch import _queries
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._scaling import PendingUpdates
 
 
@@ -55,6 +56,7 @@ def log_path(device: torch.device) -> None:
 
 
 @contextmanager
+@not_compiled
 def autocast(
     enabled: bool = True,
     calibrating: bool = False,
@@ -68,6 +70,8 @@ def autocast(
     gradients are on. With `enabled=False, calibrating=True`, layers run unquantized and record amax.
     """
     _arguments.refuse("autocast", amax_reduction_group=amax_reduction_group, _graph=_graph)
+    if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
+        raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
     if recipe is None:
         recipe = _queries.get_default_recipe()
     if not isinstance(recipe, Recipe):

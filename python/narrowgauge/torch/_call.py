@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _specs
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._plans import Arguments, Plan, Slots
 
 _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
@@ -31,7 +32,7 @@ class Call(Arguments):
 
     def __call__(self, spec: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors):
-            results: tuple[torch.Tensor, ...] = _Node.apply(self, spec, *self.tensors)
+            results: tuple[torch.Tensor, ...] = _Node.apply(self, spec, *self.tensors)  # type: ignore[no-untyped-call]
             return results
         plan, slots = self.run(spec)
         return self.finish_forward(plan, slots, False)
@@ -57,6 +58,7 @@ class _Node(torch.autograd.Function):
         return call.finish_forward(plan, slots, True)
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         call: Call = ctx.call
         if torch.is_grad_enabled():

@@ -35,8 +35,22 @@ _RECORDS = {
         "QParams",
     )
 }
+
+
+def _format(value: Any) -> recipe.Format:
+    """Stands in for the enum: PyTorch's loader lets a pickle set attributes on the instances of an allowed class."""
+    return recipe.Format(value)
+
+
+def _format_named(owner: object, name: str) -> recipe.Format:
+    """Stands in for `getattr`, through which early releases of Python 3.11 pickle an enum's members."""
+    if owner is not _format:
+        raise pickle.UnpicklingError("it calls getattr on something other than Format")
+    return recipe.Format[name]
+
+
 _RECIPE_NAMES = _RECORDS | {
-    "Format": recipe.Format,
+    "Format": _format,
     "_FormatHelper": recipe._FormatHelper,
     "_OverrideLinearPrecision": collections.namedtuple("_OverrideLinearPrecision", "fprop dgrad wgrad"),
 }
@@ -52,6 +66,7 @@ def _rebuild_tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: obj
 
 
 _ALLOWED: dict[tuple[str, str], Any] = {
+    ("builtins", "getattr"): _format_named,
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("torch._utils", "_rebuild_tensor_v2"): _rebuild_tensor,
     ("torch.storage", "_load_from_bytes"): _load_storage,
@@ -78,8 +93,8 @@ class _Unpickler(pickle._Unpickler):
 
 def _unpickle(stored: object) -> Any:
     if isinstance(stored, io.BytesIO):
-        allowed = [(value, f"{_RECIPE_MODULE}.{name}") for name, value in _RECIPE_NAMES.items()]
-        with torch.serialization.safe_globals(allowed):  # type: ignore[arg-type]
+        allowed: list[Any] = [(value, f"{_RECIPE_MODULE}.{name}") for name, value in _RECIPE_NAMES.items()]
+        with torch.serialization.safe_globals([*allowed, (_format_named, "builtins.getattr")]):
             return torch.load(io.BytesIO(stored.getvalue()), map_location="cpu", weights_only=True)
     if not isinstance(stored, torch.Tensor) or stored.dtype != torch.uint8:
         raise pickle.UnpicklingError("it is neither a uint8 tensor nor a BytesIO")

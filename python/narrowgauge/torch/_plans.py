@@ -4,8 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import tvm_ffi
 
 from narrowgauge import _native, _specs
+
+# The binding raises this kind, which would otherwise arrive as a RuntimeError.
+tvm_ffi.register_error("NotImplementedError", NotImplementedError)
 
 # Lengths that change every step would otherwise fill memory with plans.
 _MOST_KEYS = 2048
@@ -57,7 +61,7 @@ class Plan:
             fields = self._plan_follower(_specs.as_fields(spec), arguments.checked_names(), *arguments.tensors)
             return Plan(fields, len(given), self._device)
 
-        return _run_first_that_fits(self._followers.setdefault(spec, []), given, make)
+        return _run_first_that_fits(self._followers.setdefault(spec, []), given, make, arguments)
 
 
 class Arguments:
@@ -72,7 +76,7 @@ class Arguments:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{self.op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
         self._names.append(name)
-        self.tensors.append(tensor)
+        self.tensors.append(tensor.resolve_neg() if tensor.is_neg() else tensor)  # DLPack drops a lazy sign.
         return len(self._names) - 1
 
     def add_optional(self, name: str, tensor: torch.Tensor | None) -> _specs.Slot | None:
@@ -100,23 +104,29 @@ class Arguments:
             fields = _native.plan_pass(self.op, _specs.as_fields(spec), self.checked_names(), differentiated, *tensors)
             return Plan(fields, len(tensors), tensors[0].device)
 
-        key = (self.op, spec, differentiated, *[tensor.shape for tensor in tensors])
-        plans = _native.plans.get(key)
+        try:
+            key = (self.op, spec, differentiated, *[tensor.shape for tensor in tensors])
+            plans = _native.plans.get(key)
+        except (RuntimeError, TypeError):
+            self.checked_names()  # A nested tensor has no plain shape.
+            raise
         if plans is None:
             if len(_native.plans) >= _MOST_KEYS:
                 _native.plans.pop(next(iter(_native.plans)), None)
             plans = _native.plans[key] = []
-        try:
-            return _run_first_that_fits(plans, tensors, make)
-        except BufferError:
-            self.checked_names()
-            raise
+        return _run_first_that_fits(plans, tensors, make, self)
 
 
-def _run_first_that_fits(plans: list[Plan], given: Sequence[Any], make: Callable[[], Plan]) -> tuple[Plan, Slots]:
-    for plan in plans:
-        if (slots := plan.try_run(given)) is not None:
-            return plan, slots
+def _run_first_that_fits(
+    plans: list[Plan], given: Sequence[Any], make: Callable[[], Plan], arguments: Arguments
+) -> tuple[Plan, Slots]:
+    try:
+        for plan in plans:
+            if (slots := plan.try_run(given)) is not None:
+                return plan, slots
+    except (BufferError, RuntimeError):
+        arguments.checked_names()  # It names the tensor, if DLPack refused one.
+        raise
     plan = make()
     plans.insert(0, plan)
     slots = plan.try_run(given)

@@ -10,6 +10,7 @@ from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import Recipe
 from narrowgauge.torch import _autocast, _scaling, _stored_state
 from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Module
 from narrowgauge.torch._plans import Arguments, Plan, Slots
 from narrowgauge.torch._scaling import ScalingState
@@ -48,10 +49,16 @@ class ProductModule(Module):
         self._weight_caches: dict[int, tuple[_specs.Quantizer, torch.Tensor]] = {}
         self._owed_gradients: deque[Callable[[], None]] = deque()
 
+    @not_compiled
     def backward_dw(self) -> None:
         """Computes the weight gradients of the oldest backward pass that `delay_wgrad_compute` put off."""
         if self._owed_gradients:
-            self._owed_gradients.popleft()()
+            self._owed_gradients[0]()
+            self._owed_gradients.popleft()  # Only now, so that the call can be repeated after an error.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Owed gradients belong to this module's own weights, so a copy has none."""
+        return {**super().__getstate__(), "_owed_gradients": deque()}  # type: ignore[no-untyped-call]
 
     def _enter(self, mode: _autocast.Mode, device: torch.device) -> None:
         """Readies the state for a pass in `mode`."""
@@ -112,7 +119,7 @@ class ProductModule(Module):
                 self._set_state(way, scale, history, scale.device if device.type == "meta" else device)
         if isinstance(state.get("recipe"), Recipe):
             self._record_recipe(state["recipe"])
-            self._mode = _autocast.PLAIN
+            self._mode = _autocast.Mode()  # Unlike any other, so the next pass records its own.
 
     def _checked_pair(self, state: _stored_state.Fp8State, way: str) -> tuple[torch.Tensor, torch.Tensor]:
         width = _SLOTS[way] * self.fp8_meta["num_gemms"]
@@ -166,6 +173,7 @@ class ProductModule(Module):
                 or cached is None
                 or quantizer != mode.spec.weight
                 or cached.device != call.device
+                or (cached.is_inference() and torch.is_grad_enabled())
             )
             cache = call.add_optional("the weight cache", None if fills else cached)
         elif call.is_first_microbatch:
@@ -229,7 +237,11 @@ class BlocksCall(Call):
         self, product: _Product, arguments: Arguments
     ) -> tuple[tuple[_specs.Slot | None, ...], bool]:
         slots = []
-        for weight in product.weights:
+        overwrites = [
+            bool(self.is_first_microbatch or getattr(weight, "overwrite_main_grad", False))
+            for weight in product.weights
+        ]
+        for weight, overwrite in zip(product.weights, overwrites, strict=True):
             main_grad = (
                 weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
             )
@@ -239,7 +251,9 @@ class BlocksCall(Call):
                     f"Set weight.main_grad to a tensor of shape {list(weight.shape)}."
                 )
             slots.append(arguments.add_optional("main_grad", main_grad if weight.requires_grad else None))
-        return tuple(slots), bool(self.is_first_microbatch or getattr(product.weights[0], "overwrite_main_grad", False))
+            if overwrite and not all(overwrites) and main_grad is not None and weight.requires_grad:
+                main_grad.zero_()  # A product has one flag for all its parts.
+        return tuple(slots), all(overwrites)
 
     def finish_backward(self, plan: Plan, slots: Slots, gradients: dict[int, torch.Tensor]) -> None:
         if plan.has_follower:

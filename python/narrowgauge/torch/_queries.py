@@ -12,7 +12,7 @@ _CURRENT = Float8CurrentScaling()
 def _capability() -> tuple[int, int] | None:
     if not torch.cuda.is_available():
         return None
-    return divmod(_native.library.device_info(torch.cuda.current_device())["capability"], 10)
+    return divmod(int(_native.library.device_info(torch.cuda.current_device())["capability"]), 10)
 
 
 def _answer(reason: str, return_reason: bool) -> bool | tuple[bool, str]:

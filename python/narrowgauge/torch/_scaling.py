@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge import _specs
 from narrowgauge.recipe import DelayedScaling
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._plans import Arguments
 
 
@@ -43,6 +44,7 @@ class PendingUpdates:
     def add(self, state: ScalingState, recipe: DelayedScaling) -> None:
         self._recipes[state] = recipe
 
+    @not_compiled
     def flush(self) -> None:
         """Updates them all, in one launch for each recipe and device."""
         if not self._recipes:

@@ -37,10 +37,11 @@ def read(stored: dict[str, Any]) -> Fp8State:
     ours = {key.removeprefix(_PREFIX): value for key, value in stored.items() if key.startswith(_PREFIX)}
     if not ours:
         return _extra_state.read(stored.get("_extra_state"))
-    version = ours.get("version")
-    if isinstance(version, torch.Tensor) and version.tolist() != VERSION:
+    version = ours.get("version", VERSION)
+    version = version.tolist() if isinstance(version, torch.Tensor) else version
+    if version != VERSION:
         raise ValueError(
-            f"fp8_meta.version is {version.tolist()}, and this release reads version {VERSION}. Upgrade narrowgauge."
+            f"fp8_meta.version is {version!r}, and this release reads version {VERSION}. Upgrade narrowgauge."
         )
     if missing := [_PREFIX + name for name in ("version", *TENSOR_NAMES) if name not in ours]:
         raise ValueError(f"the FP8 state lacks {', '.join(missing)}. Keep all fp8_meta entries of a module, or none.")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
 from narrowgauge.torch._products import BlocksCall, ProductModule, with_bias
 
@@ -63,6 +64,7 @@ class LayerNormMLP(ProductModule):
         op = self._op
         refuse_parallelism(op, locals())
         _arguments.refuse(op, checkpoint=checkpoint, seq_length=seq_length, micro_batch_size=micro_batch_size)
+        _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)
         _arguments.choose(op, "activation", activation, _PLAIN + _GATED)
         if activation_params and activation != "clamped_swiglu":
             raise ValueError(
@@ -100,6 +102,7 @@ class LayerNormMLP(ProductModule):
         norm = self._describe_layer_norm(call)
         return _specs.Block(linears, norm, bool(self.return_layernorm_output), activation, None, dropout, residual)
 
+    @not_compiled
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         call = BlocksCall(self._op, inp, is_first_microbatch)
         results = call.run_blocks(self._describe(call, not self.return_bias))

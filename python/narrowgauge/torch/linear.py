@@ -1,11 +1,12 @@
 """Linear and LayerNormLinear."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
 from narrowgauge.torch._products import BlocksCall, ProductModule, with_bias
 
@@ -18,7 +19,8 @@ def _split_sizes(op: str, split: Split, out_features: int) -> dict[str, int]:
     """The rows of each part of the weight, by the prefix of its name."""
     if split is None:
         return {"": out_features}
-    if isinstance(split, str) or not split:
+    is_collection = isinstance(split, Collection) and not isinstance(split, str)
+    if not (is_collection and split and all(isinstance(name, str) for name in split)):
         raise ValueError(f"{op}: parameters_split is {split!r}. Pass a sequence of names, or a mapping to sizes.")
     named = split if isinstance(split, Mapping) else dict.fromkeys(split, out_features // len(split))
     sizes = {
@@ -47,6 +49,7 @@ class _SingleProduct(ProductModule):
         parallel_mode: str | None,
     ) -> None:
         _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
+        _arguments.functions(self._op, init_method=init_method)
         self.in_features = _arguments.count(self._op, "in_features", in_features)
         self.out_features = _arguments.count(self._op, "out_features", out_features)
         self.use_bias = bias
@@ -65,7 +68,7 @@ class _SingleProduct(ProductModule):
 
     def _whole_bias(self) -> torch.Tensor:
         parts = [getattr(self, name) for name in self.bias_names]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]  # type: ignore[no-any-return]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -113,6 +116,7 @@ class Linear(_SingleProduct):
         self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
         self.save_original_input = save_original_input
 
+    @not_compiled
     def forward(
         self,
         inp: torch.Tensor,
@@ -172,6 +176,7 @@ class LayerNormLinear(_SingleProduct):
         self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
         self.return_layernorm_output = return_layernorm_output
 
+    @not_compiled
     def forward(
         self,
         inp: torch.Tensor,

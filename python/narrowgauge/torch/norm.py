@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Module, refuse_parallelism
 
 __all__ = ["LayerNorm", "RMSNorm"]
@@ -54,6 +55,7 @@ class _Norm(Module):
             self._sm_margins[phase] = _arguments.count(op, "sm_margin", margin)
         self._add_norm_parameters("", self.normalized_shape, zero_centered_gamma, self._rms)
 
+    @not_compiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The result has the dtype of PyTorch's autocast if that is on, and otherwise that of the weight."""
         call = Call(self._op, "the input", input)

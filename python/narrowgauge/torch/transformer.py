@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._products import BlocksCall
 from narrowgauge.torch.attention import _options
@@ -26,6 +27,7 @@ class TransformerLayer(torch.nn.Module):
     node, unless a child is hooked or replaced, in which case it calls its children.
     """
 
+    @_arguments.on_behalf_of(_OP)
     def __init__(
         self,
         hidden_size: int,
@@ -143,6 +145,7 @@ class TransformerLayer(torch.nn.Module):
             **shared,
         )
 
+    @not_compiled
     def forward(
         self,
         hidden_states: torch.Tensor,

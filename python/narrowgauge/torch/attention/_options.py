@@ -47,8 +47,12 @@ def is_causal(op: str, name: str, mask_type: str, window_size: tuple[int, int] |
     if mask_type not in _MASKS:
         _arguments.choose(op, name, mask_type, _MASKS, _OTHER_MASKS)
     causal = mask_type == "causal"
+    if window_size is None:
+        return causal
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        raise ValueError(f"{op}: window_size is {_arguments.show(window_size)}. Pass a (left, right) pair.")
     # A causal mask overrides the window's right side.
-    if window_size is not None and tuple(window_size) not in ((-1, -1), (-1, 0 if causal else -1)):
+    if tuple(window_size) not in ((-1, -1), (-1, 0 if causal else -1)):
         _arguments.refuse(op, window_size=window_size)
     return causal
 

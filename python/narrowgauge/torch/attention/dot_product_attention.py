@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Module, refuse_parallelism
 from narrowgauge.torch.attention import _options
 
@@ -55,7 +56,8 @@ class DotProductAttention(Module):
         _options.is_sequence_first(op, "qkv_format", qkv_format)
         self.num_gqa_groups = _options.kv_head_count(op, num_attention_heads, num_gqa_groups)
         self.num_attention_heads = int(num_attention_heads)
-        key_size, value_size = kv_channels if isinstance(kv_channels, tuple | list) else (kv_channels, kv_channels)
+        sizes: Any = kv_channels
+        key_size, value_size = sizes if isinstance(sizes, tuple | list) and len(sizes) == 2 else (sizes, sizes)
         self.hidden_size_per_attention_head_k = _arguments.count(op, "kv_channels", key_size, least=1)
         self.hidden_size_per_attention_head_v = _arguments.count(op, "kv_channels", value_size, least=1)
         self.attention_dropout = _arguments.probability(op, "attention_dropout", attention_dropout)
@@ -73,6 +75,7 @@ class DotProductAttention(Module):
             causal, float(self.softmax_scale), dropout, torch.are_deterministic_algorithms_enabled()
         )
 
+    @not_compiled
     def forward(
         self,
         query_layer: torch.Tensor,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._products import BlocksCall, with_bias
 from narrowgauge.torch.attention import _options
@@ -24,6 +25,8 @@ def _angle_pair(op: str, angles: Angles) -> tuple[Any, Any]:
         return angles, angles
     if len(angles) != 2:
         raise ValueError(f"{op}: rotary_pos_emb has {len(angles)} entries. Pass one tensor, or a (query, key) pair.")
+    if angles[0] is None or angles[1] is None:
+        raise TypeError(f"{op}: rotary_pos_emb has an entry of type NoneType. Pass angles for queries and for keys.")
     return angles[0], angles[1]
 
 
@@ -35,6 +38,7 @@ class MultiheadAttention(torch.nn.Module):
     unless a child is hooked or replaced, in which case it calls its children.
     """
 
+    @_arguments.on_behalf_of("MultiheadAttention")
     def __init__(
         self,
         hidden_size: int,
@@ -91,6 +95,8 @@ class MultiheadAttention(torch.nn.Module):
             micro_batch_size=micro_batch_size,
         )
         _arguments.only(op, "qk_norm_eps", qk_norm_eps, 1e-6)
+        _arguments.number(op, "layernorm_epsilon", layernorm_epsilon, least=0)
+        _arguments.functions(op, output_layer_init_method=output_layer_init_method)
         _arguments.choose(op, "attention_type", attention_type, ("self",), ("cross",))
         _arguments.choose(op, "normalization", normalization, ("LayerNorm", "RMSNorm"))
         if return_layernorm_output and not input_layernorm:
@@ -125,7 +131,7 @@ class MultiheadAttention(torch.nn.Module):
             "key": self.num_gqa_groups * size,
             "value": self.num_gqa_groups * size,
         }
-        qkv = shared | {
+        qkv: dict[str, Any] = shared | {
             "init_method": init_method,
             "parameters_split": None if fuse_qkv_params else rows,
             "parallel_mode": "column" if set_parallel_mode else None,
@@ -190,6 +196,7 @@ class MultiheadAttention(torch.nn.Module):
         norm = first._describe_layer_norm(call) if self.input_layernorm else None
         return _specs.Block(linears, norm, bool(self.return_layernorm_output), None, attention)
 
+    @not_compiled
     def forward(
         self,
         hidden_states: torch.Tensor,
@@ -226,7 +233,9 @@ class MultiheadAttention(torch.nn.Module):
 
     def _call_children(self, x: torch.Tensor, mask_type: str, is_first_microbatch: bool | None, angles: Angles) -> Any:
         first = self.layernorm_qkv if self.input_layernorm else self.qkv
-        packed = first(x, is_first_microbatch=is_first_microbatch)
+        # A replacement, such as a plain Linear, may not know this keyword.
+        microbatch = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
+        packed = first(x, **microbatch)
         packed, *norm_output = packed if self.return_layernorm_output else (packed,)
         heads, groups, size = (self.num_attention_heads, self.num_gqa_groups, self.hidden_size_per_attention_head)
         if self.qkv_weight_interleaved:
@@ -240,6 +249,9 @@ class MultiheadAttention(torch.nn.Module):
                 for tensor, table in zip((query, key), _angle_pair("MultiheadAttention", angles), strict=True)
             )
         context = self.core_attention(query, key, value, attn_mask_type=mask_type)
-        out = self.proj(context, is_first_microbatch=is_first_microbatch)
-        out, bias = out if self.return_bias else (out, None)
+        out = self.proj(context, **microbatch)
+        if not self.return_bias:
+            return with_bias((out, *norm_output), None)
+        # A replacement that returns no bias has added its own.
+        out, bias = (out, out.new_empty(0)) if isinstance(out, torch.Tensor) else out
         return with_bias((out, *norm_output), bias)

@@ -4,6 +4,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import resolve_device
 from narrowgauge.torch.attention import _options
 
@@ -41,8 +42,16 @@ class RotaryPositionEmbedding(torch.nn.Module):
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.rotary_base = _arguments.number(op, "rotary_base", rotary_base, least=1)
         self.interleaved = interleaved
-        exponents = torch.arange(0, channels, 2, dtype=torch.float32, device=resolve_device(None)) / channels
-        self.register_buffer("inv_freq", 1.0 / self.rotary_base**exponents)
+        self._channels = channels
+        self.register_buffer("inv_freq", self._frequencies(resolve_device(None)))
+
+    def _frequencies(self, device: torch.device) -> torch.Tensor:
+        exponents = torch.arange(0, self._channels, 2, dtype=torch.float32, device=device) / self._channels
+        return torch.pow(self.rotary_base, exponents).reciprocal()
+
+    def reset_parameters(self) -> None:
+        """Computes `inv_freq` again, as is needed after `to_empty()`."""
+        self.inv_freq = self._frequencies(resolve_device(None) if self.inv_freq.is_meta else self.inv_freq.device)
 
     def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
         """FP32 angles, [max_seq_len, 1, 1, channels], for the positions from `offset` on."""
@@ -55,6 +64,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
         return paired[:, None, None, :]
 
 
+@not_compiled
 def apply_rotary_pos_emb(
     t: torch.Tensor,
     freqs: torch.Tensor,
