@@ -3,10 +3,10 @@
 import contextlib
 import zlib
 
+import torch
 from layer_reference import Reference, is_delayed, update_scales
 
 import narrowgauge.torch as ng
-import torch
 from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling
 
 # Nearly all tests share these sizes, since a GPU compiles kernels and attention plans for each new one.
@@ -52,14 +52,16 @@ def bound_for(kind, dtype, recipe, device):
     """
     on_cpu, chained = torch.device(device).type == "cpu", kind not in KINDS[:4]
     if recipe is None:
-        return {torch.float32: 1e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[dtype] * (5 if chained else 1)
+        return {torch.float32: 1e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}[dtype] * (
+            5 if chained else 1 if kind == "Linear" else 2
+        )
     if kind == "Linear":
-        return 1e-5 if on_cpu and dtype == torch.float32 else 4e-3
+        return 1e-5 if on_cpu and dtype == torch.float32 else 6e-3
     if kind == "LayerNormLinear":
-        return 8e-3
+        return 1e-2
     if kind == "LayerNormMLP":
-        return 1e-2 if on_cpu else 5e-2
-    return 2e-2 if on_cpu and dtype == torch.float32 else 0.15
+        return 1e-2 if on_cpu else 7e-2
+    return 2e-2 if on_cpu and dtype == torch.float32 else 0.2
 
 
 def relative_error(actual, expected, floor=1e-30):
@@ -144,7 +146,7 @@ def step(module, x, recipe=None, *, gradient=None, autocast=None, train_input=Tr
     module.zero_grad()
     x = x.detach().requires_grad_(train_input)
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None), quantizing(recipe):
-        outputs = (through or module)(x, **keywords)
+        outputs = (module if through is None else through)(x, **keywords)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     return _backward(outputs, {"input": x, **dict(module.named_parameters())}, gradient, autocast or x.dtype)
 

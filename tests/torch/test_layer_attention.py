@@ -1,6 +1,7 @@
 """The options of MultiheadAttention and TransformerLayer: head order, formats, masks, RoPE and dropout."""
 
 import pytest
+import torch
 from layer_harness import (
     ATTENTION_KINDS,
     BATCH,
@@ -24,7 +25,6 @@ from layer_harness import (
 from layer_reference import rotate
 
 import narrowgauge.torch as ng
-import torch
 
 ORDERS = {
     "parts": {},

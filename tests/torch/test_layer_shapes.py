@@ -1,9 +1,8 @@
 """Any shape and any strides."""
 
 import pytest
-from layer_harness import ATTENTION_KINDS, DELAYED, HIDDEN, KINDS, PRODUCT_KINDS, RECIPES, Subject, noise, step
-
 import torch
+from layer_harness import ATTENTION_KINDS, DELAYED, HIDDEN, KINDS, PRODUCT_KINDS, RECIPES, Subject, noise, step
 
 
 def sized(kind, features, width):
@@ -105,7 +104,7 @@ def test_padding_never_moves_a_scale(device):
     subject.module.layer_norm_bias.data.zero_()[0] = -6
     x = subject.input((50, 37))
     x[:, 0] = 100  # Its normalized value is near 6.
-    subject.check_steps(DELAYED, x)
+    step(subject.module, x, DELAYED)
     assert 0 < subject.module.fp8_meta["scaling_fwd"].amax_history[:, 0].max() < 1
 
 

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 from layer_harness import (
     ATTENTION_KINDS,
     BATCH,
@@ -29,7 +30,6 @@ from layer_harness import (
 from layer_reference import ACTIVATIONS
 
 import narrowgauge.torch as ng
-import torch
 
 PAIRS = [(kind, recipe) for kind in KINDS for recipe in RECIPES if kind in PRODUCT_KINDS or recipe == "plain"]
 

@@ -1,0 +1,164 @@
+"""Argument names, order and defaults are those of Transformer Engine 2.11, except that `device` is None."""
+
+import ast
+import inspect
+import operator
+
+import pytest
+
+import narrowgauge.recipe
+import narrowgauge.torch as ng
+from narrowgauge.recipe import Format, MMParams
+
+CONSTANTS = {"HYBRID": Format.HYBRID, "FAST": MMParams(False), "SPLIT": MMParams(True)}
+SIGNATURES = {
+    "Linear": """
+        in_features, out_features, sequence_parallel=False, fuse_wgrad_accumulation=False, tp_group=None, tp_size=1,
+        get_rng_state_tracker=None, rng_tracker_name=None, init_method=None, bias=True, return_bias=False,
+        params_dtype=None, parallel_mode=None, parameters_split=None, device=None, ub_overlap_ag=False,
+        ub_overlap_rs=False, ub_overlap_rs_dgrad=False, ub_bulk_dgrad=False, ub_bulk_wgrad=False, ub_name=None,
+        delay_wgrad_compute=False, symmetric_ar_type=None, save_original_input=False, name=None
+    """,
+    "Linear.forward": "inp, is_first_microbatch=None, fp8_output=False, fp8_grad=False",
+    "LayerNormLinear": """
+        in_features, out_features, eps=1e-5, sequence_parallel=False, fuse_wgrad_accumulation=False, tp_group=None,
+        tp_size=1, get_rng_state_tracker=None, init_method=None, bias=True, normalization="LayerNorm",
+        return_bias=False, params_dtype=None, parallel_mode=None, return_layernorm_output=False,
+        return_layernorm_output_gathered=False, parameters_split=None, zero_centered_gamma=False, device=None,
+        ub_overlap_ag=False, ub_overlap_rs=False, ub_overlap_rs_dgrad=False, ub_bulk_wgrad=False,
+        ub_bulk_dgrad=False, ub_name=None, delay_wgrad_compute=False, symmetric_ar_type=None, name=None
+    """,
+    "LayerNormLinear.forward": "inp, is_first_microbatch=None, fp8_output=False, fp8_grad=False",
+    "LayerNormMLP": """
+        hidden_size, ffn_hidden_size, eps=1e-5, sequence_parallel=False, return_bias=False,
+        get_rng_state_tracker=None, tp_group=None, tp_size=1, init_method=None, bias=True,
+        normalization="LayerNorm", activation="gelu", activation_params=None, output_layer_init_method=None,
+        fuse_wgrad_accumulation=False, params_dtype=None, return_layernorm_output=False,
+        return_layernorm_output_gathered=False, seq_length=None, micro_batch_size=None, set_parallel_mode=False,
+        zero_centered_gamma=False, device=None, ub_overlap_ag=False, name=None, ub_overlap_rs=False,
+        ub_overlap_rs_dgrad=False, ub_bulk_dgrad=False, ub_bulk_wgrad=False, delay_wgrad_compute=False,
+        symmetric_ar_type=None, checkpoint=False
+    """,
+    "LayerNormMLP.forward": "inp, is_first_microbatch=None",
+    "DotProductAttention": """
+        num_attention_heads, kv_channels, num_gqa_groups=None, attention_dropout=0.0, qkv_format="sbhd",
+        attn_mask_type="causal", window_size=None, sequence_parallel=False, tp_size=1, get_rng_state_tracker=None,
+        tp_group=None, layer_number=None, attention_type="self", cp_group=None, cp_global_ranks=None,
+        cp_stream=None, cp_comm_type="p2p", softmax_scale=None, softmax_type="vanilla", return_max_logit=False
+    """,
+    "DotProductAttention.forward": """
+        query_layer, key_layer, value_layer, attention_mask=None, qkv_format=None, cu_seqlens_q=None,
+        cu_seqlens_kv=None, cu_seqlens_q_padded=None, cu_seqlens_kv_padded=None, max_seqlen_q=None,
+        max_seqlen_kv=None, attn_mask_type=None, window_size=None, checkpoint_core_attention=False,
+        core_attention_bias_type="no_bias", core_attention_bias=None, alibi_slopes=None, fast_zero_fill=True,
+        inference_params=None, pad_between_seqs=None, fp8_output=False, num_splits=1
+    """,
+    "MultiheadAttention": """
+        hidden_size, num_attention_heads, kv_channels=None, attention_dropout=0.1, layernorm_epsilon=1e-5,
+        init_method=None, output_layer_init_method=None, layer_number=None, attn_mask_type="causal",
+        window_size=None, tp_group=None, tp_size=1, num_gqa_groups=None, fuse_wgrad_accumulation=False,
+        get_rng_state_tracker=None, sequence_parallel=False, params_dtype=None, return_bias=False,
+        return_layernorm_output=False, input_layernorm=False, attention_type="self", set_parallel_mode=False,
+        fuse_qkv_params=False, zero_centered_gamma=False, qkv_weight_interleaved=True, rotary_pos_interleaved=False,
+        ub_overlap_ag=False, ub_overlap_rs=False, ub_overlap_rs_dgrad=False, ub_bulk_dgrad=False,
+        ub_bulk_wgrad=False, bias=True, normalization="LayerNorm", device=None, qkv_format="sbhd", name=None,
+        qk_norm_type=None, qk_norm_eps=1e-6, qk_norm_before_rope=False, seq_length=None, micro_batch_size=None,
+        softmax_type="vanilla"
+    """,
+    "MultiheadAttention.forward": """
+        hidden_states, attention_mask=None, encoder_output=None, attn_mask_type=None, window_size=None,
+        is_first_microbatch=None, checkpoint_core_attention=False, inference_params=None, rotary_pos_emb=None,
+        core_attention_bias_type="no_bias", core_attention_bias=None, alibi_slopes=None, cu_seqlens_q=None,
+        cu_seqlens_kv=None, cu_seqlens_q_padded=None, cu_seqlens_kv_padded=None, max_seqlen_q=None,
+        max_seqlen_kv=None, fast_zero_fill=True, pad_between_seqs=None
+    """,
+    "TransformerLayer": """
+        hidden_size, ffn_hidden_size, num_attention_heads, num_gqa_groups=None, layernorm_epsilon=1e-5,
+        hidden_dropout=0.1, attention_dropout=0.1, init_method=None, output_layer_init_method=None,
+        layer_number=None, kv_channels=None, self_attn_mask_type="causal", window_size=None,
+        enc_dec_attn_mask_type="no_mask", enc_dec_window_size=None, tp_group=None, tp_size=1, params_dtype=None,
+        get_rng_state_tracker=None, fuse_wgrad_accumulation=False, seq_length=None, micro_batch_size=None,
+        sequence_parallel=False, apply_residual_connection_post_layernorm=False, output_layernorm=False,
+        parallel_attention_mlp=False, layer_type="encoder", drop_path_rate=0.0, set_parallel_mode=False,
+        fuse_qkv_params=False, rotary_pos_interleaved=False, zero_centered_gamma=False, qkv_weight_interleaved=True,
+        ub_tp_comm_overlap=False, ub_overlap_ag=True, ub_overlap_rs=True, ub_overlap_rs_dgrad=False,
+        ub_bulk_dgrad=True, ub_bulk_wgrad=True, bias=True, activation="gelu", activation_params=None,
+        normalization="LayerNorm", device=None, attn_input_format="sbhd", name=None, qk_norm_type=None,
+        qk_norm_eps=1e-6, qk_norm_before_rope=False, softmax_type="vanilla"
+    """,
+    "TransformerLayer.forward": """
+        hidden_states, attention_mask=None, self_attn_mask_type=None, window_size=None, encoder_output=None,
+        enc_dec_attn_mask=None, enc_dec_attn_mask_type=None, enc_dec_window_size=None, is_first_microbatch=None,
+        checkpoint_core_attention=False, inference_params=None, rotary_pos_emb=None,
+        core_attention_bias_type="no_bias", core_attention_bias=None, alibi_slopes=None, cu_seqlens_q=None,
+        cu_seqlens_kv=None, cu_seqlens_q_padded=None, cu_seqlens_kv_padded=None, max_seqlen_q=None,
+        max_seqlen_kv=None, fast_zero_fill=True, pad_between_seqs=None
+    """,
+    "autocast": "enabled=True, calibrating=False, recipe=None, amax_reduction_group=None, _graph=False",
+    "parallel_cross_entropy": """
+        inp, target, label_smoothing=0.0, reduce_loss=False, dist_process_group=None, ignore_idx=-100,
+        is_cg_capturable=False
+    """,
+    "RotaryPositionEmbedding": """
+        dim, rotary_percent=1.0, seq_len_interpolation_factor=None, pretrained_max_position_embeddings=None,
+        rotary_base=10000.0, interleaved=False
+    """,
+    "apply_rotary_pos_emb": """
+        t, freqs, tensor_format="sbhd", start_positions=None, interleaved=False, fused=False, cu_seqlens=None,
+        cp_size=1, cp_rank=0
+    """,
+    "RotaryPositionEmbedding.forward": "max_seq_len, offset=0",
+    "LayerNorm": """
+        normalized_shape=None, eps=1e-5, sequence_parallel=None, params_dtype=None, zero_centered_gamma=False,
+        hidden_size=None, device=None, dtype=None, sm_margin=0
+    """,
+    "RMSNorm": """
+        normalized_shape=None, eps=1e-5, sequence_parallel=None, params_dtype=None, zero_centered_gamma=False,
+        hidden_size=None, device=None, dtype=None, sm_margin=0
+    """,
+    "is_fp8_available": "return_reason=False",
+    "is_mxfp8_available": "return_reason=False",
+    "is_fp8_block_scaling_available": "return_reason=False",
+    "is_nvfp4_available": "return_reason=False",
+    "recipe.DelayedScaling": """
+        margin=0, fp8_format=HYBRID, amax_history_len=1024, amax_compute_algo="max",
+        scaling_factor_compute_algo=None, reduce_amax=True, fp8_dpa=False, fp8_mha=False
+    """,
+    "recipe.Float8CurrentScaling": """
+        use_power_2_scales=False, fp8_format=HYBRID, fp8_gemm_fprop=FAST, fp8_gemm_dgrad=SPLIT,
+        fp8_gemm_wgrad=SPLIT, fp8_dpa=False, fp8_mha=False, fp8_quant_fwd_inp=None, fp8_quant_fwd_weight=None,
+        fp8_quant_bwd_grad=None
+    """,
+    "recipe.MMParams": "use_split_accumulator=True",
+    "recipe.QParams": """
+        power_2_scale=False, amax_epsilon=0, random_hadamard_transform=False, stochastic_rounding=False,
+        fp4_2d_quantization=False
+    """,
+}
+
+
+def parse(text):
+    for argument in text.split(","):
+        name, _, default = argument.strip().partition("=")
+        if not default:
+            yield name, inspect.Parameter.empty
+        else:
+            yield name, CONSTANTS[default] if default in CONSTANTS else ast.literal_eval(default)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(operator.attrgetter(name)(ng)).parameters.values()
+    assert [(p.name, p.default) for p in parameters if p.name != "self"] == list(parse(SIGNATURES[name]))
+
+
+def test_recipes_have_one_module_under_two_names():
+    from narrowgauge.torch.recipe import DelayedScaling
+
+    assert ng.recipe is narrowgauge.recipe
+    assert DelayedScaling is narrowgauge.recipe.DelayedScaling
+
+
+def test_formats_hold_their_largest_values():
+    largest = {member.name: (member.value.max_fwd, member.value.max_bwd) for member in Format}
+    assert largest == {"E2M1": (6, 6), "E4M3": (448, 448), "E5M2": (57344, 57344), "HYBRID": (448, 57344)}

@@ -1,0 +1,231 @@
+"""Saving, loading, copying and moving modules."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+from layer_harness import (
+    CURRENT,
+    DELAYED,
+    FFN,
+    HEAD_SIZE,
+    HIDDEN,
+    KINDS,
+    PRODUCT_KINDS,
+    SHAPE,
+    SIZES,
+    Subject,
+    assert_same_bits,
+    build,
+    deterministic,
+    noise,
+    relative_error,
+    scaling_states,
+    step,
+)
+
+import narrowgauge.torch as ng
+
+FP8_KEYS = [
+    f"fp8_meta.{name}" for name in ("version", "scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+]
+
+
+def trained(kind, device, **options):
+    module = build(kind, device, **options)
+    for seed in (1, 2):
+        step(module, noise(SHAPE, seed, device=device) * seed, DELAYED)
+    return module
+
+
+def assert_continue_alike(restored, original, device):
+    with deterministic():
+        for seed in (3, 4):
+            x = noise(SHAPE, seed, device=device)
+            assert_same_bits(step(restored, x, DELAYED), step(original, x, DELAYED))
+    assert_same_bits(restored.state_dict(), original.state_dict())
+
+
+NORM = {"layer_norm_weight": (HIDDEN,), "layer_norm_bias": (HIDDEN,)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "shapes"),
+    [
+        ("LayerNorm", {}, {"weight": (HIDDEN,), "bias": (HIDDEN,)}),
+        ("RMSNorm", {}, {"weight": (HIDDEN,)}),
+        ("Linear", {"bias": False}, {"weight": (FFN, HIDDEN)}),
+        ("LayerNormLinear", {}, NORM | {"weight": (FFN, HIDDEN), "bias": (FFN,)}),
+        (
+            "LayerNormMLP",
+            {"activation": "geglu", "bias": False},
+            NORM | {"fc1_weight": (2 * FFN, HIDDEN), "fc2_weight": (HIDDEN, FFN)},
+        ),
+        (
+            "MultiheadAttention",
+            {"num_gqa_groups": 1, "bias": False},
+            {"qkv.query_weight": (HIDDEN, HIDDEN), "proj.weight": (HIDDEN, HIDDEN)}
+            | dict.fromkeys(("qkv.key_weight", "qkv.value_weight"), (HEAD_SIZE, HIDDEN)),
+        ),
+    ],
+)
+def test_keys_and_shapes(kind, options, shapes):
+    assert {name: tensor.shape for name, tensor in build(kind, "cpu", **options).state_dict().items()} == shapes
+
+
+def test_an_absent_bias_is_an_empty_plain_tensor():
+    bias = build("Linear", "cpu", bias=False).bias
+    assert (type(bias), bias.shape) == (torch.Tensor, (0,))
+
+
+@pytest.mark.parametrize("kind", ["Linear", "LayerNorm", "RMSNorm"])
+def test_to_and_from_pytorchs_module(kind, device):
+    sizes, options = ((HIDDEN, FFN), {}) if kind == "Linear" else ((HIDDEN,), {"eps": 1e-5})
+    theirs = getattr(torch.nn, kind)(*sizes, **options, device=device)
+    source, target = build(kind, device), getattr(ng, kind)(*sizes, device=device)
+    x = noise(SHAPE, 1, device=device)
+    step(source, x, CURRENT)
+    theirs.load_state_dict(source.state_dict())
+    target.load_state_dict(theirs.state_dict())
+    assert relative_error(target(x), theirs.double()(x.double())) < 1e-5
+    assert torch.equal(target(x), source(x))
+
+
+def test_delayed_scaling_adds_five_plain_tensors_that_pytorchs_module_can_skip(device):
+    module = trained("Linear", device)
+    state = module.state_dict()
+    assert list(state) == ["weight", "bias", *FP8_KEYS]
+    assert state["fp8_meta.version"].item() == 1
+    assert [state[key].shape for key in FP8_KEYS[1:]] == [(3,), (4, 3), (2,), (4, 2)]
+    assert torch.equal(state["fp8_meta.scale_bwd"], module.fp8_meta["scaling_bwd"].scale)
+    assert torch.nn.Linear(HIDDEN, FFN).load_state_dict(state, strict=False) == ([], FP8_KEYS)
+
+
+def through_torch(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+FORMATS = {"safetensors": lambda state: safetensors.torch.load(safetensors.torch.save(state)), "torch": through_torch}
+
+
+@pytest.mark.parametrize("kind", PRODUCT_KINDS)
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_training_resumes_exactly(kind, file_format, device):
+    original, restored = trained(kind, device), getattr(ng, kind)(**SIZES[kind], device=device)
+    restored.load_state_dict(FORMATS[file_format](original.state_dict()))
+    assert_continue_alike(restored, original, device)
+
+
+@pytest.mark.parametrize("length", [4, 9])
+def test_loading_replaces_a_modules_own_state_and_shares_none(length, device):
+    original, restored = trained("Linear", device), build("Linear", device)
+    step(restored, noise(SHAPE, 9, device=device) * 9, ng.recipe.DelayedScaling(amax_history_len=length))
+    restored.load_state_dict(original.state_dict())
+    assert_continue_alike(restored, original, device)
+
+
+def test_weights_alone_load_strictly_and_leave_the_scales(device):
+    module = trained("Linear", device)
+    before = copy.deepcopy(module.state_dict())
+    module.load_state_dict(build("Linear", device).state_dict())
+    assert_same_bits(module.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"fp8_meta.version": torch.tensor(2)}, r"version is 2.*Upgrade"),
+        ({"fp8_meta.version": 2}, r"version is 2"),
+        ({"fp8_meta.version": None}, "lacks fp8_meta.version"),
+        ({"fp8_meta.scale_bwd": None}, "lacks fp8_meta.scale_bwd"),
+        ({"fp8_meta.scale_bwd": torch.ones(4)}, r"scale_bwd.*\[4\].*needs \[2\]"),
+        ({"fp8_meta.amax_history_fwd": torch.ones(0, 3)}, r"amax_history_fwd.*\[0, 3\]"),
+        ({"fp8_meta.other": torch.ones(1)}, "Unexpected key.*fp8_meta.other"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_damaged_fp8_entries_are_named(change, message):
+    state = {key: value for key, value in (trained("Linear", "cpu").state_dict() | change).items() if value is not None}
+    with pytest.raises(RuntimeError, match=message):
+        build("Linear", "cpu").load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", ["Linear", "TransformerLayer"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))], ids=["copy", "pickle"]
+)
+def test_a_copy_continues_alike_and_on_its_own(kind, clone, device):
+    original = trained(kind, device)
+    assert_continue_alike(clone(original), original, device)
+
+
+def test_a_copy_does_not_pay_the_originals_delayed_gradients(device):
+    subject = Subject("Linear", device, delay_wgrad_compute=True)
+    expected, _ = subject.expect(subject.input())
+    step(subject.module, subject.input())
+    for clone in (copy.deepcopy(subject.module), pickle.loads(pickle.dumps(subject.module))):
+        clone.backward_dw()
+    subject.module.backward_dw()
+    assert relative_error(subject.module.weight.grad, expected["weight"]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_module_may_change_dtype_between_steps(kind, device):
+    subject, recipe = Subject(kind, device), DELAYED if kind in PRODUCT_KINDS else None
+    subject.check(recipe)
+    subject.dtype = torch.bfloat16
+    subject.module.to(torch.bfloat16)
+    subject.check(recipe)
+    assert all(scale.dtype == torch.float32 for scale, _ in scaling_states(subject.module).values())
+
+
+@pytest.mark.gpu
+def test_state_follows_a_module_between_devices():
+    subject = Subject("Linear", "cpu")
+    for subject.device in ("cpu", "cuda", "cpu"):
+        subject.module.to(subject.device)
+        subject.check(DELAYED)
+        assert subject.module.fp8_meta["scaling_bwd"].scale.device.type == subject.device
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("to_empty", [False, True])
+def test_meta_construction_then_reset_parameters(kind, to_empty, device):
+    module = getattr(ng, kind)(**SIZES[kind], device="meta")
+    assert all(parameter.is_meta for parameter in module.parameters())
+    if to_empty:
+        module.to_empty(device=device)
+    torch.manual_seed(1)
+    with torch.device(device):
+        for child in module.modules():
+            if hasattr(child, "reset_parameters"):
+                child.reset_parameters()
+        torch.manual_seed(1)
+        direct = getattr(ng, kind)(**SIZES[kind], device=next(module.parameters()).device)
+    assert_same_bits(module.state_dict(), direct.state_dict())
+
+
+def test_rope_made_on_the_meta_device_is_reset(device):
+    with torch.device("meta"):
+        rope = ng.RotaryPositionEmbedding(HEAD_SIZE)
+    rope.to_empty(device=device).reset_parameters()
+    expected = 10000 ** -(torch.arange(0, HEAD_SIZE, 2, device=device) / HEAD_SIZE)
+    torch.testing.assert_close(rope.state_dict(), {"inv_freq": expected})
+
+
+def test_a_meta_module_takes_a_checkpoint_by_assignment(device):
+    original = trained("TransformerLayer", device)
+    with torch.device("meta"):
+        restored = ng.TransformerLayer(**SIZES["TransformerLayer"])
+    restored.load_state_dict(copy.deepcopy(original.state_dict()), assign=True)
+    assert_continue_alike(restored, original, device)
+
+
+def test_the_default_device_and_dtype():
+    weight = ng.Linear(4, 4).weight
+    assert (weight.device.type, weight.dtype) == ("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
