@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import safe_open
 
 import narrowgauge.torch as ng
-import torch
 
 # Relative L2 error. Hopper's FP8 sums are inexact, and in a chain that moves some values to the next FP8 code.
 FLOAT32, FP8_ONE_PRODUCT, FP8_CHAIN = 2e-4, 4e-3, 3e-2

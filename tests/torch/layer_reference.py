@@ -4,9 +4,8 @@ Values are rounded to the compute dtype wherever a layer would store them, so th
 numbers as the layer does.
 """
 
-from torch.nn import functional
-
 import torch
+from torch.nn import functional
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # For each operand of a product: its direction, the slots that a product has there, and which of them is its own.
