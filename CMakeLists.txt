@@ -38,6 +38,8 @@ target_compile_options(narrowgauge PRIVATE
   -fno-math-errno -fno-trapping-math -ffp-contract=off -fopenmp-simd -fno-semantic-interposition)
 target_link_options(narrowgauge PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
+# cuDNN's frontend is large and only plans, so optimising it would cost minutes and save nothing.
+set_source_files_properties(src/ops/attention/cudnn.cpp PROPERTIES COMPILE_OPTIONS -O1)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX)
 else()

@@ -36,6 +36,15 @@ Fields device_info(int ordinal) {
           {"shared_memory", target.shared_memory}, {"fp8_tensor_cores", target.has_fp8_tensor_cores()}};
 }
 
+// The back end that a typical training shape takes.
+std::string attention_path(int ordinal) {
+  return translating_errors([&] {
+    Program program(Target::gpu(ordinal));
+    const Tensor heads = program.temporary(DType::kBFloat16, {2, 1024, 8, 128});
+    return ops::attention_backend(program.target(), {heads, heads, heads}, true);
+  });
+}
+
 void limit_device(int capability, int64_t shared_memory) {
   translating_errors([&] { set_device_limits({capability, shared_memory}); });
 }
@@ -48,6 +57,7 @@ std::string kernel_cache_folder() { return cuda::DiskCache::default_folder(); }
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_info, ng::bindings::library_info);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_count, ng::bindings::device_count);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_info, ng::bindings::device_info);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_path, ng::bindings::attention_path);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(limit_device, ng::bindings::limit_device);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_cache_folder, ng::bindings::kernel_cache_folder);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(thread_count, ng::cpu::thread_count);

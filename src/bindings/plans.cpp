@@ -11,6 +11,7 @@
 #include "bindings/errors.h"
 #include "bindings/specs.h"
 #include "runtime/dlpack.h"
+#include "runtime/replayer.h"
 
 namespace ng::bindings {
 namespace {
@@ -23,6 +24,7 @@ struct Plan {
   // What each slot held, or was to hold, when the pass was planned.
   std::vector<Tensor> slots;
   size_t inherited = 0;
+  Replayer replayer;
 };
 
 Fields describe(Plan planned);
@@ -52,8 +54,8 @@ bool run(const Plan& plan, ffi::PackedArgs tensors) {
     }
     addresses.push_back(address_of(*tensor));
   }
-  program.run(addresses,
-              program.target().cuda ? TVMFFIEnvGetStream(kDLCUDA, program.target().device) : nullptr);
+  plan.replayer.run(program, addresses,
+                    program.target().cuda ? TVMFFIEnvGetStream(kDLCUDA, program.target().device) : nullptr);
   return true;
 }
 

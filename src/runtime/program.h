@@ -75,6 +75,7 @@ class Program {
 
   // Slots come in this order: inherited ones, arguments, outputs, the saved arena, the workspace.
   int slot_count() const { return given_slots_ + static_cast<int>(outputs_.size()) + 2; }
+  size_t step_count() const { return steps_.size(); }
   const std::vector<Tensor>& outputs() const { return outputs_; }
   int64_t saved_bytes() const { return saved_bytes_; }
   int64_t workspace_bytes() const { return workspace_bytes_; }

@@ -108,15 +108,12 @@ def test_checkpoint_repeats_dropout(reentrant, device):
     assert_within(*results, 1e-5)
 
 
-def test_checkpoint_never_pairs_a_quantized_pass_with_an_unquantized_one(device):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_never_pairs_a_quantized_pass_with_an_unquantized_one(reentrant, device):
     module = build("Linear", device)
-    with pytest.raises(torch.utils.checkpoint.CheckpointError):
-        step(
-            module,
-            noise(SHAPE, 1, device=device),
-            CURRENT,
-            through=lambda x: checkpoint(module, x, use_reentrant=False),
-        )
+    through = functools.partial(checkpoint, module, use_reentrant=reentrant)
+    with pytest.raises(NotImplementedError, match="recomputed outside autocast"):
+        step(module, noise(SHAPE, 1, device=device), CURRENT, through=through)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -36,8 +36,7 @@ def run(args: argparse.Namespace) -> int:
     print("\nCUDA")
     for name in ("CUDA driver", "NVRTC", "cuBLASLt"):
         healthy &= _report_library(library, name)
-    if not _report_library(library, "cuDNN"):
-        _show("", "Without it, attention runs on a slower kernel.")
+    _report_library(library, "cuDNN")  # Without it, attention is only slower.
     _report_cache(library.kernel_cache_folder())
     if torch is not None and not torch.cuda.is_available():
         _show("PyTorch", "sees no GPU. Install a build of it for this driver's CUDA version.")
@@ -54,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
             f"{gpu['multiprocessors']} multiprocessors, {gpu['shared_memory'] >> 10} KiB of shared memory a block"
         )
         _report_recipes("native, on 16-bit tensor cores through cuBLASLt", _native.fp8_path(index))
+        _show("attention", library.attention_path(index))
     return int(not healthy)
 
 

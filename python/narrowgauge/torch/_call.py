@@ -16,7 +16,7 @@ class Call(Arguments):
 
     def __init__(self, op: str, name: str, tensor: torch.Tensor) -> None:
         super().__init__(op)
-        self.add(name, tensor)
+        self.add_input(name, tensor)
         self.device = tensor.device
 
     def autocast_dtype(self) -> str | None:
@@ -31,11 +31,14 @@ class Call(Arguments):
         return _specs.Dropout(float(probability), self.add("the random state", state))
 
     def __call__(self, spec: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors):
-            results: tuple[torch.Tensor, ...] = _Node.apply(self, spec, *self.tensors)  # type: ignore[no-untyped-call]
-            return results
-        plan, slots = self.run(spec)
-        return self.finish_forward(plan, slots, False)
+        if torch.is_grad_enabled():
+            # Autograd's cost grows with its inputs, so it is shown only those that want gradients.
+            slots = tuple([slot for slot, tensor in enumerate(self.tensors) if getattr(tensor, "requires_grad", False)])
+            if slots:
+                apply = _Node.apply if torch._C._are_functorch_transforms_active() else _apply
+                results: tuple[torch.Tensor, ...] = apply((self, spec, slots), *map(self.tensors.__getitem__, slots))
+                return results
+        return self.finish_forward(*self.run(spec), False)
 
     def finish_forward(self, plan: Plan, slots: Slots, differentiated: bool) -> tuple[torch.Tensor, ...]:
         # The node keeps this object, and must hold tensors only where saved-tensor hooks see them.
@@ -51,26 +54,31 @@ class Call(Arguments):
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, spec: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        plan, slots = call.run(spec, ctx.needs_input_grad[2:])
+    def forward(ctx: Any, request: tuple[Call, Any, tuple[int, ...]], *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call, spec, differentiated = request
+        plan, slots = call.run(spec, differentiated)
         ctx.save_for_backward(*[slots[slot] for slot in plan.kept])
-        ctx.call, ctx.plan = call, plan
+        ctx.record = call, plan, differentiated
         return call.finish_forward(plan, slots, True)
 
     @staticmethod
     @not_compiled
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        call: Call = ctx.call
+        call, forward_plan, differentiated = ctx.record
         if torch.is_grad_enabled():
             raise NotImplementedError(
                 f"{call.op}: create_graph is True, but there is no second derivative. Leave it out."
             )
         arguments = Arguments(call.op)
         spec = _specs.BackwardPass(
-            tuple([arguments.add("the incoming gradient", gradient) for gradient in upstream]),
+            tuple([arguments.add_input("the incoming gradient", gradient) for gradient in upstream]),
             call.describe_backward(arguments),
         )
-        plan, slots = ctx.plan.run_follower(spec, ctx.saved_tensors, arguments)
+        plan, slots = forward_plan.run_follower(spec, ctx.saved_tensors, arguments)
         gradients = plan.gradients(slots)
         call.finish_backward(plan, slots, gradients)
-        return (None, None, *map(gradients.get, range(len(ctx.needs_input_grad) - 2)))
+        return None, *map(gradients.get, differentiated)
+
+
+# The C++ entry beneath `Function.apply`, whose Python half only serves torch.func and costs as much again.
+_apply: Any = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]

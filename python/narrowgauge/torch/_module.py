@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as torch_module
+from torch.utils._device import DeviceContext
 
 from narrowgauge import _arguments
 from narrowgauge.torch import _stored_state
@@ -17,8 +18,8 @@ def resolve_device(device: Device) -> torch.device:
     """None is PyTorch's default device if one is set, and otherwise the GPU where there is one."""
     if device is not None:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    default = torch.get_default_device()
-    return torch.device("cuda") if default.type == "cpu" and torch.cuda.is_available() else default
+    chosen = any(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
+    return torch.device("cuda") if torch.cuda.is_available() and not chosen else torch.get_default_device()
 
 
 _PARALLEL_OPTIONS = (

@@ -4,12 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import tvm_ffi
 
 from narrowgauge import _native, _specs
-
-# The binding raises this kind, which would otherwise arrive as a RuntimeError.
-tvm_ffi.register_error("NotImplementedError", NotImplementedError)
 
 # Lengths that change every step would otherwise fill memory with plans.
 _MOST_KEYS = 2048
@@ -18,13 +14,23 @@ _MOST_KEYS = 2048
 Slots = list[Any]
 
 
+def _nothing(shape: object) -> None:
+    return None
+
+
 class Plan:
     """What src/bindings/plans.cpp says of a pass."""
 
     def __init__(self, fields: Any, first_output: int, device: torch.device) -> None:
-        *outputs, (_, (saved_bytes,)), (_, (workspace_bytes,)) = fields["allocations"]
-        self._outputs = [(tuple(shape), getattr(torch, str(dtype))) for dtype, shape in outputs]
-        self._arenas = saved_bytes, workspace_bytes
+        # `new_empty` on a tensor of the right kind is PyTorch's cheapest way to allocate.
+        with torch.inference_mode(False):
+            self._allocations: list[tuple[Callable[..., Any], tuple[int, ...]]] = [
+                (torch.empty(0, dtype=getattr(torch, str(dtype)), device=device).new_empty, tuple(shape))
+                for dtype, shape in fields["allocations"]
+            ]
+        for arena in (-2, -1):
+            if self._allocations[arena][1] == (0,):
+                self._allocations[arena] = _nothing, ()
         self._device = device
         self._run = fields["run"]
         self._plan_follower = fields["plan_follower"]
@@ -37,12 +43,9 @@ class Plan:
 
     def try_run(self, given: Sequence[Any]) -> Slots | None:
         """Runs the pass, unless it was planned for other dtypes, strides, alignments or devices."""
-        device = self._device
         slots: Slots = [*given]
-        for shape, dtype in self._outputs:
-            slots.append(torch.empty(shape, dtype=dtype, device=device))
-        for size in self._arenas:
-            slots.append(torch.empty(size, dtype=torch.uint8, device=device) if size else None)
+        for allocate, shape in self._allocations:
+            slots.append(allocate(shape))
         return slots if self._run(*slots) else None
 
     def gradients(self, slots: Slots) -> dict[int, torch.Tensor]:
@@ -56,12 +59,11 @@ class Plan:
         self, spec: _specs.BackwardPass, kept: Sequence[Any], arguments: "Arguments"
     ) -> tuple["Plan", Slots]:
         given = [*kept, *arguments.tensors]
-
-        def make() -> Plan:
-            fields = self._plan_follower(_specs.as_fields(spec), arguments.checked_names(), *arguments.tensors)
-            return Plan(fields, len(given), self._device)
-
-        return _run_first_that_fits(self._followers.setdefault(spec, []), given, make, arguments)
+        plans = self._followers.setdefault(spec, [])
+        if ran := _run_first_that_fits(plans, given, arguments):
+            return ran
+        fields = self._plan_follower(_specs.as_fields(spec), arguments.checked_names(), *arguments.tensors)
+        return _run_new(plans, Plan(fields, len(given), self._device), given)
 
 
 class Arguments:
@@ -73,11 +75,18 @@ class Arguments:
         self._names: list[str] = []
 
     def add(self, name: str, tensor: torch.Tensor) -> _specs.Slot:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{self.op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
         self._names.append(name)
-        self.tensors.append(tensor.resolve_neg() if tensor.is_neg() else tensor)  # DLPack drops a lazy sign.
+        self.tensors.append(tensor)
         return len(self._names) - 1
+
+    def add_input(self, name: str, tensor: torch.Tensor) -> _specs.Slot:
+        """For what a caller passes, which unlike a module's own tensors may be anything."""
+        self._require_tensor(name, tensor)
+        return self.add(name, tensor.resolve_neg() if tensor.is_neg() else tensor)  # DLPack drops a lazy sign.
+
+    def _require_tensor(self, name: str, value: object) -> None:
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{self.op}: {name} is of type {type(value).__name__}. Pass a torch.Tensor.")
 
     def add_optional(self, name: str, tensor: torch.Tensor | None) -> _specs.Slot | None:
         return None if tensor is None else self.add(name, tensor)
@@ -85,6 +94,7 @@ class Arguments:
     def checked_names(self) -> list[str]:
         """The tensors' names, once it is known that DLPack can carry each."""
         for name, tensor in zip(self._names, self.tensors, strict=True):
+            self._require_tensor(name, tensor)
             if tensor.device.type not in ("cpu", "cuda"):
                 remedy = (
                     "Call to_empty() and reset_parameters()"
@@ -96,30 +106,27 @@ class Arguments:
                 raise ValueError(f"{self.op}: {name} is sparse, nested or integer-quantized. Pass a dense tensor.")
         return self._names
 
-    def run(self, spec: tuple[Any, ...], differentiated: tuple[bool, ...] = ()) -> tuple[Plan, Slots]:
-        """Runs a forward pass. `differentiated` says which tensors want gradients."""
+    def run(self, spec: tuple[Any, ...], differentiated: tuple[_specs.Slot, ...] = ()) -> tuple[Plan, Slots]:
+        """Runs a forward pass. `differentiated` lists the tensors that want gradients."""
         tensors = self.tensors
-
-        def make() -> Plan:
-            fields = _native.plan_pass(self.op, _specs.as_fields(spec), self.checked_names(), differentiated, *tensors)
-            return Plan(fields, len(tensors), tensors[0].device)
-
         try:
             key = (self.op, spec, differentiated, *[tensor.shape for tensor in tensors])
             plans = _native.plans.get(key)
-        except (RuntimeError, TypeError):
+        except (AttributeError, RuntimeError, TypeError):
             self.checked_names()  # A nested tensor has no plain shape.
             raise
         if plans is None:
             if len(_native.plans) >= _MOST_KEYS:
                 _native.plans.pop(next(iter(_native.plans)), None)
             plans = _native.plans[key] = []
-        return _run_first_that_fits(plans, tensors, make, self)
+        if ran := _run_first_that_fits(plans, tensors, self):
+            return ran
+        wanted = [slot in differentiated for slot in range(len(tensors))]
+        fields = _native.plan_pass(self.op, _specs.as_fields(spec), self.checked_names(), wanted, *tensors)
+        return _run_new(plans, Plan(fields, len(tensors), tensors[0].device), tensors)
 
 
-def _run_first_that_fits(
-    plans: list[Plan], given: Sequence[Any], make: Callable[[], Plan], arguments: Arguments
-) -> tuple[Plan, Slots]:
+def _run_first_that_fits(plans: list[Plan], given: Sequence[Any], arguments: Arguments) -> tuple[Plan, Slots] | None:
     try:
         for plan in plans:
             if (slots := plan.try_run(given)) is not None:
@@ -127,7 +134,10 @@ def _run_first_that_fits(
     except (BufferError, RuntimeError):
         arguments.checked_names()  # It names the tensor, if DLPack refused one.
         raise
-    plan = make()
+    return None
+
+
+def _run_new(plans: list[Plan], plan: Plan, given: Sequence[Any]) -> tuple[Plan, Slots]:
     plans.insert(0, plan)
     slots = plan.try_run(given)
     assert slots is not None, "a plan fits the tensors that it was made for"

@@ -63,6 +63,11 @@ class ProductModule(Module):
     def _enter(self, mode: _autocast.Mode, device: torch.device) -> None:
         """Readies the state for a pass in `mode`."""
         if mode is not self._mode:
+            if self.fp8 and _autocast.current.depth == 0 and torch._C._current_graph_task_id() != -1:
+                raise NotImplementedError(
+                    f"{self._op}: it ran in FP8, and is being recomputed outside autocast, which would give the "
+                    "gradients of an unquantized layer. Do not checkpoint quantized layers."
+                )
             self._mode = mode
             self.fp8 = mode.spec is not None
             self.fp8_calibration = mode.calibrating
@@ -221,12 +226,7 @@ class BlocksCall(Call):
         recipe = self.mode.delayed if self.mode.spec is not None else None
         described = []
         for product in self.products:
-            state = None
-            if recipe is not None:
-                scaling = product.module.fp8_meta["scaling_bwd"]
-                state = scaling.describe(arguments)
-                if product.position == 0:
-                    _scaling.backward_updates().add(scaling, recipe)
+            state = product.module.fp8_meta["scaling_bwd"].describe(arguments) if recipe else None
             if product.module.fuse_wgrad_accumulation and not product.module.delay_wgrad_compute:
                 described.append(_specs.LinearBackward(state, *self._describe_main_grads(product, arguments)))
             else:
@@ -268,8 +268,12 @@ class BlocksCall(Call):
                     weight.grad_added_to_main_grad = True
                     make = torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like
                     gradients[slot] = make(weight)
-        if self._ends_region and self.mode.delayed is not None:
-            _scaling.backward_updates().flush()
+        if self.mode.spec is not None and (recipe := self.mode.delayed):
+            updates = _scaling.backward_updates(self._ends_region)
+            for product in self.products:
+                updates.add(product.module.fp8_meta["scaling_bwd"], recipe)
+            if self._ends_region:
+                updates.flush()
 
     def _pay_gradients(self, plan: Plan, kept: Slots) -> None:
         arguments = Arguments(self.op)

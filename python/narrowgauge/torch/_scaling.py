@@ -1,7 +1,7 @@
 """Delayed scaling's state, and when it is updated."""
 
+import functools
 import weakref
-from collections import defaultdict
 
 import torch
 
@@ -39,34 +39,34 @@ class PendingUpdates:
 
     def __init__(self, forward: bool = True) -> None:
         self._forward = forward
-        self._recipes: weakref.WeakKeyDictionary[ScalingState, DelayedScaling] = weakref.WeakKeyDictionary()
+        self._recipes: dict[weakref.ref[ScalingState], DelayedScaling] = {}
 
     def add(self, state: ScalingState, recipe: DelayedScaling) -> None:
-        self._recipes[state] = recipe
+        self._recipes[weakref.ref(state)] = recipe
 
     @not_compiled
     def flush(self) -> None:
         """Updates them all, in one launch for each recipe and device."""
-        if not self._recipes:
-            return
-        groups: dict[tuple[int, torch.device], list[tuple[ScalingState, DelayedScaling]]] = defaultdict(list)
-        for state, recipe in self._recipes.items():
-            groups[id(recipe), state.scale.device].append((state, recipe))
-        self._recipes.clear()
-        for group in groups.values():
-            self._update([state for state, _ in group], group[0][1])
-
-    def _update(self, states: list[ScalingState], recipe: DelayedScaling) -> None:
-        if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
-            for state in states:
+        groups: dict[tuple[int, int], tuple[DelayedScaling, Arguments]] = {}
+        pending, self._recipes = self._recipes, {}
+        for reference, recipe in pending.items():
+            if (state := reference()) is None:
+                continue
+            if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
                 _update_by_callbacks(state, recipe, recipe.fp8_format.value[0 if self._forward else 1])
-            return
-        arguments = Arguments("DelayedScaling")
-        described = tuple([state.describe(arguments) for state in states])
-        most_recent = recipe.amax_compute_algo == "most_recent"
-        arguments.run(
-            _specs.ScaleUpdatePass(described, recipe._dtype(self._forward), float(recipe.margin), most_recent)
-        )
+                continue
+            key = id(recipe), state.scale.get_device()
+            _, arguments = groups.get(key) or groups.setdefault(key, (recipe, Arguments("DelayedScaling")))
+            state.describe(arguments)
+        for recipe, arguments in groups.values():
+            count, most_recent = len(arguments.tensors) // 2, recipe.amax_compute_algo == "most_recent"
+            arguments.run(_update_pass(count, recipe._dtype(self._forward), recipe.margin, most_recent))
+
+
+@functools.lru_cache
+def _update_pass(states: int, dtype: str, margin: float, most_recent: bool) -> _specs.ScaleUpdatePass:
+    described = tuple(_specs.ScaleState(2 * index, 2 * index + 1) for index in range(states))
+    return _specs.ScaleUpdatePass(described, dtype, float(margin), most_recent)
 
 
 @torch.no_grad()
@@ -87,10 +87,12 @@ def _update_by_callbacks(state: ScalingState, recipe: DelayedScaling, fp8_max: f
 _by_backward_run: dict[int, PendingUpdates] = {}
 
 
-def backward_updates() -> PendingUpdates:
+def backward_updates(flushed_at_once: bool) -> PendingUpdates:
     """Those of the `backward()` that is running. Whatever is still pending when it ends is flushed then."""
     run = torch._C._current_graph_task_id()
     if run not in _by_backward_run:
+        if flushed_at_once:
+            return PendingUpdates(forward=False)
         _by_backward_run[run] = PendingUpdates(forward=False)
         torch.autograd.Variable._execution_engine.queue_callback(lambda: _by_backward_run.pop(run).flush())
     return _by_backward_run[run]

@@ -197,6 +197,6 @@ class TransformerLayer(torch.nn.Module):
         """`returned` is a child's output and its bias, which may be empty; or, from a replacement, a tensor."""
         out, bias = (returned, None) if isinstance(returned, torch.Tensor) else returned
         call = Call(_OP, "a child's output", out)
-        bias_slot = call.add("a child's bias", bias) if bias is not None and bias.numel() > 0 else None
+        bias_slot = call.add_input("a child's bias", bias) if bias is not None and bias.numel() > 0 else None
         dropout = call.dropout(self.hidden_dropout, self.training)
-        return call(_specs.BiasDropoutAddPass(0, bias_slot, dropout, call.add("the input", residual)))[0]
+        return call(_specs.BiasDropoutAddPass(0, bias_slot, dropout, call.add_input("the input", residual)))[0]

@@ -30,6 +30,14 @@ struct Driver {
   NG_IMPORT(cuFuncGetAttribute);
   NG_IMPORT(cuFuncSetAttribute);
   NG_IMPORT(cuLaunchKernel);
+  NG_IMPORT(cuStreamCreate);
+  NG_IMPORT(cuStreamIsCapturing);
+  NG_IMPORT(cuStreamBeginCapture);
+  NG_IMPORT(cuStreamEndCapture);
+  NG_IMPORT(cuGraphInstantiateWithFlags);
+  NG_IMPORT(cuGraphLaunch);
+  NG_IMPORT(cuGraphDestroy);
+  NG_IMPORT(cuGraphExecDestroy);
   NG_IMPORT(cuMemsetD8Async);
   NG_IMPORT(cuMemsetD2D8Async);
   NG_IMPORT(cuMemAllocAsync);

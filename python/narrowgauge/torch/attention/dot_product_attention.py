@@ -107,7 +107,7 @@ class DotProductAttention(Module):
         causal = _options.is_causal(op, "attn_mask_type", attn_mask_type or self.attn_mask_type, window_size)
         sequence_first = _options.is_sequence_first(op, "qkv_format", qkv_format or self.qkv_format)
         call = Call(op, "query_layer", query_layer)
-        key, value = call.add("key_layer", key_layer), call.add("value_layer", value_layer)
+        key, value = call.add_input("key_layer", key_layer), call.add_input("value_layer", value_layer)
         for name, tensor, heads, size in (
             ("query_layer", query_layer, self.num_attention_heads, self.hidden_size_per_attention_head_k),
             ("key_layer", key_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_k),

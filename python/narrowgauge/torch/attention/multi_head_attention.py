@@ -183,8 +183,8 @@ class MultiheadAttention(torch.nn.Module):
         first = self.layernorm_qkv if self.input_layernorm else self.qkv
         linears = first._describe(call), self.proj._describe(call, add_bias)
         query_angles, key_angles = _angle_pair(call.op, rotary_pos_emb)
-        query_slot = call.add_optional("rotary_pos_emb", query_angles)
-        key_slot = query_slot if key_angles is query_angles else call.add("rotary_pos_emb", key_angles)
+        query_slot = None if query_angles is None else call.add_input("rotary_pos_emb", query_angles)
+        key_slot = query_slot if key_angles is query_angles else call.add_input("rotary_pos_emb", key_angles)
         attention = _specs.SelfAttention(
             self.num_attention_heads,
             self.num_gqa_groups,
