@@ -15,8 +15,10 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 PIP_INSTALL := python -m pip install --disable-pip-version-check --no-compile
 COMPILE := cmake --build build -j $(JOBS)
 C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\|h\)')
+SANITIZERS ?= memcheck racecheck synccheck
+KERNEL_TESTS := tests/ops tests/torch/test_attention.py tests/torch/test_cross_entropy.py tests/torch/test_layer_shapes.py
 
-.PHONY: help demo bench test test-cpp test-python kernels lint format build clean
+.PHONY: help demo bench test test-cpp test-python sanitize kernels lint format build clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -36,6 +38,12 @@ test-cpp: build ## Run the tests of the core and the runtime, which need GoogleT
 
 test-python: build $(call installed,test) ## Run pytest, with ARGS.
 	python -m pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+sanitize: build $(call installed,test) ## Run the kernel tests under compute-sanitizer. Needs a GPU and the toolkit.
+	for tool in $(SANITIZERS); do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=_ZN2ng --error-exitcode 1 \
+	    python -m pytest $(KERNEL_TESTS) -m "gpu and not huge" -n $(JOBS) || exit; \
+	done
 
 kernels: build ## Compile every CUDA kernel for every architecture. Needs no GPU.
 	$(COMPILE) --target compile_kernels

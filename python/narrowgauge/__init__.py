@@ -21,3 +21,4 @@ def limit_device(compute_capability: tuple[int, int] | None = None, shared_memor
             raise TypeError(f"limit_device: compute_capability is {compute_capability!r}. Pass a pair such as (8, 0).")
     _native.library.limit_device(capability, shared_memory or 0)
     _native.plans.clear()
+    _native.outdate_descriptions()

@@ -22,6 +22,14 @@ plan_pass = library.planner()
 # The front ends' forward plans. They depend on the device limits, so changing those empties it.
 plans: dict[Any, Any] = {}
 
+# A description of a pass is used again for as long as this stays the same.
+generation = 0
+
+
+def outdate_descriptions() -> None:
+    global generation
+    generation += 1
+
 
 def fp8_path(gpu: int | None) -> str:
     """How FP8 products run on the GPU of that index, or on the CPU."""

@@ -14,10 +14,9 @@ auto translating_errors(Function function) {
   try {
     return function();
   } catch (const Error& error) {
-    const char* kind = error.fault() == Fault::kInvalidArgument ? "ValueError"
-                       : error.fault() == Fault::kUnsupported   ? "NotImplementedError"
-                                                                : "RuntimeError";
-    throw tvm::ffi::Error(kind, error.what(), "");
+    if (error.fault() == Fault::kInvalidArgument) throw tvm::ffi::Error("ValueError", error.what(), "");
+    throw tvm::ffi::Error(error.fault() == Fault::kUnsupported ? "NotImplementedError" : "RuntimeError",
+                          error.what(), "");
   } catch (const std::bad_alloc&) {
     throw tvm::ffi::Error("MemoryError", "narrowgauge ran out of host memory.", "");
   }

@@ -31,8 +31,9 @@ class Block {
   const std::vector<Linear>& linears() const { return linears_; }
 
  private:
-  ops::Producer normalize(Pass& pass, const Tensor& x, bool differentiates);
-  Tensor normalize_backward(Pass& pass, const Tensor& grad_y, const Tensor& grad_residual) const;
+  ops::Producer normalize(Pass& pass, const ops::Norm& norm, const Tensor& x, bool differentiates);
+  Tensor normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
+                            const Tensor& grad_residual) const;
 
   BlockOptions options_;
   std::vector<Linear> linears_;
@@ -44,9 +45,8 @@ class Block {
   Tensor hidden_;  // The activation's input.
 };
 
-ops::Producer Block::normalize(Pass& pass, const Tensor& x, bool differentiates) {
+ops::Producer Block::normalize(Pass& pass, const ops::Norm& norm, const Tensor& x, bool differentiates) {
   Program& program = pass.program;
-  const ops::Norm& norm = *options_.norm;
   input_ = x;
   statistics_ = ops::NormStatistics::allocate(program, norm, x.rows());
   if (options_.return_norm_output) norm_output_ = program.temporary(x.dtype, x.shape);
@@ -69,7 +69,7 @@ Tensor Block::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input
   const std::optional<ops::Norm>& norm = options_.norm;
   bool wanted =
       input_wants_gradient || (norm && (pass.wants_gradient(norm->gamma) || pass.wants_gradient(norm->beta)));
-  ops::Producer next = norm ? normalize(pass, x, wanted) : ops::identity(program, x);
+  ops::Producer next = norm ? normalize(pass, *norm, x, wanted) : ops::identity(program, x);
   Linear::Extras extras{.plain_input = norm_output_};
 
   if (linears_.size() == 2) {
@@ -92,8 +92,8 @@ Tensor Block::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input
                           ops::bias_dropout_add(program, pass.op, y, {}, options_.dropout, residual));
 }
 
-Tensor Block::normalize_backward(Pass& pass, const Tensor& grad_y, const Tensor& grad_residual) const {
-  const ops::Norm& norm = *options_.norm;
+Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
+                                 const Tensor& grad_residual) const {
   const auto gradient_of = [&](const Tensor& tensor, bool wanted) {
     return wanted ? pass.program.temporary(tensor.dtype, tensor.shape) : Tensor{};
   };
@@ -119,9 +119,9 @@ Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_no
                                                hidden_, grad);
   }
   const Tensor grad_residual = options_.residual && input_wants_gradient_ ? grad_out : Tensor{};
-  Tensor grad = linears_.front().backward(pass, next, arguments.front(),
-                                          options_.norm ? grad_norm_output : grad_residual);
-  return grad && options_.norm ? normalize_backward(pass, grad, grad_residual) : grad;
+  const Tensor grad = linears_.front().backward(pass, next, arguments.front(),
+                                                options_.norm ? grad_norm_output : grad_residual);
+  return grad && options_.norm ? normalize_backward(pass, *options_.norm, grad, grad_residual) : grad;
 }
 
 void plan_weight_gradients(Pass& pass, const BackwardArguments& arguments,

@@ -28,6 +28,6 @@ struct BlockOptions {
 
 // The first result is the last block's output.
 void plan_blocks(Pass& pass, const Precision& precision, const Tensor& x,
-                 const std::vector<BlockOptions>& blocks);
+                 const std::vector<BlockOptions>& options);
 
 }  // namespace ng::layers

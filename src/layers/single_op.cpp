@@ -81,7 +81,7 @@ void plan_attention(Pass& pass, std::optional<DType> conversion, const ops::Atte
   problem.key = prepare("key_layer", attention.key);
   problem.value = prepare("value_layer", attention.value);
   const Tensor out = program.temporary(dtype, attention.query.shape.with_last(attention.value.cols()));
-  Tensor log_sum_exp =
+  const Tensor log_sum_exp =
       program.temporary(DType::kFloat32, {problem.query.size(0), out.size(2), problem.query.size(1)});
   const bool differentiates =
       keep_for(pass, {attention.query, attention.key, attention.value},

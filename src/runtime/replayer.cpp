@@ -80,14 +80,15 @@ class Recording {
 
   void run(const Program& program, std::span<void* const> slots, Stream stream) {
     const std::scoped_lock lock(mutex_);
-    if (runs_ <= kRunsBeforeCapture && runs_++ == kRunsBeforeCapture) graph_ = capture(program, slots);
+    if (runs_ == kRunsBeforeCapture) graph_ = capture(program, slots);
+    ++runs_;
     if (graph_ == nullptr) return program.run(slots, stream);
     check(driver().cuGraphLaunch(graph_, static_cast<CUstream>(stream)), "launch a graph");
   }
 
  private:
   std::mutex mutex_;
-  int runs_ = 0;
+  int64_t runs_ = 0;
   CUgraphExec graph_ = nullptr;
 };
 

@@ -3,17 +3,15 @@
 import functools
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 from dataclasses import dataclass, field
 
 import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import DelayedScaling, Recipe
-from narrowgauge.torch import _queries
+from narrowgauge.torch import _queries, _scaling
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._scaling import PendingUpdates
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +39,10 @@ PLAIN = Mode()
 @dataclass
 class _Thread(threading.local):
     mode: Mode = PLAIN
-    depth: int = 0
+    outer_modes: list[Mode] = field(default_factory=list)  # One for each open context.
     # True until the outermost region's first quantized pass that has a backward.
     awaits_first_pass: bool = False
-    forward_updates: PendingUpdates = field(default_factory=PendingUpdates)
+    forward_states: _scaling.Pending = field(default_factory=dict)
 
 
 current = _Thread()
@@ -55,45 +53,50 @@ def log_path(device: torch.device) -> None:
     logging.getLogger("narrowgauge").info("FP8 on %s: %s", device, _queries.fp8_path(device))
 
 
-@contextmanager
-@not_compiled
-def autocast(
-    enabled: bool = True,
-    calibrating: bool = False,
-    recipe: Recipe | None = None,
-    amax_reduction_group: object = None,
-    _graph: bool = False,
-) -> Iterator[None]:
+class autocast(ContextDecorator):
     """Quantizes the products of the layers that this thread runs inside it. Call `backward` outside.
 
     Under delayed scaling, forward scales are updated when the outermost context ends, if it is enabled and
     gradients are on. With `enabled=False, calibrating=True`, layers run unquantized and record amax.
     """
-    _arguments.refuse("autocast", amax_reduction_group=amax_reduction_group, _graph=_graph)
-    if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
-        raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
-    if recipe is None:
-        recipe = _queries.get_default_recipe()
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"autocast: recipe is {recipe!r}. Pass a DelayedScaling or a Float8CurrentScaling.")
-    mode = _mode(bool(enabled), bool(calibrating), recipe)
-    if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
-        raise NotImplementedError(
-            "autocast: the recipe's reduce_amax is True, and reducing amax across ranks is not supported. "
-            "Pass DelayedScaling(reduce_amax=False)."
-        )
 
-    outer = current.mode
-    current.mode = mode
-    current.awaits_first_pass |= current.depth == 0
-    current.depth += 1
-    try:
-        yield
-    finally:
-        current.mode = outer
-        current.depth -= 1
-        if enabled and current.depth == 0 and torch.is_grad_enabled():
-            current.forward_updates.flush()
+    @not_compiled
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: object = None,
+        _graph: bool = False,
+    ) -> None:
+        if amax_reduction_group is not None or _graph:
+            _arguments.refuse("autocast", amax_reduction_group=amax_reduction_group, _graph=_graph)
+        if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
+            raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
+        if recipe is None:
+            recipe = _queries.get_default_recipe()
+        if not isinstance(recipe, Recipe):
+            raise TypeError(f"autocast: recipe is {recipe!r}. Pass a DelayedScaling or a Float8CurrentScaling.")
+        self._mode = mode = _mode(bool(enabled), bool(calibrating), recipe)
+        if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
+            raise NotImplementedError(
+                "autocast: the recipe's reduce_amax is True, and reducing amax across ranks is not supported. "
+                "Pass DelayedScaling(reduce_amax=False)."
+            )
+
+    @not_compiled
+    def __enter__(self) -> None:
+        current.awaits_first_pass |= not current.outer_modes
+        current.outer_modes.append(current.mode)
+        current.mode = self._mode
+
+    @not_compiled
+    def __exit__(self, *exception: object) -> None:
+        outer_modes = current.outer_modes
+        current.mode = outer_modes.pop()
+        if self._mode.spec and not outer_modes and torch.is_grad_enabled() and (pending := current.forward_states):
+            current.forward_states = {}
+            _scaling.update(pending, True)
 
 
 def _has_other_ranks() -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
-from narrowgauge import _arguments
+from narrowgauge import _arguments, _native
 from narrowgauge.torch import _stored_state
 
 Device = torch.device | str | int | None
@@ -63,7 +63,28 @@ def _initialize_weight(weight: torch.Tensor) -> None:
     torch.nn.init.normal_(weight, std=0.023)
 
 
-class Module(torch.nn.Module):
+class WatchedDict(dict[str, Any]):
+    """A dictionary whose entries passes are described from."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        _native.outdate_descriptions()
+        super().__setitem__(key, value)
+
+
+class WatchedModule(torch.nn.Module):
+    """A module whose attributes passes are described from."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) or vars(self)[name] is not value:
+            _native.outdate_descriptions()
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _native.outdate_descriptions()
+        super().__delattr__(name)
+
+
+class Module(WatchedModule):
     """A module that can make its parameters again, and that loads Transformer Engine's state dicts."""
 
     def __init__(self, device: Device = None, dtype: torch.dtype | None = None) -> None:

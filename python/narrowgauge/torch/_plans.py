@@ -1,6 +1,11 @@
-"""Finds or makes the native plan for a pass, allocates what it asks for, and runs it."""
+"""Finds or makes the native plan for a pass, allocates what it asks for, and runs it.
+
+A small layer's speed is set by this path, so what can be worked out once is: picking tensors out of a pass's
+slots, for one, is left to `itemgetter`.
+"""
 
 from collections.abc import Callable, Sequence
+from operator import getitem, itemgetter
 from typing import Any
 
 import torch
@@ -11,7 +16,13 @@ from narrowgauge import _native, _specs
 _MOST_KEYS = 2048
 
 # A pass's tensors, in the order of its slots. Arenas of no bytes are None.
-Slots = list[Any]
+Slots = tuple[Any, ...]
+
+
+def _picker(slots: Sequence[int]) -> Callable[[Slots], Slots]:
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1 or None) if slots else slice(0))
 
 
 def _nothing(shape: object) -> None:
@@ -19,83 +30,116 @@ def _nothing(shape: object) -> None:
 
 
 class Plan:
-    """What src/bindings/plans.cpp says of a pass."""
+    """What src/bindings/plans.cpp says of a pass. `differentiated` are the forward slots that want gradients."""
 
-    def __init__(self, fields: Any, first_output: int, device: torch.device) -> None:
-        # `new_empty` on a tensor of the right kind is PyTorch's cheapest way to allocate.
-        with torch.inference_mode(False):
-            self._allocations: list[tuple[Callable[..., Any], tuple[int, ...]]] = [
-                (torch.empty(0, dtype=getattr(torch, str(dtype)), device=device).new_empty, tuple(shape))
-                for dtype, shape in fields["allocations"]
-            ]
-        for arena in (-2, -1):
-            if self._allocations[arena][1] == (0,):
-                self._allocations[arena] = _nothing, ()
-        self._device = device
+    def __init__(self, fields: Any, given: int, device: torch.device, differentiated: tuple[int, ...]) -> None:
+        self._allocations: list[tuple[Callable[..., Any], tuple[int, ...]]] = []
+        for index, (dtype, shape) in enumerate(fields["allocations"], -len(fields["allocations"])):
+            with torch.inference_mode(False):
+                like = torch.empty(0, dtype=getattr(torch, str(dtype)), device=device)
+            # `new_empty` is PyTorch's cheapest way to allocate. The last two allocations are the arenas.
+            self._allocations.append((_nothing if index >= -2 and shape[0] == 0 else like.new_empty, tuple(shape)))
         self._run = fields["run"]
-        self._plan_follower = fields["plan_follower"]
-        self._followers: dict[Any, list[Plan]] = {}
-        self.has_follower = self._plan_follower is not None
-        self.results: list[int] = [first_output + output for output in fields["results"]]
-        self.weight_caches: list[int] = [first_output + output for output in fields["weight_caches"]]
-        self.kept: list[int] = list(fields["kept_slots"])
-        self._gradients = [(argument, first_output + output, *rows) for argument, output, *rows in fields["gradients"]]
+        self.device = device
+        self.differentiated = differentiated
+        self.plan_follower = fields["plan_follower"]
+        self.followers: dict[Any, list[Plan]] = {}
+
+        self.results = _picker([given + output for output in fields["results"]])
+        self.weight_caches = _picker([given + output for output in fields["weight_caches"]])
+        self.kept = _picker(list(fields["kept_slots"]))
+        self.leaves = _picker(differentiated)
+        places = {argument: (given + output, first, rows) for argument, output, first, rows in fields["gradients"]}
+        self._gradients = _picker([places[slot][0] if slot in places else -1 for slot in differentiated])
+        self._parts = [(differentiated.index(slot), *place[1:]) for slot, place in places.items() if place[2] >= 0]
 
     def try_run(self, given: Sequence[Any]) -> Slots | None:
-        """Runs the pass, unless it was planned for other dtypes, strides, alignments or devices."""
-        slots: Slots = [*given]
-        for allocate, shape in self._allocations:
-            slots.append(allocate(shape))
+        """Runs the pass, unless it was planned for other shapes, dtypes, strides, alignments or devices."""
+        slots = (*given, *[allocate(shape) for allocate, shape in self._allocations])
         return slots if self._run(*slots) else None
 
-    def gradients(self, slots: Slots) -> dict[int, torch.Tensor]:
-        """The gradients that the pass computed, by the forward pass's slots."""
-        return {
-            argument: slots[slot] if rows < 0 else slots[slot].narrow(0, first, rows)
-            for argument, slot, first, rows in self._gradients
-        }
-
-    def run_follower(
-        self, spec: _specs.BackwardPass, kept: Sequence[Any], arguments: "Arguments"
-    ) -> tuple["Plan", Slots]:
-        given = [*kept, *arguments.tensors]
-        plans = self._followers.setdefault(spec, [])
-        if ran := _run_first_that_fits(plans, given, arguments):
-            return ran
-        fields = self._plan_follower(_specs.as_fields(spec), arguments.checked_names(), *arguments.tensors)
-        return _run_new(plans, Plan(fields, len(given), self._device), given)
+    def gradients(self, slots: Slots) -> list[torch.Tensor | None]:
+        """One for each of `differentiated`."""
+        gradients = [*self._gradients((*slots, None))]
+        for index, first, rows in self._parts:
+            gradients[index] = gradients[index].narrow(0, first, rows)
+        return gradients
 
 
-class Arguments:
-    """The tensors of one pass, gathered while it is described."""
+class Description:
+    """A pass, apart from its tensors, so that it can be run again and again.
 
-    def __init__(self, op: str) -> None:
+    Its first slots are `inputs`, which each run is given. For the others it knows where to look.
+    """
+
+    def __init__(self, op: str, inputs: Sequence[str] = ()) -> None:
         self.op = op
-        self.tensors: list[torch.Tensor] = []
-        self._names: list[str] = []
+        self.spec: Any = None
+        self._names = list(inputs)
+        self._holders: list[Any] = []
+        self._keys: list[Any] = []
+        self._last: tuple[Any, Any] = None, None  # The plan that ran last, after what it was chosen by.
 
-    def add(self, name: str, tensor: torch.Tensor) -> _specs.Slot:
+    def add_held(self, name: str, holder: Any, key: Any) -> _specs.Slot:
+        """Adds the tensor that is `holder[key]` whenever the pass runs."""
         self._names.append(name)
-        self.tensors.append(tensor)
+        self._holders.append(holder)
+        self._keys.append(key)
         return len(self._names) - 1
 
-    def add_input(self, name: str, tensor: torch.Tensor) -> _specs.Slot:
-        """For what a caller passes, which unlike a module's own tensors may be anything."""
-        self._require_tensor(name, tensor)
-        return self.add(name, tensor.resolve_neg() if tensor.is_neg() else tensor)  # DLPack drops a lazy sign.
-
-    def _require_tensor(self, name: str, value: object) -> None:
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{self.op}: {name} is of type {type(value).__name__}. Pass a torch.Tensor.")
+    def add(self, name: str, tensor: torch.Tensor) -> _specs.Slot:
+        return self.add_held(name, (plain(self.op, name, tensor),), 0)
 
     def add_optional(self, name: str, tensor: torch.Tensor | None) -> _specs.Slot | None:
         return None if tensor is None else self.add(name, tensor)
 
-    def checked_names(self) -> list[str]:
-        """The tensors' names, once it is known that DLPack can carry each."""
-        for name, tensor in zip(self._names, self.tensors, strict=True):
-            self._require_tensor(name, tensor)
-            if tensor.device.type not in ("cpu", "cuda"):
+    def gather(self, inputs: Slots = ()) -> Slots:
+        return (*inputs, *map(getitem, self._holders, self._keys))
+
+    def run(self, tensors: Slots, differentiable: bool = False) -> tuple[Plan, Slots]:
+        """Runs a forward pass."""
+        try:
+            wanted = [tensor.requires_grad for tensor in tensors] if differentiable else []
+            choice = tensors[0].shape, wanted, _native.generation
+            chosen_by, plan = self._last
+            if choice == chosen_by and (slots := plan.try_run(tensors)):
+                return plan, slots
+            differentiated = tuple([slot for slot, wants in enumerate(wanted) if wants])
+            plans = _plans_for((self.op, self.spec, differentiated, *[tensor.shape for tensor in tensors]))
+            ran = _run_first_that_fits(plans, tensors)
+        except (AttributeError, BufferError, RuntimeError, TypeError):
+            self._check(tensors)
+            raise
+        if ran is None:
+            self._check(tensors)
+            fields = _native.plan_pass(self.op, _specs.as_fields(self.spec), self._names, wanted, *tensors)
+            ran = _run_new(plans, Plan(fields, len(tensors), tensors[0].device, differentiated), tensors)
+        self._last = choice, ran[0]
+        return ran
+
+    def run_after(self, earlier: Plan, kept: Slots, tensors: Slots) -> tuple[Plan, Slots]:
+        """Runs the pass that follows `earlier`."""
+        given = kept + tensors
+        try:
+            chosen_by, plan = self._last
+            if chosen_by is earlier and (slots := plan.try_run(given)):
+                return plan, slots
+            plans = earlier.followers.setdefault(self.spec, [])
+            ran = _run_first_that_fits(plans, given)
+        except (BufferError, RuntimeError):
+            self._check(tensors)
+            raise
+        if ran is None:
+            self._check(tensors)
+            fields = earlier.plan_follower(_specs.as_fields(self.spec), self._names, *tensors)
+            ran = _run_new(plans, Plan(fields, len(given), earlier.device, earlier.differentiated), given)
+        self._last = earlier, ran[0]
+        return ran
+
+    def _check(self, tensors: Slots) -> None:
+        """Names the first tensor that DLPack cannot carry, if there is one."""
+        for name, tensor in zip(self._names, tensors, strict=True):
+            if plain(self.op, name, tensor).device.type not in ("cpu", "cuda"):
                 remedy = (
                     "Call to_empty() and reset_parameters()"
                     if tensor.is_meta
@@ -104,40 +148,30 @@ class Arguments:
                 raise ValueError(f"{self.op}: {name} is on device {tensor.device}. {remedy}.")
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise ValueError(f"{self.op}: {name} is sparse, nested or integer-quantized. Pass a dense tensor.")
-        return self._names
-
-    def run(self, spec: tuple[Any, ...], differentiated: tuple[_specs.Slot, ...] = ()) -> tuple[Plan, Slots]:
-        """Runs a forward pass. `differentiated` lists the tensors that want gradients."""
-        tensors = self.tensors
-        try:
-            key = (self.op, spec, differentiated, *[tensor.shape for tensor in tensors])
-            plans = _native.plans.get(key)
-        except (AttributeError, RuntimeError, TypeError):
-            self.checked_names()  # A nested tensor has no plain shape.
-            raise
-        if plans is None:
-            if len(_native.plans) >= _MOST_KEYS:
-                _native.plans.pop(next(iter(_native.plans)), None)
-            plans = _native.plans[key] = []
-        if ran := _run_first_that_fits(plans, tensors, self):
-            return ran
-        wanted = [slot in differentiated for slot in range(len(tensors))]
-        fields = _native.plan_pass(self.op, _specs.as_fields(spec), self.checked_names(), wanted, *tensors)
-        return _run_new(plans, Plan(fields, len(tensors), tensors[0].device), tensors)
 
 
-def _run_first_that_fits(plans: list[Plan], given: Sequence[Any], arguments: Arguments) -> tuple[Plan, Slots] | None:
-    try:
-        for plan in plans:
-            if (slots := plan.try_run(given)) is not None:
-                return plan, slots
-    except (BufferError, RuntimeError):
-        arguments.checked_names()  # It names the tensor, if DLPack refused one.
-        raise
+def plain(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """A caller's tensor, without the lazy sign that DLPack would drop."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def _plans_for(key: Any) -> list[Plan]:
+    if key not in _native.plans and len(_native.plans) >= _MOST_KEYS:
+        _native.plans.pop(next(iter(_native.plans)), None)
+    plans: list[Plan] = _native.plans.setdefault(key, [])
+    return plans
+
+
+def _run_first_that_fits(plans: list[Plan], given: Slots) -> tuple[Plan, Slots] | None:
+    for plan in plans:
+        if slots := plan.try_run(given):
+            return plan, slots
     return None
 
 
-def _run_new(plans: list[Plan], plan: Plan, given: Sequence[Any]) -> tuple[Plan, Slots]:
+def _run_new(plans: list[Plan], plan: Plan, given: Slots) -> tuple[Plan, Slots]:
     plans.insert(0, plan)
     slots = plan.try_run(given)
     assert slots is not None, "a plan fits the tensors that it was made for"

@@ -1,25 +1,26 @@
-"""The base of the modules that have matrix products, and the pass that runs them."""
+"""The base of the modules that have matrix products."""
 
+import functools
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _native, _specs
 from narrowgauge.recipe import Recipe
-from narrowgauge.torch import _autocast, _scaling, _stored_state
-from narrowgauge.torch._call import Call
+from narrowgauge.torch import _autocast, _stored_state
+from narrowgauge.torch._blocks import Blocks, BlocksModule, Product
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Module
-from narrowgauge.torch._plans import Arguments, Plan, Slots
+from narrowgauge.torch._module import Device, Module, WatchedDict
 from narrowgauge.torch._scaling import ScalingState
 
 # Delayed scaling's slots for each product.
 _SLOTS = {"fwd": 3, "bwd": 2}
 
 
-class ProductModule(Module):
+class ProductModule(Module, BlocksModule):
     """A module with FP8 state, a weight cache, and the options of weight gradients."""
 
     layer_norm_weight: torch.Tensor
@@ -43,10 +44,11 @@ class ProductModule(Module):
         # As of the last forward pass.
         self.fp8 = False
         self.fp8_calibration = False
-        self.fp8_meta: dict[str, Any] = {"num_gemms": products, "fp8_checkpoint": False}
+        self.fp8_meta: dict[str, Any] = WatchedDict(num_gemms=products, fp8_checkpoint=False)
         self._mode = _autocast.PLAIN
-        # By product: the weight's quantizer, and the weight as it quantized it.
-        self._weight_caches: dict[int, tuple[_specs.Quantizer, torch.Tensor]] = {}
+        # By product: the quantized weight, and the quantizer that it is from.
+        self._weight_caches: dict[int, torch.Tensor] = {}
+        self._cache_quantizers: dict[int, _specs.Quantizer] = {}
         self._owed_gradients: deque[Callable[[], None]] = deque()
 
     @not_compiled
@@ -58,12 +60,12 @@ class ProductModule(Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Owed gradients belong to this module's own weights, so a copy has none."""
-        return {**super().__getstate__(), "_owed_gradients": deque()}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_owed_gradients": deque()}
 
     def _enter(self, mode: _autocast.Mode, device: torch.device) -> None:
         """Readies the state for a pass in `mode`."""
         if mode is not self._mode:
-            if self.fp8 and _autocast.current.depth == 0 and torch._C._current_graph_task_id() != -1:
+            if self.fp8 and not _autocast.current.outer_modes and torch._C._current_graph_task_id() != -1:
                 raise NotImplementedError(
                     f"{self._op}: it ran in FP8, and is being recomputed outside autocast, which would give the "
                     "gradients of an unquantized layer. Do not checkpoint quantized layers."
@@ -85,7 +87,6 @@ class ProductModule(Module):
                     way, torch.ones(width, device="cpu"), torch.zeros(1, width, device="cpu"), device
                 )
             state.fit(mode.delayed.amax_history_len, device)
-        _autocast.current.forward_updates.add(self.fp8_meta["scaling_fwd"], mode.delayed)
 
     def _record_recipe(self, recipe: Recipe) -> None:
         largest = recipe.fp8_format.value
@@ -113,6 +114,7 @@ class ProductModule(Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._weight_caches.clear()
+        _native.outdate_descriptions()
         super()._load_from_state_dict(*args, **kwargs)
 
     @torch.no_grad()
@@ -150,148 +152,54 @@ class ProductModule(Module):
         self.zero_centered_gamma = zero_centered_gamma
         self._add_norm_parameters("layer_norm_", (size,), zero_centered_gamma, normalization == "RMSNorm")
 
-    def _describe_layer_norm(self, call: Call) -> _specs.Norm:
+    def _describe_layer_norm(self, blocks: Blocks) -> _specs.Norm:
         return _specs.Norm(
             self.normalization == "RMSNorm",
-            call.add("layer_norm_weight", self.layer_norm_weight),
-            call.add_optional("layer_norm_bias", self.layer_norm_bias),
+            blocks.add_parameter(self, "layer_norm_weight"),
+            None if self.layer_norm_bias is None else blocks.add_parameter(self, "layer_norm_bias"),
             self.eps,
             bool(self.zero_centered_gamma),
         )
 
     def _describe_product(
-        self, call: "BlocksCall", index: int, weight_names: Sequence[str], bias_names: Sequence[str]
+        self, blocks: Blocks, index: int, weight_names: Sequence[str], bias_names: Sequence[str]
     ) -> _specs.Linear:
-        mode = call.mode
-        if index == 0:
-            self._enter(mode, call.device)
-        weights = [getattr(self, name) for name in weight_names]
-        slots = tuple(map(call.add, weight_names, weights))
-        biases = tuple([call.add(name, getattr(self, name)) for name in bias_names])
-        state = self.fp8_meta["scaling_fwd"].describe(call) if mode.delayed else None
+        mode = blocks.mode
+        self._enter(mode, blocks.device)
+        weights, biases = (
+            tuple(blocks.add_parameter(self, name) for name in names) for names in (weight_names, bias_names)
+        )
+        state = backward_state = None
+        if mode.delayed:
+            state = self.fp8_meta["scaling_fwd"].describe(blocks)
+            blocks.forward_states[weakref.ref(self.fp8_meta["scaling_fwd"])] = mode
+        if mode.delayed and mode.spec:
+            backward_state = self.fp8_meta["scaling_bwd"]
+            blocks.backward_states[weakref.ref(backward_state)] = mode
 
-        fills, cache = False, None
-        if mode.spec is not None and call.is_first_microbatch is not None:
-            quantizer, cached = self._weight_caches.get(index, (None, None))
-            fills = (
-                bool(call.is_first_microbatch)
-                or cached is None
-                or quantizer != mode.spec.weight
-                or cached.device != call.device
-                or (cached.is_inference() and torch.is_grad_enabled())
-            )
-            cache = call.add_optional("the weight cache", None if fills else cached)
-        elif call.is_first_microbatch:
-            self._weight_caches.pop(index, None)  # The weight has changed since.
-        call.products.append(_Product(self, index, weights, slots, fills))
+        store_cache = cache = None
+        if mode.spec is None or blocks.is_first_microbatch is None:
+            if blocks.is_first_microbatch:
+                self._weight_caches.pop(index, None)  # The weight has changed since.
+        elif not blocks.is_first_microbatch and self._has_cache(index, mode.spec.weight, blocks.device):
+            cache = blocks.add_held("the weight cache", self._weight_caches, index)
+        else:
+            self._weight_caches.pop(index, None)
+            self._cache_quantizers[index] = mode.spec.weight
+            store_cache = functools.partial(self._weight_caches.__setitem__, index)
+
+        delays = bool(self.delay_wgrad_compute)
+        owed = self._owed_gradients if delays else None
+        blocks.add_product(Product(weights, backward_state, store_cache, bool(self.fuse_wgrad_accumulation), owed))
         return _specs.Linear(
-            slots, biases, state, index, fills, cache, bool(self.save_original_input), bool(self.delay_wgrad_compute)
+            weights, biases, state, index, bool(store_cache), cache, bool(self.save_original_input), delays
         )
 
-
-class _Product(NamedTuple):
-    module: ProductModule
-    position: int
-    weights: list[Any]
-    slots: tuple[_specs.Slot, ...]
-    fills_cache: bool
-
-
-class BlocksCall(Call):
-    """A pass of blocks, as src/layers/block.h has them."""
-
-    def __init__(self, op: str, x: torch.Tensor, is_first_microbatch: bool | None) -> None:
-        super().__init__(op, "the input", x)
-        self.mode = _autocast.current.mode
-        self.is_first_microbatch = is_first_microbatch
-        self.products: list[_Product] = []
-        self._ends_region = False
-
-    def run_blocks(self, *blocks: _specs.Block) -> tuple[torch.Tensor, ...]:
-        x, dtype = self.tensors[0], self.autocast_dtype()
-        tf32 = dtype is None and x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return self(_specs.BlocksPass(0, blocks, self.mode.spec, dtype, tf32))
-
-    def finish_forward(self, plan: Plan, slots: Slots, differentiated: bool) -> tuple[torch.Tensor, ...]:
-        if self.mode.spec is not None:
-            if plan.weight_caches:
-                filled = (product for product in self.products if product.fills_cache)
-                for product, slot in zip(filled, plan.weight_caches, strict=True):
-                    product.module._weight_caches[product.position] = self.mode.spec.weight, slots[slot]
-            if differentiated:
-                self._ends_region, _autocast.current.awaits_first_pass = (_autocast.current.awaits_first_pass, False)
-        return super().finish_forward(plan, slots, differentiated)
-
-    def describe_backward(self, arguments: Arguments) -> tuple[_specs.LinearBackward, ...]:
-        recipe = self.mode.delayed if self.mode.spec is not None else None
-        described = []
-        for product in self.products:
-            state = product.module.fp8_meta["scaling_bwd"].describe(arguments) if recipe else None
-            if product.module.fuse_wgrad_accumulation and not product.module.delay_wgrad_compute:
-                described.append(_specs.LinearBackward(state, *self._describe_main_grads(product, arguments)))
-            else:
-                described.append(_specs.LinearBackward(state, (), False))
-        return tuple(described)
-
-    def _describe_main_grads(
-        self, product: _Product, arguments: Arguments
-    ) -> tuple[tuple[_specs.Slot | None, ...], bool]:
-        slots = []
-        overwrites = [
-            bool(self.is_first_microbatch or getattr(weight, "overwrite_main_grad", False))
-            for weight in product.weights
-        ]
-        for weight, overwrite in zip(product.weights, overwrites, strict=True):
-            main_grad = (
-                weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
-            )
-            if main_grad is None and weight.requires_grad:
-                raise ValueError(
-                    f"{self.op}: fuse_wgrad_accumulation is True, but a weight has no main_grad. "
-                    f"Set weight.main_grad to a tensor of shape {list(weight.shape)}."
-                )
-            slots.append(arguments.add_optional("main_grad", main_grad if weight.requires_grad else None))
-            if overwrite and not all(overwrites) and main_grad is not None and weight.requires_grad:
-                main_grad.zero_()  # A product has one flag for all its parts.
-        return tuple(slots), all(overwrites)
-
-    def finish_backward(self, plan: Plan, slots: Slots, gradients: dict[int, torch.Tensor]) -> None:
-        if plan.has_follower:
-            kept = [slots[slot] for slot in plan.kept]
-            self.products[0].module._owed_gradients.append(lambda: self._pay_gradients(plan, kept))
-        for product in self.products:
-            if not product.module.fuse_wgrad_accumulation:
-                continue
-            for slot, weight in zip(product.slots, product.weights, strict=True):
-                if weight.requires_grad and hasattr(weight, "grad_added_to_main_grad"):
-                    # Megatron's hooks wait for a gradient, and add it to main_grad if `zero_out_wgrad` is set.
-                    weight.grad_added_to_main_grad = True
-                    make = torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like
-                    gradients[slot] = make(weight)
-        if self.mode.spec is not None and (recipe := self.mode.delayed):
-            updates = _scaling.backward_updates(self._ends_region)
-            for product in self.products:
-                updates.add(product.module.fp8_meta["scaling_bwd"], recipe)
-            if self._ends_region:
-                updates.flush()
-
-    def _pay_gradients(self, plan: Plan, kept: Slots) -> None:
-        arguments = Arguments(self.op)
-        described = []
-        for product in self.products:
-            if product.module.fuse_wgrad_accumulation:
-                described.append(_specs.LinearBackward(None, *self._describe_main_grads(product, arguments)))
-                continue
-            trained = [weight for weight in product.weights if weight.requires_grad]
-            fresh = all(weight.grad is None for weight in trained)
-            for weight in trained:
-                if weight.grad is None:
-                    weight.grad = torch.empty_like(weight) if fresh else torch.zeros_like(weight)
-            grads = [weight.grad if weight.requires_grad else None for weight in product.weights]
-            described.append(
-                _specs.LinearBackward(None, tuple([arguments.add_optional("grad", grad) for grad in grads]), fresh)
-            )
-        plan.run_follower(_specs.BackwardPass((), tuple(described)), kept, arguments)
+    def _has_cache(self, index: int, quantizer: _specs.Quantizer, device: torch.device) -> bool:
+        cache = self._weight_caches.get(index)
+        if cache is None or (cache.is_inference() and torch.is_grad_enabled()):
+            return False
+        return cache.device == device and self._cache_quantizers[index] == quantizer
 
 
 def with_bias(results: Sequence[torch.Tensor], bias: torch.Tensor | None) -> Any:

@@ -2,13 +2,17 @@
 
 import functools
 import weakref
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from narrowgauge import _specs
+from narrowgauge import _native, _specs
 from narrowgauge.recipe import DelayedScaling
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._plans import Arguments
+from narrowgauge.torch._plans import Description
+
+if TYPE_CHECKING:
+    from narrowgauge.torch._autocast import Mode
 
 
 class ScalingState:
@@ -23,50 +27,54 @@ class ScalingState:
         history = self.amax_history
         if history.shape[0] == length and history.device == device:
             return
+        _native.outdate_descriptions()
         with torch.inference_mode(False):
             self.scale = self.scale.to(device)
             self.amax_history = torch.zeros(length, history.shape[1], dtype=torch.float32, device=device)
             self.amax_history[: history.shape[0]] = history[:length]
 
-    def describe(self, arguments: Arguments) -> _specs.ScaleState:
+    def describe(self, description: Description) -> _specs.ScaleState:
         return _specs.ScaleState(
-            arguments.add("fp8_meta's scale", self.scale), arguments.add("fp8_meta's amax_history", self.amax_history)
+            *(description.add_held(f"fp8_meta's {name}", vars(self), name) for name in ("scale", "amax_history"))
         )
 
 
-class PendingUpdates:
-    """The states that have recorded an amax since their last update. An update would not change any other."""
-
-    def __init__(self, forward: bool = True) -> None:
-        self._forward = forward
-        self._recipes: dict[weakref.ref[ScalingState], DelayedScaling] = {}
-
-    def add(self, state: ScalingState, recipe: DelayedScaling) -> None:
-        self._recipes[weakref.ref(state)] = recipe
-
-    @not_compiled
-    def flush(self) -> None:
-        """Updates them all, in one launch for each recipe and device."""
-        groups: dict[tuple[int, int], tuple[DelayedScaling, Arguments]] = {}
-        pending, self._recipes = self._recipes, {}
-        for reference, recipe in pending.items():
-            if (state := reference()) is None:
-                continue
-            if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
-                _update_by_callbacks(state, recipe, recipe.fp8_format.value[0 if self._forward else 1])
-                continue
-            key = id(recipe), state.scale.get_device()
-            _, arguments = groups.get(key) or groups.setdefault(key, (recipe, Arguments("DelayedScaling")))
-            state.describe(arguments)
-        for recipe, arguments in groups.values():
-            count, most_recent = len(arguments.tensors) // 2, recipe.amax_compute_algo == "most_recent"
-            arguments.run(_update_pass(count, recipe._dtype(self._forward), recipe.margin, most_recent))
+# The states that have recorded an amax since their last update, which would not change any other, and the mode
+# that each last ran in.
+Pending = dict[weakref.ref[ScalingState], "Mode"]
 
 
-@functools.lru_cache
-def _update_pass(states: int, dtype: str, margin: float, most_recent: bool) -> _specs.ScaleUpdatePass:
-    described = tuple(_specs.ScaleState(2 * index, 2 * index + 1) for index in range(states))
-    return _specs.ScaleUpdatePass(described, dtype, float(margin), most_recent)
+@not_compiled
+def update(pending: Pending, forward: bool) -> None:
+    """Updates the states, in one launch for each recipe and device."""
+    launches, by_callbacks = _describe_update(forward, _native.generation, *pending.items())
+    for description in launches:
+        description.run(description.gather())
+    for state, recipe in by_callbacks:
+        _update_by_callbacks(state, recipe, recipe.fp8_format.value[0 if forward else 1])
+
+
+@functools.lru_cache(maxsize=256)
+def _describe_update(
+    forward: bool, generation: int, *pending: Any
+) -> tuple[list[Description], list[tuple[ScalingState, DelayedScaling]]]:
+    groups: dict[tuple[DelayedScaling, torch.device], list[ScalingState]] = {}
+    by_callbacks = []
+    for reference, mode in pending:
+        state, recipe = reference(), mode.delayed
+        if state is None:
+            continue
+        if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
+            by_callbacks.append((state, recipe))
+        else:
+            groups.setdefault((recipe, state.scale.device), []).append(state)
+    launches = []
+    for (recipe, _), states in groups.items():
+        launches.append(description := Description("DelayedScaling"))
+        described = tuple(state.describe(description) for state in states)
+        most_recent = recipe.amax_compute_algo == "most_recent"
+        description.spec = _specs.ScaleUpdatePass(described, recipe._dtype(forward), float(recipe.margin), most_recent)
+    return launches, by_callbacks
 
 
 @torch.no_grad()
@@ -84,15 +92,19 @@ def _update_by_callbacks(state: ScalingState, recipe: DelayedScaling, fp8_max: f
     history[0] = 0
 
 
-_by_backward_run: dict[int, PendingUpdates] = {}
+_by_backward_run: dict[int, Pending] = {}
 
 
-def backward_updates(flushed_at_once: bool) -> PendingUpdates:
-    """Those of the `backward()` that is running. Whatever is still pending when it ends is flushed then."""
+def after_backward(states: Pending, ends_region: bool) -> None:
+    """Gradients' scales are updated after their region's first pass, or else when `backward()` ends."""
     run = torch._C._current_graph_task_id()
-    if run not in _by_backward_run:
-        if flushed_at_once:
-            return PendingUpdates(forward=False)
-        _by_backward_run[run] = PendingUpdates(forward=False)
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _by_backward_run.pop(run).flush())
-    return _by_backward_run[run]
+    pending = _by_backward_run.get(run)
+    if ends_region and not pending:
+        return update(states, False)
+    if pending is None:
+        pending = _by_backward_run[run] = {}
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: update(_by_backward_run.pop(run), False))
+    pending.update(states)
+    if ends_region:
+        update(pending, False)
+        pending.clear()

@@ -29,4 +29,4 @@ def parallel_cross_entropy(
     smoothing = _arguments.probability(op, "label_smoothing", label_smoothing)
     ignored = _arguments.count(op, "ignore_idx", ignore_idx, least=-(2**63))
     call = Call(op, "inp", inp)
-    return call(_specs.CrossEntropyPass(0, call.add_input("target", target), smoothing, ignored, bool(reduce_loss)))[0]
+    return call(_specs.CrossEntropyPass(0, call.add("target", target), smoothing, ignored, bool(reduce_loss)))

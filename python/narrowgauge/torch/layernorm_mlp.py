@@ -1,14 +1,15 @@
 """LayerNormMLP."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
-from narrowgauge.torch._products import BlocksCall, ProductModule, with_bias
+from narrowgauge.torch._module import Device, Initializer, WatchedDict, refuse_parallelism
+from narrowgauge.torch._products import ProductModule, with_bias
 
 __all__ = ["LayerNormMLP"]
 
@@ -73,10 +74,10 @@ class LayerNormMLP(ProductModule):
         for key in activation_params or ():
             _arguments.choose(op, "a key of activation_params", key, ("limit", "alpha"))
         self.activation = activation
-        self.activation_params = {
-            key: _arguments.number(op, f"activation_params['{key}']", value)
+        self.activation_params = WatchedDict(
+            (key, _arguments.number(op, f"activation_params['{key}']", value))
             for key, value in (activation_params or {}).items()
-        }
+        )
         self.use_bias = bias
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
@@ -92,21 +93,22 @@ class LayerNormMLP(ProductModule):
         self._add_bias("fc2_bias", hidden_size, bias)
 
     def _describe(
-        self, call: BlocksCall, add_bias: bool, dropout: _specs.Dropout | None = None, residual: bool = False
+        self, blocks: Blocks, add_bias: bool, dropout: _specs.Dropout | None = None, residual: bool = False
     ) -> _specs.Block:
         linears = (
-            self._describe_product(call, 0, ("fc1_weight",), ("fc1_bias",) if self.use_bias else ()),
-            self._describe_product(call, 1, ("fc2_weight",), ("fc2_bias",) if self.use_bias and add_bias else ()),
+            self._describe_product(blocks, 0, ("fc1_weight",), ("fc1_bias",) if self.use_bias else ()),
+            self._describe_product(blocks, 1, ("fc2_weight",), ("fc2_bias",) if self.use_bias and add_bias else ()),
         )
         activation = _specs.Activation(self.activation, **self.activation_params)
-        norm = self._describe_layer_norm(call)
+        norm = self._describe_layer_norm(blocks)
         return _specs.Block(linears, norm, bool(self.return_layernorm_output), activation, None, dropout, residual)
 
     @not_compiled
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
-        call = BlocksCall(self._op, inp, is_first_microbatch)
-        results = call.run_blocks(self._describe(call, not self.return_bias))
-        return with_bias(results, self.fc2_bias if self.return_bias else None)
+        return with_bias(self._run_blocks(inp, is_first_microbatch), self.fc2_bias if self.return_bias else None)
+
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        return (self._describe(blocks, not self.return_bias),)
 
     def extra_repr(self) -> str:
         return f"normalization={self.normalization}, activation={self.activation}, bias={self.use_bias}"

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
-from narrowgauge.torch._products import BlocksCall, ProductModule, with_bias
+from narrowgauge.torch._products import ProductModule, with_bias
 
 __all__ = ["LayerNormLinear", "Linear"]
 
@@ -63,8 +64,10 @@ class _SingleProduct(ProductModule):
         for name, size in zip(self.bias_names, sizes.values(), strict=True):
             self._add_bias(name, size, bias)
 
-    def _describe(self, call: BlocksCall, add_bias: bool = True) -> _specs.Linear:
-        return self._describe_product(call, 0, self.weight_names, self.bias_names if add_bias and self.use_bias else ())
+    def _describe(self, blocks: Blocks, add_bias: bool = True) -> _specs.Linear:
+        return self._describe_product(
+            blocks, 0, self.weight_names, self.bias_names if add_bias and self.use_bias else ()
+        )
 
     def _whole_bias(self) -> torch.Tensor:
         parts = [getattr(self, name) for name in self.bias_names]
@@ -125,10 +128,13 @@ class Linear(_SingleProduct):
         fp8_grad: bool = False,
     ) -> Any:
         """`is_first_microbatch=True` caches the quantized weight and overwrites `main_grad`; False reuses the cache."""
-        _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        call = BlocksCall(self._op, inp, is_first_microbatch)
-        (out,) = call.run_blocks(_specs.Block((self._describe(call, not self.return_bias),)))
+        if fp8_output or fp8_grad:
+            _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
+        (out,) = self._run_blocks(inp, is_first_microbatch)
         return (out, self._whole_bias()) if self.return_bias else out
+
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        return (_specs.Block((self._describe(blocks, not self.return_bias),)),)
 
 
 class LayerNormLinear(_SingleProduct):
@@ -185,9 +191,8 @@ class LayerNormLinear(_SingleProduct):
         fp8_grad: bool = False,
     ) -> Any:
         _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        call = BlocksCall(self._op, inp, is_first_microbatch)
-        linear = self._describe(call, not self.return_bias)
-        results = call.run_blocks(
-            _specs.Block((linear,), self._describe_layer_norm(call), bool(self.return_layernorm_output))
-        )
-        return with_bias(results, self._whole_bias() if self.return_bias else None)
+        return with_bias(self._run_blocks(inp, is_first_microbatch), self._whole_bias() if self.return_bias else None)
+
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        linear = self._describe(blocks, not self.return_bias)
+        return (_specs.Block((linear,), self._describe_layer_norm(blocks), bool(self.return_layernorm_output)),)

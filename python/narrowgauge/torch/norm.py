@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch._call import Call
+from narrowgauge.torch._call import Call, autocast_dtype
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Module, refuse_parallelism
 
@@ -62,7 +62,7 @@ class _Norm(Module):
         gamma, beta = call.add("weight", self.weight), call.add_optional("bias", self.bias)
         norm = _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma))
         margin = self._sm_margins["forward" if torch.is_grad_enabled() else "inference"]
-        return call(_specs.NormPass(0, norm, call.autocast_dtype(), margin, self._sm_margins["backward"]))[0]
+        return call(_specs.NormPass(0, norm, autocast_dtype(input), margin, self._sm_margins["backward"]))
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}, zero_centered_gamma={self.zero_centered_gamma}"

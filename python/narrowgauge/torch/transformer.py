@@ -1,17 +1,17 @@
 """TransformerLayer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
-from narrowgauge.torch._products import BlocksCall
 from narrowgauge.torch.attention import _options
-from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
+from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention, angle_tables
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 
 __all__ = ["TransformerLayer"]
@@ -19,13 +19,15 @@ __all__ = ["TransformerLayer"]
 _OP = "TransformerLayer"
 
 
-class TransformerLayer(torch.nn.Module):
+class TransformerLayer(BlocksModule):
     """A pre-norm layer: `x += dropout(self_attention(x))`, then `x += dropout(layernorm_mlp(x))`.
 
     The input is [sequence, batch, hidden], or [batch, sequence, hidden] with `attn_input_format="bshd"`. The
     options are those of `MultiheadAttention` and `LayerNormMLP`. The layer is one native pass and one autograd
     node, unless a child is hooked or replaced, in which case it calls its children.
     """
+
+    _op = _OP
 
     @_arguments.on_behalf_of(_OP)
     def __init__(
@@ -187,16 +189,22 @@ class TransformerLayer(torch.nn.Module):
             hidden_states = self._add_residual(out, hidden_states)
             return self._add_residual(mlp(hidden_states, is_first_microbatch=is_first_microbatch), hidden_states)
 
-        call = BlocksCall(_OP, hidden_states, is_first_microbatch)
-        first = attention._describe(call, causal, rotary_pos_emb, True)
-        first = first._replace(dropout=call.dropout(self.hidden_dropout, self.training), residual=True)
-        second = mlp._describe(call, True, call.dropout(self.hidden_dropout, self.training), True)
-        return call.run_blocks(first, second)[0]
+        tables = angle_tables(_OP, rotary_pos_emb)
+        options = len(tables), causal, torch.are_deterministic_algorithms_enabled()
+        children = attention, mlp, *attention._modules.values()
+        return self._run_blocks(hidden_states, is_first_microbatch, tables, options, children)[0]
+
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        first = self.self_attention._describe(blocks, True, *options)
+        first = first._replace(dropout=blocks.dropout(self.hidden_dropout, self.training), residual=True)
+        return first, self.layernorm_mlp._describe(
+            blocks, True, blocks.dropout(self.hidden_dropout, self.training), True
+        )
 
     def _add_residual(self, returned: Any, residual: torch.Tensor) -> torch.Tensor:
         """`returned` is a child's output and its bias, which may be empty; or, from a replacement, a tensor."""
         out, bias = (returned, None) if isinstance(returned, torch.Tensor) else returned
         call = Call(_OP, "a child's output", out)
-        bias_slot = call.add_input("a child's bias", bias) if bias is not None and bias.numel() > 0 else None
+        bias_slot = call.add("a child's bias", bias) if bias is not None and bias.numel() > 0 else None
         dropout = call.dropout(self.hidden_dropout, self.training)
-        return call(_specs.BiasDropoutAddPass(0, bias_slot, dropout, call.add_input("the input", residual)))[0]
+        return call(_specs.BiasDropoutAddPass(0, bias_slot, dropout, call.add("the input", residual)))

@@ -15,7 +15,7 @@ bool has_whole_runs(const Tensor& tensor) {
 // A kernel that writes `result`, with one block for each tile of its rows and slice of its columns. `kernel`
 // is the start of its name, which ng::Tiling in attention_tiles.cuh completes.
 Launch tile_launch(const char* file, const char* kernel, const AttentionPass& pass, const Tensor& result) {
-  const int64_t width = result.cols() <= 32 ? 32 : result.cols() <= 64 ? 64 : 128;
+  const int64_t width = result.cols() <= 64 ? round_up(std::max<int64_t>(result.cols(), 1), 32) : 128;
   const int64_t slices = std::max<int64_t>(ceil_div(result.cols(), width), 1);
   const bool runs = has_whole_runs(pass.query) && has_whole_runs(pass.key) && has_whole_runs(pass.value) &&
                     has_whole_runs(pass.grad_out);

@@ -97,7 +97,7 @@ void write_matrices(Program& program, const Producer& producer, const Quantizer&
   } else if (measured) {
     pass.raised_amax = measured;
   }
-  if (current) pass.measured_amax = measured;
+  if (current) pass.measured_amax = std::move(measured);
   write_tiles(program, producer, quantizer, pass);
 }
 

@@ -2,6 +2,7 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "ops/quantize/quantize_backends.h"
 #include "runtime/cpu/convert.h"
@@ -98,7 +99,7 @@ NG_VECTORISED float largest_magnitude(const float* values, int64_t count, float 
   auto largest = static_cast<int32_t>(bits_of(amax));
   for (int64_t i = 0; i < count; ++i) {
     const auto magnitude = static_cast<int32_t>(bits_of(values[i]) & 0x7FFFFFFFU);
-    largest = std::max(largest, magnitude > static_cast<int32_t>(kInfinityBits) ? 0 : magnitude);
+    largest = std::max(largest, std::cmp_greater(magnitude, int32_t{kInfinityBits}) ? 0 : magnitude);
   }
   return float_of(largest);
 }

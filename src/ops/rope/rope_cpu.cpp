@@ -17,7 +17,7 @@ float sine(float angle, double phase) {
   const double half_turns = angle * std::numbers::inv_pi + phase;
   const double shifted = half_turns + 0x1.8p52;
   const auto r = static_cast<float>((half_turns - (shifted - 0x1.8p52)) * std::numbers::pi);
-  float series = -1.0F / 39916800;
+  float series = -1.0F / 39916800.0F;
   for (const float term : {1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6})
     series = series * r * r + term;
   const auto odd = static_cast<uint32_t>(std::bit_cast<uint64_t>(shifted)) << 31;

@@ -13,7 +13,7 @@ from narrowgauge.cli.bench.baselines import LayerSize
 from narrowgauge.cli.bench.timing import Step, replayed
 from narrowgauge.cli.errors import UserError
 from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, Recipe
-from narrowgauge.torch._plans import Arguments
+from narrowgauge.torch._plans import Description
 
 Forward = Callable[[], torch.Tensor]
 
@@ -153,12 +153,12 @@ def quantize(rows: int, cols: int, device: torch.device) -> Workload:
     x = _random(device, rows, cols).detach()
     scale, amax = torch.full((1,), 64.0, device=device), torch.zeros(1, device=device)
 
-    def step() -> list[torch.Tensor]:
-        arguments = Arguments("quantize")
-        slots = arguments.add("x", x), arguments.add("scale", scale), arguments.add("amax", amax)
-        quantizer = _specs.Quantizer("delayed", "float8_e4m3fn")
-        plan, tensors = arguments.run(_specs.QuantizePass(slots[0], quantizer, *slots[1:]))
-        return [tensors[slot] for slot in plan.results]
+    description = Description("quantize", ["x", "scale", "amax"])
+    description.spec = _specs.QuantizePass(0, _specs.Quantizer("delayed", "float8_e4m3fn"), 1, 2)
+
+    def step() -> tuple[torch.Tensor, ...]:
+        plan, slots = description.run((x, scale, amax))
+        return plan.results(slots)
 
     rowwise, columnwise = (codes.view(torch.uint8) for codes in step()[:2])
     expected = (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch._call import Call
+from narrowgauge.torch._call import Call, ForwardDescription, autocast_dtype
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Module, refuse_parallelism
 from narrowgauge.torch.attention import _options
@@ -69,11 +69,9 @@ class DotProductAttention(Module):
         self.attention_type = attention_type
         self.layer_number = layer_number
 
-    def _describe(self, call: Call, causal: bool) -> _specs.Attention:
-        dropout = call.dropout(self.attention_dropout, self.training)
-        return _specs.Attention(
-            causal, float(self.softmax_scale), dropout, torch.are_deterministic_algorithms_enabled()
-        )
+    def _describe(self, description: ForwardDescription, causal: bool, deterministic: bool) -> _specs.Attention:
+        dropout = description.dropout(self.attention_dropout, self.training)
+        return _specs.Attention(causal, float(self.softmax_scale), dropout, deterministic)
 
     @not_compiled
     def forward(
@@ -107,7 +105,7 @@ class DotProductAttention(Module):
         causal = _options.is_causal(op, "attn_mask_type", attn_mask_type or self.attn_mask_type, window_size)
         sequence_first = _options.is_sequence_first(op, "qkv_format", qkv_format or self.qkv_format)
         call = Call(op, "query_layer", query_layer)
-        key, value = call.add_input("key_layer", key_layer), call.add_input("value_layer", value_layer)
+        key, value = call.add("key_layer", key_layer), call.add("value_layer", value_layer)
         for name, tensor, heads, size in (
             ("query_layer", query_layer, self.num_attention_heads, self.hidden_size_per_attention_head_k),
             ("key_layer", key_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_k),
@@ -118,8 +116,8 @@ class DotProductAttention(Module):
                 raise ValueError(
                     f"{op}: {name} has shape {list(tensor.shape)}. Pass one of [{leading}, {heads}, {size}]."
                 )
-        attention = self._describe(call, causal)
-        return call(_specs.AttentionPass(0, key, value, attention, sequence_first, call.autocast_dtype()))[0]
+        attention = self._describe(call, causal, torch.are_deterministic_algorithms_enabled())
+        return call(_specs.AttentionPass(0, key, value, attention, sequence_first, autocast_dtype(query_layer)))
 
     def extra_repr(self) -> str:
         return f"heads={self.num_attention_heads}, groups={self.num_gqa_groups}, mask={self.attn_mask_type}"

@@ -1,14 +1,16 @@
 """MultiheadAttention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
-from narrowgauge.torch._products import BlocksCall, with_bias
+from narrowgauge.torch._plans import plain
+from narrowgauge.torch._products import with_bias
 from narrowgauge.torch.attention import _options
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.rope import apply_rotary_pos_emb
@@ -30,13 +32,23 @@ def _angle_pair(op: str, angles: Angles) -> tuple[Any, Any]:
     return angles[0], angles[1]
 
 
-class MultiheadAttention(torch.nn.Module):
+def angle_tables(op: str, angles: Angles) -> tuple[torch.Tensor, ...]:
+    """None, one for both queries and keys, or one for each."""
+    if angles is None:
+        return ()
+    query, key = _angle_pair(op, angles)
+    return tuple([plain(op, "rotary_pos_emb", table) for table in ((query,) if key is query else (query, key))])
+
+
+class MultiheadAttention(BlocksModule):
     """Self-attention: an optional norm, the QKV projection, RoPE, attention and the output projection.
 
     With `fuse_qkv_params` there is one QKV weight. If `qkv_weight_interleaved`, it holds each key head's queries,
     then that key, then its value; otherwise all queries, all keys and all values. The module is one native pass,
     unless a child is hooked or replaced, in which case it calls its children.
     """
+
+    _op = "MultiheadAttention"
 
     @_arguments.on_behalf_of("MultiheadAttention")
     def __init__(
@@ -85,7 +97,7 @@ class MultiheadAttention(torch.nn.Module):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__()
-        op = "MultiheadAttention"
+        op = self._op
         refuse_parallelism(op, locals())
         _arguments.refuse(
             op,
@@ -179,21 +191,23 @@ class MultiheadAttention(torch.nn.Module):
             and not (first.delay_wgrad_compute or proj.delay_wgrad_compute)
         )
 
-    def _describe(self, call: BlocksCall, causal: bool, rotary_pos_emb: Angles, add_bias: bool) -> _specs.Block:
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        return (self._describe(blocks, not self.return_bias, *options),)
+
+    def _describe(self, blocks: Blocks, add_bias: bool, tables: int, causal: bool, deterministic: bool) -> _specs.Block:
+        """The tables of angles are the inputs from slot 1 on."""
         first = self.layernorm_qkv if self.input_layernorm else self.qkv
-        linears = first._describe(call), self.proj._describe(call, add_bias)
-        query_angles, key_angles = _angle_pair(call.op, rotary_pos_emb)
-        query_slot = None if query_angles is None else call.add_input("rotary_pos_emb", query_angles)
-        key_slot = query_slot if key_angles is query_angles else call.add_input("rotary_pos_emb", key_angles)
+        linears = first._describe(blocks), self.proj._describe(blocks, add_bias)
+        query_slot, key_slot = (1, tables) if tables else (None, None)
         attention = _specs.SelfAttention(
             self.num_attention_heads,
             self.num_gqa_groups,
             self.hidden_size_per_attention_head,
             bool(self.qkv_weight_interleaved),
             _specs.Rope(query_slot, key_slot, bool(self.rotary_pos_interleaved), self.qkv_format == "sbhd"),
-            self.core_attention._describe(call, causal),
+            self.core_attention._describe(blocks, causal, deterministic),
         )
-        norm = first._describe_layer_norm(call) if self.input_layernorm else None
+        norm = first._describe_layer_norm(blocks) if self.input_layernorm else None
         return _specs.Block(linears, norm, bool(self.return_layernorm_output), None, attention)
 
     @not_compiled
@@ -221,14 +235,15 @@ class MultiheadAttention(torch.nn.Module):
         pad_between_seqs: bool | None = None,
     ) -> Any:
         """Returns the output, then the bias if `return_bias`, then the norm's output if that is asked for."""
-        op = "MultiheadAttention"
+        op = self._op
         _options.check_forward(op, locals())
         mask_type = attn_mask_type or self.attn_mask_type
         causal = _options.is_causal(op, "attn_mask_type", mask_type, window_size)
         if not self._fuses():
             return self._call_children(hidden_states, mask_type, is_first_microbatch, rotary_pos_emb)
-        call = BlocksCall(op, hidden_states, is_first_microbatch)
-        results = call.run_blocks(self._describe(call, causal, rotary_pos_emb, not self.return_bias))
+        tables = angle_tables(op, rotary_pos_emb)
+        options = len(tables), causal, torch.are_deterministic_algorithms_enabled()
+        results = self._run_blocks(hidden_states, is_first_microbatch, tables, options, (*self._modules.values(),))
         return with_bias(results, self.proj._whole_bias() if self.return_bias else None)
 
     def _call_children(self, x: torch.Tensor, mask_type: str, is_first_microbatch: bool | None, angles: Angles) -> Any:

@@ -83,6 +83,4 @@ def apply_rotary_pos_emb(
     _arguments.only(op, "cp_rank", cp_rank, 0)
     call = Call(op, "t", t)
     sequence_first = _options.is_sequence_first(op, "tensor_format", tensor_format)
-    return call(
-        _specs.RopePass(0, _specs.Rope(call.add_input("freqs", freqs), None, bool(interleaved), sequence_first))
-    )[0]
+    return call(_specs.RopePass(0, _specs.Rope(call.add("freqs", freqs), None, bool(interleaved), sequence_first)))

@@ -1,0 +1,195 @@
+"""The pass of every module that has products: src/layers/block.h, and the bookkeeping around it."""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from narrowgauge import _native, _specs
+from narrowgauge.torch import _autocast, _scaling
+from narrowgauge.torch._call import ForwardDescription, autocast_dtype, connect, describe_backward
+from narrowgauge.torch._module import WatchedModule
+from narrowgauge.torch._plans import Description, Plan, Slots, plain
+from narrowgauge.torch._scaling import ScalingState
+
+
+class Product(NamedTuple):
+    """One linear stage. It refers to parts of its module, since the module itself would close a cycle."""
+
+    weights: tuple[_specs.Slot, ...]
+    backward_state: ScalingState | None
+    store_cache: Callable[[torch.Tensor], None] | None
+    to_main_grad: bool
+    owed_gradients: deque[Callable[[], None]] | None  # Where to leave its weight gradient, if that is delayed.
+
+
+class _Attributes:
+    """Looks up a tensor that is no parameter: a parametrization or a hook computes it."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = weakref.proxy(module)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class Blocks(ForwardDescription):
+    """A module's pass under one set of conditions. `inputs` are x and then any tables of angles."""
+
+    def __init__(self, op: str, inputs: int, device: torch.device, is_first_microbatch: bool | None) -> None:
+        super().__init__(op, ["the input"] + ["rotary_pos_emb"] * (inputs - 1))
+        self.device = device
+        self.mode = _autocast.current.mode
+        self.is_first_microbatch = is_first_microbatch
+        self.products: list[Product] = []
+        self.conditions: Any = None  # Under which it may be used again.
+        # What a forward and a backward pass leave to be updated.
+        self.forward_states: _scaling.Pending = {}
+        self.backward_states: _scaling.Pending = {}
+        self._needs_weights = False
+        self._cache_stores: list[Callable[[torch.Tensor], None]] = []
+        self._backward: Description | None = None
+
+    def add_parameter(self, module: torch.nn.Module, name: str) -> _specs.Slot:
+        return self.add_held(name, module._parameters if name in module._parameters else _Attributes(module), name)
+
+    def add_product(self, product: Product) -> None:
+        self.products.append(product)
+        self._needs_weights |= product.to_main_grad or product.owed_gradients is not None
+        if product.store_cache:
+            self._cache_stores.append(product.store_cache)
+
+    def __call__(self, inputs: Slots, differentiable: bool) -> tuple[torch.Tensor, ...]:
+        plan, slots = self.run(self.gather(inputs), differentiable)
+        if self._cache_stores:
+            for store, cache in zip(self._cache_stores, plan.weight_caches(slots), strict=True):
+                store(cache)
+        ends_region = False
+        if self.forward_states:
+            region = _autocast.current
+            region.forward_states.update(self.forward_states)
+            if plan.differentiated and self.backward_states:
+                ends_region, region.awaits_first_pass = region.awaits_first_pass, False
+        weights = None
+        if self._needs_weights:
+            weights = [[slots[slot] for slot in product.weights] for product in self.products]
+        return connect(self.op, plan, slots, functools.partial(self._run_backward, ends_region, weights))
+
+    def _run_backward(
+        self, ends_region: bool, weights: list[list[Any]] | None, earlier: Plan, kept: Slots, upstream: Slots
+    ) -> list[torch.Tensor | None]:
+        description = self._backward or self._describe_backward(len(upstream), weights)
+        plan, slots = description.run_after(earlier, kept, description.gather(upstream))
+        gradients = plan.gradients(slots)
+        if weights is not None:
+            self._finish_weight_gradients(weights, plan, slots, gradients)
+        if self.backward_states:
+            _scaling.after_backward(self.backward_states, ends_region)
+        return gradients
+
+    def _describe_backward(self, results: int, weights: list[list[Any]] | None) -> Description:
+        description = describe_backward(self.op, results)
+        linears = []
+        for index, product in enumerate(self.products):
+            state = product.backward_state.describe(description) if product.backward_state else None
+            if weights and product.to_main_grad and product.owed_gradients is None:
+                linears.append(_specs.LinearBackward(state, *self._describe_main_grads(description, weights[index])))
+            else:
+                linears.append(_specs.LinearBackward(state, (), False))
+        description.spec = description.spec._replace(linears=tuple(linears))
+        if weights is None:  # A main_grad may be another tensor each time.
+            self._backward = description
+        return description
+
+    def _describe_main_grads(
+        self, description: Description, weights: list[Any]
+    ) -> tuple[tuple[_specs.Slot | None, ...], bool]:
+        slots = []
+        overwrites = [
+            bool(self.is_first_microbatch or getattr(weight, "overwrite_main_grad", False)) for weight in weights
+        ]
+        for weight, overwrite in zip(weights, overwrites, strict=True):
+            main_grad = (
+                weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+            )
+            if main_grad is None and weight.requires_grad:
+                raise ValueError(
+                    f"{self.op}: fuse_wgrad_accumulation is True, but a weight has no main_grad. "
+                    f"Set weight.main_grad to a tensor of shape {list(weight.shape)}."
+                )
+            slots.append(description.add_optional("main_grad", main_grad if weight.requires_grad else None))
+            if overwrite and not all(overwrites) and main_grad is not None and weight.requires_grad:
+                main_grad.zero_()  # A product has one flag for all its parts.
+        return tuple(slots), all(overwrites)
+
+    def _finish_weight_gradients(
+        self, weights: list[list[Any]], plan: Plan, slots: Slots, gradients: list[torch.Tensor | None]
+    ) -> None:
+        if plan.plan_follower is not None and (owed := self.products[0].owed_gradients) is not None:
+            owed.append(functools.partial(self._pay_gradients, weights, plan, plan.kept(slots)))
+        for product, parts in zip(self.products, weights, strict=True):
+            for slot, weight in zip(product.weights, parts, strict=True):
+                if product.to_main_grad and slot in plan.differentiated and hasattr(weight, "grad_added_to_main_grad"):
+                    # Megatron's hooks wait for a gradient, and add it to main_grad if `zero_out_wgrad` is set.
+                    weight.grad_added_to_main_grad = True
+                    make = torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like
+                    gradients[plan.differentiated.index(slot)] = make(weight)
+
+    def _pay_gradients(self, weights: list[list[Any]], earlier: Plan, kept: Slots) -> None:
+        description = Description(self.op)
+        linears = []
+        for product, parts in zip(self.products, weights, strict=True):
+            if product.to_main_grad:
+                linears.append(_specs.LinearBackward(None, *self._describe_main_grads(description, parts)))
+                continue
+            trained = [weight for weight in parts if weight.requires_grad]
+            fresh = all(weight.grad is None for weight in trained)
+            for weight in trained:
+                if weight.grad is None:
+                    weight.grad = torch.empty_like(weight) if fresh else torch.zeros_like(weight)
+            grads = [
+                description.add_optional("grad", weight.grad if weight.requires_grad else None) for weight in parts
+            ]
+            linears.append(_specs.LinearBackward(None, tuple(grads), fresh))
+        description.spec = _specs.BackwardPass((), tuple(linears))
+        description.run_after(earlier, kept, description.gather())
+
+
+class BlocksModule(WatchedModule):
+    """A module that runs as blocks. It describes them again only when something that they depend on has changed."""
+
+    _op: str
+    _blocks: Blocks | None = None
+
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        raise NotImplementedError
+
+    def _run_blocks(
+        self,
+        x: torch.Tensor,
+        is_first_microbatch: bool | None,
+        angles: Slots = (),
+        options: Slots = (),
+        children: Slots = (),
+    ) -> tuple[torch.Tensor, ...]:
+        """`options` go to `_describe_blocks`, which may also read the attributes of this module and of `children`."""
+        x = plain(self._op, "the input", x)
+        dtype, differentiable = autocast_dtype(x), torch.is_grad_enabled()
+        tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        mode, device = _autocast.current.mode, x.device
+        conditions = id(self), mode, device, dtype, tf32, differentiable, is_first_microbatch, options, children
+        blocks = self._blocks
+        if blocks is None or blocks.conditions != (_native.generation, conditions):
+            blocks = Blocks(self._op, 1 + len(angles), device, is_first_microbatch)
+            blocks.spec = _specs.BlocksPass(0, tuple(self._describe_blocks(blocks, *options)), mode.spec, dtype, tf32)
+            # A later microbatch that has to fill a cache uses it the next time.
+            if is_first_microbatch or not any(product.store_cache for product in blocks.products):
+                blocks.conditions = _native.generation, conditions
+            vars(self)["_blocks"] = blocks
+        return blocks((x, *angles), differentiable)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_blocks": None}  # type: ignore[no-untyped-call]
