@@ -16,7 +16,8 @@ PIP_INSTALL := python -m pip install --disable-pip-version-check --no-compile
 COMPILE := cmake --build build -j $(JOBS)
 C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\|h\)')
 SANITIZERS ?= memcheck racecheck synccheck
-KERNEL_TESTS := tests/ops tests/torch/test_attention.py tests/torch/test_cross_entropy.py tests/torch/test_layer_shapes.py
+KERNEL_TESTS := $(filter-out %huge_tensors.py,$(wildcard tests/ops/test_*.py)) \
+  $(patsubst %,tests/torch/test_%.py,attention cross_entropy layer_shapes)
 
 .PHONY: help demo bench test test-cpp test-python sanitize kernels lint format build clean
 .DELETE_ON_ERROR:
@@ -41,8 +42,9 @@ test-python: build $(call installed,test) ## Run pytest, with ARGS.
 
 sanitize: build $(call installed,test) ## Run the kernel tests under compute-sanitizer. Needs a GPU and the toolkit.
 	for tool in $(SANITIZERS); do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=_ZN2ng --error-exitcode 1 \
-	    python -m pytest $(KERNEL_TESTS) -m "gpu and not huge" -n $(JOBS) || exit; \
+	  printf '%s\n' $(KERNEL_TESTS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 \
+	    compute-sanitizer --tool $$tool --kernel-name kns=_ZN2ng --error-exitcode 1 \
+	    python -m pytest -q -m "gpu and not huge" || exit; \
 	done
 
 kernels: build ## Compile every CUDA kernel for every architecture. Needs no GPU.

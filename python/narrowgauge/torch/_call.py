@@ -93,4 +93,4 @@ class _Node(torch.autograd.Function):
 
 
 # The C++ entry beneath `Function.apply`, whose Python half only serves torch.func and costs as much again.
-_apply: Any = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Node).apply

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--profile lists GPU kernels, but --device is cpu. Leave one out.")
     rows = _read(args.json) if args.json else {}
     device = torch.device(args.device)
-    context = {
+    context: Row = {
         "device": torch.cuda.get_device_name() if args.device == "cuda" else "cpu",
         "commit": args.commit or _commit(),
         "torch": torch.__version__,
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     names = [name for name in workloads.ROWS if name.startswith(tuple(args.prefixes) or "")]
     print(f"{'':22} {'ms':>9} {'baseline':>9} {'ratio':>6} {'spread':>7}   on {context['device']}")
     for name in names:
-        row = rows[name] = {"id": name} | measure(build(name)) | context
+        row = rows[name] = Row(id=name) | measure(build(name)) | context
         ratio = row["baseline_ms"] / row["ms"]
         print(f"{name:22} {row['ms']:9.3f} {row['baseline_ms']:9.3f} {ratio:6.2f} {row['spread']:7.1%}", flush=True)
         if args.json:
