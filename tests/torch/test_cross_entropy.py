@@ -1,6 +1,7 @@
 """Cross entropy against PyTorch's in float64, on the same rounded logits."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -284,6 +285,7 @@ def test_cuda_matches_its_cpu_twin(classes, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="capture needs the caching allocator")
 def test_a_captured_graph_follows_its_inputs():
     logits, target = problem((64, 300), device="cuda")
     options = {"reduce_loss": True, "is_cg_capturable": True}

@@ -5,8 +5,7 @@
 // Traffic: nothing of the size of the scores leaves the block. Its operands come from the caches again for
 //   each tile.
 // Limits: contiguous rows. Each 128 columns of the value compute the scores anew. A query that sees no key
-// gives
-//   zeros. No atomics, so results repeat bit for bit.
+//   gives zeros. No atomics, so results repeat bit for bit.
 #include "ops/attention/attention_tiles.cuh"
 
 namespace ng {

@@ -6,10 +6,8 @@
 //   grad_key   = dS^T * query
 //
 // Algorithm: each gradient has its own launch, whose blocks own rows of it and compute the tiles that those
-// need.
-//   That takes eight products where a single pass takes five, but has no atomics and no partial sums in
-//   memory, so results repeat bit for bit.
-// Traffic and limits: as in attention.cu.
+//   need. That takes eight products where a single pass takes five, but has no atomics and no partial sums in
+//   memory, so results repeat bit for bit. Traffic and limits: as in attention.cu.
 #include "ops/attention/attention_tiles.cuh"
 
 namespace ng {

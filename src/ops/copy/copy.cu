@@ -1,8 +1,7 @@
 // Strided copy with a cast.
 //
 // Algorithm: threads walk the destination in memory order, in runs of kWidth elements, and load all their
-// runs
-//   before they store the first.
+//   runs before they store the first.
 // Traffic: each element is read once and written once.
 // Limits: reads coalesce only where the two tensors share their innermost axis.
 #include "ops/copy/copy_params.h"

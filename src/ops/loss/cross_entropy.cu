@@ -3,8 +3,7 @@
 // Algorithm: a team of threads takes a row. Each thread keeps a running maximum and a sum of exponentials
 //   about it, and the team merges these in a fixed order. A mean over the rows is a second, small launch.
 // Traffic: forward reads the logits once; backward reads them once and writes their gradient. Ignored rows
-// are
-//   not read. Each row finds its own vector boundary, so an odd number of classes costs nothing.
+//   are not read. Each row finds its own vector boundary, so an odd number of classes costs nothing.
 // Limits: none on shape. A target that is neither a class nor ignored makes its row's loss and gradient NaN.
 #include "ops/loss/cross_entropy_params.h"
 #include "runtime/cuda/reduce.cuh"

@@ -5,7 +5,7 @@
 //   producer computes y again from x and the statistics.
 // Traffic: x is read once for plain output, and twice for FP8.
 // Limits: none on width; rows past 16,384 elements (2,048 if unaligned) are read again from L2 for each
-// sweep.
+//   sweep.
 #include "ops/norm/norm_rows.cuh"
 #include "ops/quantize/tile.cuh"
 

@@ -78,7 +78,7 @@ void write_matrices(Program& program, const Producer& producer, const Quantizer&
   const bool current = quantizer.scaling == Scaling::kCurrent;
   const bool delayed = quantizer.scaling == Scaling::kDelayed;
   // Delayed scaling casts straight from FP32. The other recipes see what an unfused op would have stored.
-  TilePass pass{.outputs = outputs, .rounded = (outputs.plain || (!delayed && !producer.source))};
+  TilePass pass{.outputs = outputs, .rounded = outputs.plain || (!delayed && !producer.source)};
 
   Tensor measured;  // The amax that this call finds from scratch.
   if (delayed) {

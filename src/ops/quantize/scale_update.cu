@@ -1,8 +1,7 @@
 // Delayed scaling's update, for every quantizer of a model at once.
 //
 // Algorithm: a block takes one slot. It shifts the history in place, a stretch at a time, with a barrier
-// between
-//   reading a stretch and writing it, and finds the maximum on the way.
+//   between reading a stretch and writing it, and finds the maximum on the way.
 #include "ops/quantize/scale_update_params.h"
 #include "runtime/cuda/reduce.cuh"
 
