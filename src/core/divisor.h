@@ -6,21 +6,22 @@ namespace ng {
 
 // Divides numbers below 2^31 with a multiply and a shift; a GPU's division takes some twenty instructions.
 struct Divisor {
-  uint32_t value;
+  int value;
   uint32_t multiplier;
   int shift;
 
-  // `value` is below 2^31. Zero counts as one, since an empty tensor's indices are never divided.
+  // `value` is below 2^31. Zero is allowed, for a divisor that will not be used.
   NG_PORTABLE static constexpr Divisor of(int64_t value) {
-    value = value < 1 ? 1 : value;
     int shift = 31;
     while (int64_t{1} << (shift - 31) < value) ++shift;
-    return {static_cast<uint32_t>(value), static_cast<uint32_t>(ceil_div(int64_t{1} << shift, value)), shift};
+    return {static_cast<int>(value),
+            static_cast<uint32_t>(value == 0 ? 0 : ceil_div(int64_t{1} << shift, value)), shift};
   }
-  NG_PORTABLE uint32_t quotient(uint32_t n) const {
-    return static_cast<uint32_t>(uint64_t{n} * multiplier >> shift);
+
+  NG_PORTABLE int quotient(int n) const {
+    return static_cast<int>(uint64_t{static_cast<uint32_t>(n)} * multiplier >> shift);
   }
-  NG_PORTABLE uint32_t remainder(uint32_t n) const { return n - quotient(n) * value; }
+  NG_PORTABLE int remainder(int n) const { return n - quotient(n) * value; }
 };
 
 }  // namespace ng

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/divisor.h"
 #include "core/philox.h"
 
 namespace ng {
@@ -55,6 +56,17 @@ TEST(Formats, Float16) { check_format<f16>(10, 15, 0x7BFF); }
 TEST(Formats, BFloat16) { check_format<bf16>(7, 127, 0x7F7F); }
 TEST(Formats, E4M3) { check_format<e4m3>(3, 7, 0x7E); }
 TEST(Formats, E5M2) { check_format<e5m2>(2, 15, 0x7B); }
+
+TEST(Divisor, AgreesWithDivision) {
+  constexpr int kMost = std::numeric_limits<int>::max();
+  for (const int value : {1, 2, 3, 7, 96, 128, 4095, 4097, (1 << 30) + 1, kMost}) {
+    const int last_multiple = kMost / value * value;
+    for (const int n : {0, 1, value - 1, value, 123456789, last_multiple - 1, last_multiple, kMost}) {
+      EXPECT_EQ(Divisor::of(value).quotient(n), n / value) << n << " / " << value;
+      EXPECT_EQ(Divisor::of(value).remainder(n), n % value) << n << " % " << value;
+    }
+  }
+}
 
 // The known answers that were published with the generator.
 TEST(Philox, GivesTheKnownAnswers) {

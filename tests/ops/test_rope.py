@@ -31,7 +31,7 @@ def test_dtypes(ng, dtype, interleaved, backward):
 @both_pairings
 @pytest.mark.parametrize(
     ("head_size", "channels"),
-    [(2, 2), (7, 4), (8, 0), (24, 8), (48, 16), (43, 42), (96, 96), (272, 272), (301, 300)],
+    [(2, 2), (7, 4), (8, 0), (24, 8), (48, 16), (64, 32), (128, 128), (43, 42), (96, 96), (272, 272), (301, 300)],
 )
 def test_head_sizes_and_partial_rotation(ng, head_size, channels, interleaved, backward):
     x = normal(2, 5, 5, head_size)

@@ -13,6 +13,8 @@
 //   Producer{params, col}               what a thread needs for its columns
 //   fetch(row) -> Loaded                the loads from global memory, still packed
 //   produce(loaded, row, Floats* y)     kWidth values for each half
+//   kShuffles, if whole warps must call produce(), past the matrix's edges too
+//   kLeastBlocks on a multiprocessor, if the compiler would spend too many registers to keep memory busy
 #pragma once
 
 #include "ops/quantize/quantize_params.h"
@@ -129,8 +131,17 @@ __device__ auto write_run(const WriterParams& p, int64_t row, int64_t col, Float
   }
 }
 
+template <class Producer>
+inline constexpr bool kShuffles = requires { Producer::kShuffles; };
+
+template <class Producer>
+inline constexpr int kLeastBlocks = 0;
+template <class Producer>
+  requires requires { Producer::kLeastBlocks; }
+inline constexpr int kLeastBlocks<Producer> = Producer::kLeastBlocks;
+
 template <class Producer, class W>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     write_tiles(const __grid_constant__ typename Producer::Params inputs,
                 const __grid_constant__ WriterParams p) {
   constexpr int V = Producer::kWidth;
@@ -177,10 +188,12 @@ __global__ void __launch_bounds__(kTileThreads)
       decltype(write_run<W>(p, 0, 0, sums[0], scale, amax, sums[0])) codes[kHalves][4] = {};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (4 * quad(q) + i >= rows || tile_col >= cols) continue;
+        const bool outside = 4 * quad(q) + i >= rows || tile_col >= cols;
+        if (outside && !kShuffles<Producer>) continue;
         const int64_t row = first_row + 4 * quad(q) + i;
         Floats<V> y[kHalves];
         producer.produce(loaded[q][i], row, y);
+        if (outside) continue;
 #pragma unroll
         for (int h = 0; h < kHalves; ++h)
           codes[h][i] = write_run<W>(p, row, h * p.cols + col, y[h], scale, amax, sums[h]);

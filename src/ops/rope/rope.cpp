@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "core/checks.h"
 #include "ops/copy/copy.h"
+#include "ops/quantize/quantize_params.h"
 #include "ops/rope/rope_backends.h"
 
 namespace ng::ops {
@@ -60,22 +62,24 @@ Producer plan(Program& program, std::string_view op, const Rope& rope, const Ten
   args.bind(args->angles[1], key_angles);
   args->rows_per_position = Divisor::of(rope.sequence_first ? x.size(1) : 1);
   args->length = Divisor::of(length);
-  args->head_size = static_cast<int>(x.cols());
+  args->head_size = Divisor::of(x.cols());
   args->rotated = static_cast<int>(rotated);
   args->query_heads = static_cast<int>(x.size(2) - 2 * rope.kv_heads);
-  args->kv_heads = static_cast<int>(rope.kv_heads);
+  args->kv_heads = Divisor::of(rope.kv_heads);
+  args->group_queries = Divisor::of(args->kv_heads.quotient(args->query_heads));
+  args->group_heads = Divisor::of(args->group_queries.value + 2);
   args->interleaved = rope.interleaved;
   args->grouped = rope.grouped;
   args->backward = backward;
-  Producer producer{
-      .rows = rows,
-      .cols = cols,
-      .dtype = x.dtype,
-      .file = "ops/rope/rope.cu",
-      .template_prefix = format("ng::Rope<{}, {}, {}", kernel_type(x), rope.interleaved, backward),
-      .aligned = matrix.has_aligned_rows() && query_angles.has_aligned_rows() &&
-                 key_angles.has_aligned_rows() && x.cols() % 8 == 0 &&
-                 rotated % (rope.interleaved ? 8 : 16) == 0};
+  Producer producer{.rows = rows,
+                    .cols = cols,
+                    .dtype = x.dtype,
+                    .file = "ops/rope/rope.cu",
+                    .template_prefix = format("ng::Rope<{}, {}, {}, {}", kernel_type(x), rope.interleaved,
+                                              std::gcd(x.cols(), kTileSize) == x.cols(), backward),
+                    .aligned = matrix.has_aligned_rows() && query_angles.has_aligned_rows() &&
+                               key_angles.has_aligned_rows() && x.cols() % 8 == 0 &&
+                               rotated % (rope.interleaved ? 8 : 16) == 0};
   producer.bind(args, rotate_cpu);
   return producer;
 }

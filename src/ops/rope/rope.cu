@@ -1,8 +1,8 @@
 // The producer of RoPE or of its gradient, which also moves heads between the two orders of packed QKV.
 //
-// Algorithm: a thread loads its own channels and their partners, which a neighbour brings into L1 anyway.
-// Sines
-//   and cosines are computed from the angles, which stay in L2 and are half the bytes of a table of both.
+// Algorithm: sines and cosines are computed from the angles, which stay in L2 and are half the bytes of a
+//   table of both. A channel's partner is in the same run for interleaved pairs, and a shuffle away if heads
+//   do not straddle tiles; otherwise it is loaded, and in backward its angle is too.
 // Limits: within 1e-6 of the exact sine for angles up to 2^24.
 #include "ops/quantize/tile.cuh"
 #include "ops/rope/rope_params.h"
@@ -15,15 +15,19 @@ __device__ inline float reduce_angle(float angle) {
   return fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
 }
 
-template <class T, bool kInterleaved, bool kBackward, int V>
+template <class T, bool kInterleaved, bool kHeadsFitTiles, bool kBackward, int V>
 struct Rope {
   using Params = RopeParams;
   static constexpr int kWidth = V;
   static constexpr int kHalves = 1;
-  static constexpr bool kHoldsPairs = kInterleaved && V > 1;
+  static constexpr bool kShuffles = true;
+  static constexpr int kLeastBlocks = sizeof(T) == 2 && kHeadsFitTiles ? 3 : 0;
+  static constexpr bool kHoldsPartners = kInterleaved && V > 1;
+  static constexpr bool kLoadsPartners = !kHoldsPartners && !(kHeadsFitTiles && V > 1);
 
   struct Loaded {
-    Packed<T, V> runs[kHoldsPairs ? 1 : 2];
+    Packed<T, V> runs[1 + kLoadsPartners];
+    Packed<float, V> angles;
   };
 
   const Params& p;
@@ -33,36 +37,51 @@ struct Rope {
   int64_t angle_stride;
 
   __device__ Rope(const Params& params, int64_t col) : p(params) {
-    const HeadSource source = source_of(p, static_cast<int>(col) / p.head_size);
-    const int channel = static_cast<int>(col) % p.head_size;
-    source_col = source.head * p.head_size + channel;
+    const HeadSource source = source_of(p, p.head_size.quotient(static_cast<int>(col)));
+    const int channel = p.head_size.remainder(static_cast<int>(col));
+    source_col = source.head * p.head_size.value + channel;
     to_partner = source.kind != 2 && channel < p.rotated ? partner_of(p, channel) - channel : 0;
     angles = static_cast<const float*>(p.angles[source.kind % 2].data) + channel;
     angle_stride = p.angles[source.kind % 2].stride;
   }
 
+  __device__ Packed<float, V> load_angles(int64_t row, int offset) const {
+    return to_partner == 0 ? Packed<float, V>{}
+                           : load<float, V>(angles, position_of(p, row) * angle_stride + offset);
+  }
+
   __device__ Loaded fetch(int64_t row) const {
-    Loaded loaded{load<T, V>(p.x, row, source_col)};
-    if constexpr (!kHoldsPairs) loaded.runs[1] = load<T, V>(p.x, row, source_col + to_partner);
+    Loaded loaded{{load<T, V>(p.x, row, source_col)}, load_angles(row, 0)};
+    if constexpr (kLoadsPartners) loaded.runs[1] = load<T, V>(p.x, row, source_col + to_partner);
     return loaded;
+  }
+
+  // What the partner of element i has in `values`.
+  __device__ float from_partner(const Floats<V>& values, int i) const {
+    if constexpr (kHoldsPartners) return values[i ^ 1];
+    return __shfl_sync(kWholeWarp, values[i], threadIdx.x + to_partner / V);
   }
 
   __device__ void produce(const Loaded& loaded, int64_t row, Floats<V>* y) const {
     const Floats<V> x = y[0] = unpack(loaded.runs[0]);
-    if (to_partner == 0) return;
-    const Floats<V> partners = unpack(loaded.runs[!kHoldsPairs]);
-    const float* row_angles = angles + position_of(p, row) * angle_stride;
-    const Floats<V> own = unpack(load_constant<float, V>(row_angles));
-    // The transpose of a rotation takes the sine, and the sign, of the partner.
-    const Floats<V> other =
-        kBackward && !kHoldsPairs ? unpack(load_constant<float, V>(row_angles + to_partner)) : own;
+    if (!__any_sync(kWholeWarp, to_partner != 0)) return;
+    Floats<V> own = unpack(loaded.angles);
+    Floats<V> offered = x;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      const int partner = kHoldsPairs ? i ^ 1 : i;
-      const bool lower = kHoldsPairs ? i % 2 == 0 : to_partner > 0;
-      const float sine = __sinf(reduce_angle(other[kBackward ? partner : i]));
-      y[0][i] = fmaf(partners[partner] * sine, lower != kBackward ? -1.0F : 1.0F,
-                     x[i] * __cosf(reduce_angle(own[i])));
+      own[i] = reduce_angle(own[i]);
+      // The transpose of a rotation takes the sine, and the sign, of the partner.
+      if constexpr (kBackward) offered[i] *= __sinf(own[i]);
+    }
+    Floats<V> taken = unpack(loaded.runs[kLoadsPartners]);
+    const Floats<V> other = kLoadsPartners && kBackward ? unpack(load_angles(row, to_partner)) : own;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      if constexpr (!kLoadsPartners) taken[i] = from_partner(offered, i);
+      if constexpr (!kBackward) taken[i] *= __sinf(own[i]);
+      if constexpr (kLoadsPartners && kBackward) taken[i] *= __sinf(reduce_angle(other[i]));
+      const bool lower = kHoldsPartners ? i % 2 == 0 : to_partner > 0;
+      if (to_partner != 0) y[0][i] = fmaf(taken[i], lower != kBackward ? -1.0F : 1.0F, x[i] * __cosf(own[i]));
     }
   }
 };

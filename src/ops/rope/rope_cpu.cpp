@@ -29,7 +29,7 @@ NG_VECTORISED void rotate_channels(const RopeParams& p, int64_t row, HeadSource 
                                    float* __restrict y) {
   const MatrixRef& table = p.angles[source.kind];
   const float* angles = static_cast<const float*>(table.data) + position_of(p, row) * table.stride;
-  const int64_t head_col = int64_t{source.head} * p.head_size;
+  const int64_t head_col = int64_t{source.head} * p.head_size.value;
   // The transpose of a rotation takes the sine, and the sign, of the partner.
   Row partners;
   Row sine_angles;
@@ -62,14 +62,14 @@ NG_VECTORISED void rotate_channels(const RopeParams& p, int64_t row, HeadSource 
 void rotate_cpu(const RopeParams& p, const Run& run) {
   for (int done = 0; done < run.count;) {
     const int col = static_cast<int>(run.col) + done;
-    const HeadSource source = source_of(p, col / p.head_size);
-    const int channel = col % p.head_size;
+    const HeadSource source = source_of(p, p.head_size.quotient(col));
+    const int channel = p.head_size.remainder(col);
     const bool rotates = source.kind != 2 && channel < p.rotated;
     const int stretch = p.interleaved || channel >= p.rotated / 2 ? p.rotated : p.rotated / 2;
     const int count =
-        std::min((rotates ? stretch : p.head_size) - channel, static_cast<int>(run.count) - done);
+        std::min((rotates ? stretch : p.head_size.value) - channel, static_cast<int>(run.count) - done);
     float* y = run.values[0] + done;
-    cpu::load(p.x, run.row, int64_t{source.head} * p.head_size + channel, count, y);
+    cpu::load(p.x, run.row, int64_t{source.head} * p.head_size.value + channel, count, y);
     if (rotates) rotate_channels(p, run.row, source, channel, count, y);
     done += count;
   }

@@ -10,17 +10,19 @@ struct RopeParams {
   MatrixRef angles[2];  // For queries and for keys.
   Divisor rows_per_position;
   Divisor length;
-  int head_size;
+  Divisor head_size;
   int rotated;  // Channels of each head.
   int query_heads;
-  int kv_heads;
+  Divisor kv_heads;
+  Divisor group_queries;  // Query heads for each key head,
+  Divisor group_heads;    // and those with the key and the value.
   bool interleaved;
   bool grouped;
   bool backward;
 };
 
 NG_PORTABLE int64_t position_of(const RopeParams& p, int64_t row) {
-  return p.length.remainder(p.rows_per_position.quotient(static_cast<uint32_t>(row)));
+  return p.length.remainder(p.rows_per_position.quotient(static_cast<int>(row)));
 }
 
 // Where one head of the result comes from.
@@ -30,17 +32,17 @@ struct HeadSource {
 };
 
 NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
-  const int per_group = p.grouped ? p.query_heads / p.kv_heads : 0;
+  const int queries = p.group_queries.value;
   if (p.grouped && p.backward) {
-    const int group = head / (per_group + 2);
-    const int member = head % (per_group + 2);
-    if (member < per_group) return {group * per_group + member, 0};
-    return {p.query_heads + (member - per_group) * p.kv_heads + group, 1 + member - per_group};
+    const int group = p.group_heads.quotient(head);
+    const int member = p.group_heads.remainder(head);
+    if (member < queries) return {group * queries + member, 0};
+    return {p.query_heads + (member - queries) * p.kv_heads.value + group, 1 + member - queries};
   }
-  const int kind = head < p.query_heads ? 0 : 1 + (head - p.query_heads) / p.kv_heads;
+  const int kind = head < p.query_heads ? 0 : 1 + p.kv_heads.quotient(head - p.query_heads);
   if (!p.grouped) return {head, kind};
-  if (kind == 0) return {head / per_group * (per_group + 2) + head % per_group, 0};
-  return {(head - p.query_heads) % p.kv_heads * (per_group + 2) + per_group + kind - 1, kind};
+  if (kind == 0) return {head + 2 * p.group_queries.quotient(head), 0};
+  return {p.kv_heads.remainder(head - p.query_heads) * p.group_heads.value + queries + kind - 1, kind};
 }
 
 // The other channel of a pair. The lower of the two takes its partner with a minus sign.

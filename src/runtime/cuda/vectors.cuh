@@ -42,21 +42,6 @@ __device__ Packed<T, N> load(const MatrixRef& matrix, int64_t row, int64_t col) 
   return load<T, N>(matrix.data, row * matrix.stride + col);
 }
 
-// For memory that the kernel does not write, which lets the compiler move the load above earlier stores.
-template <class T, int N>
-__device__ Packed<T, N> load_constant(const T* data) {
-  Packed<T, N> packed;
-  if constexpr (N == 1) {
-    packed.element = __ldg(data);
-  } else {
-#pragma unroll
-    for (int i = 0; i < sizeof(packed) / 16; ++i) {
-      reinterpret_cast<uint4*>(&packed)[i] = __ldg(reinterpret_cast<const uint4*>(data) + i);
-    }
-  }
-  return packed;
-}
-
 template <class T, int N>
 __device__ void store(void* data, int64_t index, const Packed<T, N>& packed) {
   *reinterpret_cast<Packed<T, N>*>(static_cast<T*>(data) + index) = packed;
