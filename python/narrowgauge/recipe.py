@@ -45,6 +45,9 @@ class QParams:
         _arguments.number("QParams", "amax_epsilon", self.amax_epsilon, least=0)
 
 
+_DEFAULT_QPARAMS = QParams(), QParams(power_2_scale=True)
+
+
 class Recipe:
     """The base of all recipes."""
 
@@ -140,7 +143,10 @@ class Float8CurrentScaling(Recipe):
             if not isinstance(getattr(self, name), MMParams):
                 raise TypeError(f"{op}: {name} is {getattr(self, name)!r}. Pass an MMParams.")
         for name in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
-            params = getattr(self, name) or QParams(power_2_scale=self.use_power_2_scales)
+            params = getattr(self, name)
+            # A default that `dataclasses.replace` has carried over follows the new options.
+            if params is None or any(params is default for default in _DEFAULT_QPARAMS):
+                params = _DEFAULT_QPARAMS[bool(self.use_power_2_scales)]
             if not isinstance(params, QParams):
                 raise TypeError(f"{op}: {name} is {params!r}. Pass a QParams.")
             for option in ("random_hadamard_transform", "stochastic_rounding", "fp4_2d_quantization"):

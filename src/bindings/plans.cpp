@@ -29,11 +29,10 @@ struct Plan {
 
 Fields describe(Plan planned);
 
-// Returns false, having done nothing, if an argument is not of the kind that the plan was made for.
-bool run(const Plan& plan, ffi::PackedArgs tensors) {
+// Returns false if an argument is not of the kind that the plan was made for.
+bool read_addresses(const Plan& plan, ffi::PackedArgs tensors, std::vector<void*>& addresses) {
   const Program& program = plan.pass.program;
   ensure(tensors.size() == program.slot_count(), "a pass gets one tensor for each slot");
-  thread_local std::vector<void*> addresses;
   addresses.clear();
   for (size_t slot = 0; slot < plan.slots.size(); ++slot) {
     const Tensor& planned = plan.slots[slot];
@@ -46,17 +45,29 @@ bool run(const Plan& plan, ffi::PackedArgs tensors) {
     if (tensor == nullptr || !matches(planned, program.target(), *tensor)) {
       require(slot >= plan.inherited,
               "{}: a tensor of shape {} that was saved for backward came back with another shape, dtype, "
-              "device or "
-              "strides. Saved-tensor hooks must restore all of them, and recomputation must repeat the "
-              "forward pass.",
+              "device or strides. Saved-tensor hooks must restore all of them, and recomputation must "
+              "repeat the forward pass.",
               plan.pass.op, planned.shape);
       return false;
     }
     addresses.push_back(address_of(*tensor));
   }
-  plan.replayer.run(program, addresses,
-                    program.target().cuda ? TVMFFIEnvGetStream(kDLCUDA, program.target().device) : nullptr);
   return true;
+}
+
+// Returns 0, having done nothing, if the plan does not fit; 2 if it is time to call record(); and
+// otherwise 1.
+int run(const Plan& plan, ffi::PackedArgs tensors) {
+  const Target& target = plan.pass.program.target();
+  thread_local std::vector<void*> addresses;
+  if (!read_addresses(plan, tensors, addresses)) return 0;
+  Stream stream = target.cuda ? TVMFFIEnvGetStream(kDLCUDA, target.device) : nullptr;
+  return plan.replayer.run(plan.pass.program, addresses, stream) ? 2 : 1;
+}
+
+bool record(const Plan& plan, ffi::PackedArgs tensors) {
+  std::vector<void*> addresses;
+  return read_addresses(plan, tensors, addresses) && plan.replayer.record(plan.pass.program, addresses);
 }
 
 std::span<const Tensor> declare(Plan& plan, const ffi::Array<ffi::String>& names, ffi::PackedArgs tensors) {
@@ -125,6 +136,7 @@ Fields describe(Plan planned) {
           {"gradients", gradients},
           {"kept_slots", list_of(pass.program.kept_slots())},
           {"run", bind(plan, run)},
+          {"record", bind(plan, record)},
           {"plan_follower", pass.follower ? ffi::Any(bind(plan, plan_follower)) : ffi::Any()}};
 }
 

@@ -17,7 +17,7 @@ using cuda::driver;
 
 // A capture costs a few plain runs, so this bounds what addresses that stop recurring can waste. The plain
 // runs also let the libraries make their choices first.
-constexpr int kRunsBeforeCapture = 3;
+constexpr int kRunsBeforeCapture = 4;
 constexpr size_t kMostRecordings = 4096;
 
 std::atomic<uint64_t> next_id = 0;
@@ -50,7 +50,7 @@ CUgraphExec capture(const Program& program, std::span<void* const> slots) {
   const auto& api = driver();
   const std::shared_ptr<CaptureStream> capturing = capture_stream(program.target().device);
   const std::scoped_lock lock(capturing->mutex);
-  // Relaxed, so that other threads may go on allocating and synchronising.
+  // Relaxed, so that other threads may go on allocating.
   if (api.cuStreamBeginCapture(capturing->stream, CU_STREAM_CAPTURE_MODE_RELAXED) != CUDA_SUCCESS)
     return nullptr;
   bool whole = true;
@@ -78,12 +78,20 @@ class Recording {
     if (graph_ != nullptr) driver().cuGraphExecDestroy(graph_);
   }
 
-  void run(const Program& program, std::span<void* const> slots, Stream stream) {
+  bool run(const Program& program, std::span<void* const> slots, Stream stream) {
     const std::scoped_lock lock(mutex_);
-    if (runs_ == kRunsBeforeCapture) graph_ = capture(program, slots);
-    ++runs_;
-    if (graph_ == nullptr) return program.run(slots, stream);
-    check(driver().cuGraphLaunch(graph_, static_cast<CUstream>(stream)), "launch a graph");
+    if (graph_ == nullptr) {
+      program.run(slots, stream);
+    } else {
+      check(driver().cuGraphLaunch(graph_, static_cast<CUstream>(stream)), "launch a graph");
+    }
+    return ++runs_ == kRunsBeforeCapture;
+  }
+
+  bool record(const Program& program, std::span<void* const> slots) {
+    const std::scoped_lock lock(mutex_);
+    if (graph_ == nullptr) graph_ = capture(program, slots);
+    return graph_ != nullptr;
   }
 
  private:
@@ -98,21 +106,31 @@ bool is_capturing(Stream stream) {
          status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+std::shared_ptr<Recording> recording_of(uint64_t id, std::span<void* const> slots) {
+  static auto& recordings = immortal<Cache<Recording>>(kMostRecordings);
+  thread_local std::string key;
+  key.assign(reinterpret_cast<const char*>(&id), sizeof(id));
+  key.append(reinterpret_cast<const char*>(slots.data()), slots.size_bytes());
+  return recordings.get(key, [] { return std::make_shared<Recording>(); });
+}
+
 }  // namespace
 
 Replayer::Replayer() : id_(next_id++) {}
 
-void Replayer::run(const Program& program, std::span<void* const> slots, Stream stream) const {
-  if (!program.target().cuda || program.step_count() < 2 || !graphs_are_on())
-    return program.run(slots, stream);
-  const cuda::ContextGuard context(program.target().device);
-  if (is_capturing(stream)) return program.run(slots, stream);  // Into the caller's own graph.
+bool Replayer::run(const Program& program, std::span<void* const> slots, Stream stream) const {
+  if (program.target().cuda && program.step_count() > 1 && graphs_are_on()) {
+    const cuda::ContextGuard context(program.target().device);
+    // A stream that is capturing takes the launches into the caller's own graph.
+    if (!is_capturing(stream)) return recording_of(id_, slots)->run(program, slots, stream);
+  }
+  program.run(slots, stream);
+  return false;
+}
 
-  static auto& recordings = immortal<Cache<Recording>>(kMostRecordings);
-  thread_local std::string key;
-  key.assign(reinterpret_cast<const char*>(&id_), sizeof(id_));
-  key.append(reinterpret_cast<const char*>(slots.data()), slots.size_bytes());
-  recordings.get(key, [] { return std::make_shared<Recording>(); })->run(program, slots, stream);
+bool Replayer::record(const Program& program, std::span<void* const> slots) const {
+  const cuda::ContextGuard context(program.target().device);
+  return recording_of(id_, slots)->record(program, slots);
 }
 
 }  // namespace ng

@@ -14,8 +14,11 @@ class Replayer {
  public:
   Replayer();
 
-  // As program.run(). Every call must pass the same program.
-  void run(const Program& program, std::span<void* const> slots, Stream stream) const;
+  // As program.run(). Every call must pass the same program. Returns true when it is time to record().
+  bool run(const Program& program, std::span<void* const> slots, Stream stream) const;
+  // Captures the graph for these addresses, runs nothing, and says whether that worked. While it does, CUDA
+  // fails any other thread's call to synchronise the whole device, so the caller should keep those out.
+  bool record(const Program& program, std::span<void* const> slots) const;
 
  private:
   uint64_t id_;

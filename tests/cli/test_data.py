@@ -236,3 +236,14 @@ def test_large_file_is_held_once(tmp_path):
         tracemalloc.stop()
     assert len(corpus.tokens) == size
     assert peak < 1.5 * size
+
+
+def test_quoted_lines_are_text(read):
+    content = "> To be, or not to be,\n> that is the question.\n"
+    assert read(content).tokens == content.encode()
+
+
+def test_a_run_in_its_data_folder_is_not_data(tmp_path):
+    for name, content in (("genome.fa", records()), ("checkpoint.safetensors", "x"), ("metrics.json", "{}")):
+        (tmp_path / name).write_text(content)
+    assert Corpus.read(tmp_path).tokens == BASES.encode()

@@ -27,6 +27,7 @@ CHANGES = {
     "option": lambda layer: setattr(layer.layernorm_mlp, "eps", 1.0),
     "option of a grandchild": lambda layer: setattr(layer.self_attention.core_attention, "softmax_scale", 2.0),
     "activation parameter": lambda layer: layer.layernorm_mlp.activation_params.__setitem__("limit", 0.01),
+    "activation parameters": lambda layer: layer.layernorm_mlp.activation_params.update(limit=0.01),
     "dropout": lambda layer: setattr(layer, "hidden_dropout", 0.5),
     "parameter": lambda layer: setattr(layer.self_attention.proj, "weight", new_projection(layer).weight),
     "parameter's data": lambda layer: setattr(

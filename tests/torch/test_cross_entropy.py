@@ -197,7 +197,7 @@ def test_strided_targets_and_gradients(layout, device):
 
 
 def test_transposed_logits_give_the_contiguous_result(device):
-    """NVIDIA/TransformerEngine#2734, whose second sequence is what CUDA's generator draws from seed 42."""
+    """Reported against Transformer Engine. The second sequence is what CUDA's generator draws from seed 42."""
     drawn = [
         [0.52796, -1.27535, -1.66213, -0.30331, -0.09257, 0.19924, -1.12043, 1.85766],
         [-0.32604, -1.15996, 2.35513, -0.69245, 0.18374, -1.18351, -1.80287, -1.58076],

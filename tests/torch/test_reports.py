@@ -1,7 +1,8 @@
-"""Inputs that broke other libraries. Each test cites the public report."""
+"""Inputs that broke other libraries. Each comes from a public report."""
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from layer_harness import (
     DELAYED,
     FFN,
@@ -22,7 +23,7 @@ from narrowgauge.recipe import DelayedScaling
 
 
 def test_a_cached_weight_keeps_its_scale_over_microbatches(device):
-    """NVIDIA/TransformerEngine#1047: later microbatches paired the cached codes with a newer scale."""
+    """Reported against Transformer Engine: later microbatches paired the cached codes with a newer scale."""
     torch.manual_seed(12345)
     module, x = ng.Linear(768, 768, device=device), torch.rand(1024, 768, device=device)
     exact = x.double() @ module.weight.double().T
@@ -36,7 +37,7 @@ def test_a_cached_weight_keeps_its_scale_over_microbatches(device):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_switching_between_train_and_eval_before_backward(training, device):
-    """NVIDIA/TransformerEngine#3394: backward must use the forward pass's scales in any mode."""
+    """Reported against Transformer Engine: backward must use the forward pass's scales in any mode."""
     subject = Subject("Linear", device, in_features=16, out_features=16, save_original_input=True)
     subject.check(DELAYED, subject.input((16, 16)))
 
@@ -48,8 +49,19 @@ def test_switching_between_train_and_eval_before_backward(training, device):
     subject.check(DELAYED, 3 * subject.input((16, 16), seed=2), through=switching)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_recomputation_never_uses_newer_scales(training, reentrant, device):
+    """Reported against Transformer Engine, in eval mode. It is refused in both."""
+    module = ng.Linear(16, 16, device=device).train(training)
+    x = torch.randn(16, 16, device=device, requires_grad=True)
+    y = torch.utils.checkpoint.checkpoint(ng.autocast(recipe=DELAYED)(module.__call__), x, use_reentrant=reentrant)
+    with pytest.raises(NotImplementedError, match="recomputed under DelayedScaling"):
+        y.sum().backward()
+
+
 def test_a_calibrated_checkpoint_quantizes_with_its_scales(device):
-    """NVIDIA/TransformerEngine#771: weights were not quantized with the scales of the loaded checkpoint."""
+    """Reported against Transformer Engine: weights were not quantized with the scales of the loaded checkpoint."""
     calibrated = build("Linear", device, torch.bfloat16, out_features=64)
     subject = Subject("Linear", device, torch.bfloat16, out_features=64)
     with quantizing(DELAYED), ng.autocast(enabled=False, calibrating=True, recipe=DELAYED):
@@ -65,13 +77,13 @@ def test_a_calibrated_checkpoint_quantizes_with_its_scales(device):
 
 @pytest.mark.parametrize("kind", ["LayerNorm", "RMSNorm", "LayerNormLinear"])
 def test_norm_of_a_channels_last_input(kind, device):
-    """NVIDIA/TransformerEngine#417 and #1017."""
+    """Reported against Transformer Engine."""
     subject = Subject(kind, device, **{"in_features" if kind == "LayerNormLinear" else "normalized_shape": 4})
     subject.check(x=subject.input((4, 4, 4, 4)).to(memory_format=torch.channels_last))
 
 
 def test_cross_entropy_of_transposed_logits(device):
-    """NVIDIA/TransformerEngine#2734 and #2746."""
+    """Reported against Transformer Engine."""
     logits = noise((4, 2, 8), 42, device=device).transpose(0, 1)
     targets = torch.randint(8, (2, 4), device=device)
     expected = torch.nn.functional.cross_entropy(logits.double().transpose(1, 2), targets, reduction="none")
@@ -81,7 +93,7 @@ def test_cross_entropy_of_transposed_logits(device):
 @pytest.mark.parametrize("recipe", ["delayed", "current"])
 @pytest.mark.parametrize("zero_rows", [1, 4])
 def test_zeros_stay_zeros_with_a_finite_scale(recipe, zero_rows, device):
-    """pytorch/ao#4713 and #4762."""
+    """Reported against torchao."""
     subject = Subject("Linear", device, in_features=32, bias=False)
     x, gradient = subject.input((4, 32)), subject.input((4, FFN), seed=2)
     x[:zero_rows] = gradient[:zero_rows] = 0
@@ -95,7 +107,7 @@ def test_zeros_stay_zeros_with_a_finite_scale(recipe, zero_rows, device):
 @pytest.mark.huge
 @pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_32_elements():
-    """Dao-AILab/causal-conv1d#114 and NVIDIA/TransformerEngine#2908: offsets overflowed 32 bits."""
+    """Reported against causal-conv1d and Transformer Engine: offsets overflowed 32 bits."""
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 50 << 30:
         pytest.skip("needs 50 GiB of free GPU memory")
@@ -116,7 +128,7 @@ def test_more_than_2_to_the_32_elements():
 @pytest.mark.parametrize("kind", PRODUCT_KINDS)
 @pytest.mark.parametrize("recipe", ["delayed", "current"])
 def test_a_no_grad_forward_before_the_first_step(kind, recipe, device):
-    """NVIDIA/TransformerEngine#1593."""
+    """Reported against Transformer Engine."""
     subject = Subject(kind, device)
     with torch.no_grad(), quantizing(RECIPES[recipe]):
         subject.module(subject.input(seed=2))
@@ -125,7 +137,7 @@ def test_a_no_grad_forward_before_the_first_step(kind, recipe, device):
 
 @pytest.mark.parametrize("kind", ["RMSNorm", "LayerNorm"])
 def test_a_norm_leaves_the_gradient_that_a_residual_shares(kind, device):
-    """linkedin/Liger-Kernel#376: backward wrote over its incoming gradient."""
+    """Reported against Liger-Kernel: backward wrote over its incoming gradient."""
     subject = Subject(kind, device)
     x, gradient = subject.input().requires_grad_(), subject.input(seed=2)
     expected, _ = subject.expect(x, gradient=gradient)

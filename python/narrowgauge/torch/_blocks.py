@@ -10,7 +10,7 @@ import torch
 
 from narrowgauge import _native, _specs
 from narrowgauge.torch import _autocast, _scaling
-from narrowgauge.torch._call import ForwardDescription, autocast_dtype, connect, describe_backward
+from narrowgauge.torch._call import ForwardDescription, autocast_dtype, connect, describe_backward, refuse_transforms
 from narrowgauge.torch._module import WatchedModule
 from narrowgauge.torch._plans import Description, Plan, Slots, plain
 from narrowgauge.torch._scaling import ScalingState
@@ -34,6 +34,10 @@ class _Attributes:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+def _versions(tensors: Slots) -> list[int]:
+    return [tensor._version for tensor in tensors if tensor is not None and not tensor.is_inference()]
 
 
 class Blocks(ForwardDescription):
@@ -129,7 +133,8 @@ class Blocks(ForwardDescription):
         self, weights: list[list[Any]], plan: Plan, slots: Slots, gradients: list[torch.Tensor | None]
     ) -> None:
         if plan.plan_follower is not None and (owed := self.products[0].owed_gradients) is not None:
-            owed.append(functools.partial(self._pay_gradients, weights, plan, plan.kept(slots)))
+            kept = plan.kept(slots)
+            owed.append(functools.partial(self._pay_gradients, weights, plan, kept, _versions(kept)))
         for product, parts in zip(self.products, weights, strict=True):
             for slot, weight in zip(product.weights, parts, strict=True):
                 if product.to_main_grad and slot in plan.differentiated and hasattr(weight, "grad_added_to_main_grad"):
@@ -138,7 +143,12 @@ class Blocks(ForwardDescription):
                     make = torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like
                     gradients[plan.differentiated.index(slot)] = make(weight)
 
-    def _pay_gradients(self, weights: list[list[Any]], earlier: Plan, kept: Slots) -> None:
+    def _pay_gradients(self, weights: list[list[Any]], earlier: Plan, kept: Slots, versions: list[int]) -> None:
+        if _versions(kept) != versions:
+            raise RuntimeError(
+                f"{self.op}: the input or the incoming gradient was changed in place before backward_dw(), which "
+                "reads them. Call backward_dw() first, or pass copies."
+            )
         description = Description(self.op)
         linears = []
         for product, parts in zip(self.products, weights, strict=True):
@@ -162,7 +172,10 @@ class BlocksModule(WatchedModule):
     """A module that runs as blocks. It describes them again only when something that they depend on has changed."""
 
     _op: str
-    _blocks: Blocks | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: dict[bool | None, Blocks] = {}  # By is_first_microbatch.
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         raise NotImplementedError
@@ -179,17 +192,21 @@ class BlocksModule(WatchedModule):
         x = plain(self._op, "the input", x)
         dtype, differentiable = autocast_dtype(x), torch.is_grad_enabled()
         tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        refuse_transforms(self._op)
         mode, device = _autocast.current.mode, x.device
-        conditions = id(self), mode, device, dtype, tf32, differentiable, is_first_microbatch, options, children
-        blocks = self._blocks
+        # The last two tell recomputation, and a reentrant checkpoint's first pass, from other calls.
+        grad_mode = differentiable, torch._C._current_graph_task_id() != -1, torch._C._is_fwd_grad_enabled()
+        conditions = id(self), mode, device, dtype, tf32, grad_mode, options, children
+        is_first_microbatch = None if is_first_microbatch is None else bool(is_first_microbatch)
+        blocks = self._blocks.get(is_first_microbatch)
         if blocks is None or blocks.conditions != (_native.generation, conditions):
             blocks = Blocks(self._op, 1 + len(angles), device, is_first_microbatch)
             blocks.spec = _specs.BlocksPass(0, tuple(self._describe_blocks(blocks, *options)), mode.spec, dtype, tf32)
             # A later microbatch that has to fill a cache uses it the next time.
             if is_first_microbatch or not any(product.store_cache for product in blocks.products):
                 blocks.conditions = _native.generation, conditions
-            vars(self)["_blocks"] = blocks
+            self._blocks[is_first_microbatch] = blocks
         return blocks((x, *angles), differentiable)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_blocks": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_blocks": {}}  # type: ignore[no-untyped-call]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from narrowgauge import _specs
 from narrowgauge.torch._compiler import not_compiled
@@ -20,6 +21,19 @@ def autocast_dtype(x: torch.Tensor) -> str | None:
     """That of PyTorch's autocast, if it is on for the device of `x`."""
     kind = "cuda" if x.is_cuda else "cpu"
     return _DTYPE_NAMES[torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else None
+
+
+def refuse_transforms(op: str) -> None:
+    """These follow only PyTorch's own operators, and would silently leave a native pass out."""
+    if (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY))
+    ):
+        raise NotImplementedError(
+            f"{op}: it cannot run under tracing, torch.func or forward-mode differentiation. Call it outside them."
+        )
 
 
 class _RandomStates:
@@ -54,6 +68,7 @@ class Call(ForwardDescription):
         self.device = tensor.device
 
     def __call__(self, spec: tuple[Any, ...]) -> torch.Tensor:
+        refuse_transforms(self.op)
         self.spec = spec
         plan, slots = self.run(self.gather(), torch.is_grad_enabled())
         return connect(self.op, plan, slots, functools.partial(_backward, self.op))[0]
@@ -68,8 +83,7 @@ def connect(op: str, plan: Plan, slots: Slots, backward: Backward) -> tuple[torc
     """The results of a pass that has run. `backward` must hold no tensor: saved-tensor hooks would miss it."""
     if not plan.differentiated:
         return plan.results(slots)
-    apply = _Node.apply if torch._C._are_functorch_transforms_active() else _apply
-    results: tuple[torch.Tensor, ...] = apply(((op, plan, backward), slots), *plan.leaves(slots))
+    results: tuple[torch.Tensor, ...] = _apply(((op, plan, backward), slots), *plan.leaves(slots))
     return results
 
 
@@ -87,8 +101,7 @@ class _Node(torch.autograd.Function):
         op, plan, backward = ctx.record
         if torch.is_grad_enabled():
             raise NotImplementedError(f"{op}: create_graph is True, but there is no second derivative. Leave it out.")
-        if any(map(torch.Tensor.is_neg, upstream)):
-            upstream = tuple(plain(op, "the incoming gradient", gradient) for gradient in upstream)
+        upstream = tuple([plain(op, "the incoming gradient", gradient) for gradient in upstream])
         return None, *backward(plan, ctx.saved_tensors, upstream)
 
 

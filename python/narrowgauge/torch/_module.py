@@ -1,5 +1,6 @@
 """The base of every module: parameters, placement, and whether a parent may fuse it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,12 +64,26 @@ def _initialize_weight(weight: torch.Tensor) -> None:
     torch.nn.init.normal_(weight, std=0.023)
 
 
+def _outdating(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def changed(*args: Any, **kwargs: Any) -> Any:
+        _native.outdate_descriptions()
+        return method(*args, **kwargs)
+
+    return changed
+
+
 class WatchedDict(dict[str, Any]):
     """A dictionary whose entries passes are described from."""
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        _native.outdate_descriptions()
-        super().__setitem__(key, value)
+    __setitem__ = _outdating(dict.__setitem__)
+    __delitem__ = _outdating(dict.__delitem__)
+    __ior__ = _outdating(dict.__ior__)
+    clear = _outdating(dict.clear)
+    pop = _outdating(dict.pop)
+    popitem = _outdating(dict.popitem)
+    setdefault = _outdating(dict.setdefault)
+    update = _outdating(dict.update)
 
 
 class WatchedModule(torch.nn.Module):
@@ -79,9 +94,11 @@ class WatchedModule(torch.nn.Module):
             _native.outdate_descriptions()
         super().__setattr__(name, value)
 
-    def __delattr__(self, name: str) -> None:
-        _native.outdate_descriptions()
-        super().__delattr__(name)
+    __delattr__ = _outdating(torch.nn.Module.__delattr__)
+    register_parameter = _outdating(torch.nn.Module.register_parameter)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        _arguments.refuse(type(self).__name__, tp_group=tp_group)
 
 
 class Module(WatchedModule):

@@ -14,6 +14,7 @@ from narrowgauge import _native, _specs
 
 # Lengths that change every step would otherwise fill memory with plans.
 _MOST_KEYS = 2048
+_TIME_TO_RECORD = 2
 
 # A pass's tensors, in the order of its slots. Arenas of no bytes are None.
 Slots = tuple[Any, ...]
@@ -39,7 +40,9 @@ class Plan:
                 like = torch.empty(0, dtype=getattr(torch, str(dtype)), device=device)
             # `new_empty` is PyTorch's cheapest way to allocate. The last two allocations are the arenas.
             self._allocations.append((_nothing if index >= -2 and shape[0] == 0 else like.new_empty, tuple(shape)))
-        self._run = fields["run"]
+        self._run, self._record = fields["run"], fields["record"]
+        # A capture would make another thread's `torch.cuda.synchronize()` fail, so none may start meanwhile.
+        self._record.release_gil = False
         self.device = device
         self.differentiated = differentiated
         self.plan_follower = fields["plan_follower"]
@@ -56,7 +59,14 @@ class Plan:
     def try_run(self, given: Sequence[Any]) -> Slots | None:
         """Runs the pass, unless it was planned for other shapes, dtypes, strides, alignments or devices."""
         slots = (*given, *[allocate(shape) for allocate, shape in self._allocations])
-        return slots if self._run(*slots) else None
+        outcome = self._run(*slots)
+        if outcome == _TIME_TO_RECORD:
+            self.record(slots)
+        return slots if outcome else None
+
+    def record(self, slots: Slots) -> bool:
+        """Captures the CUDA graph that later runs on these addresses will launch."""
+        return bool(self._record(*slots))
 
     def gradients(self, slots: Slots) -> list[torch.Tensor | None]:
         """One for each of `differentiated`."""
@@ -148,13 +158,15 @@ class Description:
                 raise ValueError(f"{self.op}: {name} is on device {tensor.device}. {remedy}.")
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
                 raise ValueError(f"{self.op}: {name} is sparse, nested or integer-quantized. Pass a dense tensor.")
+            if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
+                raise ValueError(f"{self.op}: {name} has no memory: its storage was freed. Gather or restore it first.")
 
 
 def plain(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """A caller's tensor, without the lazy sign that DLPack would drop."""
+    """A caller's tensor, without the lazy sign or lazy zeros that DLPack would drop."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 
 def _plans_for(key: Any) -> list[Plan]:

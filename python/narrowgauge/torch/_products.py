@@ -23,6 +23,7 @@ _SLOTS = {"fwd": 3, "bwd": 2}
 class ProductModule(Module, BlocksModule):
     """A module with FP8 state, a weight cache, and the options of weight gradients."""
 
+    use_bias: bool
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
 
@@ -46,6 +47,7 @@ class ProductModule(Module, BlocksModule):
         self.fp8_calibration = False
         self.fp8_meta: dict[str, Any] = WatchedDict(num_gemms=products, fp8_checkpoint=False)
         self._mode = _autocast.PLAIN
+        self._trained_recipe: _specs.Recipe | None = None  # Of the last pass that may be recomputed.
         # By product: the quantized weight, and the quantizer that it is from.
         self._weight_caches: dict[int, torch.Tensor] = {}
         self._cache_quantizers: dict[int, _specs.Quantizer] = {}
@@ -58,18 +60,21 @@ class ProductModule(Module, BlocksModule):
             self._owed_gradients[0]()
             self._owed_gradients.popleft()  # Only now, so that the call can be repeated after an error.
 
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name.endswith("bias") and param is not None and name != "layer_norm_bias" and not self.use_bias:
+            raise ValueError(f"{self._op}: {name} is being set, but would not be added. Build it with bias=True.")
+        if param is not self._parameters.get(name):
+            self._weight_caches.clear()
+        super().register_parameter(name, param)
+
     def __getstate__(self) -> dict[str, Any]:
         """Owed gradients belong to this module's own weights, so a copy has none."""
         return {**super().__getstate__(), "_owed_gradients": deque()}
 
     def _enter(self, mode: _autocast.Mode, device: torch.device) -> None:
         """Readies the state for a pass in `mode`."""
+        self._check_recomputation(mode)
         if mode is not self._mode:
-            if self.fp8 and not _autocast.current.outer_modes and torch._C._current_graph_task_id() != -1:
-                raise NotImplementedError(
-                    f"{self._op}: it ran in FP8, and is being recomputed outside autocast, which would give the "
-                    "gradients of an unquantized layer. Do not checkpoint quantized layers."
-                )
             self._mode = mode
             self.fp8 = mode.spec is not None
             self.fp8_calibration = mode.calibrating
@@ -87,6 +92,23 @@ class ProductModule(Module, BlocksModule):
                     way, torch.ones(width, device="cpu"), torch.zeros(1, width, device="cpu"), device
                 )
             state.fit(mode.delayed.amax_history_len, device)
+
+    def _check_recomputation(self, mode: _autocast.Mode) -> None:
+        """Refuses a pass inside `backward()` unless it is sure to repeat the first one."""
+        if torch._C._current_graph_task_id() == -1:
+            # A reentrant checkpoint's first pass has both kinds of gradient off, which no_grad does not.
+            if torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+                self._trained_recipe = mode.spec
+        elif mode.spec != self._trained_recipe:
+            raise NotImplementedError(
+                f"{self._op}: it is being recomputed outside autocast, or under another recipe than it ran with, "
+                "which would give wrong gradients. Enter autocast inside the checkpointed function."
+            )
+        elif mode.spec is not None and mode.delayed is not None:
+            raise NotImplementedError(
+                f"{self._op}: it is being recomputed under DelayedScaling, whose scales have moved on. "
+                "Use Float8CurrentScaling for checkpointed layers."
+            )
 
     def _record_recipe(self, recipe: Recipe) -> None:
         largest = recipe.fp8_format.value
@@ -137,6 +159,8 @@ class ProductModule(Module, BlocksModule):
             and scale.shape == history.shape[1:] == (width,)
             and len(history) > 0
         ):
+            if not ((scale > 0) & scale.isfinite()).all():
+                raise ValueError(f"scale_{way} is {scale.tolist()}. Load scales that are positive and finite.")
             return scale, history
         found = [list(tensor.shape) if isinstance(tensor, torch.Tensor) else None for tensor in (scale, history)]
         raise ValueError(
@@ -184,7 +208,8 @@ class ProductModule(Module, BlocksModule):
         elif not blocks.is_first_microbatch and self._has_cache(index, mode.spec.weight, blocks.device):
             cache = blocks.add_held("the weight cache", self._weight_caches, index)
         else:
-            self._weight_caches.pop(index, None)
+            if self._cache_quantizers.get(index) != mode.spec.weight:
+                self._weight_caches.pop(index, None)
             self._cache_quantizers[index] = mode.spec.weight
             store_cache = functools.partial(self._weight_caches.__setitem__, index)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from narrowgauge import _native, _specs
+from narrowgauge import _arguments, _native, _specs
 from narrowgauge.recipe import DelayedScaling
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._plans import Description
@@ -82,6 +82,11 @@ def _update_by_callbacks(state: ScalingState, recipe: DelayedScaling, fp8_max: f
     """The user's functions take and return PyTorch tensors, so the steps between them are PyTorch's too."""
     history, choose = state.amax_history, recipe.amax_compute_algo
     amax = choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
+    if getattr(amax, "shape", None) != state.scale.shape:
+        raise ValueError(
+            f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
+            f"column of the history, a tensor of shape {list(state.scale.shape)}."
+        )
     if recipe.scaling_factor_compute_algo is not None:
         scale = recipe.scaling_factor_compute_algo(amax, state.scale, fp8_max, recipe)
     else:

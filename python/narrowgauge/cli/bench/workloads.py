@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -46,17 +47,19 @@ def _training_step(forward: Forward, leaves: Sequence[torch.Tensor], gradient: t
     return step
 
 
-def _check(ours: Forward, baseline: Forward, inputs: Sequence[torch.Tensor], limit: float) -> None:
-    def results(step: Forward) -> list[torch.Tensor]:
-        step()  # Delayed scaling's first step has no scales yet.
-        return [step().detach().float(), *(torch.as_tensor(tensor.grad).float() for tensor in inputs)]
+def _check(ours: Forward, baseline: Forward, leaves: dict[str, tuple[Any, Any]], limit: float) -> None:
+    """Compares the outputs, and the gradients of each pair of `leaves`: ours and the baseline's."""
 
-    for index, (actual, expected) in enumerate(zip(results(ours), results(baseline), strict=True)):
+    def results(step: Forward, side: int) -> list[torch.Tensor]:
+        step()  # Delayed scaling's first step has no scales yet.
+        return [step().detach().float(), *(torch.as_tensor(pair[side].grad).float() for pair in leaves.values())]
+
+    names = ["the output", *(f"the gradient of {name}" for name in leaves)]
+    for name, actual, expected in zip(names, results(ours, 0), results(baseline, 1), strict=True):
         distance = ((actual - expected).norm() / expected.norm()).item()
         if not distance <= limit:
-            what = f"the gradient of input {index - 1}" if index else "the output"
             raise UserError(
-                f"{what} is {distance:.1%} from the baseline's, and the limit is {limit:.0%}. This is a bug."
+                f"{name} is {distance:.1%} from the baseline's, and the limit is {limit:.0%}. This is a bug."
             )
 
 
@@ -125,7 +128,13 @@ def layers(size: LayerSize, recipe: Recipe | None, device: torch.device) -> Work
         _training_step(forward, [x, *ours.parameters()], gradient),
         _training_step(plain_forward, [x, *plain.parameters()], gradient),
     )
-    _check(*steps, [x], _FP8_DISTANCE if recipe else _BF16_DISTANCE)
+    first, plain_first = pairs[0]
+    leaves = {
+        "x": (x, x),
+        "the projection": (first.self_attention.proj.weight, plain_first.projection.weight),
+        "the MLP's first weight": (first.layernorm_mlp.fc1_weight, plain_first.gate_up.weight),
+    }
+    _check(*steps, leaves, _FP8_DISTANCE if recipe else _BF16_DISTANCE)
     return Workload(*steps, _LAYERS)
 
 
@@ -145,7 +154,7 @@ def host_linear(device: torch.device) -> Workload:
         _training_step(forward, [x, *ours.parameters()], gradient),
         _training_step(lambda: plain(x), [x, *plain.parameters()], gradient),
     )
-    _check(*steps, [x], _FP8_DISTANCE)
+    _check(*steps, {"x": (x, x), "the weight": (ours.weight, plain.weight)}, _FP8_DISTANCE)
     return Workload(*steps)
 
 
@@ -179,7 +188,7 @@ def causal_attention(size: LayerSize, device: torch.device) -> Workload:
         _training_step(lambda: ours(*inputs), inputs, gradient),
         _training_step(lambda: baselines.attention(*inputs), inputs, gradient),
     )
-    _check(*steps, inputs, _BF16_DISTANCE)
+    _check(*steps, {name: (x, x) for name, x in zip("qkv", inputs, strict=True)}, _BF16_DISTANCE)
     return Workload(*steps)
 
 

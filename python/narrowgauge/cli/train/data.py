@@ -80,6 +80,11 @@ class Corpus:
         for path in sorted(directory.iterdir()):
             if path.name.startswith("."):
                 self._skip(path, "hidden")
+            elif (
+                path.name in (folder.CHECKPOINT, folder.METRICS, folder.PLOT)
+                and (directory / folder.CHECKPOINT).exists()
+            ):
+                self._skip(path, "a training run")
             elif path.is_file():
                 yield path
             elif not path.is_dir():

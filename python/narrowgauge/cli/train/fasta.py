@@ -26,10 +26,12 @@ def is_fasta(start: str) -> bool:
 
     The second condition tells FASTA from prose that opens with a quotation.
     """
-    sample = start[:_SAMPLE_CHARACTERS]
+    sample = start.lstrip(_BLANKS + "\n")[:_SAMPLE_CHARACTERS]
     if not _HEADER.search(sample):
         return False
     lines = [line.strip(_BLANKS) for line in _NOTE.sub("", sample).split("\n")]
+    if not any(lines):
+        return len(_HEADER.findall(sample)) == 1  # Many are quoted lines.
     return 2 * sum(len(line) for line in lines if _is_sequence(line)) >= sum(map(len, lines))
 
 

@@ -1,5 +1,8 @@
 """Rotary position embeddings."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 
 from narrowgauge import _arguments, _specs
@@ -38,6 +41,9 @@ class RotaryPositionEmbedding(torch.nn.Module):
                 f"{op}: seq_len_interpolation_factor is {seq_len_interpolation_factor} and "
                 f"pretrained_max_position_embeddings is {pretrained_max_position_embeddings}. Pass both or neither."
             )
+        if seq_len_interpolation_factor is not None:
+            _arguments.number(op, "seq_len_interpolation_factor", seq_len_interpolation_factor, least=1e-6)
+            _arguments.count(op, "pretrained_max_position_embeddings", pretrained_max_position_embeddings, least=1)
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.rotary_base = _arguments.number(op, "rotary_base", rotary_base, least=1)
@@ -48,6 +54,12 @@ class RotaryPositionEmbedding(torch.nn.Module):
     def _frequencies(self, device: torch.device) -> torch.Tensor:
         exponents = torch.arange(0, self._channels, 2, dtype=torch.float32, device=device) / self._channels
         return torch.pow(self.rotary_base, exponents).reciprocal()
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follows a model to another device, but not to 16 bits, where far positions would be radians off."""
+        moved = fn(self.inv_freq)
+        self.inv_freq = moved if moved.dtype == self.inv_freq.dtype else self.inv_freq.to(moved.device)
+        return self
 
     def reset_parameters(self) -> None:
         """Computes `inv_freq` again, as is needed after `to_empty()`."""
