@@ -15,9 +15,14 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 PIP_INSTALL := python -m pip install --disable-pip-version-check --no-compile
 COMPILE := cmake --build build -j $(JOBS)
 C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\|h\)')
-SANITIZERS ?= memcheck racecheck synccheck
-KERNEL_TESTS := $(filter-out %huge_tensors.py,$(wildcard tests/ops/test_*.py)) \
-  $(patsubst %,tests/torch/test_%.py,attention cross_entropy layer_shapes)
+
+# Racecheck itself faults in cuBLAS's Hopper kernels when it is told to skip them.
+CUBLAS_TESTS := tests/ops/test_gemm.py tests/torch/test_layer_shapes.py
+KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py)) \
+  tests/torch/test_attention.py tests/torch/test_cross_entropy.py
+# One process a file, since compute-sanitizer hangs on pytest's workers. PyTorch's allocator would hide overruns.
+sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 compute-sanitizer \
+  --tool $(1) --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
 
 .PHONY: help demo bench test test-cpp test-python sanitize kernels lint format build clean
 .DELETE_ON_ERROR:
@@ -41,11 +46,9 @@ test-python: build $(call installed,test) ## Run pytest, with ARGS.
 	python -m pytest -n $(JOBS) --dist loadgroup $(ARGS)
 
 sanitize: build $(call installed,test) ## Run the kernel tests under compute-sanitizer. Needs a GPU and the toolkit.
-	for tool in $(SANITIZERS); do \
-	  printf '%s\n' $(KERNEL_TESTS) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 \
-	    compute-sanitizer --tool $$tool --kernel-name kns=_ZN2ng --error-exitcode 1 \
-	    python -m pytest -q -m "gpu and not huge" || exit; \
-	done
+	$(call sanitize,memcheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))
+	$(call sanitize,synccheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))
+	$(call sanitize,racecheck,$(KERNEL_TESTS))
 
 kernels: build ## Compile every CUDA kernel for every architecture. Needs no GPU.
 	$(COMPILE) --target compile_kernels

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _native, _specs
+from narrowgauge._threads import unless_synchronizing
 
 # Lengths that change every step would otherwise fill memory with plans.
 _MOST_KEYS = 2048
@@ -41,7 +42,6 @@ class Plan:
             # `new_empty` is PyTorch's cheapest way to allocate. The last two allocations are the arenas.
             self._allocations.append((_nothing if index >= -2 and shape[0] == 0 else like.new_empty, tuple(shape)))
         self._run, self._record = fields["run"], fields["record"]
-        # A capture would make another thread's `torch.cuda.synchronize()` fail, so none may start meanwhile.
         self._record.release_gil = False
         self.device = device
         self.differentiated = differentiated
@@ -66,7 +66,7 @@ class Plan:
 
     def record(self, slots: Slots) -> bool:
         """Captures the CUDA graph that later runs on these addresses will launch."""
-        return bool(self._record(*slots))
+        return bool(unless_synchronizing(self._record, slots))
 
     def gradients(self, slots: Slots) -> list[torch.Tensor | None]:
         """One for each of `differentiated`."""
