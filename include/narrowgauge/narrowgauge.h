@@ -7,6 +7,7 @@
 #include "narrowgauge/core.h"
 #include "narrowgauge/cross_entropy.h"
 #include "narrowgauge/dropout.h"
+#include "narrowgauge/filter.h"
 #include "narrowgauge/gemm.h"
 #include "narrowgauge/norm.h"
 #include "narrowgauge/quantize.h"

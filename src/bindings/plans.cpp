@@ -16,7 +16,6 @@
 namespace ng::bindings {
 namespace {
 
-namespace ffi = tvm::ffi;
 using List = ffi::Array<ffi::Any>;
 
 struct Plan {
@@ -84,7 +83,7 @@ Fields plan_follower(const Plan& earlier, ffi::PackedArgs args) {
   for (const int slot : earlier.pass.program.kept_slots()) plan.slots.push_back(earlier.slots[slot]);
   plan.inherited = plan.slots.size();
   const auto arguments = declare(plan, args[1].cast<ffi::Array<ffi::String>>(), args.Slice(2));
-  earlier.pass.follower(plan.pass, read_backward(args[0].cast<Fields>(), arguments));
+  earlier.pass.follower(plan.pass, read_backward({args[0].cast<Fields>(), arguments}));
   return describe(std::move(plan));
 }
 
@@ -95,7 +94,7 @@ Fields plan_pass(ffi::PackedArgs args) {
   const ffi::PackedArgs tensors = args.Slice(4);
   Plan plan{layers::Pass(op, target_of(op, std::string(names[0]), *tensors[0].cast<DLTensor*>()),
                          {differentiated.begin(), differentiated.end()})};
-  plan_forward(plan.pass, args[1].cast<Fields>(), declare(plan, names, tensors));
+  plan_forward(plan.pass, {args[1].cast<Fields>(), declare(plan, names, tensors)});
   return describe(std::move(plan));
 }
 

@@ -1,64 +1,10 @@
 #include "bindings/specs.h"
 
-#include <tvm/ffi/container/array.h>
-
 #include "layers/block.h"
 #include "layers/single_op.h"
 
 namespace ng::bindings {
 namespace {
-
-namespace ffi = tvm::ffi;
-
-// One named tuple of a description.
-class Spec {
- public:
-  Spec(Fields fields, std::span<const Tensor> arguments)
-      : fields_(std::move(fields)), arguments_(arguments) {}
-
-  bool has(const char* key) const { return fields_.at(key) != nullptr; }
-  bool flag(const char* key) const { return fields_.at(key).cast<bool>(); }
-  int64_t integer(const char* key) const { return fields_.at(key).cast<int64_t>(); }
-  float number(const char* key) const { return static_cast<float>(fields_.at(key).cast<double>()); }
-  std::string text(const char* key) const { return fields_.at(key).cast<std::string>(); }
-  Tensor tensor(const char* key) const { return argument(fields_.at(key)); }
-  Spec operator[](const char* key) const { return {fields_.at(key).cast<Fields>(), arguments_}; }
-
-  std::vector<Tensor> tensors(const char* key) const {
-    std::vector<Tensor> result;
-    for (const ffi::Any& item : fields_.at(key).cast<ffi::Array<ffi::Any>>())
-      result.push_back(argument(item));
-    return result;
-  }
-
-  template <class Value>
-  std::vector<Value> each(const char* key, Value (*read)(const Spec&)) const {
-    std::vector<Value> result;
-    for (const Fields& item : fields_.at(key).cast<ffi::Array<Fields>>())
-      result.push_back(read({item, arguments_}));
-    return result;
-  }
-
-  // The floating-point type of that name, or `otherwise` for None.
-  DType dtype(const char* key, DType otherwise = DType::kFloat32) const {
-    if (!has(key)) return otherwise;
-    for (const DType candidate :
-         {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kE4M3, DType::kE5M2}) {
-      if (format("{}", candidate) == text(key)) return candidate;
-    }
-    fail(Fault::kInvalidArgument, "The compute dtype is {}. Use float32, float16 or bfloat16.", text(key));
-  }
-
- private:
-  Tensor argument(const ffi::Any& index) const {
-    if (index == nullptr) return {};
-    ensure(index.cast<size_t>() < arguments_.size(), "a description names one of its pass's arguments");
-    return arguments_[index.cast<size_t>()];
-  }
-
-  Fields fields_;
-  std::span<const Tensor> arguments_;
-};
 
 ops::Quantizer read_quantizer(const Spec& spec) {
   return {.scaling = spec.text("scaling") == "delayed" ? ops::Scaling::kDelayed : ops::Scaling::kCurrent,
@@ -170,33 +116,39 @@ void plan_quantize(layers::Pass& pass, const Spec& spec) {
   layers::plan_quantize(pass, quantizer, spec.tensor("x"));
 }
 
-}  // namespace
+void plan_rope(layers::Pass& pass, const Spec& spec) {
+  layers::plan_rope(pass, read_rope(spec["rope"]), spec.tensor("x"));
+}
 
-void plan_forward(layers::Pass& pass, const Fields& fields, std::span<const Tensor> arguments) {
-  const Spec spec(fields, arguments);
-  const std::string kind = spec.text("kind");
-  if (kind == "BlocksPass") return plan_blocks(pass, spec);
-  if (kind == "NormPass") return plan_norm(pass, spec);
-  if (kind == "AttentionPass") return plan_attention(pass, spec);
-  if (kind == "QuantizePass") return plan_quantize(pass, spec);
-  if (kind == "RopePass") return layers::plan_rope(pass, read_rope(spec["rope"]), spec.tensor("x"));
-  if (kind == "BiasDropoutAddPass") {
-    return layers::plan_bias_dropout_add(pass, spec.tensor("x"), spec.tensor("bias"), optional_dropout(spec),
-                                         spec.tensor("residual"));
-  }
-  if (kind == "CrossEntropyPass") {
-    return layers::plan_cross_entropy(
-        pass, {spec.tensor("logits"), spec.tensor("targets"), spec.number("label_smoothing"),
-               spec.integer("ignore_index"), spec.flag("mean")});
-  }
-  ensure(kind == "ScaleUpdatePass", "a description is of a known kind");
+void plan_bias_dropout_add(layers::Pass& pass, const Spec& spec) {
+  layers::plan_bias_dropout_add(pass, spec.tensor("x"), spec.tensor("bias"), optional_dropout(spec),
+                                spec.tensor("residual"));
+}
+
+void plan_cross_entropy(layers::Pass& pass, const Spec& spec) {
+  layers::plan_cross_entropy(pass,
+                             {spec.tensor("logits"), spec.tensor("targets"), spec.number("label_smoothing"),
+                              spec.integer("ignore_index"), spec.flag("mean")});
+}
+
+void plan_scale_update(layers::Pass& pass, const Spec& spec) {
   ops::update_scales(pass.program, pass.op,
                      {spec.dtype("format"), spec.number("margin"), spec.flag("most_recent")},
                      spec.each("states", read_state));
 }
 
-layers::BackwardArguments read_backward(const Fields& fields, std::span<const Tensor> arguments) {
-  const Spec spec(fields, arguments);
+const PassKind kBlocks("BlocksPass", plan_blocks);
+const PassKind kNorm("NormPass", plan_norm);
+const PassKind kAttention("AttentionPass", plan_attention);
+const PassKind kQuantize("QuantizePass", plan_quantize);
+const PassKind kRope("RopePass", plan_rope);
+const PassKind kBiasDropoutAdd("BiasDropoutAddPass", plan_bias_dropout_add);
+const PassKind kCrossEntropy("CrossEntropyPass", plan_cross_entropy);
+const PassKind kScaleUpdate("ScaleUpdatePass", plan_scale_update);
+
+}  // namespace
+
+layers::BackwardArguments read_backward(const Spec& spec) {
   return {spec.tensors("gradients"), spec.each("linears", read_linear_backward)};
 }
 

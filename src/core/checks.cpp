@@ -13,6 +13,13 @@ const Check& Check::wide() const {
   return *this;
 }
 
+const Check& Check::real() const {
+  require(!tensor_ || is_real(tensor_.dtype),
+          "{}: {} has dtype {}. Convert it to float64, float32, float16 or bfloat16.", op_, name_,
+          tensor_.dtype);
+  return *this;
+}
+
 const Check& Check::fp8() const {
   require(!tensor_ || is_fp8(tensor_.dtype),
           "{}: {} has dtype {}. Pass a float8_e4m3fn or float8_e5m2 tensor.", op_, name_, tensor_.dtype);

@@ -16,6 +16,8 @@ class Check {
   const Check& present() const;
   // FP32, FP16 or BF16.
   const Check& wide() const;
+  // Wide, or FP64.
+  const Check& real() const;
   const Check& fp8() const;
   const Check& dtype(DType expected) const;
   const Check& rank(int expected) const;

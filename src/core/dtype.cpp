@@ -12,7 +12,7 @@ struct Traits {
 };
 
 // In the order of DType.
-constexpr std::array<Traits, 8> kTraits{{
+constexpr std::array<Traits, 9> kTraits{{
     {"float32", "float", 4},
     {"float16", "ng::f16", 2},
     {"bfloat16", "ng::bf16", 2},
@@ -21,6 +21,7 @@ constexpr std::array<Traits, 8> kTraits{{
     {"uint8", "uint8_t", 1},
     {"int32", "int32_t", 4},
     {"int64", "int64_t", 8},
+    {"float64", "double", 8},
 }};
 
 const Traits& traits(DType dtype) { return kTraits.at(static_cast<size_t>(dtype)); }

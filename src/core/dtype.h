@@ -18,8 +18,29 @@ constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DT
 constexpr bool is_wide(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
+// Those and FP64, which convolutions take too.
+constexpr bool is_real(DType dtype) { return is_wide(dtype) || dtype == DType::kFloat64; }
+// The type that arithmetic on a real type is done in. In kernels it is Real<T>.
+constexpr DType accumulator_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
-// Calls `function` with a value of the storage type of a floating-point `dtype`.
+// Calls `function` with a value of the storage type of a real `dtype`.
+template <class Function>
+void dispatch_real(DType dtype, Function function) {
+  switch (dtype) {
+    case DType::kFloat64:
+      return function(double{});
+    case DType::kFloat32:
+      return function(float{});
+    case DType::kFloat16:
+      return function(f16{});
+    case DType::kBFloat16:
+      return function(bf16{});
+    default:
+      ensure(false, "a kernel on real numbers gets a tensor of them");
+  }
+}
+
+// The same for the types that FP32 holds exactly.
 template <class Function>
 void dispatch_float(DType dtype, Function function) {
   switch (dtype) {

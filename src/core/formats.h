@@ -82,6 +82,36 @@ NG_PORTABLE T from_float(float value) {
   }
 }
 
+template <class T>
+struct Arithmetic {
+  using Type = float;
+};
+template <>
+struct Arithmetic<double> {
+  using Type = double;
+};
+// The type that arithmetic on T is done in.
+template <class T>
+using Real = typename Arithmetic<T>::Type;
+
+template <class T>
+NG_PORTABLE Real<T> to_real(T value) {
+  if constexpr (kSame<T, double>) {
+    return value;
+  } else {
+    return to_float(value);
+  }
+}
+
+template <class T>
+NG_PORTABLE T from_real(Real<T> value) {
+  if constexpr (kSame<T, double>) {
+    return value;
+  } else {
+    return from_float<T>(value);
+  }
+}
+
 NG_PORTABLE constexpr float largest_finite(DType fp8) { return fp8 == DType::kE4M3 ? 448.0F : 57344.0F; }
 
 }  // namespace ng

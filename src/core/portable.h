@@ -29,7 +29,7 @@ NG_PORTABLE constexpr int64_t ceil_div(int64_t value, int64_t step) { return (va
 NG_PORTABLE constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
 // Element types. The floating-point ones have storage types in formats.h.
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kUInt8, kInt32, kInt64 };
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kUInt8, kInt32, kInt64, kFloat64 };
 
 // What a kernel sees of a matrix whose rows are contiguous. A null `data` means that it is absent.
 struct MatrixRef {

@@ -85,6 +85,14 @@ Tensor Tensor::transposed(int first, int second) const {
   return result;
 }
 
+Tensor Tensor::flipped(int axis) const {
+  if (size(axis) <= 1) return *this;
+  Tensor result = *this;
+  result.offset += (size(axis) - 1) * stride(axis) * size_of(dtype);
+  result.strides[wrap(axis)] = -stride(axis);
+  return result;
+}
+
 std::optional<Tensor> Tensor::try_view(const Dims& new_shape) const {
   ensure(new_shape.product() == numel(), "a view has as many elements as its tensor");
   Tensor result = *this;

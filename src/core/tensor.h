@@ -58,6 +58,8 @@ struct Tensor {
   // Drops `axis`, at position `index`.
   Tensor select(int axis, int64_t index) const;
   Tensor transposed(int first = -2, int second = -1) const;
+  // Runs backwards along `axis`.
+  Tensor flipped(int axis) const;
   // The same elements in another shape, if the strides allow that without a copy.
   std::optional<Tensor> try_view(const Dims& new_shape) const;
   Tensor view(const Dims& new_shape) const;

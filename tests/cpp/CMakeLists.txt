@@ -4,7 +4,8 @@ add_library(test_packages OBJECT packages.cpp)
 target_compile_definitions(test_packages PRIVATE NG_PACKAGE_FOLDERS="${joined_folders}")
 target_link_libraries(test_packages PUBLIC narrowgauge Threads::Threads)
 
-add_executable(compile_kernels compile_kernels.cpp kernel_plans.cpp)
+file(GLOB kernel_plans CONFIGURE_DEPENDS kernel_plans/*.cpp)
+add_executable(compile_kernels compile_kernels.cpp ${kernel_plans})
 target_link_libraries(compile_kernels PRIVATE test_packages)
 
 find_package(GTest QUIET)

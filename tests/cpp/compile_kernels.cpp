@@ -1,11 +1,12 @@
 // Compiles the kernels for every supported architecture, and fails if the plans leave any of them out.
+// `compile_kernels FAMILY` compiles only that family's, and for sm_90 alone.
 #include <chrono>
 #include <iostream>
 #include <regex>
 #include <set>
 #include <string>
 
-#include "kernel_plans.h"
+#include "kernel_plans/plans.h"
 #include "runtime/cuda/kernel.h"
 #include "runtime/cuda/sources.h"
 
@@ -35,34 +36,46 @@ std::string function_of(const std::string& instance) {
   return qualified.substr(qualified.rfind(':') + 1);
 }
 
+// Returns the files and functions that it reached. An empty `family` stands for all.
+std::set<std::string> compile(int architecture, std::string_view family) {
+  const auto start = std::chrono::steady_clock::now();
+  Program program(Target::described_gpu(architecture));
+  for (const auto& [name, plan] : KernelPlans::all()) {
+    if (family.empty() || family == name) plan(program);
+  }
+  program.finish();
+  require(!program.kernels().empty(), "No family is named {}. See the files in kernel_plans/.", family);
+  std::set<std::string> reached;
+  for (const auto& kernel : program.kernels()) {
+    ensure(!kernel->binary().cubin.empty(), "a finished program's kernels are compiled");
+    reached.insert({kernel->file(), function_of(kernel->name())});
+  }
+  const auto seconds = (std::chrono::steady_clock::now() - start) / std::chrono::seconds(1);
+  std::cout << format("sm_{}: {} kernels in {} s\n", architecture, program.kernels().size(), seconds)
+            << std::flush;
+  return reached;
+}
+
 void compile_all() {
   std::set<std::string> missed = everything_embedded();
   for (const int architecture : {80, 89, 90, 100, 120}) {
-    const auto start = std::chrono::steady_clock::now();
-    Program program(Target::described_gpu(architecture));
-    plan_every_kernel(program);
-    program.finish();
-    for (const auto& kernel : program.kernels()) {
-      ensure(!kernel->binary().cubin.empty(), "a finished program's kernels are compiled");
-      missed.erase(kernel->file());
-      missed.erase(function_of(kernel->name()));
-    }
-    const auto seconds = (std::chrono::steady_clock::now() - start) / std::chrono::seconds(1);
-    std::cout << format("sm_{}: {} kernels in {} s\n", architecture, program.kernels().size(), seconds)
-              << std::flush;
+    for (const std::string& name : compile(architecture, "")) missed.erase(name);
   }
   std::string list;
   for (const std::string& name : missed) list += format("\n  {}", name);
-  require(missed.empty(), "These were never compiled. Plan an op that uses each in kernel_plans.cpp:{}",
-          list);
+  require(missed.empty(), "These were never compiled. Plan an op that uses each in kernel_plans/:{}", list);
 }
 
 }  // namespace
 }  // namespace ng
 
-int main() {
+int main(int argc, char** argv) {
   try {
-    ng::compile_all();
+    if (argc > 1) {
+      ng::compile(90, argv[1]);
+    } else {
+      ng::compile_all();
+    }
     return 0;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

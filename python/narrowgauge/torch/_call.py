@@ -68,14 +68,17 @@ class Call(ForwardDescription):
         self.device = tensor.device
 
     def __call__(self, spec: tuple[Any, ...]) -> torch.Tensor:
+        return self.results(spec)[0]
+
+    def results(self, spec: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
         refuse_transforms(self.op)
         self.spec = spec
         plan, slots = self.run(self.gather(), torch.is_grad_enabled())
-        return connect(self.op, plan, slots, functools.partial(_backward, self.op))[0]
+        return connect(self.op, plan, slots, functools.partial(_backward, self.op))
 
 
 def _backward(op: str, earlier: Plan, kept: Slots, upstream: Slots) -> list[torch.Tensor | None]:
-    plan, slots = describe_backward(op, 1).run_after(earlier, kept, upstream)
+    plan, slots = describe_backward(op, len(upstream)).run_after(earlier, kept, upstream)
     return plan.gradients(slots)
 
 

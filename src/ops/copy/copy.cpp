@@ -35,7 +35,7 @@ std::vector<Axis> coalesce(const Tensor& source, const Tensor& destination) {
   return merged;
 }
 
-// FP32 is copied without arithmetic, so integers can travel as runs of it.
+// FP32 is copied without arithmetic, so integers and FP64 can travel as runs of it.
 Tensor as_words(Tensor tensor) {
   const int64_t words = size_of(tensor.dtype) / 4;
   for (int64_t& stride : tensor.strides) stride *= words;
@@ -65,8 +65,8 @@ Tensor copy_of(Program& program, const Tensor& tensor, DType dtype) {
 void copy(Program& program, const Tensor& source, const Tensor& destination) {
   ensure(source.shape == destination.shape, "a copy keeps the shape");
   if (source.numel() == 0) return;
-  if (source.dtype == DType::kInt32 || source.dtype == DType::kInt64) {
-    ensure(source.dtype == destination.dtype, "a copy of integers keeps the type");
+  if (source.dtype == DType::kInt32 || size_of(source.dtype) == 8 || size_of(destination.dtype) == 8) {
+    ensure(source.dtype == destination.dtype, "a copy of integers or of FP64 keeps the type");
     return copy(program, as_words(source), as_words(destination));
   }
   const std::vector<Axis> axes = coalesce(source, destination);

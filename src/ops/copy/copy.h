@@ -7,7 +7,7 @@
 
 namespace ng::ops {
 
-// Any strides. Floating-point types convert to each other; integer types must agree.
+// Any strides. Floating-point types up to FP32 convert to each other; others must agree.
 void copy(Program& program, const Tensor& source, const Tensor& destination);
 void fill_zero(Program& program, const Tensor& tensor);
 

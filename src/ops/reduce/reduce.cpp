@@ -1,18 +1,23 @@
 #include "ops/reduce/reduce.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "ops/copy/copy.h"
 #include "ops/reduce/reduce_params.h"
-#include "runtime/cpu/convert.h"
 
 namespace ng::ops {
 namespace {
 
 void sum_partials_cpu(const ReduceParams& p) {
-  std::vector<float> sums(p.cols);
-  for (int64_t row = 0; row < p.rows; ++row) cpu::accumulate(p.partials, row, 0, p.cols, sums.data());
-  cpu::store(p.sums, 0, 0, p.cols, sums.data());
+  dispatch_real(p.sums.dtype, [&]<class T>(T) {
+    std::vector<Real<T>> sums(p.cols);
+    for (int64_t row = 0; row < p.rows; ++row) {
+      const Real<T>* partials = static_cast<const Real<T>*>(p.partials.data) + row * p.partials.stride;
+      for (int64_t col = 0; col < p.cols; ++col) sums[col] += partials[col];
+    }
+    std::ranges::transform(sums, static_cast<T*>(p.sums.data), from_real<T>);
+  });
 }
 
 }  // namespace

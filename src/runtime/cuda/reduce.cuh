@@ -9,7 +9,10 @@ inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kWholeWarp = 0xFFFFFFFFU;
 
 struct Sum {
-  __device__ float operator()(float a, float b) const { return a + b; }
+  template <class Value>
+  __device__ Value operator()(Value a, Value b) const {
+    return a + b;
+  }
 };
 
 // Ignores NaN.
@@ -18,8 +21,8 @@ struct Max {
 };
 
 // Reduces over each run of kLanes lanes, all of which get the result.
-template <class Op, int kLanes = kWarpSize>
-__device__ float warp_reduce(float value) {
+template <class Op, int kLanes = kWarpSize, class Value>
+__device__ Value warp_reduce(Value value) {
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
     value = Op{}(value, __shfl_xor_sync(kWholeWarp, value, distance));

@@ -142,4 +142,23 @@ __device__ void store_one(void* data, int64_t index, float value) {
   store(data, index, pack<T>(Floats<1>{value}));
 }
 
+// The same for kernels that take FP64 too.
+template <class T>
+__device__ Real<T> load_real(const void* data, int64_t index) {
+  if constexpr (kSame<T, double>) {
+    return static_cast<const double*>(data)[index];
+  } else {
+    return load_one<T>(data, index);
+  }
+}
+
+template <class T>
+__device__ void store_real(void* data, int64_t index, Real<T> value) {
+  if constexpr (kSame<T, double>) {
+    static_cast<double*>(data)[index] = value;
+  } else {
+    store_one<T>(data, index, value);
+  }
+}
+
 }  // namespace ng

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from narrowgauge.cli.bench import timing, workloads
+    from narrowgauge.cli.bench import harness, timing, workloads
 
     for prefix in args.prefixes:
         if not any(name.startswith(prefix) for name in workloads.ROWS):
@@ -43,14 +43,14 @@ def run(args: argparse.Namespace) -> int:
         "torch": torch.__version__,
     }
 
-    def build(name: str) -> workloads.Workload:
+    def build(name: str) -> harness.Workload:
         torch.manual_seed(0)
         try:
             return workloads.ROWS[name](device)
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
 
-    def measure(workload: workloads.Workload) -> Row:
+    def measure(workload: harness.Workload) -> Row:
         ours, baseline = timing.time_in_turn(workload.ours, workload.baseline, device)
         return {
             "ms": round(ours.ms / workload.units, 4),
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
             "spread": round(max(ours.spread, baseline.spread), 3),
         }
 
-    def list_kernels(workload: workloads.Workload) -> None:
+    def list_kernels(workload: harness.Workload) -> None:
         for ms, launches, kernel in timing.kernel_times(workload.ours):
             print(f"{ms / workload.units:9.3f} ms {launches / workload.units:5.2g}x {kernel[:150]}")
 

@@ -1,9 +1,8 @@
 """The benchmark's rows. Each builds our step and the baseline's, and checks that they agree."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -11,56 +10,20 @@ import narrowgauge.torch as ng
 from narrowgauge import _specs
 from narrowgauge.cli.bench import baselines
 from narrowgauge.cli.bench.baselines import LayerSize
-from narrowgauge.cli.bench.timing import Step, replayed
+from narrowgauge.cli.bench.harness import (
+    BF16_DISTANCE,
+    FP8_DISTANCE,
+    Workload,
+    check_agreement,
+    random_leaf,
+    training_step,
+)
+from narrowgauge.cli.bench.timing import replayed
 from narrowgauge.cli.errors import UserError
 from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, Recipe
 from narrowgauge.torch._plans import Description
 
-Forward = Callable[[], torch.Tensor]
-
 _LAYERS = 4
-# Relative L2 distance from the BF16 baseline. An E5M2 operand alone is 5% from its values, and a layer's input
-# gradient passes through four of them; a wrong result is 100% away or more.
-_BF16_DISTANCE = 0.02
-_FP8_DISTANCE = 0.2
-
-
-@dataclass(frozen=True)
-class Workload:
-    ours: Step
-    baseline: Step
-    units: int = 1  # Layers, or repeats, in one step.
-
-
-def _random(device: torch.device, *shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
-
-
-def _training_step(forward: Forward, leaves: Sequence[torch.Tensor], gradient: torch.Tensor) -> Forward:
-    def step() -> torch.Tensor:
-        for leaf in leaves:
-            leaf.grad = None
-        out = forward()
-        out.backward(gradient)
-        return out
-
-    return step
-
-
-def _check(ours: Forward, baseline: Forward, leaves: dict[str, tuple[Any, Any]], limit: float) -> None:
-    """Compares the outputs, and the gradients of each pair of `leaves`: ours and the baseline's."""
-
-    def results(step: Forward, side: int) -> list[torch.Tensor]:
-        step()  # Delayed scaling's first step has no scales yet.
-        return [step().detach().float(), *(torch.as_tensor(pair[side].grad).float() for pair in leaves.values())]
-
-    names = ["the output", *(f"the gradient of {name}" for name in leaves)]
-    for name, actual, expected in zip(names, results(ours, 0), results(baseline, 1), strict=True):
-        distance = ((actual - expected).norm() / expected.norm()).item()
-        if not distance <= limit:
-            raise UserError(
-                f"{name} is {distance:.1%} from the baseline's, and the limit is {limit:.0%}. This is a bug."
-            )
 
 
 def _layer_pair(size: LayerSize, device: torch.device) -> tuple[ng.TransformerLayer, baselines.Layer]:
@@ -105,7 +68,7 @@ def layers(size: LayerSize, recipe: Recipe | None, device: torch.device) -> Work
     plain = torch.nn.ModuleList(layer for _, layer in pairs)
     for layer in plain:
         layer.compile(fullgraph=True, dynamic=False, disable=device.type != "cuda")
-    x = _random(device, size.batch, size.length, size.hidden)
+    x = random_leaf(device, size.batch, size.length, size.hidden)
     angles = ng.RotaryPositionEmbedding(size.head_size).to(device)(size.length)
     half = angles[:, 0, :, : size.head_size // 2]
     cos, sin = half.cos(), half.sin()
@@ -125,8 +88,8 @@ def layers(size: LayerSize, recipe: Recipe | None, device: torch.device) -> Work
 
     gradient = torch.randn_like(x)
     steps = (
-        _training_step(forward, [x, *ours.parameters()], gradient),
-        _training_step(plain_forward, [x, *plain.parameters()], gradient),
+        training_step(forward, [x, *ours.parameters()], gradient),
+        training_step(plain_forward, [x, *plain.parameters()], gradient),
     )
     first, plain_first = pairs[0]
     leaves = {
@@ -134,7 +97,7 @@ def layers(size: LayerSize, recipe: Recipe | None, device: torch.device) -> Work
         "the projection": (first.self_attention.proj.weight, plain_first.projection.weight),
         "the MLP's first weight": (first.layernorm_mlp.fc1_weight, plain_first.gate_up.weight),
     }
-    _check(*steps, leaves, _FP8_DISTANCE if recipe else _BF16_DISTANCE)
+    check_agreement(*steps, leaves, FP8_DISTANCE if recipe else BF16_DISTANCE)
     return Workload(*steps, _LAYERS)
 
 
@@ -142,7 +105,7 @@ def host_linear(device: torch.device) -> Workload:
     plain = torch.nn.Linear(256, 256, dtype=torch.bfloat16, device=device)
     ours = ng.Linear(256, 256, params_dtype=torch.bfloat16, device=device)
     ours.load_state_dict(plain.state_dict())
-    x, recipe = _random(device, 128, 256), DelayedScaling()
+    x, recipe = random_leaf(device, 128, 256), DelayedScaling()
 
     def forward() -> torch.Tensor:
         with ng.autocast(recipe=recipe):
@@ -151,15 +114,15 @@ def host_linear(device: torch.device) -> Workload:
 
     gradient = torch.randn_like(x)
     steps = (
-        _training_step(forward, [x, *ours.parameters()], gradient),
-        _training_step(lambda: plain(x), [x, *plain.parameters()], gradient),
+        training_step(forward, [x, *ours.parameters()], gradient),
+        training_step(lambda: plain(x), [x, *plain.parameters()], gradient),
     )
-    _check(*steps, {"x": (x, x), "the weight": (ours.weight, plain.weight)}, _FP8_DISTANCE)
+    check_agreement(*steps, {"x": (x, x), "the weight": (ours.weight, plain.weight)}, FP8_DISTANCE)
     return Workload(*steps)
 
 
 def quantize(rows: int, cols: int, device: torch.device) -> Workload:
-    x = _random(device, rows, cols).detach()
+    x = random_leaf(device, rows, cols).detach()
     scale, amax = torch.full((1,), 64.0, device=device), torch.zeros(1, device=device)
 
     description = Description("quantize", ["x", "scale", "amax"])
@@ -181,14 +144,14 @@ def quantize(rows: int, cols: int, device: torch.device) -> Workload:
 
 def causal_attention(size: LayerSize, device: torch.device) -> Workload:
     counts = size.heads, size.kv_heads, size.kv_heads
-    inputs = [_random(device, size.batch, size.length, heads, size.head_size) for heads in counts]
+    inputs = [random_leaf(device, size.batch, size.length, heads, size.head_size) for heads in counts]
     ours = ng.DotProductAttention(size.heads, size.head_size, size.kv_heads, qkv_format="bshd")
     gradient = torch.randn_like(inputs[0]).flatten(2)
     steps = (
-        _training_step(lambda: ours(*inputs), inputs, gradient),
-        _training_step(lambda: baselines.attention(*inputs), inputs, gradient),
+        training_step(lambda: ours(*inputs), inputs, gradient),
+        training_step(lambda: baselines.attention(*inputs), inputs, gradient),
     )
-    _check(*steps, {name: (x, x) for name, x in zip("qkv", inputs, strict=True)}, _BF16_DISTANCE)
+    check_agreement(*steps, {name: (x, x) for name, x in zip("qkv", inputs, strict=True)}, BF16_DISTANCE)
     return Workload(*steps)
 
 

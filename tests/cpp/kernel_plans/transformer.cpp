@@ -1,7 +1,3 @@
-// An instance takes most of a second to compile, five times over. So each case varies several template
-// arguments at once, and no product of them is spelled out.
-#include "kernel_plans.h"
-
 #include <vector>
 
 #include "ops/activation/activation.h"
@@ -15,6 +11,7 @@
 #include "ops/quantize/operand.h"
 #include "ops/quantize/scale_update.h"
 #include "ops/rope/rope.h"
+#include "plans.h"
 
 namespace ng {
 namespace {
@@ -159,9 +156,7 @@ void plan_loss(Program& program, DType dtype, int64_t classes) {
   cross_entropy_backward(program, kOp, problem, statistics, loss, like(program, problem.logits));
 }
 
-}  // namespace
-
-void plan_every_kernel(Program& program) {
+void plan_transformer(Program& program) {
   plan_writers(program);
   plan_activations(program);
   plan_norms(program);
@@ -177,4 +172,7 @@ void plan_every_kernel(Program& program) {
   plan_loss(program, kBFloat16, 50257);
 }
 
+const KernelPlans kPlans("transformer", plan_transformer);
+
+}  // namespace
 }  // namespace ng

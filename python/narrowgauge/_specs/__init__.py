@@ -1,4 +1,4 @@
-"""Descriptions of native passes, which src/bindings/specs.cpp reads.
+"""Descriptions of native passes, which src/bindings reads.
 
 They are hashable values that hold no tensor, so each is also the key of its plan. A `Slot` is the position of a
 tensor among the pass's arguments.

@@ -1,0 +1,1 @@
+"""Depthwise convolutions and the Hyena mixers. They are public as members of `narrowgauge.torch`."""
