@@ -7,6 +7,7 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as distributed_checkpoint
 from layer_harness import (
     CURRENT,
     DELAYED,
@@ -94,14 +95,29 @@ def test_to_and_from_pytorchs_module(kind, device):
     assert torch.equal(target(x), source(x))
 
 
-def test_delayed_scaling_adds_five_plain_tensors_that_pytorchs_module_can_skip(device):
+def test_delayed_scaling_adds_five_plain_tensors_that_plain_state_dict_drops(device):
     module = trained("Linear", device)
     state = module.state_dict()
     assert list(state) == ["weight", "bias", *FP8_KEYS]
     assert state["fp8_meta.version"].item() == 1
     assert [state[key].shape for key in FP8_KEYS[1:]] == [(3,), (4, 3), (2,), (4, 2)]
     assert torch.equal(state["fp8_meta.scale_bwd"], module.fp8_meta["scaling_bwd"].scale)
-    assert torch.nn.Linear(HIDDEN, FFN).load_state_dict(state, strict=False) == ([], FP8_KEYS)
+    theirs = torch.nn.Sequential(torch.nn.Linear(HIDDEN, FFN, device=device))
+    theirs.load_state_dict(ng.plain_state_dict(torch.nn.Sequential(module).state_dict()))
+    assert_same_bits(theirs[0].state_dict(), ng.plain_state_dict(state))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_restores_the_scales_of_a_module_that_has_not_run(tmp_path):
+    """Reported against Transformer Engine, whose state changed size between saving and loading."""
+    original, restored = trained("LayerNormMLP", "cpu"), ng.LayerNormMLP(HIDDEN, FFN, device="cpu")
+    distributed_checkpoint.save(original.state_dict(), checkpoint_id=tmp_path)
+    with ng.autocast(recipe=DELAYED):
+        restored.init_fp8_metadata()
+    state = restored.state_dict()
+    distributed_checkpoint.load(state, checkpoint_id=tmp_path)
+    restored.load_state_dict(state)
+    assert_continue_alike(restored, original, "cpu")
 
 
 def through_torch(state):
@@ -145,14 +161,45 @@ def test_weights_alone_load_strictly_and_leave_the_scales(device):
         ({"fp8_meta.scale_bwd": None}, "lacks fp8_meta.scale_bwd"),
         ({"fp8_meta.scale_bwd": torch.ones(4)}, r"scale_bwd.*\[4\].*needs \[2\]"),
         ({"fp8_meta.amax_history_fwd": torch.ones(0, 3)}, r"amax_history_fwd.*\[0, 3\]"),
-        ({"fp8_meta.other": torch.ones(1)}, "Unexpected key.*fp8_meta.other"),
+        ({"fp8_meta.version": torch.tensor([1, 1])}, r"version is \[1, 1\].*Restore"),
+        ({"fp8_meta.scale_fwd": torch.tensor([1, torch.nan, 1])}, "scale_fwd is .*nan"),
+        ({"fp8_meta.scale_fwd": torch.ones(3, device="meta")}, "scale_fwd .*meta device"),
+        ({"fp8_meta.amax_history_bwd": -torch.ones(4, 2)}, "amax_history_bwd holds -1"),
+        (dict.fromkeys(FP8_KEYS) | {"_extra_state": torch.ones(9, dtype=torch.uint8)}, "_extra_state cannot be read"),
+        ({"bias": torch.ones(5)}, r"bias has shape \[5\], but this module needs \[\d+\]"),
+        ({"bias": "text"}, "bias is of type str"),
+        ({"weight": torch.ones(HIDDEN, HIDDEN, dtype=torch.uint8)}, "weight has dtype torch.uint8"),
+        ({"weight": torch.ones(HIDDEN, HIDDEN, device="meta")}, "weight is on the meta device"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_damaged_fp8_entries_are_named(change, message):
-    state = {key: value for key, value in (trained("Linear", "cpu").state_dict() | change).items() if value is not None}
-    with pytest.raises(RuntimeError, match=message):
-        build("Linear", "cpu").load_state_dict(state)
+def test_a_damaged_entry_is_named_once_and_leaves_the_whole_layer_as_it_was(change, message):
+    layer = trained("TransformerLayer", "cpu")
+    before = copy.deepcopy(layer.state_dict())
+    state = {key: value if key.endswith("version") else 2 * value for key, value in before.items()}
+    state |= {f"self_attention.proj.{key}": value for key, value in change.items()}
+
+    with pytest.raises(RuntimeError, match=f"Linear 'self_attention.proj': .*{message}") as raised:
+        layer.load_state_dict({key: value for key, value in state.items() if value is not None})
+
+    assert len(str(raised.value).splitlines()) == 2
+    assert_same_bits(layer.state_dict(), before)
+
+
+def test_an_unknown_fp8_entry_is_unexpected():
+    module = trained("Linear", "cpu")
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*fp8_meta\.other"):
+        module.load_state_dict(module.state_dict() | {"fp8_meta.other": torch.ones(1)})
+
+
+def test_a_hook_may_mend_an_entry_before_it_is_checked():
+    def transpose(module, state, prefix, *_):
+        state[prefix + "fc1_weight"] = state[prefix + "fc1_weight"].T
+
+    layer, expected = build("TransformerLayer", "cpu"), noise((FFN, HIDDEN), 1)
+    layer.layernorm_mlp.register_load_state_dict_pre_hook(transpose)
+    layer.load_state_dict(layer.state_dict() | {"layernorm_mlp.fc1_weight": expected.T})
+    assert torch.equal(layer.layernorm_mlp.fc1_weight, expected)
 
 
 @pytest.mark.parametrize("kind", ["Linear", "TransformerLayer"])

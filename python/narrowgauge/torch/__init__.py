@@ -12,12 +12,14 @@ from narrowgauge.torch._queries import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
+from narrowgauge.torch._stored_state import plain_state_dict
 from narrowgauge.torch.attention import (
     DotProductAttention,
     MultiheadAttention,
     RotaryPositionEmbedding,
     apply_rotary_pos_emb,
 )
+from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear
@@ -36,6 +38,7 @@ __all__ = [
     "TransformerLayer",
     "apply_rotary_pos_emb",
     "autocast",
+    "convert",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
@@ -45,5 +48,6 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "parallel_cross_entropy",
+    "plain_state_dict",
     "recipe",
 ]

@@ -36,6 +36,11 @@ class _Attributes:
         return getattr(self._module, name)
 
 
+class _Transposes(_Attributes):
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(name).t()
+
+
 def _versions(tensors: Slots) -> list[int]:
     return [tensor._version for tensor in tensors if tensor is not None and not tensor.is_inference()]
 
@@ -57,7 +62,9 @@ class Blocks(ForwardDescription):
         self._cache_stores: list[Callable[[torch.Tensor], None]] = []
         self._backward: Description | None = None
 
-    def add_parameter(self, module: torch.nn.Module, name: str) -> _specs.Slot:
+    def add_parameter(self, module: torch.nn.Module, name: str, transposed: bool = False) -> _specs.Slot:
+        if transposed:
+            return self.add_held(name, _Transposes(module), name)
         return self.add_held(name, module._parameters if name in module._parameters else _Attributes(module), name)
 
     def add_product(self, product: Product) -> None:

@@ -9,10 +9,12 @@ from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
 from narrowgauge import _arguments, _native
-from narrowgauge.torch import _stored_state
+from narrowgauge.torch._loading import CheckedLoading
 
 Device = torch.device | str | int | None
 Initializer = Callable[[torch.Tensor], object]
+
+DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -86,7 +88,7 @@ class WatchedDict(dict[str, Any]):
     update = _outdating(dict.update)
 
 
-class WatchedModule(torch.nn.Module):
+class WatchedModule(CheckedLoading):
     """A module whose attributes passes are described from."""
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -102,7 +104,7 @@ class WatchedModule(torch.nn.Module):
 
 
 class Module(WatchedModule):
-    """A module that can make its parameters again, and that loads Transformer Engine's state dicts."""
+    """A module that can make its parameters again."""
 
     def __init__(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
         super().__init__()
@@ -110,7 +112,7 @@ class Module(WatchedModule):
         self._initializers: dict[str, Initializer] = {}
         self._initial_device = resolve_device(device)
         self._initial_dtype = dtype or torch.get_default_dtype()
-        _arguments.choose(self._op, "params_dtype", self._initial_dtype, (torch.float32, torch.float16, torch.bfloat16))
+        _arguments.choose(self._op, "params_dtype", self._initial_dtype, DTYPES)
 
     def _add_parameter(self, name: str, shape: tuple[int, ...], initializer: Initializer | None) -> None:
         empty = torch.empty(shape, dtype=self._initial_dtype, device=self._initial_device)
@@ -148,24 +150,3 @@ class Module(WatchedModule):
                 real.__dict__.update(parameter.__dict__)
                 setattr(self, name, real)
             self._initialize(name)
-
-    def _load_fp8_state(self, state: _stored_state.Fp8State) -> None:
-        """Only modules with products have any to restore."""
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        stored, rest = _stored_state.split(state_dict, prefix)
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        try:
-            if state := _stored_state.read(stored):
-                self._load_fp8_state(state)
-        except ValueError as error:
-            error_msgs.append(f"{self._op} '{prefix.rstrip('.')}': {error}")

@@ -24,6 +24,7 @@ class ProductModule(Module, BlocksModule):
     """A module with FP8 state, a weight cache, and the options of weight gradients."""
 
     use_bias: bool
+    _transposed: bool = False  # Its weight is [in_features, out_features].
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
 
@@ -60,6 +61,15 @@ class ProductModule(Module, BlocksModule):
             self._owed_gradients[0]()
             self._owed_gradients.popleft()  # Only now, so that the call can be repeated after an error.
 
+    def init_fp8_metadata(self, num_gemms: int | None = None) -> None:
+        """Makes the state of the enclosing `autocast`'s recipe now, and not in the first forward pass.
+
+        The state dict then has its final keys and shapes, which a distributed checkpoint needs to load into it.
+        """
+        if num_gemms is not None:
+            _arguments.choose(self._op, "num_gemms", num_gemms, (self.fp8_meta["num_gemms"],))
+        self._enter(_autocast.current.mode, next(self.parameters()).device)
+
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name.endswith("bias") and param is not None and name != "layer_norm_bias" and not self.use_bias:
             raise ValueError(f"{self._op}: {name} is being set, but would not be added. Build it with bias=True.")
@@ -73,7 +83,6 @@ class ProductModule(Module, BlocksModule):
 
     def _enter(self, mode: _autocast.Mode, device: torch.device) -> None:
         """Readies the state for a pass in `mode`."""
-        self._check_recomputation(mode)
         if mode is not self._mode:
             self._mode = mode
             self.fp8 = mode.spec is not None
@@ -134,39 +143,23 @@ class ProductModule(Module, BlocksModule):
             tensors = {f"{name}_{way}": tensor for way in _SLOTS for name, tensor in states[way].items()}
             _stored_state.write(tensors, destination, prefix)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._weight_caches.clear()
-        _native.outdate_descriptions()
-        super()._load_from_state_dict(*args, **kwargs)
+    def _check_fp8_state(self, state: _stored_state.Fp8State) -> None:
+        if _stored_state.has_scales(state):
+            for way, slots in _SLOTS.items():
+                _stored_state.check_scales(state, way, slots * self.fp8_meta["num_gemms"])
 
     @torch.no_grad()
     def _load_fp8_state(self, state: _stored_state.Fp8State) -> None:
-        if any(name in state for name in _stored_state.TENSOR_NAMES):
-            pairs = {way: self._checked_pair(state, way) for way in _SLOTS}
+        self._weight_caches.clear()
+        _native.outdate_descriptions()
+        if _stored_state.has_scales(state):
             device = next(self.parameters()).device
-            for way, (scale, history) in pairs.items():
+            for way in _SLOTS:
+                scale, history = state["scale_" + way], state["amax_history_" + way]
                 self._set_state(way, scale, history, scale.device if device.type == "meta" else device)
         if isinstance(state.get("recipe"), Recipe):
             self._record_recipe(state["recipe"])
             self._mode = _autocast.Mode()  # Unlike any other, so the next pass records its own.
-
-    def _checked_pair(self, state: _stored_state.Fp8State, way: str) -> tuple[torch.Tensor, torch.Tensor]:
-        width = _SLOTS[way] * self.fp8_meta["num_gemms"]
-        scale, history = state.get("scale_" + way), state.get("amax_history_" + way)
-        if (
-            isinstance(scale, torch.Tensor)
-            and isinstance(history, torch.Tensor)
-            and scale.shape == history.shape[1:] == (width,)
-            and len(history) > 0
-        ):
-            if not ((scale > 0) & scale.isfinite()).all():
-                raise ValueError(f"scale_{way} is {scale.tolist()}. Load scales that are positive and finite.")
-            return scale, history
-        found = [list(tensor.shape) if isinstance(tensor, torch.Tensor) else None for tensor in (scale, history)]
-        raise ValueError(
-            f"scale_{way} and amax_history_{way} have shapes {found[0]} and {found[1]}, but this module needs "
-            f"[{width}] and [length, {width}]. Load the state of a module of the same kind."
-        )
 
     def _add_layer_norm(self, size: int, eps: float, normalization: str, zero_centered_gamma: bool) -> None:
         """For the modules that begin with a norm."""
@@ -189,10 +182,10 @@ class ProductModule(Module, BlocksModule):
         self, blocks: Blocks, index: int, weight_names: Sequence[str], bias_names: Sequence[str]
     ) -> _specs.Linear:
         mode = blocks.mode
+        self._check_recomputation(mode)
         self._enter(mode, blocks.device)
-        weights, biases = (
-            tuple(blocks.add_parameter(self, name) for name in names) for names in (weight_names, bias_names)
-        )
+        weights = tuple(blocks.add_parameter(self, name, self._transposed) for name in weight_names)
+        biases = tuple(blocks.add_parameter(self, name) for name in bias_names)
         state = backward_state = None
         if mode.delayed:
             state = self.fp8_meta["scaling_fwd"].describe(blocks)

@@ -1,0 +1,84 @@
+"""Loads a state dict into a module only if all of it is sound, so that a refusal changes nothing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from narrowgauge.torch import _stored_state
+
+
+class _Refusal(str):
+    """An error message that also tells the modules under `prefix` to load nothing.
+
+    PyTorch visits them next, and the list of messages is all that it passes from a parent to its children.
+    """
+
+    prefix: str
+
+
+class CheckedLoading(torch.nn.Module):
+    """Checks its own entries and those of its descendants, before any of them takes one."""
+
+    def _check_fp8_state(self, state: _stored_state.Fp8State) -> None:
+        """Raises ValueError if the state does not suit this module. Only modules with products have any."""
+
+    def _load_fp8_state(self, state: _stored_state.Fp8State) -> None:
+        """Follows the loading of the parameters, even if `state` is empty."""
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        if any(isinstance(message, _Refusal) and prefix.startswith(message.prefix) for message in error_msgs):
+            return
+        if faults := list(self._faults(state_dict, prefix, local_metadata.get("assign_to_params_buffers", False))):
+            error_msgs.append(refusal := _Refusal("\n\t".join(faults)))
+            refusal.prefix = prefix
+            return
+        stored, rest = _stored_state.split(state_dict, prefix)
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        self._load_fp8_state(_stored_state.read(stored))
+
+    def _faults(self, state_dict: dict[str, Any], prefix: str, assigns: bool) -> Iterator[str]:
+        owner = f"{type(self).__name__} '{prefix.rstrip('.')}'"
+        try:
+            self._check_fp8_state(_stored_state.read(_stored_state.split(state_dict, prefix)[0]))
+        except ValueError as error:
+            yield f"{owner}: {error}"
+        if self._load_state_dict_pre_hooks:
+            return  # They may rewrite the other entries.
+        for name, parameter in self._parameters.items():
+            if parameter is not None and (
+                fault := _fault(state_dict.get(prefix + name, parameter), parameter, assigns)
+            ):
+                yield f"{owner}: {prefix}{name} {fault}"
+        for name, child in self._modules.items():
+            if isinstance(child, CheckedLoading) and _loads_as_given(child):
+                yield from child._faults(state_dict, f"{prefix}{name}.", assigns)
+
+
+def _loads_as_given(module: CheckedLoading) -> bool:
+    """False if a subclass may rewrite its entries first."""
+    return type(module)._load_from_state_dict is CheckedLoading._load_from_state_dict
+
+
+def _fault(stored: object, parameter: torch.Tensor, assigns: bool) -> str:
+    if not isinstance(stored, torch.Tensor):
+        return f"is of type {type(stored).__name__}. Load a tensor."
+    if stored.shape != parameter.shape:
+        return (
+            f"has shape {list(stored.shape)}, but this module needs {list(parameter.shape)}. "
+            "Load the state of a module of the same size."
+        )
+    if not stored.is_floating_point():
+        return f"has dtype {stored.dtype}. Load floating-point values, and not their codes."
+    if stored.is_meta and not (parameter.is_meta or assigns):
+        return "is on the meta device. Load tensors that hold values."
+    return ""

@@ -1,0 +1,124 @@
+"""`convert`: puts the linear layers of an existing model under `autocast`."""
+
+import statistics
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch.nn.utils import parametrize
+
+from narrowgauge import _arguments
+from narrowgauge.torch import _converted
+from narrowgauge.torch._module import DTYPES
+from narrowgauge.torch.linear import Linear
+
+__all__ = ["Conversion", "ConversionTable", "convert"]
+
+# From benchmarks/break_even.py on an H100.
+_BREAK_EVEN_SIZE = 2048
+
+Skip = Collection[str] | Callable[[str, torch.nn.Module], bool]
+
+
+class Conversion(NamedTuple):
+    """What `convert` did with one linear layer, and why."""
+
+    name: str
+    in_features: int
+    out_features: int
+    converted: bool
+    reason: str
+
+
+class ConversionTable(tuple[Conversion, ...]):
+    """A `Conversion` for each linear layer, in the model's order. It prints as a table."""
+
+    def __repr__(self) -> str:
+        lines = [("layer", "in", "out", "converted", "reason")]
+        for name, in_features, out_features, converted, reason in self:
+            lines.append((name or "(model)", str(in_features), str(out_features), "yes" if converted else "no", reason))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join([*text, f"{sum(row.converted for row in self)} of {len(self)} linear layers converted"])
+
+
+def convert(model: torch.nn.Module, *, min_size: int | None = None, skip: Skip = ()) -> ConversionTable:
+    """Makes each `nn.Linear` and Hugging Face `Conv1D` of `model` a narrowgauge `Linear`, in place.
+
+    The modules and their parameters remain the same objects, so names, ties, hooks and optimizers are kept, and
+    the model may be on the meta device. The layers then quantize inside `autocast`.
+
+    A layer's size is the harmonic mean of its two widths. One below `min_size` is left alone: the default is the
+    size from which FP8 is faster than BF16 on an H100, and 0 converts all. So is one that `skip` picks, by
+    shell-style patterns of full names or as a function of the name and the module.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"convert: model is of type {type(model).__name__}. Pass a torch.nn.Module.")
+    least = _BREAK_EVEN_SIZE if min_size is None else _arguments.count("convert", "min_size", min_size)
+    layers = _linear_layers(model)
+    skipped = _skipped(layers, skip)
+    bypassed = {module.out_proj for module in model.modules() if isinstance(module, torch.nn.MultiheadAttention)}
+
+    decisions = {}
+    for module, names in layers.items():
+        widths = _converted.features(module)
+        size = round(statistics.harmonic_mean(widths))
+        if module in skipped:
+            objection = "skip picks it"
+        elif module in bypassed:
+            objection = "nn.MultiheadAttention reads its weight, and never calls it"
+        else:
+            objection = _obstacle(module) or (f"size {size} is below min_size {least}" if size < least else "")
+        reason = objection or f"size {size} reaches min_size {least}"
+        decisions[module] = Conversion(names[0], *widths, not objection, reason)
+    # Only now, so that an error above leaves the model as it was.
+    for module, decision in decisions.items():
+        if decision.converted:
+            _converted.adopt(module)
+    return ConversionTable(decisions.values())
+
+
+def _linear_layers(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
+    """Each one's names. It has several if it is shared."""
+    layers: dict[torch.nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Linear) or _converted.known_base(module):
+            layers.setdefault(module, []).append(name)
+    return layers
+
+
+def _skipped(layers: dict[torch.nn.Module, list[str]], skip: Skip) -> set[torch.nn.Module]:
+    named = [(name, module) for module, names in layers.items() for name in names]
+    if callable(skip):
+        return {module for name, module in named if skip(name, module)}
+    if isinstance(skip, str) or not (isinstance(skip, Collection) and all(isinstance(item, str) for item in skip)):
+        raise TypeError(f"convert: skip is {skip!r}. Pass a list of patterns, or a function of (name, module).")
+    skipped = set()
+    for pattern in skip:
+        matches = {module for name, module in named if fnmatchcase(name, pattern)}
+        if not matches:
+            example = f", such as '{named[-1][0]}'" if named else ""
+            raise ValueError(
+                f"convert: skip has the pattern '{pattern}', which matches no linear layer. "
+                f"Match full names{example}; * stands for any text."
+            )
+        skipped |= matches
+    return skipped
+
+
+def _obstacle(module: torch.nn.Module) -> str:
+    """Why converting the module would change what it computes, or could not work."""
+    if isinstance(module, Linear):
+        return "it is a narrowgauge layer already"
+    base = _converted.known_base(module)
+    if base is None or type(module).forward is not base.forward:
+        return f"{type(module).__name__} has a forward of its own"
+    if "forward" in vars(module):
+        return "its forward is wrapped: convert the model first"
+    if parametrize.is_parametrized(module):
+        return "it is parametrized: convert the model first"
+    weight = module.weight
+    if type(weight) not in (torch.nn.Parameter, torch.Tensor):
+        return f"its weight is a {type(weight).__name__}"
+    return "" if weight.dtype in DTYPES else f"its weight is {weight.dtype}"
