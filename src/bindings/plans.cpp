@@ -115,13 +115,17 @@ Fields describe(Plan planned) {
   Program& program = planned.pass.program;
   program.finish();
   List allocations;
-  const auto allocate = [&](DType dtype, const Dims& shape) {
-    planned.slots.push_back({0, 0, kVectorBytes, dtype, shape, contiguous_strides(shape)});
-    allocations.push_back(List{format("{}", dtype), list_of(shape)});
+  const auto allocate = [&](DType dtype, const Dims& shape, const Dims& strides) {
+    planned.slots.push_back({0, 0, kVectorBytes, dtype, shape, strides});
+    allocations.push_back(
+        List{format("{}", dtype), list_of(shape),
+             strides == contiguous_strides(shape) ? ffi::Any() : ffi::Any(list_of(strides))});
   };
-  for (const Tensor& output : program.outputs()) allocate(output.dtype, output.shape);
-  allocate(DType::kUInt8, {program.saved_bytes()});
-  allocate(DType::kUInt8, {program.workspace_bytes()});
+  for (const Tensor& output : program.outputs())
+    allocate(output.dtype, output.shape,
+             output.is_contiguous() ? contiguous_strides(output.shape) : output.strides);
+  allocate(DType::kUInt8, {program.saved_bytes()}, {1});
+  allocate(DType::kUInt8, {program.workspace_bytes()}, {1});
 
   const auto plan = std::make_shared<const Plan>(std::move(planned));
   const layers::Pass& pass = plan->pass;

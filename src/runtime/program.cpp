@@ -47,7 +47,7 @@ Tensor Program::zeros(DType dtype, const Dims& shape) { return allocate(Home::kZ
 
 int Program::publish(const Tensor& tensor) {
   Buffer& buffer = buffers_.at(tensor.buffer);
-  ensure(buffer.home == Home::kTemporary && tensor.offset == 0 && tensor.is_contiguous() &&
+  ensure(buffer.home == Home::kTemporary && tensor.offset == 0 && !tensor.may_overlap() &&
              tensor.numel() * size_of(tensor.dtype) == buffer.bytes,
          "an output is a whole temporary");
   buffer.home = Home::kOutput;

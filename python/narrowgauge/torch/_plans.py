@@ -5,6 +5,7 @@ slots, for one, is left to `itemgetter`.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import getitem, itemgetter
 from typing import Any
 
@@ -36,11 +37,12 @@ class Plan:
 
     def __init__(self, fields: Any, given: int, device: torch.device, differentiated: tuple[int, ...]) -> None:
         self._allocations: list[tuple[Callable[..., Any], tuple[int, ...]]] = []
-        for index, (dtype, shape) in enumerate(fields["allocations"], -len(fields["allocations"])):
+        for index, (dtype, shape, strides) in enumerate(fields["allocations"], -len(fields["allocations"])):
             with torch.inference_mode(False):
                 like = torch.empty(0, dtype=getattr(torch, str(dtype)), device=device)
             # `new_empty` is PyTorch's cheapest way to allocate. The last two allocations are the arenas.
-            self._allocations.append((_nothing if index >= -2 and shape[0] == 0 else like.new_empty, tuple(shape)))
+            allocate = like.new_empty if strides is None else partial(like.new_empty_strided, stride=tuple(strides))
+            self._allocations.append((_nothing if index >= -2 and shape[0] == 0 else allocate, tuple(shape)))
         self._run, self._record = fields["run"], fields["record"]
         self._record.release_gil = False
         self.device = device
