@@ -27,6 +27,13 @@ void Pass::add_gradient(const Tensor& argument, const Tensor& value) {
   gradients.push_back({argument.buffer, output, 0, -1});
 }
 
+Tensor Pass::new_gradient(const Tensor& argument) {
+  if (!wants_gradient(argument)) return {};
+  Tensor gradient = program.temporary(argument.dtype, argument.shape);
+  add_gradient(argument, gradient);
+  return gradient;
+}
+
 void Pass::add_gradient(std::span<const Tensor> parts, const Tensor& value) {
   if (parts.size() == 1) return add_gradient(parts.front(), value);
   const int output = program.publish(value);

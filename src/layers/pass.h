@@ -53,6 +53,8 @@ class Pass {
   void add_weight_cache(const Tensor& storage) { weight_caches.push_back(program.publish(storage)); }
   // Does nothing unless the gradient is wanted; converts it to the argument's type and shape.
   void add_gradient(const Tensor& argument, const Tensor& value);
+  // Room for the gradient of `argument`, already connected to it, if that is wanted.
+  Tensor new_gradient(const Tensor& argument);
   // For arguments that were stacked along their first axis.
   void add_gradient(std::span<const Tensor> parts, const Tensor& value);
 

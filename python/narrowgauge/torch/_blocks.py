@@ -46,10 +46,10 @@ def _versions(tensors: Slots) -> list[int]:
 
 
 class Blocks(ForwardDescription):
-    """A module's pass under one set of conditions. `inputs` are x and then any tables of angles."""
+    """A module's pass under one set of conditions. `inputs` name x and then any further tensors of the call."""
 
-    def __init__(self, op: str, inputs: int, device: torch.device, is_first_microbatch: bool | None) -> None:
-        super().__init__(op, ["the input"] + ["rotary_pos_emb"] * (inputs - 1))
+    def __init__(self, op: str, inputs: Sequence[str], device: torch.device, is_first_microbatch: bool | None) -> None:
+        super().__init__(op, inputs)
         self.device = device
         self.mode = _autocast.current.mode
         self.is_first_microbatch = is_first_microbatch
@@ -179,6 +179,7 @@ class BlocksModule(WatchedModule):
     """A module that runs as blocks. It describes them again only when something that they depend on has changed."""
 
     _op: str
+    _further_inputs = "rotary_pos_emb"  # The argument that a call's other tensors come from.
 
     def __init__(self) -> None:
         super().__init__()
@@ -191,7 +192,7 @@ class BlocksModule(WatchedModule):
         self,
         x: torch.Tensor,
         is_first_microbatch: bool | None,
-        angles: Slots = (),
+        further: Slots = (),
         options: Slots = (),
         children: Slots = (),
     ) -> tuple[torch.Tensor, ...]:
@@ -207,13 +208,14 @@ class BlocksModule(WatchedModule):
         is_first_microbatch = None if is_first_microbatch is None else bool(is_first_microbatch)
         blocks = self._blocks.get(is_first_microbatch)
         if blocks is None or blocks.conditions != (_native.generation, conditions):
-            blocks = Blocks(self._op, 1 + len(angles), device, is_first_microbatch)
+            inputs = ["the input"] + [self._further_inputs] * len(further)
+            blocks = Blocks(self._op, inputs, device, is_first_microbatch)
             blocks.spec = _specs.BlocksPass(0, tuple(self._describe_blocks(blocks, *options)), mode.spec, dtype, tf32)
             # A later microbatch that has to fill a cache uses it the next time.
             if is_first_microbatch or not any(product.store_cache for product in blocks.products):
                 blocks.conditions = _native.generation, conditions
             self._blocks[is_first_microbatch] = blocks
-        return blocks((x, *angles), differentiable)
+        return blocks((x, *further), differentiable)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_blocks": {}}  # type: ignore[no-untyped-call]

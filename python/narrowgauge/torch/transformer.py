@@ -7,9 +7,9 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks, BlocksModule
-from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
+from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import _options
 from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention, angle_tables
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -202,9 +202,4 @@ class TransformerLayer(BlocksModule):
         )
 
     def _add_residual(self, returned: Any, residual: torch.Tensor) -> torch.Tensor:
-        """`returned` is a child's output and its bias, which may be empty; or, from a replacement, a tensor."""
-        out, bias = (returned, None) if isinstance(returned, torch.Tensor) else returned
-        call = Call(_OP, "a child's output", out)
-        bias_slot = call.add("a child's bias", bias) if bias is not None and bias.numel() > 0 else None
-        dropout = call.dropout(self.hidden_dropout, self.training)
-        return call(_specs.BiasDropoutAddPass(0, bias_slot, dropout, call.add("the input", residual)))
+        return add_residual(_OP, returned, residual, self.hidden_dropout, self.training)
