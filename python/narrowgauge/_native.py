@@ -29,12 +29,3 @@ generation = 0
 def outdate_descriptions() -> None:
     global generation
     generation += 1
-
-
-def fp8_path(gpu: int | None) -> str:
-    """How FP8 products run on the GPU of that index, or on the CPU."""
-    if gpu is None:
-        return "emulated: the same bits, multiplied in FP32 by OpenBLAS"
-    if library.device_info(gpu)["fp8_tensor_cores"]:
-        return "native, on FP8 tensor cores through cuBLASLt"
-    return "emulated: the same bits, multiplied on 16-bit tensor cores through cuBLASLt"

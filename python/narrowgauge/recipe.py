@@ -1,13 +1,23 @@
 """Recipes: immutable values that say how the operands of a layer's products are quantized."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 from narrowgauge import _arguments, _specs
 
-__all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "MMParams", "QParams", "Recipe"]
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MMParams",
+    "MXFP8BlockScaling",
+    "NVFP4BlockScaling",
+    "QParams",
+    "Recipe",
+]
 
 
 class _FormatHelper(NamedTuple):
@@ -45,7 +55,12 @@ class QParams:
         _arguments.number("QParams", "amax_epsilon", self.amax_epsilon, least=0)
 
 
-_DEFAULT_QPARAMS = QParams(), QParams(power_2_scale=True)
+_PRODUCTS = "fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"
+_OPERANDS = "fwd_inp", "fwd_weight", "bwd_grad"
+_SCALE_OPTIONS = "power_2_scale", "amax_epsilon"
+_FP4_OPTIONS = "random_hadamard_transform", "stochastic_rounding", "fp4_2d_quantization"
+# The one object for each value that a recipe has filled in as a default.
+_DEFAULTS: dict[QParams, QParams] = {}
 
 
 class Recipe:
@@ -65,13 +80,13 @@ class Recipe:
         return self.delayed() or self.float8_current_scaling()
 
     def float8_block_scaling(self) -> bool:
-        return False
+        return isinstance(self, Float8BlockScaling)
 
     def mxfp8(self) -> bool:
-        return False
+        return isinstance(self, MXFP8BlockScaling)
 
     def nvfp4(self) -> bool:
-        return False
+        return isinstance(self, NVFP4BlockScaling)
 
     def custom(self) -> bool:
         return False
@@ -84,7 +99,35 @@ class Recipe:
         return "float8_e4m3fn" if forward or self.fp8_format is Format.E4M3 else "float8_e5m2"
 
     def _spec(self) -> _specs.Recipe:
-        raise TypeError(f"autocast: recipe is {self!r}. Pass a DelayedScaling or a Float8CurrentScaling.")
+        raise TypeError(f"autocast: recipe is {self!r}. Pass one of the recipes in narrowgauge.recipe.")
+
+    def _check_products(self) -> None:
+        for name in _PRODUCTS:
+            if not isinstance(getattr(self, name), MMParams):
+                raise TypeError(f"{type(self).__name__}: {name} is {getattr(self, name)!r}. Pass an MMParams.")
+
+    def _fill_operands(self, prefix: str, defaults: Sequence[QParams], options: Collection[str]) -> list[QParams]:
+        """Gives the operands that have no QParams their defaults, and lets the others set only `options`."""
+        op, names = type(self).__name__, [f"{prefix}_quant_{operand}" for operand in _OPERANDS]
+        for name, default in zip(names, defaults, strict=True):
+            params = getattr(self, name)
+            # A default that `dataclasses.replace` has carried over follows the new options.
+            if params is None or any(params is other for other in _DEFAULTS.values()):
+                params = _DEFAULTS.setdefault(default, default)
+            if not isinstance(params, QParams):
+                raise TypeError(f"{op}: {name} is {params!r}. Pass a QParams.")
+            for option in fields(params):
+                if option.name not in options:
+                    _arguments.choose(op, f"{name}.{option.name}", getattr(params, option.name), (option.default,))
+            object.__setattr__(self, name, params)
+        return [getattr(self, name) for name in names]
+
+    def _fp8_quantizers(self, scaling: str) -> list[_specs.Quantizer]:
+        operands = [(getattr(self, f"fp8_quant_{name}"), self._dtype(name.startswith("fwd"))) for name in _OPERANDS]
+        return [
+            _specs.Quantizer(scaling, dtype, bool(params.power_2_scale), float(params.amax_epsilon))
+            for params, dtype in operands
+        ]
 
 
 @dataclass(frozen=True)
@@ -138,33 +181,136 @@ class Float8CurrentScaling(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        op = "Float8CurrentScaling"
-        for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
-            if not isinstance(getattr(self, name), MMParams):
-                raise TypeError(f"{op}: {name} is {getattr(self, name)!r}. Pass an MMParams.")
-        for name in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
-            params = getattr(self, name)
-            # A default that `dataclasses.replace` has carried over follows the new options.
-            if params is None or any(params is default for default in _DEFAULT_QPARAMS):
-                params = _DEFAULT_QPARAMS[bool(self.use_power_2_scales)]
-            if not isinstance(params, QParams):
-                raise TypeError(f"{op}: {name} is {params!r}. Pass a QParams.")
-            for option in ("random_hadamard_transform", "stochastic_rounding", "fp4_2d_quantization"):
-                _arguments.choose(op, f"{name}.{option}", getattr(params, option), (False,))
-            object.__setattr__(self, name, params)
+        self._check_products()
+        self._fill_operands("fp8", [QParams(power_2_scale=bool(self.use_power_2_scales))] * 3, _SCALE_OPTIONS)
 
     def _spec(self) -> _specs.Recipe:
-        def quantizer(params: QParams | None, forward: bool) -> _specs.Quantizer:
-            assert params is not None
-            return _specs.Quantizer(
-                "current", self._dtype(forward), bool(params.power_2_scale), float(params.amax_epsilon)
-            )
+        fprop, dgrad, wgrad = (not getattr(self, name).use_split_accumulator for name in _PRODUCTS)
+        x, weight, gradient = self._fp8_quantizers("current")
+        return _specs.Recipe(x, weight, gradient, fprop, dgrad, wgrad)
 
-        return _specs.Recipe(
-            quantizer(self.fp8_quant_fwd_inp, True),
-            quantizer(self.fp8_quant_fwd_weight, True),
-            quantizer(self.fp8_quant_bwd_grad, False),
-            not self.fp8_gemm_fprop.use_split_accumulator,
-            not self.fp8_gemm_dgrad.use_split_accumulator,
-            not self.fp8_gemm_wgrad.use_split_accumulator,
+
+@dataclass(frozen=True)
+class Float8BlockScaling(Recipe):
+    """An FP32 scale for each block: 1x128 where an operand's `*_block_scaling_dim` is 1, and 128x128 where it is 2.
+
+    Scales are powers of two unless `use_f32_scales`. The `fp8_quant_*` options default to QParams that say so.
+    """
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams = MMParams()
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    fp8_quant_fwd_inp: QParams | None = field(default=None, kw_only=True)
+    fp8_quant_fwd_weight: QParams | None = field(default=None, kw_only=True)
+    fp8_quant_bwd_grad: QParams | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        op = "Float8BlockScaling"
+        self._check_products()
+        for name in _PRODUCTS:  # Each block's sum is scaled before it is added, so none can be kept running.
+            _arguments.choose(op, f"{name}.use_split_accumulator", getattr(self, name).use_split_accumulator, (True,))
+        for name, dim in self._dims().items():
+            _arguments.choose(op, name, dim, (1, 2))
+        squares = [name for name, dim in self._dims().items() if dim == 2]
+        if len(squares) > 1:
+            raise ValueError(
+                f"{op}: {squares[0]} and {squares[1]} are both 2, but a product takes only one operand in "
+                "128x128 blocks. Set one of them to 1."
+            )
+        self._fill_operands("fp8", [QParams(power_2_scale=not self.use_f32_scales)] * 3, _SCALE_OPTIONS)
+
+    def _dims(self) -> dict[str, int]:
+        names = "x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"
+        return {name: getattr(self, name) for name in names}
+
+    def _spec(self) -> _specs.Recipe:
+        pairs = zip(self._fp8_quantizers("block"), self._dims().values(), strict=True)
+        x, weight, gradient = (quantizer._replace(square=dim == 2) for quantizer, dim in pairs)
+        return _specs.Recipe(x, weight, gradient, False, False, False)
+
+
+@dataclass(frozen=True)
+class MXFP8BlockScaling(Recipe):
+    """For each 32 elements, the least power of two that brings them into range. That rule has no `margin`."""
+
+    margin: int = 0
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _arguments.only("MXFP8BlockScaling", "margin", self.margin, 0)
+
+    def _spec(self) -> _specs.Recipe:
+        forward, backward = (_specs.Quantizer("mxfp8", self._dtype(way)) for way in (True, False))
+        return _specs.Recipe(forward, forward, backward, False, False, False)
+
+
+@dataclass(frozen=True)
+class NVFP4BlockScaling(Recipe):
+    """Four-bit values, with an E4M3 scale for each 16 and an FP32 one for the tensor.
+
+    Weights have 16x16 blocks, so that forward and backward see the same values; gradients are rounded
+    stochastically; and the operands of the weight gradient pass through a random Hadamard transform. The `disable_*`
+    options set the defaults of the `fp4_quant_*` ones.
+    """
+
+    disable_rht: bool = False
+    disable_stochastic_rounding: bool = False
+    disable_2d_quantization: bool = False
+    fp4_format: Format = Format.E2M1
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    fp4_quant_fwd_inp: QParams | None = field(default=None, kw_only=True)
+    fp4_quant_fwd_weight: QParams | None = field(default=None, kw_only=True)
+    fp4_quant_bwd_grad: QParams | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        op = "NVFP4BlockScaling"
+        _arguments.choose(op, "fp4_format", self.fp4_format, (Format.E2M1,))
+        _arguments.choose(op, "fp8_format", self.fp8_format, (Format.E4M3,))
+        super().__post_init__()
+        rht = not self.disable_rht
+        defaults = (
+            QParams(random_hadamard_transform=rht),
+            QParams(fp4_2d_quantization=not self.disable_2d_quantization),
+            QParams(random_hadamard_transform=rht, stochastic_rounding=not self.disable_stochastic_rounding),
         )
+        x, weight, gradient = self._fill_operands("fp4", defaults, _FP4_OPTIONS)
+        # The transform must cancel in each product, and only the weight gradient's has two columnwise operands.
+        name = "fp4_quant_{}.random_hadamard_transform".format
+        _arguments.choose(op, name("fwd_weight"), weight.random_hadamard_transform, (False,))
+        if bool(x.random_hadamard_transform) != bool(gradient.random_hadamard_transform):
+            raise ValueError(
+                f"{op}: {name('fwd_inp')} is {x.random_hadamard_transform} and {name('bwd_grad')} is "
+                f"{gradient.random_hadamard_transform}, so the transform would not cancel. Make them equal."
+            )
+        for operand, params in (("fwd_inp", x), ("bwd_grad", gradient)):
+            if params.random_hadamard_transform and params.fp4_2d_quantization:
+                raise ValueError(
+                    f"{op}: fp4_quant_{operand} has both random_hadamard_transform and fp4_2d_quantization, but "
+                    "the orientations of a transformed tensor cannot share scales. Turn one off."
+                )
+
+    def _spec(self) -> _specs.Recipe:
+        x, weight, gradient = (
+            _specs.Quantizer(
+                "nvfp4",
+                "float4_e2m1fn",
+                square=bool(params.fp4_2d_quantization),
+                hadamard=bool(params.random_hadamard_transform),
+                stochastic=bool(params.stochastic_rounding),
+            )
+            for params in (getattr(self, f"fp4_quant_{operand}") for operand in _OPERANDS)
+        )
+        return _specs.Recipe(x, weight, gradient, False, False, False)

@@ -6,6 +6,7 @@
 #include "bindings/specs.h"
 #include "ops/attention/attention.h"
 #include "ops/gemm/gemm.h"
+#include "ops/gemm/tensor_cores.h"
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/threads.h"
 #include "runtime/cuda/compiler.h"
@@ -45,6 +46,16 @@ std::string attention_path(int ordinal) {
   });
 }
 
+// The tensor cores for a quantizer's products, by their place in TensorCores, and why they are not used.
+Fields tensor_cores(int ordinal, const Fields& description) {
+  return translating_errors([&]() -> Fields {
+    const Target target = Target::gpu(ordinal);
+    const ops::Quantizer quantizer = read_quantizer({description, {}});
+    const ops::TensorCores cores = ops::tensor_cores_for(target, quantizer.blocks(), quantizer.power_of_two);
+    return {{"kind", static_cast<int>(cores)}, {"fault", ops::self_check(target, cores)}};
+  });
+}
+
 void limit_device(int capability, int64_t shared_memory) {
   translating_errors([&] { set_device_limits({capability, shared_memory}); });
 }
@@ -58,6 +69,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_info, ng::bindings::library_info);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_count, ng::bindings::device_count);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_info, ng::bindings::device_info);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_path, ng::bindings::attention_path);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(tensor_cores, ng::bindings::tensor_cores);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(limit_device, ng::bindings::limit_device);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_cache_folder, ng::bindings::kernel_cache_folder);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(thread_count, ng::cpu::thread_count);

@@ -1,17 +1,13 @@
 #include "bindings/specs.h"
 
+#include <algorithm>
+#include <array>
+
 #include "layers/block.h"
 #include "layers/single_op.h"
 
 namespace ng::bindings {
 namespace {
-
-ops::Quantizer read_quantizer(const Spec& spec) {
-  return {.scaling = spec.text("scaling") == "delayed" ? ops::Scaling::kDelayed : ops::Scaling::kCurrent,
-          .format = spec.dtype("format"),
-          .power_of_two = spec.flag("power_of_two"),
-          .amax_epsilon = spec.number("amax_epsilon")};
-}
 
 layers::Recipe read_recipe(const Spec& spec) {
   return {read_quantizer(spec["input"]),       read_quantizer(spec["weight"]),
@@ -54,6 +50,7 @@ layers::LinearOptions read_linear(const Spec& spec) {
           .biases = spec.tensors("biases"),
           .state = optional_state(spec),
           .product_index = spec.integer("product_index"),
+          .random_state = spec.tensor("random_state"),
           .fill_weight_cache = spec.flag("fill_weight_cache"),
           .weight_cache = spec.tensor("weight_cache"),
           .save_original_input = spec.flag("save_original_input"),
@@ -83,7 +80,8 @@ layers::BlockOptions read_block(const Spec& spec) {
 }
 
 layers::LinearBackwardArguments read_linear_backward(const Spec& spec) {
-  return {optional_state(spec), spec.tensors("accumulators"), spec.flag("overwrite")};
+  return {optional_state(spec), spec.tensors("accumulators"), spec.flag("overwrite"),
+          spec.tensor("random_state")};
 }
 
 void plan_blocks(layers::Pass& pass, const Spec& spec) {
@@ -113,6 +111,7 @@ void plan_quantize(layers::Pass& pass, const Spec& spec) {
   ops::Quantizer quantizer = read_quantizer(spec["quantizer"]);
   quantizer.scale = spec.tensor("scale");
   quantizer.amax = spec.tensor("amax");
+  quantizer.random_state = spec.tensor("random_state");
   layers::plan_quantize(pass, quantizer, spec.tensor("x"));
 }
 
@@ -147,6 +146,20 @@ const PassKind kCrossEntropy("CrossEntropyPass", plan_cross_entropy);
 const PassKind kScaleUpdate("ScaleUpdatePass", plan_scale_update);
 
 }  // namespace
+
+ops::Quantizer read_quantizer(const Spec& spec) {
+  constexpr std::array kNames{"none", "delayed", "current", "block", "mxfp8", "nvfp4"};  // As in Scaling.
+  const auto index = std::ranges::find(kNames, spec.text("scaling")) - kNames.begin();
+  ensure(index < std::ssize(kNames), "a scaling has a known name");
+  const auto scaling = static_cast<ops::Scaling>(index);
+  return {.scaling = scaling,
+          .format = scaling == ops::Scaling::kNvfp4 ? DType::kE4M3 : spec.dtype("format"),
+          .power_of_two = spec.flag("power_of_two"),
+          .amax_epsilon = spec.number("amax_epsilon"),
+          .square = spec.flag("square"),
+          .hadamard = spec.flag("hadamard"),
+          .stochastic = spec.flag("stochastic")};
+}
 
 layers::BackwardArguments read_backward(const Spec& spec) {
   return {spec.tensors("gradients"), spec.each("linears", read_linear_backward)};

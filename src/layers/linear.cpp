@@ -10,6 +10,9 @@ namespace {
 
 using ops::Scaling;
 
+constexpr int kInput = 0;
+constexpr int kWeight = 1;
+
 Tensor stack(Program& program, const std::vector<Tensor>& parts, DType dtype) {
   if (parts.size() <= 1) return parts.empty() ? Tensor{} : parts.front();
   Dims shape = parts.front().shape;
@@ -34,6 +37,15 @@ ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const o
           op, state.scale.shape, state.amax_history.shape, slot);
   quantizer.scale = state.scale.slice(0, slot, 1);
   quantizer.amax = state.amax_history.select(0, 0).slice(0, slot, 1);
+  return quantizer;
+}
+
+ops::Quantizer with_noise(std::string_view op, ops::Quantizer quantizer, const Tensor& random_state,
+                          int stream) {
+  if (!quantizer.stochastic) return quantizer;
+  Check(op, "the random state", random_state).present().random_state();
+  quantizer.random_state = random_state;
+  quantizer.noise_stream = static_cast<uint8_t>(stream);
   return quantizer;
 }
 
@@ -67,6 +79,12 @@ void Linear::check_input(const Pass& pass, const Dims& shape) const {
           shape, Dims{out_features_, in_features_}, in_features_);
 }
 
+ops::Quantizer Linear::forward_quantizer(const Pass& pass, int role) const {
+  const ops::Quantizer& bare = role == kInput ? precision_.recipe.input : precision_.recipe.weight;
+  return with_noise(pass.op, with_state(pass.op, bare, options_.state, 3 * options_.product_index + role),
+                    options_.random_state, role);
+}
+
 ops::Producer Linear::weight(Program& program) const {
   const bool quantized = precision_.recipe.weight.scaling != Scaling::kNone;
   const DType dtype = quantized ? options_.weights.front().dtype : precision_.dtype;
@@ -74,13 +92,13 @@ ops::Producer Linear::weight(Program& program) const {
 }
 
 ops::Quantized Linear::quantize_weight(Pass& pass) const {
-  const ops::Quantizer quantizer =
-      with_state(pass.op, precision_.recipe.weight, options_.state, 3 * options_.product_index + 1);
+  const ops::Quantizer quantizer = forward_quantizer(pass, kWeight);
   if (options_.weight_cache)
-    return ops::stored(options_.weight_cache, quantizer.format, out_features_, in_features_);
+    return ops::stored(options_.weight_cache, quantizer, out_features_, in_features_);
   ops::Usage usage{.rowwise = true};
   if (options_.fill_weight_cache) {
-    usage.storage = pass.program.temporary(DType::kUInt8, {ops::storage_bytes(out_features_, in_features_)});
+    usage.storage =
+        pass.program.temporary(DType::kUInt8, {ops::storage_bytes(quantizer, out_features_, in_features_)});
     pass.add_weight_cache(usage.storage);
   }
   return ops::quantize(pass.program, weight(pass.program), quantizer, usage);
@@ -92,9 +110,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
   input_wants_gradient_ = input_wants_gradient;
   if (options_.save_original_input) original_input_ = x.source;
 
-  const ops::Quantizer quantizer =
-      with_state(pass.op, precision_.recipe.input, options_.state, 3 * options_.product_index);
-  input_ = ops::quantize(program, x, quantizer,
+  input_ = ops::quantize(program, x, forward_quantizer(pass, kInput),
                          {.rowwise = true,
                           .columnwise = weight_wants_gradient_ && !original_input_,
                           .plain = extras.plain_input});
@@ -106,7 +122,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
 
   if (weight_wants_gradient_ && original_input_) {
     program.keep(original_input_);
-    program.keep(input_.scale);
+    input_.keep_scale(program);
   } else if (weight_wants_gradient_) {
     input_.columnwise.keep(program);
   }
@@ -115,8 +131,9 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
     weight_.columnwise.keep(program);
   } else if (input_wants_gradient) {
     for (const Tensor& part : options_.weights) program.keep(part);
-    program.keep(weight_.scale);
+    weight_.keep_scale(program);
   }
+  if (differentiates()) program.keep(options_.random_state);
   return y;
 }
 
@@ -127,19 +144,19 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
   ops::Usage usage{.rowwise = input_wants_gradient_, .columnwise = weight_wants_gradient_};
   if (bias_wants_gradient_)
     usage.column_sums = program.temporary(options_.biases.front().dtype, {out_features_});
-  const ops::Quantized grad = ops::quantize(
-      program, grad_y, with_state(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index),
-      usage);
+  const ops::Quantizer quantizer =
+      with_state(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index);
+  const ops::Quantized grad =
+      ops::quantize(program, grad_y, with_noise(pass.op, quantizer, arguments.random_state, 0), usage);
   if (bias_wants_gradient_) pass.add_gradient(options_.biases, usage.column_sums);
 
-  const auto transpose_again = [&](const ops::Producer& values, const ops::Quantizer& quantizer,
-                                   const ops::Quantized& earlier) {
-    return ops::quantize(program, values, ops::repeating(quantizer, earlier), {.columnwise = true})
-        .columnwise;
+  const auto transpose_again = [&](const ops::Producer& values, int role, const ops::Quantized& earlier) {
+    const ops::Quantizer again = ops::repeating(forward_quantizer(pass, role), earlier);
+    return ops::quantize(program, values, again, {.columnwise = true}).columnwise;
   };
   Tensor grad_x;
   if (input_wants_gradient_) {
-    if (!weight_.columnwise) weight_.columnwise = transpose_again(weight(program), recipe.weight, weight_);
+    if (!weight_.columnwise) weight_.columnwise = transpose_again(weight(program), kWeight, weight_);
     grad_x = program.temporary(precision_.dtype, {grad_y.rows, in_features_});
     ops::gemm(program, pass.op, grad.rowwise, weight_.columnwise, grad_x,
               {{}, addend, recipe.fast_input_gradient, precision_.tf32});
@@ -147,7 +164,7 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
   if (!weight_wants_gradient_) return grad_x;
 
   if (original_input_)
-    input_.columnwise = transpose_again(ops::identity(program, original_input_), recipe.input, input_);
+    input_.columnwise = transpose_again(ops::identity(program, original_input_), kInput, input_);
   grad_columnwise_ = grad.columnwise;
   if (options_.delay_weight_gradient) {
     grad_columnwise_.keep(program);
@@ -160,8 +177,8 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
 
 void Linear::weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const {
   const auto multiply = [&](int64_t first_row, const Tensor& out, const Tensor& addend) {
-    ops::gemm(pass.program, pass.op, grad_columnwise_.rows(first_row, out.rows()), input_.columnwise, out,
-              {{}, addend, precision_.recipe.fast_weight_gradient, precision_.tf32});
+    ops::gemm(pass.program, pass.op, grad_columnwise_.rows(pass.program, first_row, out.rows()),
+              input_.columnwise, out, {{}, addend, precision_.recipe.fast_weight_gradient, precision_.tf32});
   };
   if (arguments.accumulators.empty()) {
     const Tensor gradient =

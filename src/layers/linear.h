@@ -1,7 +1,7 @@
 // The linear core, y = x * w^T + bias, under any recipe. Every layer's products go through it.
 //
 // It takes x and the gradient of y as producers, so whatever computes them also quantizes them. For backward
-// it keeps x in the one orientation that the weight gradient needs, and of the weight only the scale:
+// it keeps x in the one orientation that the weight gradient needs, and of the weight at most a scale:
 // quantizing it again is cheap, holds no memory, and lets a sharded weight be freed in between.
 #pragma once
 
@@ -21,6 +21,8 @@ struct LinearOptions {
   // 1 (weight) forward, and 2g backward.
   ops::ScaleState state;
   int64_t product_index = 0;
+
+  Tensor random_state;  // If the input or the weight is rounded stochastically.
 
   bool fill_weight_cache = false;  // Output the quantized weight, with its scale.
   Tensor weight_cache;             // Such an output, to use in place of the weight.
@@ -54,6 +56,8 @@ class Linear {
   void weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const;
 
  private:
+  // That of the input (role 0) or of the weight (role 1), with its state.
+  ops::Quantizer forward_quantizer(const Pass& pass, int role) const;
   ops::Producer weight(Program& program) const;
   ops::Quantized quantize_weight(Pass& pass) const;
 

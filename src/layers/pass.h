@@ -19,6 +19,7 @@ struct LinearBackwardArguments {
   std::vector<Tensor>
       accumulators;        // If any, one for each weight: its gradient goes there, and is not an output.
   bool overwrite = false;  // Replace the accumulators' contents, and do not add to them.
+  Tensor random_state;     // If the gradient is rounded stochastically.
 };
 
 struct BackwardArguments {

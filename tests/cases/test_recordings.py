@@ -12,6 +12,7 @@ import narrowgauge.torch as ng
 # Relative L2 error. Hopper's FP8 sums are inexact, and in a chain that moves some values to the next FP8 code.
 FLOAT32, FP8_ONE_PRODUCT, FP8_CHAIN = 2e-4, 4e-3, 3e-2
 BOUNDS = {
+    "fp8_block_linear_128": FP8_ONE_PRODUCT,
     "fp8_current_linear_128": FP8_ONE_PRODUCT,
     "fp8_delayed_linear_128": FP8_ONE_PRODUCT,
     "fp8_delayed_mlp": FP8_CHAIN,

@@ -6,7 +6,7 @@ from layer_harness import CURRENT, Subject, quantizing
 
 import narrowgauge
 import narrowgauge.torch as ng
-from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling
+from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling
 
 # Compute capability and shared memory, by the values of the suite's --cap option.
 CAPS = {None: (None, None), "a100": ((8, 0), 163 << 10), "rtx4090": ((8, 9), 99 << 10)}
@@ -27,15 +27,18 @@ def test_queries_describe_the_device(capability):
     assert ng.is_fp8_available() is (capability >= (8, 9))
     available, reason = ng.is_fp8_available(return_reason=True)
     assert reason == "" if available else "emulated" in reason
-    assert ng.get_default_recipe() == (Float8CurrentScaling() if capability >= (12, 0) else DelayedScaling())
+    default = DelayedScaling if capability < (10, 0) else MXFP8BlockScaling
+    assert ng.get_default_recipe() == (Float8CurrentScaling() if capability >= (12, 0) else default())
 
 
-@pytest.mark.parametrize("query", [ng.is_fp8_block_scaling_available, ng.is_mxfp8_available, ng.is_nvfp4_available])
-def test_recipes_that_do_not_exist_are_unavailable(query):
-    assert query() is False
+@pytest.mark.parametrize(
+    ("query", "least"),
+    [(ng.is_fp8_block_scaling_available, (9, 0)), (ng.is_mxfp8_available, (10, 0)), (ng.is_nvfp4_available, (10, 0))],
+)
+def test_block_recipes_are_available_where_they_are_native(query, least, capability):
     available, reason = query(return_reason=True)
-    assert available is False
-    assert "recipe" in reason
+    assert query() is available is (capability >= least), reason
+    assert reason == "" if available else f"capability {least[0]}.0 or more" in reason and "emulated" in reason
 
 
 def test_the_cudnn_version_is_that_of_pytorchs_copy():

@@ -10,10 +10,13 @@ Slot = int
 
 
 class Quantizer(NamedTuple):
-    scaling: str  # "delayed" or "current"
+    scaling: str  # "delayed", "current", "block", "mxfp8" or "nvfp4"
     format: str
     power_of_two: bool = False
     amax_epsilon: float = 0.0
+    square: bool = False
+    hadamard: bool = False
+    stochastic: bool = False
 
 
 class Recipe(NamedTuple):
@@ -52,6 +55,7 @@ class Linear(NamedTuple):
     weight_cache: Slot | None
     save_original_input: bool
     delay_weight_gradient: bool
+    random_state: Slot | None = None
 
 
 class Activation(NamedTuple):
@@ -143,6 +147,7 @@ class QuantizePass(NamedTuple):
     quantizer: Quantizer
     scale: Slot | None
     amax: Slot | None
+    random_state: Slot | None = None
 
 
 class ScaleUpdatePass(NamedTuple):
@@ -156,6 +161,7 @@ class LinearBackward(NamedTuple):
     state: ScaleState | None
     accumulators: tuple[Slot | None, ...]
     overwrite: bool
+    random_state: Slot | None = None
 
 
 class BackwardPass(NamedTuple):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import narrowgauge
+from narrowgauge.cli.recipes import RECIPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
 
     print(f"\nCPU, {library.thread_count()} threads")
     healthy = _report_library(library, "OpenBLAS")
-    _report_recipes("widened to FP32 and multiplied by OpenBLAS", _native.fp8_path(None))
+    _report_recipes("widened to FP32 and multiplied by OpenBLAS", None)
 
     try:
         gpus = library.device_count()
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
             f"\nGPU {index}, {gpu['name']}: compute capability {gpu['architecture'] / 10}, "
             f"{gpu['multiprocessors']} multiprocessors, {gpu['shared_memory'] >> 10} KiB of shared memory a block"
         )
-        _report_recipes("native, on 16-bit tensor cores through cuBLASLt", _native.fp8_path(index))
+        _report_recipes("native, on 16-bit tensor cores through cuBLASLt", index)
         _show("attention", library.attention_path(index))
     return int(not healthy)
 
@@ -82,9 +83,14 @@ def _report_library(library: Any, name: str) -> bool:
     return True
 
 
-def _report_recipes(bf16: str, fp8: str) -> None:
-    for recipe, path in (("bf16", bf16), ("delayed", fp8), ("current", fp8)):
-        _show(recipe, path)
+def _report_recipes(bf16: str, gpu: int | None) -> None:
+    from narrowgauge import _paths
+
+    for name, (_, recipe) in RECIPES.items():
+        try:
+            _show(name, bf16 if recipe is None else _paths.find(recipe._spec(), gpu).text)
+        except RuntimeError:  # A library is missing, and has been reported.
+            _show(name, "cannot run")
 
 
 def _report_cache(folder: str) -> None:

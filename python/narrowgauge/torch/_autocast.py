@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _paths, _specs
 from narrowgauge.recipe import DelayedScaling, Recipe
 from narrowgauge.torch import _queries, _scaling
 from narrowgauge.torch._compiler import not_compiled
@@ -49,8 +49,15 @@ current = _Thread()
 
 
 @functools.cache
-def log_path(device: torch.device) -> None:
-    logging.getLogger("narrowgauge").info("FP8 on %s: %s", device, _queries.fp8_path(device))
+def _log(line: str) -> None:
+    logging.getLogger("narrowgauge").info(line)
+
+
+def log_path(recipe: _specs.Recipe | None, device: torch.device) -> None:
+    """Says once how a recipe's products run on a device."""
+    if recipe is not None:
+        path = _paths.find(recipe, device.index if device.type == "cuda" else None)
+        _log(f"{path.format} on {device}: {path.text}")
 
 
 class autocast(ContextDecorator):
@@ -76,7 +83,7 @@ class autocast(ContextDecorator):
         if recipe is None:
             recipe = _queries.get_default_recipe()
         if not isinstance(recipe, Recipe):
-            raise TypeError(f"autocast: recipe is {recipe!r}. Pass a DelayedScaling or a Float8CurrentScaling.")
+            raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
         self._mode = mode = _mode(bool(enabled), bool(calibrating), recipe)
         if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
             raise NotImplementedError(

@@ -10,7 +10,14 @@ import torch
 
 from narrowgauge import _native, _specs
 from narrowgauge.torch import _autocast, _scaling
-from narrowgauge.torch._call import ForwardDescription, autocast_dtype, connect, describe_backward, refuse_transforms
+from narrowgauge.torch._call import (
+    ForwardDescription,
+    add_random_state,
+    autocast_dtype,
+    connect,
+    describe_backward,
+    refuse_transforms,
+)
 from narrowgauge.torch._module import WatchedModule
 from narrowgauge.torch._plans import Description, Plan, Slots, plain
 from narrowgauge.torch._scaling import ScalingState
@@ -106,10 +113,12 @@ class Blocks(ForwardDescription):
         linears = []
         for index, product in enumerate(self.products):
             state = product.backward_state.describe(description) if product.backward_state else None
+            main_grads: tuple[tuple[_specs.Slot | None, ...], bool] = (), False
             if weights and product.to_main_grad and product.owed_gradients is None:
-                linears.append(_specs.LinearBackward(state, *self._describe_main_grads(description, weights[index])))
-            else:
-                linears.append(_specs.LinearBackward(state, (), False))
+                main_grads = self._describe_main_grads(description, weights[index])
+            stochastic = self.mode.spec and self.mode.spec.grad_output.stochastic
+            random_state = add_random_state(description, self.device) if stochastic else None
+            linears.append(_specs.LinearBackward(state, *main_grads, random_state))
         description.spec = description.spec._replace(linears=tuple(linears))
         if weights is None:  # A main_grad may be another tensor each time.
             self._backward = description

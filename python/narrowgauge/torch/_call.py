@@ -43,13 +43,17 @@ class _RandomStates:
         return torch.randint(1 << 62, (2,), dtype=torch.int64, device=device)
 
 
+def add_random_state(description: Description, device: torch.device) -> _specs.Slot:
+    return description.add_held("the random state", _RandomStates(), device)
+
+
 class ForwardDescription(Description):
     device: torch.device
 
     def dropout(self, probability: float, training: bool) -> _specs.Dropout | None:
         if not training or probability == 0:
             return None
-        return _specs.Dropout(float(probability), self.add_held("the random state", _RandomStates(), self.device))
+        return _specs.Dropout(float(probability), add_random_state(self, self.device))
 
 
 def describe_backward(op: str, results: int) -> Description:

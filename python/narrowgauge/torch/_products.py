@@ -12,6 +12,7 @@ from narrowgauge import _arguments, _native, _specs
 from narrowgauge.recipe import Recipe
 from narrowgauge.torch import _autocast, _stored_state
 from narrowgauge.torch._blocks import Blocks, BlocksModule, Product
+from narrowgauge.torch._call import add_random_state
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Module, WatchedDict
 from narrowgauge.torch._scaling import ScalingState
@@ -90,7 +91,7 @@ class ProductModule(Module, BlocksModule):
             self.fp8_meta["fp8_checkpoint"] = mode.recipe is not None
             if mode.recipe is not None:
                 self._record_recipe(mode.recipe)
-                _autocast.log_path(device)
+                _autocast.log_path(mode.spec, device)
         if mode.delayed is None:
             return
         for way, slots in _SLOTS.items():
@@ -116,7 +117,7 @@ class ProductModule(Module, BlocksModule):
         elif mode.spec is not None and mode.delayed is not None:
             raise NotImplementedError(
                 f"{self._op}: it is being recomputed under DelayedScaling, whose scales have moved on. "
-                "Use Float8CurrentScaling for checkpointed layers."
+                "Use Float8CurrentScaling, or a block recipe, for checkpointed layers."
             )
 
     def _record_recipe(self, recipe: Recipe) -> None:
@@ -209,8 +210,10 @@ class ProductModule(Module, BlocksModule):
         delays = bool(self.delay_wgrad_compute)
         owed = self._owed_gradients if delays else None
         blocks.add_product(Product(weights, backward_state, store_cache, bool(self.fuse_wgrad_accumulation), owed))
+        stochastic = mode.spec and (mode.spec.input.stochastic or mode.spec.weight.stochastic)
+        noise = add_random_state(blocks, blocks.device) if stochastic else None
         return _specs.Linear(
-            weights, biases, state, index, bool(store_cache), cache, bool(self.save_original_input), delays
+            weights, biases, state, index, bool(store_cache), cache, bool(self.save_original_input), delays, noise
         )
 
     def _has_cache(self, index: int, quantizer: _specs.Quantizer, device: torch.device) -> bool:

@@ -2,11 +2,19 @@
 
 import torch
 
-from narrowgauge import _native
-from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from narrowgauge import _native, _paths
+from narrowgauge.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    MXFP8BlockScaling,
+    NVFP4BlockScaling,
+    Recipe,
+)
 
 _DELAYED = DelayedScaling()
 _CURRENT = Float8CurrentScaling()
+_MXFP8 = MXFP8BlockScaling()
 
 
 def _capability() -> tuple[int, int] | None:
@@ -15,8 +23,13 @@ def _capability() -> tuple[int, int] | None:
     return divmod(int(_native.library.device_info(torch.cuda.current_device())["capability"]), 10)
 
 
-def _answer(reason: str, return_reason: bool) -> bool | tuple[bool, str]:
-    return (not reason, reason) if return_reason else not reason
+def _is_native(recipe: Recipe, least_capability: str, return_reason: bool) -> bool | tuple[bool, str]:
+    path = _paths.find(recipe._spec(), torch.cuda.current_device() if torch.cuda.is_available() else None)
+    reason = (
+        f"{path.format} tensor cores need a GPU of compute capability {least_capability} or more. "
+        f"Here {path.format} is {path.text}."
+    )
+    return (path.native, "" if path.native else reason) if return_reason else path.native
 
 
 def get_device_compute_capability() -> tuple[int, int]:
@@ -35,7 +48,8 @@ def get_cudnn_version() -> tuple[int, int, int]:
 
 def get_default_recipe() -> Recipe:
     """The recipe of an `autocast` that names none."""
-    return _CURRENT if get_device_compute_capability() >= (12, 0) else _DELAYED
+    major = get_device_compute_capability()[0]
+    return _DELAYED if major < 10 else _MXFP8 if major < 12 else _CURRENT
 
 
 def is_bf16_available() -> bool:
@@ -45,26 +59,19 @@ def is_bf16_available() -> bool:
 
 def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     """Whether there is a GPU with FP8 tensor cores."""
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    reason = f"FP8 tensor cores need a GPU of compute capability 8.9 or more. Here FP8 is {fp8_path(device)}."
-    return _answer("" if _has_fp8_tensor_cores(device) else reason, return_reason)
+    return _is_native(_DELAYED, "8.9", return_reason)
 
 
 def is_fp8_block_scaling_available(return_reason: bool = False) -> bool | tuple[bool, str]:
-    return _answer("narrowgauge has no Float8BlockScaling recipe.", return_reason)
+    """Whether there is a GPU whose tensor cores multiply `Float8BlockScaling`'s operands."""
+    return _is_native(Float8BlockScaling(), "9.0", return_reason)
 
 
 def is_mxfp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
-    return _answer("narrowgauge has no MXFP8BlockScaling recipe.", return_reason)
+    """Whether there is a GPU with MXFP8 tensor cores."""
+    return _is_native(_MXFP8, "10.0", return_reason)
 
 
 def is_nvfp4_available(return_reason: bool = False) -> bool | tuple[bool, str]:
-    return _answer("narrowgauge has no NVFP4BlockScaling recipe.", return_reason)
-
-
-def _has_fp8_tensor_cores(device: torch.device) -> bool:
-    return device.type == "cuda" and bool(_native.library.device_info(device.index)["fp8_tensor_cores"])
-
-
-def fp8_path(device: torch.device) -> str:
-    return _native.fp8_path(device.index if device.type == "cuda" else None)
+    """Whether there is a GPU with FP4 tensor cores."""
+    return _is_native(NVFP4BlockScaling(), "10.0", return_reason)

@@ -45,6 +45,12 @@ Tensor as_words(Tensor tensor) {
   return tensor;
 }
 
+// So can bytes, as FP8.
+Tensor as_codes(Tensor tensor) {
+  tensor.dtype = DType::kE4M3;
+  return tensor;
+}
+
 bool starts_aligned(const Tensor& tensor) {
   return tensor.buffer_alignment == kVectorBytes && tensor.offset % kVectorBytes == 0;
 }
@@ -65,6 +71,10 @@ Tensor copy_of(Program& program, const Tensor& tensor, DType dtype) {
 void copy(Program& program, const Tensor& source, const Tensor& destination) {
   ensure(source.shape == destination.shape, "a copy keeps the shape");
   if (source.numel() == 0) return;
+  if (source.dtype == DType::kUInt8) {
+    ensure(source.dtype == destination.dtype, "a copy of bytes keeps the type");
+    return copy(program, as_codes(source), as_codes(destination));
+  }
   if (source.dtype == DType::kInt32 || size_of(source.dtype) == 8 || size_of(destination.dtype) == 8) {
     ensure(source.dtype == destination.dtype, "a copy of integers or of FP64 keeps the type");
     return copy(program, as_words(source), as_words(destination));

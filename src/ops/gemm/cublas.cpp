@@ -59,16 +59,33 @@ cudaDataType_t cuda_type(DType dtype) {
       return CUDA_R_8F_E4M3;
     case DType::kE5M2:
       return CUDA_R_8F_E5M2;
+    case DType::kUInt8:
+      return CUDA_R_4F_E2M1;
     default:
       return CUDA_R_32F;
+  }
+}
+
+cublasLtMatmulMatrixScale_t scale_mode(Blocks blocks) {
+  switch (blocks) {
+    case Blocks::kFp8Runs:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    case Blocks::kFp8Squares:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    case Blocks::kMx:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+    case Blocks::kNvfp4:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
+    default:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
   }
 }
 
 std::string describe(const Product& p) {
   std::string text = format("{}x{}x{} on device {}", p.m, p.n, p.k, p.device);
   for (const Matrix& matrix : {p.a, p.b, p.addend, p.out}) {
-    text += format(", {}{} stride {} align {}", matrix.dtype, matrix.transposed ? "^T" : "",
-                   matrix.leading_dimension, matrix.alignment);
+    text += format(", {}{} stride {} align {} blocks {}", matrix.dtype, matrix.transposed ? "^T" : "",
+                   matrix.leading_dimension, matrix.alignment, static_cast<int>(matrix.blocks));
   }
   return text + format(", bias {}, addend {}, device factors {}, fast {}, tf32 {}", p.has_bias, p.has_addend,
                        p.device_factors, p.fast_accumulation, p.tf32);
@@ -83,7 +100,7 @@ class Plan {
     const std::scoped_lock lock(mutex_);  // The descriptor holds this call's pointers.
     if (handle_ == nullptr) describe_product();
     if (product_.has_bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
-    if (is_fp8(product_.a.dtype)) {
+    if (!is_wide(product_.a.dtype)) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.b_scale_inv);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p.a_scale_inv);
     }
@@ -124,6 +141,10 @@ class Plan {
     if (p.has_bias) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     if (p.device_factors) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
     if (p.fast_accumulation) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
+    if (p.a.blocks != Blocks::kNone) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(p.b.blocks));
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(p.a.blocks));
+    }
     lay_out(a_, p.a, p.m, p.k);
     lay_out(b_, p.b, p.n, p.k);
     lay_out(addend_, p.addend, p.m, p.n);

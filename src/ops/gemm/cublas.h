@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "ops/quantize/block_params.h"
 #include "runtime/program.h"
 
 namespace ng::ops::cublas {
@@ -11,10 +12,11 @@ namespace ng::ops::cublas {
 inline constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
 
 struct Matrix {
-  DType dtype;
-  bool transposed;  // Columns are contiguous, and not rows.
-  int64_t leading_dimension;
-  int64_t alignment;  // In bytes.
+  DType dtype;                    // Bytes stand for E2M1.
+  bool transposed;                // Columns are contiguous, and not rows.
+  int64_t leading_dimension;      // In elements.
+  int64_t alignment;              // In bytes.
+  Blocks blocks = Blocks::kNone;  // Their scales are as lay_out_scales() or swizzle_scales() leaves them.
 };
 
 // out[m, n] = a[m, k] * b[n, k]^T + bias + addend.
@@ -37,8 +39,8 @@ struct Product {
 struct Pointers {
   const void* a;
   const void* b;
-  const float* a_scale_inv;
-  const float* b_scale_inv;
+  const void* a_scale_inv;
+  const void* b_scale_inv;
   const float* alpha;
   const float* beta;
   const void* bias;

@@ -1,9 +1,12 @@
 #include "ops/gemm/gemm.h"
 
+#include <algorithm>
+
 #include "core/checks.h"
 #include "ops/copy/copy.h"
 #include "ops/dropout/dropout.h"
 #include "ops/gemm/gemm_backends.h"
+#include "ops/quantize/dequantize.h"
 
 namespace ng::ops {
 namespace {
@@ -12,18 +15,19 @@ void check(std::string_view op, const Operand& a, const Operand& b, const Tensor
            const GemmOptions& options) {
   Check(op, "a", a.data).present().rank(2);
   Check(op, "b", b.data).present().rank(2);
-  if (is_fp8(a.data.dtype)) {
-    Check(op, "b", b.data).fp8();
-    Check(op, "a's scale_inv", a.scale_inv).present().scalar();
-    Check(op, "b's scale_inv", b.scale_inv).present().scalar();
+  if (a.is_quantized()) {
+    a.check(op, "a");
+    b.check(op, "b");
   } else {
     Check(op, "a", a.data).wide();
     Check(op, "b", b.data).dtype(a.data.dtype);
-    require(!a.scale_inv && !b.scale_inv,
+    require(!a.scale_inv && !b.scale_inv && !a.amax && !b.amax && b.blocks == Blocks::kNone,
             "{}: the operands are {}, and only FP8 has scales. Leave scale_inv out.", op, a.data.dtype);
   }
-  require(a.data.cols() == b.data.cols(), "{}: a has shape {} and b {}. Give them the same last dimension.",
-          op, a.data.shape, b.data.shape);
+  const int64_t unit = a.amax || b.amax ? kStrip : 1;
+  require(round_up(a.length(), unit) == round_up(b.length(), unit),
+          "{}: a has shape {} and b {}. Give them the same last dimension.", op,
+          Dims{a.data.rows(), a.length()}, Dims{b.data.rows(), b.length()});
   Check(op, "out", out).present().wide().min_rank(1).writable();
   require(out.rows() == a.data.rows() && out.cols() == b.data.rows(),
           "{}: out has shape {}. Pass a tensor of shape {}.", op, out.shape,
@@ -32,25 +36,33 @@ void check(std::string_view op, const Operand& a, const Operand& b, const Tensor
   Check(op, "addend", options.addend).like(out);
 }
 
-// The operand in `dtype` and in a layout that BLAS takes, with its orientation kept.
-Operand widen(Program& program, const Operand& operand, DType dtype) {
+// The first `length` columns of the operand, in `dtype` and in a layout that BLAS takes. What remains of its
+// scales is the factor for the whole tensor.
+Operand widen(Program& program, const Operand& operand, DType dtype, int64_t length) {
   const Tensor& data = operand.data;
-  if (data.dtype == dtype && is_blas_matrix(data)) return operand;
-  if (is_row_major(data) || !is_row_major(data.transposed()))
-    return {dense(program, data, dtype), operand.scale_inv};
-  return {dense(program, data.transposed(), dtype).transposed(), operand.scale_inv};
+  Operand wide{.data = data, .scale_inv = operand.scale_inv, .amax = operand.amax};
+  if (operand.blocks != Blocks::kNone) {
+    wide.data = materialize(program, apply_block_scales(program, operand, dtype)).slice(1, 0, length);
+    wide.scale_inv = {};
+  } else if (data.dtype != dtype || !is_blas_matrix(data)) {
+    const bool transposed = !is_row_major(data) && is_row_major(data.transposed());
+    wide.data =
+        transposed ? dense(program, data.transposed(), dtype).transposed() : dense(program, data, dtype);
+  }
+  return wide;
 }
 
-bool suits_fp8_cores(const Operand& operand) {
-  return is_row_major(operand.data) && operand.data.has_aligned_rows() &&
-         (operand.padded || operand.data.cols() % kFp8Padding == 0) &&
-         leading_dimension(operand.data) % kFp8Padding == 0;
-}
-
-// Whether FP8 tensor cores can write or read this result.
-bool suits_fp8_cores(const Tensor& result) {
-  return !result || (result.has_aligned_rows() && result.cols() * size_of(result.dtype) % kVectorBytes == 0 &&
-                     leading_dimension(result) * size_of(result.dtype) % kVectorBytes == 0);
+// The narrowest type that holds an operand's codes times their blocks' scales. Both 16-bit types hold FP8 and
+// NVFP4's products; powers of two need BF16's range, and other scales FP32's precision.
+DType widened_dtype(const GemmProblem& problem) {
+  if (!problem.a.is_quantized()) return problem.a.data.dtype;
+  DType dtype = problem.out.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  for (const Operand& operand : {problem.a, problem.b}) {
+    if (operand.blocks == Blocks::kNone || operand.blocks == Blocks::kNvfp4) continue;
+    if (operand.blocks != Blocks::kMx && !operand.power_of_two) return DType::kFloat32;
+    dtype = DType::kBFloat16;
+  }
+  return dtype;
 }
 
 // Finishes a product that its back end could not: out = product + bias + addend.
@@ -60,52 +72,40 @@ void add_terms(Program& program, const Tensor& product, const GemmProblem& probl
   write(program, sum, {}, {.plain = problem.out});
 }
 
-// Multiplies into an FP32 matrix of `cols` columns, which may count padding, and finishes from there.
-void gemm_staged(Program& program, const GemmProblem& problem, int64_t cols) {
-  GemmProblem staged = problem;
-  staged.out = program.temporary(DType::kFloat32, {problem.out.rows(), cols});
-  staged.b.data.shape[0] = cols;
-  staged.options.bias = staged.options.addend = {};
-  gemm_cuda(program, staged);
-  add_terms(program, staged.out.slice(1, 0, problem.out.cols()), problem);
-}
-
-void plan_cuda(Program& program, GemmProblem problem) {
-  auto& [a, b, out, options] = problem;
-  const bool fp8 = is_fp8(a.data.dtype);
-  if (fp8 && program.target().has_fp8_tensor_cores() && suits_fp8_cores(a) && suits_fp8_cores(b) &&
-      (a.data.dtype == DType::kE4M3 || b.data.dtype == DType::kE4M3) && (b.padded || out.cols() % 8 == 0)) {
-    a.data.shape[1] = b.data.shape[1] = round_up(a.data.cols(), kFp8Padding);
-    // cuBLASLt takes no FP32 bias with FP8 operands.
-    if (suits_fp8_cores(out) && suits_fp8_cores(options.addend) &&
-        (!options.bias || out.dtype != DType::kFloat32)) {
-      return gemm_cuda(program, problem);
-    }
-    return gemm_staged(program, problem, round_up(out.cols(), 8));
-  }
-  // Both 16-bit formats hold every FP8 value.
-  const DType widened = out.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
-  const DType dtype = fp8 ? widened : a.data.dtype;
-  a = widen(program, a, dtype);
-  b = widen(program, b, dtype);
-  if (out.dtype == dtype || (out.dtype == DType::kFloat32 && !options.bias))
-    return gemm_cuda(program, problem);
-  gemm_staged(program, problem, out.cols());
-}
-
-void plan(Program& program, GemmProblem problem) {
+void plan(Program& program, const GemmProblem& problem) {
   if (problem.a.data.cols() == 0) {
     const Tensor zeros = program.temporary(problem.out.dtype, problem.out.shape);
     fill_zero(program, zeros);
     return add_terms(program, zeros, problem);
   }
-  if (program.target().cuda) return plan_cuda(program, problem);
-  problem.a = widen(program, problem.a, DType::kFloat32);
-  problem.b = widen(program, problem.b, DType::kFloat32);
-  gemm_cpu(program, problem);
+  const TensorCores cores = tensor_cores_for(program.target(), problem.a, problem.b);
+  if (cores == TensorCores::kNone || !gemm_on_cores(program, problem, cores)) gemm_portable(program, problem);
 }
 
 }  // namespace
+
+void gemm_staged(Program& program, const GemmProblem& problem, const Dims& shape) {
+  GemmProblem staged = problem;
+  staged.out = program.temporary(DType::kFloat32, shape);
+  staged.a.data.shape[0] = shape[0];
+  staged.b.data.shape[0] = shape[1];
+  staged.options.bias = staged.options.addend = {};
+  gemm_cuda(program, staged);
+  add_terms(program, staged.out.slice(0, 0, problem.out.rows()).slice(1, 0, problem.out.cols()), problem);
+}
+
+void gemm_portable(Program& program, GemmProblem problem) {
+  auto& [a, b, out, options] = problem;
+  const DType dtype = program.target().cuda ? widened_dtype(problem) : DType::kFloat32;
+  const int64_t length = std::min(a.length(), b.length());
+  options.tf32 = options.tf32 && !a.is_quantized();
+  a = widen(program, a, dtype, length);
+  b = widen(program, b, dtype, length);
+  if (!program.target().cuda) return gemm_cpu(program, problem);
+  if (out.dtype == dtype || (out.dtype == DType::kFloat32 && !options.bias))
+    return gemm_cuda(program, problem);
+  gemm_staged(program, problem, out.shape);
+}
 
 void gemm(Program& program, std::string_view op, const Operand& a, const Operand& b, const Tensor& out,
           const GemmOptions& options) {

@@ -4,7 +4,7 @@
 namespace ng {
 
 __global__ void gemm_factors(const __grid_constant__ GemmFactorParams p) {
-  *p.alpha_out = *p.a_scale_inv * *p.b_scale_inv;
+  *p.alpha_out = p.a.value() * p.b.value();
   *p.beta_out = p.beta;
 }
 

@@ -1,7 +1,8 @@
 // out = a * b^T + bias + addend, summed in FP32 and rounded once.
 //
-// FP8 operands run on FP8 tensor cores where the GPU has them. Elsewhere they are widened, which is exact,
-// and multiplied in the wider type; so every recipe runs on every device, from the same quantized bits.
+// Quantized operands run on tensor cores for their format where the GPU has them. Elsewhere they are widened,
+// which is exact, and multiplied in the wider type; so every recipe runs on every device, from the same
+// quantized bits.
 #pragma once
 
 #include <string_view>
@@ -14,14 +15,14 @@ namespace ng::ops {
 struct GemmOptions {
   Tensor bias;    // [n]; it is first rounded to the type of out.
   Tensor addend;  // Like out, and may be out itself.
-  // FP8 tensor cores may keep their sums at reduced precision for the whole product, and not only for a
-  // stretch.
+  // With per-tensor scales, FP8 tensor cores may keep their sums at reduced precision for the whole product,
+  // and not only for a stretch.
   bool fast_accumulation = false;
   bool tf32 = false;  // A GPU may round FP32 operands to TF32.
 };
 
-// a is [m, k], b is [n, k] and out is [..., n] with m rows. The operands are both FP8, or of one
-// high-precision type. `op` is the name for messages.
+// a is [m, k], b is [n, k] and out is [..., n] with m rows. The operands are both quantized, in any ways, or
+// of one high-precision type. `op` is the name for messages.
 void gemm(Program& program, std::string_view op, const Operand& a, const Operand& b, const Tensor& out,
           const GemmOptions& options = {});
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/gemm/gemm.h"
+#include "ops/gemm/tensor_cores.h"
 
 namespace ng::ops {
 
@@ -29,7 +30,15 @@ inline int64_t leading_dimension(const Tensor& matrix) {
 
 // Takes FP32 operands.
 void gemm_cpu(Program& program, const GemmProblem& problem);
-// Takes FP8 operands as tensor cores want them, or wide ones of out's type or with an FP32 out.
+// Takes codes and scales as tensor cores want them, or wide operands of out's type or with an FP32 out.
 void gemm_cuda(Program& program, const GemmProblem& problem);
+
+// The two ways to multiply, which take operands in any layout. The first widens them.
+void gemm_portable(Program& program, GemmProblem problem);
+// Multiplies codes on `cores`, and returns false, having planned nothing, if their layouts rule that out.
+bool gemm_on_cores(Program& program, GemmProblem problem, TensorCores cores);
+
+// Multiplies into an FP32 matrix of `shape`, which may count padding, and finishes from there.
+void gemm_staged(Program& program, const GemmProblem& problem, const Dims& shape);
 
 }  // namespace ng::ops

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "ops/gemm/gemm_backends.h"
+#include "ops/quantize/dequantize.h"
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/convert.h"
 #include "runtime/cpu/threads.h"
@@ -15,8 +16,8 @@ struct Params {
   int64_t k;
   cpu::BlasOperand a;  // [m, k]
   cpu::BlasOperand b;  // [k, n]
-  const float* a_scale_inv;
-  const float* b_scale_inv;
+  TensorFactor a_factor;
+  TensorFactor b_factor;
   MatrixRef bias;
   MatrixRef addend;
   MatrixRef out;
@@ -38,7 +39,7 @@ TileShape choose_tile(int64_t m, int64_t n) {
 }
 
 void multiply(const Params& p) {
-  const float alpha = p.a_scale_inv == nullptr ? 1.0F : *p.a_scale_inv * *p.b_scale_inv;
+  const float alpha = p.a_factor.value() * p.b_factor.value();
   const TileShape tile = choose_tile(p.m, p.n);
   const int64_t col_tiles = ceil_div(p.n, tile.cols);
   cpu::parallel_for(ceil_div(p.m, tile.rows) * col_tiles, [&](int64_t index) {
@@ -74,8 +75,8 @@ void gemm_cpu(Program& program, const GemmProblem& problem) {
   args->b = {nullptr, leading_dimension(b.data), is_row_major(b.data)};
   args.bind(args->a.data, a.data);
   args.bind(args->b.data, b.data);
-  args.bind(args->a_scale_inv, a.scale_inv);
-  args.bind(args->b_scale_inv, b.scale_inv);
+  bind_factor(args, args->a_factor, a);
+  bind_factor(args, args->b_factor, b);
   args.bind(args->bias, options.bias);
   args.bind(args->addend, options.addend);
   args.bind(args->out, out);

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "core/portable.h"
+#include "ops/quantize/dequantize_params.h"
 
 namespace ng {
 
-// The factors of a product of widened FP8 operands, which cuBLASLt must read from device memory.
+// cuBLASLt must read a product's factors from device memory.
 struct GemmFactorParams {
-  const float* a_scale_inv;
-  const float* b_scale_inv;
+  TensorFactor a;
+  TensorFactor b;
   float beta;
   float* alpha_out;
   float* beta_out;

@@ -3,23 +3,18 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "ops/copy/copy.h"
 
 namespace ng::ops {
 namespace {
 
-using Allocator = std::function<Tensor(DType, const Dims&)>;
+const Usage& both_orientations() {
+  static const Usage kBoth{.rowwise = true, .columnwise = true};
+  return kBoth;
+}
 
-Quantized lay_out(const Allocator& allocate, DType format, int64_t rows, int64_t cols, bool rowwise,
-                  bool columnwise) {
-  Quantized result{.scale = allocate(DType::kFloat32, {1})};
-  const Tensor scale_inv = allocate(DType::kFloat32, {1});
-  const auto operand = [&](int64_t height, int64_t width) {
-    const Tensor whole = allocate(format, {round_up(height, kFp8Padding), round_up(width, kFp8Padding)});
-    return Operand{whole.slice(0, 0, height).slice(1, 0, width), scale_inv, true};
-  };
-  if (rowwise) result.rowwise = operand(rows, cols);
-  if (columnwise) result.columnwise = operand(cols, rows);
-  return result;
+int64_t room_for(DType dtype, const Dims& shape) {
+  return round_up(shape.product() * size_of(dtype), Program::kArenaAlignment);
 }
 
 Quantized unquantized(Program& program, const Producer& producer, const Quantizer& quantizer,
@@ -37,46 +32,159 @@ Quantized unquantized(Program& program, const Producer& producer, const Quantize
 
 }  // namespace
 
+void Operand::check(std::string_view op, std::string_view name) const {
+  const std::string scales_name = format("{}'s scale_inv", name);
+  const std::string amax_name = format("{}'s amax", name);
+  Check(op, name, data).present().min_rank(1);
+  if (blocks == Blocks::kNvfp4) {
+    Check(op, name, data).dtype(DType::kUInt8);
+    require(length() % kStrip == 0,
+            "{}: {} has shape {}. Pass whole blocks, which are 8 bytes of a row each.", op, name, data.shape);
+    Check(op, amax_name, amax).present().scalar();
+  } else {
+    Check(op, name, data).fp8();
+    require(!amax, "{}: {} is set, but only NVFP4 has one. Leave it out.", op, amax_name);
+  }
+  const Check scales(op, scales_name, scale_inv);
+  if (blocks == Blocks::kNone) {
+    scales.present().scalar();
+  } else {
+    scales.present().dtype(scale_dtype(blocks)).shape(scales_shape(blocks, data.rows(), length()));
+  }
+}
+
+Operand Operand::in_runs(Program& program) const {
+  if (blocks != Blocks::kFp8Squares) return *this;
+  Tensor repeated = scale_inv;
+  repeated.shape = {scale_inv.cols(), scale_inv.rows(), block_height(blocks)};
+  repeated.strides = {scale_inv.stride(1), scale_inv.stride(0), 0};
+  Operand result = *this;
+  result.blocks = Blocks::kFp8Runs;
+  result.scale_inv = dense(program, repeated)
+                         .view({scale_inv.cols(), scale_inv.rows() * block_height(blocks)})
+                         .transposed()
+                         .slice(0, 0, data.rows());
+  return result;
+}
+
+Operand Operand::rows(Program& program, int64_t begin, int64_t count) const {
+  Operand result = begin % block_height(blocks) == 0 ? *this : in_runs(program);
+  result.data = data.slice(0, begin, count);
+  const int height = block_height(result.blocks);
+  if (blocks != Blocks::kNone)
+    result.scale_inv = result.scale_inv.slice(0, begin / height, ceil_div(count, height));
+  if (blocks != Blocks::kNone && begin % kBlockRowPadding != 0 && count % kBlockRowPadding != 0)
+    result.padded = false;  // Rounding these rows up could pass the end of the memory.
+  return result;
+}
+
 void Operand::keep(Program& program) const {
-  program.keep(data);
-  program.keep(scale_inv);
+  for (const Tensor& tensor : {data, scale_inv, amax}) program.keep(tensor);
+}
+
+void Quantized::keep_scale(Program& program) const {
+  program.keep(scale);
+  program.keep(amax);
+}
+
+Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, int64_t cols) {
+  const Dims shape = scales_shape(blocks, rows, cols);
+  const DType dtype = scale_dtype(blocks);
+  if (blocks == Blocks::kFp8Runs)
+    return allocate(dtype, {shape[1], round_up(rows, kBlockRowPadding)}).transposed().slice(0, 0, rows);
+  return allocate(dtype, {shape[0], round_up(shape[1], 4)}).slice(1, 0, shape[1]);
+}
+
+Quantized lay_out(const Allocator& allocate, const Quantizer& quantizer, int64_t rows, int64_t cols,
+                  const Usage& usage) {
+  const Blocks blocks = quantizer.blocks();
+  const auto scalar_if = [&](bool needed) { return needed ? allocate(DType::kFloat32, {1}) : Tensor{}; };
+  Quantized result{.scale = scalar_if(blocks == Blocks::kNone)};
+  const Tensor scale_inv = scalar_if(blocks == Blocks::kNone);
+  result.amax = scalar_if(blocks == Blocks::kNvfp4);
+  const auto operand = [&](int64_t height, int64_t width, const Tensor& amax) {
+    const int64_t bytes = codes_shape(blocks, height, width)[1];
+    const Tensor whole =
+        allocate(quantizer.code_dtype(), {round_up(height, kFp8Padding), round_up(bytes, kFp8Padding)});
+    return Operand{.data = whole.slice(0, 0, height).slice(1, 0, bytes),
+                   .scale_inv = scale_inv ? scale_inv : lay_out_scales(allocate, blocks, height, width),
+                   .padded = true,
+                   .blocks = blocks,
+                   .power_of_two = quantizer.power_of_two,
+                   .amax = amax};
+  };
+  if (usage.rowwise) result.rowwise = operand(rows, cols, result.amax);
+  if (usage.columnwise)
+    result.columnwise = operand(cols, rows, quantizer.hadamard ? scalar_if(true) : result.amax);
+  return result;
+}
+
+void quantize_into(Program& program, const Producer& producer, const Quantizer& quantizer,
+                   const Quantized& result, const Usage& usage) {
+  const Operand& either = result.rowwise ? result.rowwise : result.columnwise;
+  Outputs outputs{.plain = usage.plain,
+                  .rowwise = result.rowwise.data,
+                  .columnwise = result.columnwise.data,
+                  .padded = either.padded,
+                  .column_sums = usage.column_sums};
+  if (quantizer.blocks() == Blocks::kNone) {
+    outputs.scale = result.scale;
+    outputs.scale_inv = either.scale_inv;
+  } else {
+    outputs.rowwise_scales = result.rowwise.scale_inv;
+    outputs.columnwise_scales = result.columnwise.scale_inv;
+  }
+  Quantizer bound = quantizer;
+  const auto bind = [&](Tensor& own, const Tensor& place) {
+    if (!place) return;
+    if (quantizer.knows_amax) copy(program, own.view({1}), place.view({1}));
+    own = place;
+  };
+  bind(bound.amax, result.amax);
+  if (quantizer.hadamard) bind(bound.hadamard_amax, result.columnwise.amax);
+  write(program, producer, bound, outputs);
 }
 
 Quantized quantize(Program& program, const Producer& producer, const Quantizer& quantizer,
                    const Usage& usage) {
   if (quantizer.scaling == Scaling::kNone) return unquantized(program, producer, quantizer, usage);
   const auto temporary = [&](DType dtype, const Dims& shape) { return program.temporary(dtype, shape); };
-  Quantized result = usage.storage ? stored(usage.storage, quantizer.format, producer.rows, producer.cols)
-                                   : lay_out(temporary, quantizer.format, producer.rows, producer.cols,
-                                             usage.rowwise, usage.columnwise);
-  write(program, producer, quantizer,
-        {.plain = usage.plain,
-         .rowwise = result.rowwise.data,
-         .columnwise = result.columnwise.data,
-         .padded = true,
-         .scale = result.scale,
-         .scale_inv = result.rowwise ? result.rowwise.scale_inv : result.columnwise.scale_inv,
-         .column_sums = usage.column_sums});
+  Quantized result = usage.storage ? stored(usage.storage, quantizer, producer.rows, producer.cols)
+                                   : lay_out(temporary, quantizer, producer.rows, producer.cols, usage);
+  quantize_into(program, producer, quantizer, result, usage);
   return result;
 }
 
-int64_t storage_bytes(int64_t rows, int64_t cols) {
-  return 2 * (Program::kArenaAlignment + round_up(rows, kFp8Padding) * round_up(cols, kFp8Padding));
+int64_t storage_bytes(const Quantizer& quantizer, int64_t rows, int64_t cols) {
+  int64_t bytes = 0;
+  const auto count = [&](DType dtype, const Dims& shape) {
+    bytes += room_for(dtype, shape);
+    return Tensor{.buffer = 0, .dtype = dtype, .shape = shape, .strides = contiguous_strides(shape)};
+  };
+  lay_out(count, quantizer, rows, cols, both_orientations());
+  return bytes;
 }
 
-Quantized stored(const Tensor& storage, DType format, int64_t rows, int64_t cols) {
-  Check("quantize", "storage", storage).dtype(DType::kUInt8).shape({storage_bytes(rows, cols)}).contiguous();
+Quantized stored(const Tensor& storage, const Quantizer& quantizer, int64_t rows, int64_t cols) {
+  Check("quantize", "storage", storage)
+      .dtype(DType::kUInt8)
+      .shape({storage_bytes(quantizer, rows, cols)})
+      .contiguous();
   int64_t used = 0;
   const auto carve = [&](DType dtype, const Dims& shape) {
-    const int64_t bytes = round_up(shape.product() * size_of(dtype), Program::kArenaAlignment);
-    return storage.overlay(std::exchange(used, used + bytes), dtype, shape);
+    return storage.overlay(std::exchange(used, used + room_for(dtype, shape)), dtype, shape);
   };
-  return lay_out(carve, format, rows, cols, true, true);
+  return lay_out(carve, quantizer, rows, cols, both_orientations());
 }
 
 Quantizer repeating(const Quantizer& quantizer, const Quantized& earlier) {
   if (quantizer.scaling == Scaling::kNone) return {};
-  return {.scaling = Scaling::kDelayed, .format = quantizer.format, .scale = earlier.scale};
+  if (quantizer.blocks() == Blocks::kNone)
+    return {.scaling = Scaling::kDelayed, .format = quantizer.format, .scale = earlier.scale};
+  Quantizer again = quantizer;
+  again.knows_amax = earlier.amax && !quantizer.hadamard;  // The transform's was not measured.
+  again.amax = again.knows_amax ? earlier.amax : Tensor{};
+  return again;
 }
 
 }  // namespace ng::ops

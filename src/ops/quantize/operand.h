@@ -1,23 +1,33 @@
 // GEMM operands: a producer's values in the form that a quantizer gives them.
 #pragma once
 
+#include <string_view>
+
 #include "ops/quantize/quantize.h"
 
 namespace ng::ops {
 
 // A matrix whose columns are the axis that a GEMM sums over.
 struct Operand {
-  Tensor data;       // High precision with any strides, or FP8 with contiguous rows.
-  Tensor scale_inv;  // FP8: the value is data * scale_inv.
-  bool padded =
-      false;  // FP8: memory extends to multiples of kFp8Padding both ways, with zeros after each row.
+  Tensor data;       // High precision, or codes: FP8, or NVFP4's bytes.
+  Tensor scale_inv;  // A value is its code times this: one number, or one for each block.
+  // Codes: memory extends to multiples of kFp8Padding both ways, with zeros after each row.
+  bool padded = false;
+  Blocks blocks = Blocks::kNone;
+  bool power_of_two = false;  // Every one of the blocks' FP32 scales is.
+  Tensor amax;                // NVFP4: values are also multiplied by amax / kNvfp4Range.
 
   explicit operator bool() const { return static_cast<bool>(data); }
+  bool is_quantized() const { return blocks != Blocks::kNone || is_fp8(data.dtype); }
+  // The elements in a row. NVFP4's are whole blocks.
+  int64_t length() const { return data.cols() * codes_per_byte(blocks); }
+  // Checks its tensors against each other. `op` and `name` are for messages.
+  void check(std::string_view op, std::string_view name) const;
+  // The same values, with a scale for each row of a square block.
+  Operand in_runs(Program& program) const;
   // The rows from `begin` on. Their padding is whatever follows them, so they can only be a GEMM's first
   // operand.
-  Operand rows(int64_t begin, int64_t count) const {
-    return {data.slice(0, begin, count), scale_inv, padded};
-  }
+  Operand rows(Program& program, int64_t begin, int64_t count) const;
   void keep(Program& program) const;
 };
 
@@ -25,7 +35,11 @@ struct Operand {
 struct Quantized {
   Operand rowwise;
   Operand columnwise;
-  Tensor scale;
+  Tensor scale;  // Per-tensor scaling's.
+  Tensor amax;   // NVFP4's, before any transform.
+
+  // Keeps what repeating() reads.
+  void keep_scale(Program& program) const;
 };
 
 struct Usage {
@@ -42,11 +56,26 @@ struct Usage {
 Quantized quantize(Program& program, const Producer& producer, const Quantizer& quantizer,
                    const Usage& usage);
 
-int64_t storage_bytes(int64_t rows, int64_t cols);
-// What quantize() left in `storage`.
-Quantized stored(const Tensor& storage, DType format, int64_t rows, int64_t cols);
+// Returns a contiguous tensor.
+using Allocator = std::function<Tensor(DType, const Dims&)>;
+// Room for the orientations that `usage` names, padded and laid out as GEMMs read them.
+Quantized lay_out(const Allocator& allocate, const Quantizer& quantizer, int64_t rows, int64_t cols,
+                  const Usage& usage);
+// The same for the scales of one orientation alone.
+Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, int64_t cols);
+// Fills in `result`, and the plain values and column sums of `usage`. Both orientations are padded, or
+// neither.
+void quantize_into(Program& program, const Producer& producer, const Quantizer& quantizer,
+                   const Quantized& result, const Usage& usage = {});
 
-// A quantizer that gives the codes of `earlier` again, and records nothing.
+int64_t storage_bytes(const Quantizer& quantizer, int64_t rows, int64_t cols);
+// What quantize() left in `storage`.
+Quantized stored(const Tensor& storage, const Quantizer& quantizer, int64_t rows, int64_t cols);
+
+// A quantizer that gives the codes that `earlier` has or would have had, and records nothing.
 Quantizer repeating(const Quantizer& quantizer, const Quantized& earlier);
+
+// Hopper's block-scaled product wants both operands' rows to be a multiple of this.
+inline constexpr int64_t kBlockRowPadding = 8;
 
 }  // namespace ng::ops

@@ -30,7 +30,7 @@ struct Producer {
 
   std::function<void(const void* params, const Run& run)> cpu;
 
-  // A class template in `file`, as tile.cuh describes it. The writer appends the run width to
+  // A class template in `file`, as producer.cuh describes it. The writer appends the run width to
   // `template_prefix`.
   std::string file;
   std::string template_prefix;

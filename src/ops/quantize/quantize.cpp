@@ -18,11 +18,6 @@ struct TilePass {
   bool rounded = false;
 };
 
-// Whether runs of eight elements, which for FP8 are half a vector, can be stored whole.
-bool takes_runs(const Tensor& matrix) {
-  return !matrix || matrix.row_alignment() >= std::min(kVectorBytes, 8 * size_of(matrix.dtype));
-}
-
 void zero_padding(Program& program, const Tensor& matrix) {
   Tensor whole = matrix;
   whole.shape = matrix.shape.with_last(round_up(matrix.cols(), kFp8Padding));
@@ -40,10 +35,7 @@ void write_tiles(Program& program, const Producer& producer, const Quantizer& qu
                           .column_sums = static_cast<bool>(out.column_sums),
                           .aligned = takes_runs(out.plain) && takes_runs(out.rowwise)};
   if (!parts.plain && !parts.fp8 && !parts.amax && !parts.column_sums) return;
-  const Tensor partials =
-      out.column_sums
-          ? program.temporary(DType::kFloat32, {ceil_div(producer.rows, kTileSize), producer.cols})
-          : Tensor{};
+  const Tensor partials = column_partials(program, producer, out.column_sums);
 
   Arguments<WriterParams> args;
   args->rows = producer.rows;
@@ -75,6 +67,7 @@ void write_tiles(Program& program, const Producer& producer, const Quantizer& qu
 
 void write_matrices(Program& program, const Producer& producer, const Quantizer& quantizer,
                     const Outputs& outputs) {
+  if (quantizer.blocks() != Blocks::kNone) return write_blocks(program, producer, quantizer, outputs);
   const bool current = quantizer.scaling == Scaling::kCurrent;
   const bool delayed = quantizer.scaling == Scaling::kDelayed;
   // Delayed scaling casts straight from FP32. The other recipes see what an unfused op would have stored.
@@ -102,6 +95,15 @@ void write_matrices(Program& program, const Producer& producer, const Quantizer&
 }
 
 }  // namespace
+
+bool takes_runs(const Tensor& matrix) {
+  return !matrix || matrix.row_alignment() >= std::min(kVectorBytes, 8 * size_of(matrix.dtype));
+}
+
+Tensor column_partials(Program& program, const Producer& producer, const Tensor& column_sums) {
+  if (!column_sums) return {};
+  return program.temporary(DType::kFloat32, {ceil_div(producer.rows, kTileSize), producer.cols});
+}
 
 void write(Program& program, const Producer& producer, const Quantizer& quantizer, const Outputs& outputs) {
   Outputs staged = outputs;

@@ -8,17 +8,11 @@
 // Limits: none on shape; kWidth is 8 where rows are aligned, and 1 otherwise. Column sums are per tile, in a
 //   fixed order. The only atomic is a maximum.
 //
-// A producer is a struct with:
-//   Params, Loaded, kWidth, kHalves
-//   Producer{params, col}               what a thread needs for its columns
-//   fetch(row) -> Loaded                the loads from global memory, still packed
-//   produce(loaded, row, Floats* y)     kWidth values for each half
-//   kShuffles, if whole warps must call produce(), past the matrix's edges too
-//   kLeastBlocks on a multiprocessor, if the compiler would spend too many registers to keep memory busy
+// A producer's file includes this one, and so has every writer.
 #pragma once
 
-#include "ops/quantize/quantize_params.h"
-#include "runtime/cuda/reduce.cuh"
+#include "ops/quantize/blocks.cuh"
+#include "ops/quantize/producer.cuh"
 
 namespace ng {
 
@@ -94,22 +88,6 @@ class TransposedTile {
   alignas(16) uint32_t words_[kTileSize][kQuads];
 };
 
-// Adds up the threads' shares of each column of a tile, and writes `cols` sums.
-template <int V>
-__device__ void write_column_sums(const Floats<V>& share, float* sums, int cols) {
-  constexpr int kShares = kTileThreads * V / kTileSize;
-  __shared__ Packed<float, V> shares[kTileThreads];
-  __syncthreads();  // The other half may still be reading.
-  shares[threadIdx.x] = pack<float>(share);
-  __syncthreads();
-  if (threadIdx.x >= cols) return;
-  float sum = 0.0F;
-#pragma unroll
-  for (int i = 0; i < kShares; ++i)
-    sum += reinterpret_cast<const float*>(shares)[i * kTileSize + threadIdx.x];
-  sums[threadIdx.x] = sum;
-}
-
 // Writes one run of one row, and returns its FP8 codes.
 template <class W, int V>
 __device__ auto write_run(const WriterParams& p, int64_t row, int64_t col, Floats<V> y, float scale,
@@ -131,15 +109,6 @@ __device__ auto write_run(const WriterParams& p, int64_t row, int64_t col, Float
   }
 }
 
-template <class Producer>
-inline constexpr bool kShuffles = requires { Producer::kShuffles; };
-
-template <class Producer>
-inline constexpr int kLeastBlocks = 0;
-template <class Producer>
-  requires requires { Producer::kLeastBlocks; }
-inline constexpr int kLeastBlocks<Producer> = Producer::kLeastBlocks;
-
 template <class Producer, class W>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     write_tiles(const __grid_constant__ typename Producer::Params inputs,
@@ -157,12 +126,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     if (p.rows == 0 || p.cols == 0) return;
   }
 
-  const auto col_tiles = static_cast<uint32_t>(ceil_div(p.cols, kTileSize));
-  const int64_t row_tile = blockIdx.x / col_tiles;
-  const int64_t first_row = row_tile * kTileSize;
-  const int64_t first_col = int64_t{blockIdx.x % col_tiles} * kTileSize;
-  const int rows = min(p.rows - first_row, int64_t{kTileSize});
-  const int cols = min(p.cols - first_col, int64_t{kTileSize});
+  const auto [first_row, first_col, rows, cols] = TilePlace::of(blockIdx.x, p.rows, p.cols);
   // Past an edge, a thread loads the last row or run again and drops it, so that no load waits on a branch.
   const int tile_col = threadIdx.x % kColThreads * V;
   const int64_t col = first_col + min(tile_col, cols - V);
@@ -214,7 +178,8 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
   for (int h = 0; h < kHalves; ++h) {
     if constexpr (W::kColumnwise) transposed[h].flush(p, first_row, h * p.cols + first_col, cols);
     if constexpr (W::kSums) {
-      write_column_sums(sums[h], p.column_sums + (row_tile * kHalves + h) * p.cols + first_col, cols);
+      write_column_sums(sums[h], p.column_sums + (first_row / kTileSize * kHalves + h) * p.cols + first_col,
+                        cols);
     }
   }
 }

@@ -31,6 +31,9 @@ struct Driver {
   NG_IMPORT(cuFuncSetAttribute);
   NG_IMPORT(cuLaunchKernel);
   NG_IMPORT(cuStreamCreate);
+  NG_IMPORT(cuStreamDestroy);
+  NG_IMPORT(cuStreamSynchronize);
+  NG_IMPORT(cuThreadExchangeStreamCaptureMode);
   NG_IMPORT(cuStreamIsCapturing);
   NG_IMPORT(cuStreamBeginCapture);
   NG_IMPORT(cuStreamEndCapture);
@@ -38,6 +41,7 @@ struct Driver {
   NG_IMPORT(cuGraphLaunch);
   NG_IMPORT(cuGraphDestroy);
   NG_IMPORT(cuGraphExecDestroy);
+  NG_IMPORT(cuMemcpyAsync);
   NG_IMPORT(cuMemsetD8Async);
   NG_IMPORT(cuMemsetD2D8Async);
   NG_IMPORT(cuMemAllocAsync);

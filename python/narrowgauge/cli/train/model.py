@@ -6,13 +6,11 @@ import torch
 from torch import nn
 
 import narrowgauge.torch as ng
+from narrowgauge.cli.recipes import RECIPES
 from narrowgauge.cli.train.settings import Settings
-from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling
 
 VOCABULARY = 256
 IGNORED_TARGET = -100
-
-_RECIPES = {"bf16": None, "delayed": DelayedScaling(), "current": Float8CurrentScaling()}
 
 
 class ByteModel(nn.Module):
@@ -22,7 +20,7 @@ class ByteModel(nn.Module):
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         super().__init__()
-        self.recipe = _RECIPES[settings.recipe]
+        self.recipe = RECIPES[settings.recipe].value
         # A narrow model learns slowly from the fixed 0.023 that suits a hidden size of 384.
         init = functools.partial(nn.init.normal_, std=(5 * settings.hidden) ** -0.5)
         self.embedding = nn.Embedding(VOCABULARY, settings.hidden, device=device)

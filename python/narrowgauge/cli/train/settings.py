@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from narrowgauge.cli.errors import UserError
-
-RECIPES = {"bf16": "BF16", "delayed": "FP8 with delayed scaling", "current": "FP8 with current scaling"}
+from narrowgauge.cli.recipes import RECIPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Settings:
 
     @property
     def precision(self) -> str:
-        return RECIPES[self.recipe]
+        return RECIPES[self.recipe].title
 
     def __post_init__(self) -> None:
         if self.recipe not in RECIPES:
@@ -74,7 +73,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each setting. One that is not given parses as None."""
     group = parser.add_argument_group("settings", "A resumed run takes these from its checkpoint.")
     group.add_argument(
-        "--recipe", choices=RECIPES, help="BF16, or FP8 with delayed or current scaling (default: delayed)"
+        "--recipe",
+        choices=RECIPES,
+        help="BF16; FP8 with delayed, current or block scaling; MXFP8; or NVFP4 (default: delayed)",
     )
     group.add_argument("--seed", type=_seed, metavar="N", help="seeds weights and data order (default: 0)")
     for name, meaning in (

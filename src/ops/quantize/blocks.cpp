@@ -1,0 +1,130 @@
+// Plans the block recipes' writers.
+#include <utility>
+
+#include "ops/copy/copy.h"
+#include "ops/quantize/quantize_backends.h"
+#include "ops/reduce/reduce.h"
+
+namespace ng::ops {
+namespace {
+
+// A matrix in memory is quantized as it is, and computed values as an unfused op would have stored them.
+DType value_dtype(const Producer& producer, const Outputs& outputs) {
+  const Tensor& source = producer.source;
+  return source && is_wide(source.dtype) && !outputs.plain ? source.dtype : producer.dtype;
+}
+
+// No block may straddle two halves, and both tiles must fit the least shared memory that any GPU has.
+bool fuses(const Producer& producer) {
+  return producer.halves == 1 || (producer.cols / 2 % kTileSize == 0 && size_of(producer.dtype) == 2);
+}
+
+Arguments<BlockParams> arguments(const Producer& producer, const Quantizer& quantizer, DType dtype) {
+  Arguments<BlockParams> args;
+  args->rows = producer.rows;
+  args->cols = producer.cols / producer.halves;
+  args->dtype = dtype;
+  args->format = quantizer.format;
+  args->square = quantizer.square;
+  args->hadamard = quantizer.hadamard;
+  args->power_of_two = quantizer.power_of_two;
+  args->amax_epsilon = quantizer.amax_epsilon;
+  args->largest_scale = dtype == DType::kBFloat16 ? bf16{0x7F7F}.decode() : kFloatMax;
+  args.bind(args->rowwise.amax, quantizer.amax);
+  args.bind(args->columnwise.amax, quantizer.hadamard ? quantizer.hadamard_amax : quantizer.amax);
+  return args;
+}
+
+void launch(Program& program, const Producer& producer, const Arguments<BlockParams>& args,
+            const BlockParts& parts) {
+  (program.target().cuda ? write_blocks_cuda : write_blocks_cpu)(program, producer, args, parts);
+}
+
+// The passes that come before the codes. A row pass takes over the plain values.
+void measure(Program& program, const Producer& producer, const Quantizer& quantizer, DType dtype,
+             Outputs& outputs) {
+  const Tensor amax = quantizer.knows_amax ? Tensor{} : quantizer.amax;
+  const bool transformed = amax && quantizer.hadamard;
+  if (producer.row_pass) {
+    const Tensor raised = transformed ? Tensor{} : amax;
+    if (raised) fill_zero(program, raised);
+    producer.row_pass(program, std::exchange(outputs.plain, {}), raised);
+  } else if (amax && !transformed) {
+    Producer rounded = producer;
+    if (rounded.source.dtype != dtype) rounded.source = {};
+    write(program, rounded, {.amax = amax}, {});
+  }
+  if (!transformed) return;
+  fill_zero(program, amax);
+  fill_zero(program, quantizer.hadamard_amax);
+  launch(program, producer, arguments(producer, quantizer, dtype), {.aligned = true});
+}
+
+}  // namespace
+
+Blocks Quantizer::blocks() const {
+  switch (scaling) {
+    case Scaling::kBlock:
+      return square ? Blocks::kFp8Squares : Blocks::kFp8Runs;
+    case Scaling::kMx:
+      return Blocks::kMx;
+    case Scaling::kNvfp4:
+      return Blocks::kNvfp4;
+    default:
+      return Blocks::kNone;
+  }
+}
+
+void write_blocks(Program& program, const Producer& producer, const Quantizer& quantizer, Outputs outputs) {
+  const bool codes = outputs.rowwise || outputs.columnwise;
+  if (!codes || !fuses(producer)) {
+    if (codes && !outputs.plain)
+      outputs.plain = program.temporary(producer.dtype, {producer.rows, producer.cols});
+    const Tensor plain = std::exchange(outputs.plain, {});
+    write(program, producer, {}, {.plain = plain, .column_sums = std::exchange(outputs.column_sums, {})});
+    if (codes) write_blocks(program, identity(program, plain), quantizer, outputs);
+    return;
+  }
+  const Blocks blocks = quantizer.blocks();
+  Quantizer applied = quantizer;
+  applied.hadamard = quantizer.hadamard && outputs.columnwise;
+  ensure(blocks != Blocks::kNvfp4 || (applied.amax && (!applied.hadamard || applied.hadamard_amax)),
+         "NVFP4 has tensors for its amaxes");
+  ensure(!quantizer.stochastic || quantizer.random_state, "stochastic rounding has a random state");
+  ensure(!quantizer.hadamard || !quantizer.square, "square blocks are not transformed");
+  const DType dtype = value_dtype(producer, outputs);
+  measure(program, producer, applied, dtype, outputs);
+
+  Arguments<BlockParams> args = arguments(producer, applied, dtype);
+  const auto bind = [&](BlockLines& lines, const Tensor& data, const Tensor& scales, Dims shape) {
+    if (!data) return;
+    ensure(data.shape == codes_shape(blocks, shape[0], shape[1]) && scales.dtype == scale_dtype(blocks) &&
+               scales.shape == scales_shape(blocks, shape[0], shape[1]),
+           "codes and scales fit their blocks");
+    args.bind(lines.codes, data);
+    lines.length = shape[1];
+    lines.bytes = outputs.padded ? round_up(data.cols(), kFp8Padding) : data.cols();
+    const int64_t vector = kStrip / codes_per_byte(blocks);
+    if (data.row_alignment() >= vector) lines.vector_bytes = lines.bytes / vector * vector;
+    bind_scales(args, lines.scales, scales);
+  };
+  bind(args->rowwise, outputs.rowwise, outputs.rowwise_scales, {producer.rows, producer.cols});
+  bind(args->columnwise, outputs.columnwise, outputs.columnwise_scales, {producer.cols, producer.rows});
+  args->rowwise.first_counter = uint64_t{quantizer.noise_stream} << 56;
+  args->columnwise.first_counter = args->rowwise.first_counter | uint64_t{1} << 55;
+  if (quantizer.stochastic) args.bind(args->random_state, quantizer.random_state);
+  args.bind(args->plain, outputs.plain);
+  const Tensor partials = column_partials(program, producer, outputs.column_sums);
+  args.bind(args->column_sums, partials);
+  launch(program, producer, args,
+         {.blocks = blocks,
+          .plain = static_cast<bool>(outputs.plain),
+          .rowwise = static_cast<bool>(outputs.rowwise),
+          .columnwise = static_cast<bool>(outputs.columnwise),
+          .column_sums = static_cast<bool>(partials),
+          .stochastic = quantizer.stochastic,
+          .aligned = takes_runs(outputs.plain)});
+  if (partials) sum_partials(program, partials, outputs.column_sums);
+}
+
+}  // namespace ng::ops

@@ -1,0 +1,58 @@
+// What the writers' kernels share.
+//
+// A producer is a struct with:
+//   Params, Loaded, kWidth, kHalves
+//   Producer{params, col}               what a thread needs for its columns
+//   fetch(row) -> Loaded                the loads from global memory, still packed
+//   produce(loaded, row, Floats* y)     kWidth values for each half
+//   kShuffles, if whole warps must call produce(), past the matrix's edges too
+//   kLeastBlocks on a multiprocessor, if the compiler would spend too many registers to keep memory busy
+#pragma once
+
+#include "ops/quantize/quantize_params.h"
+#include "runtime/cuda/reduce.cuh"
+
+namespace ng {
+
+template <class Producer>
+inline constexpr bool kShuffles = requires { Producer::kShuffles; };
+
+template <class Producer>
+inline constexpr int kLeastBlocks = 0;
+template <class Producer>
+  requires requires { Producer::kLeastBlocks; }
+inline constexpr int kLeastBlocks<Producer> = Producer::kLeastBlocks;
+
+struct TilePlace {
+  int64_t first_row;
+  int64_t first_col;
+  int rows;
+  int cols;
+
+  // Tiles are numbered row by row.
+  __device__ static TilePlace of(uint32_t index, int64_t all_rows, int64_t all_cols) {
+    const auto col_tiles = static_cast<uint32_t>(ceil_div(all_cols, kTileSize));
+    const int64_t row = int64_t{index / col_tiles} * kTileSize;
+    const int64_t col = int64_t{index % col_tiles} * kTileSize;
+    return {row, col, static_cast<int>(min(all_rows - row, int64_t{kTileSize})),
+            static_cast<int>(min(all_cols - col, int64_t{kTileSize}))};
+  }
+};
+
+// Adds up the threads' shares of each column of a tile, and writes `cols` sums.
+template <int V>
+__device__ void write_column_sums(const Floats<V>& share, float* sums, int cols) {
+  constexpr int kShares = kTileThreads * V / kTileSize;
+  __shared__ Packed<float, V> shares[kTileThreads];
+  __syncthreads();  // The other half may still be reading.
+  shares[threadIdx.x] = pack<float>(share);
+  __syncthreads();
+  if (threadIdx.x >= cols) return;
+  float sum = 0.0F;
+#pragma unroll
+  for (int i = 0; i < kShares; ++i)
+    sum += reinterpret_cast<const float*>(shares)[i * kTileSize + threadIdx.x];
+  sums[threadIdx.x] = sum;
+}
+
+}  // namespace ng
