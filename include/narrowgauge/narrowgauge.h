@@ -9,6 +9,7 @@
 #include "narrowgauge/dropout.h"
 #include "narrowgauge/filter.h"
 #include "narrowgauge/gemm.h"
+#include "narrowgauge/modal.h"
 #include "narrowgauge/norm.h"
 #include "narrowgauge/quantize.h"
 #include "narrowgauge/rope.h"

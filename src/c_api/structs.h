@@ -36,6 +36,8 @@ template <>
 inline constexpr size_t kFirstSize<ng_attention_options> = 40;
 template <>
 inline constexpr size_t kFirstSize<ng_cross_entropy_options> = 24;
+template <>
+inline constexpr size_t kFirstSize<ng_modal_mixer_tensors> = 64;
 
 // Copies the caller's struct over the `size` zeroed bytes of `result`. Members beyond those must be zero.
 void copy_struct(std::string_view op, std::string_view name, const void* given, size_t least, void* result,

@@ -19,6 +19,7 @@ from narrowgauge.torch.attention import (
     RotaryPositionEmbedding,
     apply_rotary_pos_emb,
 )
+from narrowgauge.torch.conv.modal import implicit_filter, modal_mixer
 from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -42,11 +43,13 @@ __all__ = [
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
+    "implicit_filter",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "modal_mixer",
     "parallel_cross_entropy",
     "plain_state_dict",
     "recipe",

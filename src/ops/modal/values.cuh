@@ -1,0 +1,67 @@
+// Short arrays of FP32 or FP64 in registers, for kernels whose blocks are single warps.
+#pragma once
+
+#include "runtime/cuda/reduce.cuh"
+
+namespace ng {
+
+inline constexpr int kHalfWarp = kWarpSize / 2;
+
+__device__ inline int lane() { return threadIdx.x; }
+__device__ inline bool is_aligned(const void* data) { return reinterpret_cast<uint64_t>(data) % 16 == 0; }
+
+template <class R, int N>
+struct alignas(sizeof(R) * N % 16 == 0  ? 16
+               : sizeof(R) * N % 8 == 0 ? 8
+                                        : 4) Values {
+  R values[N];
+
+  __device__ R& operator[](int i) { return values[i]; }
+  __device__ const R& operator[](int i) const { return values[i]; }
+};
+
+template <class T, int N>
+__device__ Values<Real<T>, N> widen(const Packed<T, N> packed) {
+  Values<Real<T>, N> x;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if constexpr (kSame<T, double>) {
+      x[i] = __hiloint2double(packed.words[2 * i + 1], packed.words[2 * i]);
+    } else {
+      x[i] = unpack(packed)[i];
+    }
+  }
+  return x;
+}
+
+template <class T, int N>
+__device__ Packed<T, N> narrow(const Values<Real<T>, N>& x) {
+  Packed<T, N> packed;
+#pragma unroll
+  for (int i = 0; i < sizeof(packed) / 4; ++i) {
+    if constexpr (kSame<T, double>) {
+      packed.words[i] = i % 2 == 0 ? __double2loint(x[i / 2]) : __double2hiint(x[i / 2]);
+    } else if constexpr (kSame<T, float>) {
+      packed.words[i] = bits_of(x[i]);
+    } else {
+      packed.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
+    }
+  }
+  return packed;
+}
+
+// A pole to the power of `exponent`. Repeated products would multiply the pole's rounding error by it.
+template <class R, class Exponent>
+__device__ R power(R log_pole, Exponent exponent) {
+  return exp(log_pole * static_cast<R>(exponent));
+}
+
+// Two sums over the warp for the shuffles of one: its first half gets that of `a`, and its second that of
+// `b`.
+template <class R>
+__device__ R sum_pair(R a, R b) {
+  const bool first = lane() < kHalfWarp;
+  return warp_reduce<Sum, kHalfWarp>((first ? a : b) + __shfl_xor_sync(kWholeWarp, first ? b : a, kHalfWarp));
+}
+
+}  // namespace ng
