@@ -49,6 +49,16 @@ ops::Quantizer with_noise(std::string_view op, ops::Quantizer quantizer, const T
   return quantizer;
 }
 
+// A new matrix that holds a * b^T.
+Tensor product(Pass& pass, DType dtype, const ops::Operand& a, const ops::Operand& b,
+               const ops::GemmOptions& options, bool transposed) {
+  if (transposed && !options.bias && !options.addend)
+    return product(pass, dtype, b, a, options, false).transposed();
+  Tensor out = pass.program.temporary(dtype, {a.data.rows(), b.data.rows()});
+  ops::gemm(pass.program, pass.op, a, b, out, options);
+  return out;
+}
+
 }  // namespace
 
 Linear::Linear(const Pass& pass, const Precision& precision, LinearOptions options)
@@ -108,6 +118,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
   Program& program = pass.program;
   check_input(pass, {x.rows, x.cols});
   input_wants_gradient_ = input_wants_gradient;
+  transposed_input_gradient_ = extras.transposed_input_gradient;
   if (options_.save_original_input) original_input_ = x.source;
 
   input_ = ops::quantize(program, x, forward_quantizer(pass, kInput),
@@ -115,10 +126,10 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
                           .columnwise = weight_wants_gradient_ && !original_input_,
                           .plain = extras.plain_input});
   weight_ = quantize_weight(pass);
-  Tensor y = program.temporary(precision_.dtype, {x.rows, out_features_});
-  ops::gemm(program, pass.op, input_.rowwise, weight_.rowwise, y,
-            {stack(program, options_.biases, precision_.dtype), extras.addend, precision_.recipe.fast_forward,
-             precision_.tf32});
+  Tensor y = product(pass, precision_.dtype, input_.rowwise, weight_.rowwise,
+                     {stack(program, options_.biases, precision_.dtype), extras.addend,
+                      precision_.recipe.fast_forward, precision_.tf32},
+                     extras.transposed_output);
 
   if (weight_wants_gradient_ && original_input_) {
     program.keep(original_input_);
@@ -157,9 +168,8 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
   Tensor grad_x;
   if (input_wants_gradient_) {
     if (!weight_.columnwise) weight_.columnwise = transpose_again(weight(program), kWeight, weight_);
-    grad_x = program.temporary(precision_.dtype, {grad_y.rows, in_features_});
-    ops::gemm(program, pass.op, grad.rowwise, weight_.columnwise, grad_x,
-              {{}, addend, recipe.fast_input_gradient, precision_.tf32});
+    grad_x = product(pass, precision_.dtype, grad.rowwise, weight_.columnwise,
+                     {{}, addend, recipe.fast_input_gradient, precision_.tf32}, transposed_input_gradient_);
   }
   if (!weight_wants_gradient_) return grad_x;
 

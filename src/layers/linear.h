@@ -44,6 +44,10 @@ class Linear {
   struct Extras {
     Tensor plain_input;  // Receives x, unquantized.
     Tensor addend;       // Added to y.
+    // Wishes for y, and for the gradient of x, to lie in memory column by column. That costs nothing, since
+    // the operands only trade places; a product with a bias or an addend is written row by row all the same.
+    bool transposed_output = false;
+    bool transposed_input_gradient = false;
   };
   // Returns y as a matrix.
   Tensor forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras);
@@ -66,6 +70,7 @@ class Linear {
   int64_t in_features_ = 0;
   int64_t out_features_ = 0;
   bool input_wants_gradient_ = false;
+  bool transposed_input_gradient_ = false;
   bool weight_wants_gradient_;
   bool bias_wants_gradient_;
 

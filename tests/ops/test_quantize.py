@@ -142,6 +142,12 @@ def test_amax_alone_is_overwritten(ng, shape):
     assert amax.item() == fp8.amax_of(x)
 
 
+@pytest.mark.parametrize("scale", [None, 50.0])
+@pytest.mark.parametrize("shape", [(136, 264), (131, 7)])
+def test_matrix_that_lies_column_by_column(ng, shape, scale):
+    check_quantize(ng, laid_out(normal(*shape, dtype=torch.bfloat16), "transposed"), E4M3, scale)
+
+
 @pytest.mark.parametrize("output_layout", LAYOUTS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(ng, layout, output_layout):

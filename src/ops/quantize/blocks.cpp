@@ -21,8 +21,8 @@ bool fuses(const Producer& producer) {
 
 Arguments<BlockParams> arguments(const Producer& producer, const Quantizer& quantizer, DType dtype) {
   Arguments<BlockParams> args;
-  args->rows = producer.rows;
-  args->cols = producer.cols / producer.halves;
+  args->rows = producer.yielded_rows();
+  args->cols = producer.yielded_cols();
   args->dtype = dtype;
   args->format = quantizer.format;
   args->square = quantizer.square;

@@ -16,7 +16,7 @@
 namespace ng {
 
 template <Blocks blocks, class Fp8Type, bool plain, bool rowwise, bool columnwise, bool sums, bool square,
-          bool hadamard, bool stochastic>
+          bool hadamard, bool stochastic, bool transposed>
 struct BlockWriter {
   using Fp8 = Fp8Type;
   static constexpr Blocks kBlocks = blocks;
@@ -27,6 +27,7 @@ struct BlockWriter {
   static constexpr bool kSquare = square;
   static constexpr bool kHadamard = hadamard;
   static constexpr bool kStochastic = stochastic;
+  static constexpr bool kTransposed = transposed;  // A tile's rows are the matrix's columns.
 };
 
 inline constexpr int kStripsPerLine = kTileSize / kStrip;
@@ -187,13 +188,14 @@ __device__ void store_codes(const BlockLines& out, uint8_t* address, int64_t off
   }
 }
 
-template <class W, bool kColumns, class T>
+template <class W, bool kColumnwise, class T>
 __device__ void write_lines(const BlockParams& p, const StagedTile<T>& tile, const TilePlace& place,
                             const SquareAmax<W::kBlocks>& squares) {
   constexpr Blocks kBlocks = W::kBlocks;
+  constexpr bool kColumns = kColumnwise != W::kTransposed;  // Of the tile.
   constexpr int kLanes = block_length(kBlocks) / kStrip;
   using Larger = LargerFor<kBlocks>;
-  const BlockLines& out = kColumns ? p.columnwise : p.rowwise;
+  const BlockLines& out = kColumnwise ? p.columnwise : p.rowwise;
   const int64_t first_line = kColumns ? place.first_col : place.first_row;
   const int lines = kColumns ? place.cols : place.rows;
   const uint64_t position = (kColumns ? place.first_row : place.first_col) + own_strip() * kStrip;
@@ -203,7 +205,7 @@ __device__ void write_lines(const BlockParams& p, const StagedTile<T>& tile, con
   const StripEncoder<W> encode{p, out};
 
   tile.template each_strip<kColumns>([&](int tile_line, Strip x) {
-    if constexpr (kColumns && W::kHadamard) {
+    if constexpr (kColumnwise && W::kHadamard) {
       random_hadamard(x.values);
       x = unpack(pack<bf16>(x));
     }
@@ -234,7 +236,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
 
 // Raises NVFP4's amaxes of the values and of their transform. It takes the tiles backwards: the last were
 // written most recently, and write_blocks() begins with the first, so both find some in L2.
-template <class Producer, class T>
+template <class Producer, class T, bool kTransposed>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     measure_hadamard(const __grid_constant__ typename Producer::Params inputs,
                      const __grid_constant__ BlockParams p) {
@@ -244,7 +246,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
   float transformed = 0.0F;
 #pragma unroll 1
   for (int h = 0; h < Producer::kHalves; ++h) {
-    tiles[h].template each_strip<true>([&](int, Strip x) {
+    tiles[h].template each_strip<!kTransposed>([&](int, Strip x) {
       plain = fmaxf(plain, strip_amax<Max>(x));
       random_hadamard(x.values);
       transformed = fmaxf(transformed, strip_amax<Max>(x));

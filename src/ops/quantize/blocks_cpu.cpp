@@ -172,8 +172,8 @@ void write_tile(const BlockParams& p, const BlockParts& parts, Tile& tile, Tile&
 
 void write_blocks_cpu(Program& program, const Producer& producer, const Arguments<BlockParams>& args,
                       const BlockParts& parts) {
-  program.add({producer.arguments, args}, [produce = producer.cpu, halves = producer.halves, parts](
-                                              void** params, Stream) {
+  program.add({producer.arguments, args}, [produce = producer.cpu, halves = producer.halves,
+                                           transposed = producer.transposed, parts](void** params, Stream) {
     const auto& p = *static_cast<const BlockParams*>(params[1]);
     const int64_t col_tiles = ceil_div(p.cols, kTileSize);
     cpu::parallel_for(ceil_div(p.rows, kTileSize) * col_tiles, [&](int64_t index) {
@@ -185,6 +185,10 @@ void write_blocks_cpu(Program& program, const Producer& producer, const Argument
       for (int half = 0; half < halves; ++half) tiles[half].reset(row, half * p.cols + col, rows, cols);
       for (int64_t i = 0; i < rows; ++i)
         produce(params[0], {row + i, col, cols, {tiles[0].lines[i].data(), tiles[1].lines[i].data()}});
+      if (transposed) {
+        transpose(tiles[0], tiles[2]);
+        return write_tile(p, parts, tiles[2], tiles[0], nullptr);
+      }
       for (int half = 0; half < halves; ++half) {
         const int64_t first_sum = (row / kTileSize * halves + half) * p.cols + col;
         write_tile(p, parts, tiles[half], tiles[2], parts.column_sums ? p.column_sums + first_sum : nullptr);

@@ -39,9 +39,16 @@ struct Producer {
 
   // Set if the values lie in memory already.
   Tensor source;
+  // Set if they lie there column by column. `cpu` and the class template then yield the transpose, whose two
+  // quantized orientations only have to trade places.
+  bool transposed = false;
   // Set if the values depend on whole rows. It runs first, and since it then holds each row, it also writes
   // the plain values and raises amax, where those tensors are present.
   std::function<void(Program& program, const Tensor& plain, const Tensor& amax)> row_pass;
+
+  // The shape that a writer cuts into tiles: that of one half, as it is yielded.
+  int64_t yielded_rows() const { return transposed ? cols : rows; }
+  int64_t yielded_cols() const { return transposed ? rows : cols / halves; }
 
   template <class Params>
   void bind(const Arguments<Params>& args, void (*function)(const Params&, const Run&)) {

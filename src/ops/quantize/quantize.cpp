@@ -26,7 +26,8 @@ void zero_padding(Program& program, const Tensor& matrix) {
 
 void write_tiles(Program& program, const Producer& producer, const Quantizer& quantizer,
                  const TilePass& pass) {
-  const Outputs& out = pass.outputs;
+  Outputs out = pass.outputs;
+  if (producer.transposed) std::swap(out.rowwise, out.columnwise);
   const WriterParts parts{.plain = static_cast<bool>(out.plain),
                           .fp8 = out.rowwise || out.columnwise || out.scale || out.scale_inv,
                           .rowwise = static_cast<bool>(out.rowwise),
@@ -38,12 +39,12 @@ void write_tiles(Program& program, const Producer& producer, const Quantizer& qu
   const Tensor partials = column_partials(program, producer, out.column_sums);
 
   Arguments<WriterParams> args;
-  args->rows = producer.rows;
-  args->cols = producer.cols / producer.halves;
+  args->rows = producer.yielded_rows();
+  args->cols = producer.yielded_cols();
   args.bind(args->plain, out.plain);
   args.bind(args->rowwise, out.rowwise);
   args.bind(args->columnwise, out.columnwise);
-  args->columnwise_length = out.padded ? round_up(producer.rows, kFp8Padding) : producer.rows;
+  args->columnwise_length = out.padded ? round_up(args->rows, kFp8Padding) : args->rows;
   if (out.columnwise.has_aligned_rows()) {
     args->columnwise_vector_length = args->columnwise_length / kVectorBytes * kVectorBytes;
   }
@@ -106,6 +107,9 @@ Tensor column_partials(Program& program, const Producer& producer, const Tensor&
 }
 
 void write(Program& program, const Producer& producer, const Quantizer& quantizer, const Outputs& outputs) {
+  if (producer.transposed && (outputs.plain || outputs.column_sums))  // These have one orientation only.
+    return write(program, identity(program, dense(program, producer.source), producer.dtype), quantizer,
+                 outputs);
   Outputs staged = outputs;
   write_matrix(program, outputs.plain, [&](const Tensor& plain) {
     write_matrix(program, outputs.rowwise, [&](const Tensor& rowwise) {

@@ -6,7 +6,7 @@ namespace ng::ops {
 namespace {
 
 std::string producer_type(const Producer& producer, bool aligned_outputs) {
-  const bool wide = producer.aligned && aligned_outputs && producer.cols / producer.halves % 8 == 0;
+  const bool wide = producer.aligned && aligned_outputs && producer.yielded_cols() % 8 == 0;
   return format("{}, {}>", producer.template_prefix, wide ? 8 : 1);
 }
 
@@ -31,11 +31,11 @@ void write_blocks_cuda(Program& program, const Producer& producer, const Argumen
   const std::string stage =
       format("{}, {}", producer_type(producer, parts.aligned), kernel_type(args->dtype));
   const std::string writer =
-      format("ng::BlockWriter<{}, {}, {}, {}, {}, {}, {}, {}, {}>", kernel_name(parts.blocks),
+      format("ng::BlockWriter<{}, {}, {}, {}, {}, {}, {}, {}, {}, {}>", kernel_name(parts.blocks),
              kernel_type(args->format), parts.plain, parts.rowwise, parts.columnwise, parts.column_sums,
-             args->square, args->hadamard, parts.stochastic);
+             args->square, args->hadamard, parts.stochastic, producer.transposed);
   const std::string kernel = parts.blocks == Blocks::kNone
-                                 ? format("ng::measure_hadamard<{}>", stage)
+                                 ? format("ng::measure_hadamard<{}, {}>", stage, producer.transposed)
                                  : format("ng::write_blocks<{}, {}>", stage, writer);
   program.launch({producer.file, kernel, ceil_div(args->rows, kTileSize) * ceil_div(args->cols, kTileSize),
                   kTileThreads, producer.halves * size_of(args->dtype) * kTileSize * kTileSize},

@@ -64,6 +64,8 @@ void plan_nvfp4(Program& program) {
                                   {.scaling = Scaling::kNvfp4, .square = true}, {.columnwise = true})
                              .columnwise;
   multiply(program, gradient(program, input(program, kBFloat16), noisy).rowwise, weight);
+  quantize(program, identity(program, input(program, kBFloat16).source.transposed()), noisy,
+           {.columnwise = true});
   Operand unaligned = weight;
   unaligned.data.buffer_alignment = 1;
   materialize(program, dequantize(program, kOp, unaligned, kFloat32));
