@@ -35,6 +35,16 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=sorted(CAPS))
+def lesser_gpu(request):
+    """Runs a test under each cap in turn. The suite's own returns after it."""
+    import narrowgauge
+
+    narrowgauge.limit_device(*CAPS[request.param])
+    yield
+    narrowgauge.limit_device(*CAPS.get(request.config.getoption("--cap"), ()))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

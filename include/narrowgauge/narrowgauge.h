@@ -7,6 +7,7 @@
 #include "narrowgauge/core.h"
 #include "narrowgauge/cross_entropy.h"
 #include "narrowgauge/dropout.h"
+#include "narrowgauge/fft_conv.h"
 #include "narrowgauge/filter.h"
 #include "narrowgauge/gemm.h"
 #include "narrowgauge/modal.h"

@@ -46,8 +46,8 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
 
 
 def test_bench_names_an_unknown_row(capsys):
-    assert main(["bench", "--device", "cpu", "conv"]) == 1
-    assert "no row starts with 'conv'" in capsys.readouterr().err
+    assert main(["bench", "--device", "cpu", "nothing"]) == 1
+    assert "no row starts with 'nothing'" in capsys.readouterr().err
 
 
 def test_bench_leaves_a_foreign_file_alone(tmp_path, capsys):

@@ -19,6 +19,7 @@ from narrowgauge.torch.attention import (
     RotaryPositionEmbedding,
     apply_rotary_pos_emb,
 )
+from narrowgauge.torch.conv.fft import fft_causal_conv1d, fft_conv1d, fft_conv2d, packed_fft_causal_conv1d
 from narrowgauge.torch.conv.modal import implicit_filter, modal_mixer
 from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
@@ -40,6 +41,9 @@ __all__ = [
     "apply_rotary_pos_emb",
     "autocast",
     "convert",
+    "fft_causal_conv1d",
+    "fft_conv1d",
+    "fft_conv2d",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
@@ -50,6 +54,7 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "modal_mixer",
+    "packed_fft_causal_conv1d",
     "parallel_cross_entropy",
     "plain_state_dict",
     "recipe",

@@ -1,0 +1,75 @@
+"""Depthwise convolutions by FFT, for long filters.
+
+Samples outside `x` are zero. Results are contiguous, and have the type of `x`. A filter with fewer rows than there
+are channels is grouped: channel d uses row d // (channels // rows).
+"""
+
+import torch
+
+from narrowgauge import _arguments
+from narrowgauge._specs.fft_conv import CausalFftConvPass, CentredFftConvPass, PackedFftConvPass
+from narrowgauge.torch._call import Call, refuse_transforms
+from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch.conv._offsets import checked_offsets
+from narrowgauge.torch.conv._options import TapOrder, is_correlation
+
+__all__ = ["fft_causal_conv1d", "fft_conv1d", "fft_conv2d", "packed_fft_causal_conv1d"]
+
+
+@not_compiled
+def fft_causal_conv1d(x: torch.Tensor, weight: torch.Tensor, *, tap_order: TapOrder) -> torch.Tensor:
+    """The causal convolution of `x`, [batch, channels, length], with `weight`, [groups, taps].
+
+    In "fir" order y[t] is the sum of weight[j] * x[t - j]; "correlation" reverses the taps.
+    """
+    op = "fft_causal_conv1d"
+    call = Call(op, "x", x)
+    return call(CausalFftConvPass(0, call.add("weight", weight), is_correlation(op, tap_order)))
+
+
+@not_compiled
+def packed_fft_causal_conv1d(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    max_seqlen: int | None = None,
+    *,
+    tap_order: TapOrder,
+) -> torch.Tensor:
+    """`fft_causal_conv1d` of each sequence of `x`, [channels, tokens] or [1, channels, tokens], by itself.
+
+    `cu_seqlens` holds 0 and then the end of each sequence, as int32 or int64. It is checked on the host, so keeping
+    it on the CPU spares a wait for the GPU. `max_seqlen` bounds the lengths, and is checked too. In a CUDA graph it
+    spares the work of allowing for longer sequences, and offsets that fail the checks make every result NaN.
+    """
+    op = "packed_fft_causal_conv1d"
+    call = Call(op, "x", x)
+    correlation = is_correlation(op, tap_order)
+    most_length = None if max_seqlen is None else _arguments.count(op, "max_seqlen", max_seqlen)
+    refuse_transforms(op)
+    if x.dim() == 2 or (x.dim() == 3 and len(x) == 1):  # The pass refuses any other.
+        cu_seqlens, longest = checked_offsets(op, cu_seqlens, x, most_length)
+        if most_length is None and longest is not None:
+            most_length = 1 << max(longest - 1, 0).bit_length()  # Rounded, so that batches share a plan.
+    slots = call.add("weight", weight), call.add("cu_seqlens", cu_seqlens)
+    return call(PackedFftConvPass(0, *slots, most_length, correlation))
+
+
+@not_compiled
+def fft_conv1d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The centred convolution of `x`, [batch, channels, length]: y[t] is the sum of weight[j] * x[t + taps // 2 - j].
+
+    `weight` is [groups, taps] or [1, groups, taps], or [batch, groups, taps] for a filter for each sample.
+    """
+    call = Call("fft_conv1d", "x", x)
+    return call(CentredFftConvPass(0, call.add("weight", weight), 1))
+
+
+@not_compiled
+def fft_conv2d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`fft_conv1d` along both axes of `x`, [batch, channels, height, width].
+
+    `weight` is [groups, rows, columns], which a first dimension of 1 or of the batch may precede.
+    """
+    call = Call("fft_conv2d", "x", x)
+    return call(CentredFftConvPass(0, call.add("weight", weight), 2))

@@ -1,0 +1,54 @@
+#include "ops/conv/offsets.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/checks.h"
+
+namespace ng::ops {
+
+void check_offsets(std::string_view op, const Tensor& offsets) {
+  Check(op, "cu_seqlens", offsets).present().rank(1);
+  require(offsets.dtype == DType::kInt32 || offsets.dtype == DType::kInt64,
+          "{}: cu_seqlens has dtype {}. Convert it to int32 or int64.", op, offsets.dtype);
+  require(offsets.numel() > 0, "{}: cu_seqlens has shape {}. Pass 0, and then the end of each sequence.", op,
+          offsets.shape);
+}
+
+int64_t longest_sequence(std::string_view op, const Offsets& offsets) {
+  require(offsets[0] == 0, "{}: cu_seqlens[0] is {}. Start the offsets at 0.", op, offsets[0]);
+  int64_t longest = 0;
+  for (int64_t i = 1; i <= offsets.sequences; ++i) {
+    require(offsets[i] >= offsets[i - 1], "{}: cu_seqlens[{}] is {}, after {}. Pass offsets that never fall.",
+            op, i, offsets[i], offsets[i - 1]);
+    require(offsets[i] <= offsets.tokens,
+            "{}: cu_seqlens[{}] is {}, but x has {} tokens. Pass offsets that lie within it.", op, i,
+            offsets[i], offsets.tokens);
+    longest = std::max(longest, offsets[i] - offsets[i - 1]);
+  }
+  require(
+      offsets[offsets.sequences] == offsets.tokens,
+      "{}: cu_seqlens ends at {}, but x has {} tokens. End it there: padding can be a sequence of its own.",
+      op, offsets[offsets.sequences], offsets.tokens);
+  require(longest <= offsets.most_length,
+          "{}: max_seqlen is {}, but a sequence has {} tokens. Pass that or more.", op, offsets.most_length,
+          longest);
+  return longest;
+}
+
+void measure_sequences(Program& program, std::string_view op, const Tensor& offsets, int64_t tokens,
+                       int64_t most_length, const Tensor& longest) {
+  check_offsets(op, offsets);
+  ensure(!program.target().cuda, "offsets are measured on the host");
+  struct Params {
+    Offsets offsets;
+    int64_t* longest;
+  };
+  Arguments<Params> args;
+  bind_offsets(args, args->offsets, offsets, tokens, most_length);
+  args.bind(args->longest, longest);
+  program.call(args,
+               [op = std::string(op)](const Params& p) { *p.longest = longest_sequence(op, p.offsets); });
+}
+
+}  // namespace ng::ops

@@ -1,0 +1,174 @@
+#include "ops/fft_conv/packed.h"
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "core/checks.h"
+#include "ops/conv/filter.h"
+#include "ops/conv/offsets.h"
+#include "ops/copy/copy.h"
+#include "ops/fft_conv/packed_params.h"
+#include "ops/fft_conv/windows.h"
+
+namespace ng::ops {
+namespace {
+
+constexpr const char* kFile = "ops/fft_conv/packed.cu";
+constexpr int64_t kSegmentWords = sizeof(Segment) / sizeof(int64_t);
+
+void check(std::string_view op, const PackedFftConv& problem) {
+  const Tensor& x = problem.x;
+  Check(op, "x", x).present().real();
+  require(
+      x.rank() == 2 || (x.rank() == 3 && x.size(0) == 1),
+      "{}: x has shape {}. Pass [channels, tokens] or [1, channels, tokens], with the sequences end to end.",
+      op, x.shape);
+  check_filter(op, "weight", problem.weight, x, x.size(-2));
+  check_offsets(op, problem.offsets);
+  require(problem.most_length.value_or(0) >= 0,
+          "{}: max_seqlen is {}. Pass the length of the longest sequence, or more.", op,
+          problem.most_length.value_or(0));
+}
+
+// Sequences up to the size of the longest one's windows take the least window that holds them in its lower
+// half.
+std::vector<Tiling> choose_tilings(const PackedFftConv& problem, int64_t longest) {
+  const auto axis = [&](int64_t length) { return ConvAxis{length, std::min(length, problem.weight.cols())}; };
+  const Tiling last = choose_tiling(axis(longest), {}, std::max<int64_t>(problem.x.cols() / longest, 1));
+  std::vector<Tiling> tilings;
+  for (int log_size = kLeastFftLog; log_size < last.windows.log_size; ++log_size) {
+    const int64_t length = int64_t{1} << log_size;
+    tilings.push_back(
+        {.rows = axis(length), .windows = {.log_size = log_size, .hop = length, .lower_half = true}});
+  }
+  tilings.push_back(last);
+  tilings.back().windows.chunks = 1;  // Each is a segment.
+  return tilings;
+}
+
+void fill_buckets_cpu(std::string_view op, const BucketParams& p) {
+  longest_sequence(op, p.offsets);
+  for (int index = 0; index < p.bucket_count; ++index) {
+    const Bucket& bucket = p.buckets[index];
+    int listed = 0;
+    for (int64_t i = 0; i < p.offsets.sequences; ++i) {
+      const int64_t length = p.offsets[i + 1] - p.offsets[i];
+      const int count = bucket.segments_in(length);
+      bucket.list(listed, count, p.offsets[i], length);
+      listed += count;
+    }
+    p.counts[index] = listed;
+  }
+}
+
+// Gives each tiling a list of segments, with room for the most that it can have. Returns the flag that says
+// whether the offsets were refused.
+Tensor fill_buckets(Program& program, std::string_view op, const PackedFftConv& problem,
+                    std::vector<Tiling>& tilings) {
+  const int64_t tokens = problem.x.cols();
+  const Tensor counts = program.temporary(DType::kInt32, {std::ssize(tilings)});
+  Tensor refused = program.temporary(DType::kInt32, {1});
+  Arguments<BucketParams> args;
+  bind_offsets(args, args->offsets, problem.offsets, tokens, problem.most_length.value_or(tokens));
+  args.bind(args->counts, counts);
+  args.bind(args->refused, refused);
+  ensure(tilings.size() <= kMostBuckets, "there is a bucket for each size of window");
+  int64_t shortest = 1;
+  for (Tiling& tiling : tilings) {
+    Windows& windows = tiling.windows;
+    const int64_t sequences = std::min(args->offsets.sequences, tokens / shortest);
+    const int64_t room = sequences + (tiling.chunked ? tokens / windows.hop : 0);
+    windows.segments = program.temporary(DType::kInt64, {room, kSegmentWords});
+    windows.segment_count = counts.select(0, args->bucket_count);
+    Bucket& bucket = args->buckets[args->bucket_count++];
+    bucket = {shortest, tiling.rows.length, windows.hop};
+    args.bind(bucket.segments, windows.segments);
+    shortest = tiling.rows.length + 1;
+  }
+  if (program.target().cuda) {
+    program.launch({kFile, format("ng::fill_buckets<{}>", kBucketThreads), 1, kBucketThreads}, {args});
+  } else {
+    program.call(args, [op = std::string(op)](const BucketParams& p) { fill_buckets_cpu(op, p); });
+  }
+  return refused;
+}
+
+void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result) {
+  if (!result || !program.target().cuda) return;
+  Arguments<PoisonParams> args;
+  *args = {.rows = result.rows(),
+           .cols = result.cols(),
+           .row_stride = result.stride(-2),
+           .col_stride = result.stride(-1)};
+  args.bind(args->refused, refused);
+  args.bind(args->data, result);
+  program.launch({kFile, format("ng::poison_if_refused<{}>", kernel_type(result)),
+                  std::min<int64_t>(args->rows, program.target().multiprocessors), kBucketThreads},
+                 {args});
+}
+
+// Gives the operands their six axes. Every segment is an outer item, and finds its own place along the rows.
+ConvOperands arranged(const ConvOperands& operands, const Tiling& tiling) {
+  const int64_t groups = operands.weight.size(0);
+  const auto signal = [&](Tensor tensor) {
+    if (!tensor) return tensor;
+    tensor = tensor.view({1, groups, 1, tensor.size(-2) / groups, tensor.cols(), 1});
+    tensor.shape[2] = tiling.windows.segments.size(0);
+    tensor.strides[2] = 0;
+    return tensor;
+  };
+  const auto filter = [&](const Tensor& tensor) {
+    return tensor ? tensor.slice(1, 0, tiling.rows.taps).view({1, groups, 1, 1, tiling.rows.taps, 1})
+                  : tensor;
+  };
+  return {signal(operands.x),      filter(operands.weight), signal(operands.y),
+          signal(operands.grad_y), signal(operands.grad_x), filter(operands.grad_weight)};
+}
+
+void plan(Program& program, std::string_view op, const PackedFftConv& problem, const ConvOperands& given) {
+  const int64_t tokens = problem.x.cols();
+  std::vector<Tiling> tilings =
+      choose_tilings(problem, std::max<int64_t>(std::min(problem.most_length.value_or(tokens), tokens), 1));
+  const Tensor refused = fill_buckets(program, op, problem, tilings);
+
+  with_contiguous_signals(program, op, given, [&](ConvOperands operands) {
+    // The buckets add to the filter's gradient in turn, which must not round in between.
+    const DType real = accumulator_of(problem.x.dtype);
+    if (given.grad_weight) {
+      if (given.grad_weight.dtype != real)
+        operands.grad_weight = program.temporary(real, given.grad_weight.shape);
+      fill_zero(program, operands.grad_weight);
+    }
+    for (const Tiling& tiling : tilings) {
+      if (tiling.windows.segments.numel() > 0)
+        convolve(program, op, tiling, arranged(operands, tiling), true);
+    }
+    if (operands.grad_weight.buffer != given.grad_weight.buffer)
+      copy(program, operands.grad_weight, given.grad_weight);
+  });
+  for (const Tensor& result : {given.y, given.grad_x, given.grad_weight})
+    poison_if_refused(program, refused, result);
+}
+
+}  // namespace
+
+void packed_fft_conv(Program& program, std::string_view op, const PackedFftConv& problem, const Tensor& y) {
+  check(op, problem);
+  Check(op, "y", y).present();
+  plan(program, op, problem, {.x = problem.x, .weight = problem.weight, .y = y});
+}
+
+void packed_fft_conv_backward(Program& program, std::string_view op, const PackedFftConv& problem,
+                              const Tensor& grad_y, const Tensor& grad_x, const Tensor& grad_weight) {
+  check(op, problem);
+  Check(op, "grad_y", grad_y).present();
+  plan(program, op, problem,
+       {.x = problem.x,
+        .weight = problem.weight,
+        .grad_y = grad_y,
+        .grad_x = grad_x,
+        .grad_weight = grad_weight});
+}
+
+}  // namespace ng::ops

@@ -1,0 +1,50 @@
+// Sorts packed sequences into buckets on the device, so that the host need not wait to learn their lengths.
+//
+// Algorithm: one block checks the offsets. Then a warp takes a bucket, and lists its segments in the order of
+//   the sequences, which fixes the order in which the filter's gradient is summed.
+#include "ops/fft_conv/packed_params.h"
+#include "runtime/cuda/reduce.cuh"
+
+namespace ng {
+
+template <int kThreads>
+__global__ void __launch_bounds__(kThreads) fill_buckets(const __grid_constant__ BucketParams p) {
+  const Offsets& offsets = p.offsets;
+  bool valid = true;
+  for (int64_t i = threadIdx.x; i <= offsets.sequences; i += kThreads) valid &= offsets.is_valid_at(i);
+  valid = __syncthreads_and(valid);
+  if (threadIdx.x == 0) *p.refused = !valid;
+
+  const int lane = threadIdx.x % kWarpSize;
+  for (int index = threadIdx.x / kWarpSize; index < p.bucket_count; index += kThreads / kWarpSize) {
+    const Bucket& bucket = p.buckets[index];
+    int listed = 0;
+    for (int64_t first = 0; valid && first < offsets.sequences; first += kWarpSize) {
+      const int64_t begin = offsets[min(first + lane, offsets.sequences)];
+      const int64_t length = offsets[min(first + lane + 1, offsets.sequences)] - begin;
+      const int count = bucket.segments_in(length);
+      int through_mine = count;
+#pragma unroll
+      for (int distance = 1; distance < kWarpSize; distance *= 2) {
+        const int earlier = __shfl_up_sync(kWholeWarp, through_mine, distance);
+        if (lane >= distance) through_mine += earlier;
+      }
+      bucket.list(listed + through_mine - count, count, begin, length);
+      listed += __shfl_sync(kWholeWarp, through_mine, kWarpSize - 1);
+    }
+    if (lane == 0) p.counts[index] = listed;
+  }
+}
+
+// A kernel cannot raise, so invalid offsets make every result NaN.
+template <class T>
+__global__ void __launch_bounds__(kBucketThreads) poison_if_refused(const __grid_constant__ PoisonParams p) {
+  if (*p.refused == 0) return;
+  for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
+    for (int64_t col = threadIdx.x; col < p.cols; col += kBucketThreads) {
+      store_real<T>(p.data, row * p.row_stride + col * p.col_stride, float_of(0x7FFFFFFFU));
+    }
+  }
+}
+
+}  // namespace ng
