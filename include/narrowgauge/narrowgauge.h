@@ -13,6 +13,7 @@
 #include "narrowgauge/modal.h"
 #include "narrowgauge/norm.h"
 #include "narrowgauge/quantize.h"
+#include "narrowgauge/rearrange.h"
 #include "narrowgauge/rope.h"
 
 #endif  // NARROWGAUGE_NARROWGAUGE_H_

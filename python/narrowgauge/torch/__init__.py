@@ -21,6 +21,7 @@ from narrowgauge.torch.attention import (
 )
 from narrowgauge.torch.conv.fft import fft_causal_conv1d, fft_conv1d, fft_conv2d, packed_fft_causal_conv1d
 from narrowgauge.torch.conv.modal import implicit_filter, modal_mixer
+from narrowgauge.torch.conv.rearrange import rearrange
 from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -57,5 +58,6 @@ __all__ = [
     "packed_fft_causal_conv1d",
     "parallel_cross_entropy",
     "plain_state_dict",
+    "rearrange",
     "recipe",
 ]

@@ -1,7 +1,10 @@
 #include "ops/copy/copy.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
+#include <limits>
 
 #include "ops/copy/copy_backends.h"
 #include "runtime/cuda/driver.h"
@@ -35,20 +38,24 @@ std::vector<Axis> coalesce(const Tensor& source, const Tensor& destination) {
   return merged;
 }
 
-// FP32 is copied without arithmetic, so integers and FP64 can travel as runs of it.
-Tensor as_words(Tensor tensor) {
-  const int64_t words = size_of(tensor.dtype) / 4;
-  for (int64_t& stride : tensor.strides) stride *= words;
-  tensor.shape.push_back(words);
-  tensor.strides.push_back(1);
-  tensor.dtype = DType::kFloat32;
-  return tensor;
+// Moves the source's innermost axis to second place, if it is another than the destination's. Along a short
+// axis most of a tile would be empty, and the caches join what is read.
+bool arrange_for_tiles(std::vector<Axis>& axes) {
+  constexpr int64_t kLeastSide = 8;
+  // A broadcast axis is not walked in memory.
+  const auto inner = std::ranges::min_element(axes, {}, [](const Axis& axis) {
+    return axis.source_stride == 0 ? std::numeric_limits<int64_t>::max() : std::abs(axis.source_stride);
+  });
+  if (inner == axes.begin() || axes.front().source_stride == 0) return false;
+  if (std::min(inner->size, axes.front().size) < kLeastSide) return false;
+  std::rotate(axes.begin() + 1, inner, inner + 1);
+  return true;
 }
 
-// So can bytes, as FP8.
-Tensor as_codes(Tensor tensor) {
-  tensor.dtype = DType::kE4M3;
-  return tensor;
+// A copy that keeps the type does no arithmetic, so one type of each size serves all.
+DType carrier_of(DType dtype) {
+  constexpr std::array kBySize{DType::kE4M3, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
+  return kBySize.at(std::countr_zero(static_cast<uint64_t>(size_of(dtype))));
 }
 
 bool starts_aligned(const Tensor& tensor) {
@@ -71,25 +78,21 @@ Tensor copy_of(Program& program, const Tensor& tensor, DType dtype) {
 void copy(Program& program, const Tensor& source, const Tensor& destination) {
   ensure(source.shape == destination.shape, "a copy keeps the shape");
   if (source.numel() == 0) return;
-  if (source.dtype == DType::kUInt8) {
-    ensure(source.dtype == destination.dtype, "a copy of bytes keeps the type");
-    return copy(program, as_codes(source), as_codes(destination));
-  }
-  if (source.dtype == DType::kInt32 || size_of(source.dtype) == 8 || size_of(destination.dtype) == 8) {
-    ensure(source.dtype == destination.dtype, "a copy of integers or of FP64 keeps the type");
-    return copy(program, as_words(source), as_words(destination));
-  }
-  const std::vector<Axis> axes = coalesce(source, destination);
+  const bool converts = source.dtype != destination.dtype;
+  for (const DType dtype : {source.dtype, destination.dtype})
+    ensure(!converts || is_wide(dtype) || is_fp8(dtype), "a copy of integers or of FP64 keeps the type");
+  std::vector<Axis> axes = coalesce(source, destination);
   if (axes.size() > kMostCopyAxes) {
     for (int64_t i = 0; i < source.size(0); ++i) copy(program, source.select(0, i), destination.select(0, i));
     return;
   }
 
+  const bool tiled = arrange_for_tiles(axes);
   Arguments<CopyParams> args;
   args.bind(args->source, source);
   args.bind(args->destination, destination);
-  args->source_dtype = source.dtype;
-  args->destination_dtype = destination.dtype;
+  args->source_dtype = converts ? source.dtype : carrier_of(source.dtype);
+  args->destination_dtype = converts ? destination.dtype : args->source_dtype;
   args->rank = static_cast<int>(axes.size());
   args->count = source.numel();
   for (size_t i = 0; i < axes.size(); ++i) {
@@ -97,8 +100,8 @@ void copy(Program& program, const Tensor& source, const Tensor& destination) {
     args->source_strides[i] = axes[i].source_stride;
     args->destination_strides[i] = axes[i].destination_stride;
   }
-  if (!program.target().cuda) return program.call(args, copy_cpu);
-  copy_cuda(program, args, starts_aligned(source) && starts_aligned(destination));
+  if (!program.target().cuda) return program.call(args, tiled ? transpose_cpu : copy_cpu);
+  (tiled ? transpose_cuda : copy_cuda)(program, args, starts_aligned(source) && starts_aligned(destination));
 }
 
 void fill_zero(Program& program, const Tensor& tensor) {

@@ -3,7 +3,8 @@
 // Algorithm: threads walk the destination in memory order, in runs of kWidth elements, and load all their
 //   runs before they store the first.
 // Traffic: each element is read once and written once.
-// Limits: reads coalesce only where the two tensors share their innermost axis.
+// Limits: reads coalesce only where the two tensors share their innermost axis. transpose.cu takes the
+// others.
 #include "ops/copy/copy_params.h"
 #include "runtime/cuda/vectors.cuh"
 

@@ -7,7 +7,8 @@
 
 namespace ng::ops {
 
-// Any strides. Floating-point types up to FP32 convert to each other; others must agree.
+// Any strides. Floating-point types up to FP32 convert to each other; others must agree. Where the two
+// have different innermost axes, the copy goes tile by tile.
 void copy(Program& program, const Tensor& source, const Tensor& destination);
 void fill_zero(Program& program, const Tensor& tensor);
 

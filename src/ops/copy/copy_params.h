@@ -38,4 +38,36 @@ NG_PORTABLE CopyOffsets offsets_of(const CopyParams& p, int rank, int64_t elemen
   return offsets;
 }
 
+inline constexpr int kTransposeThreads = 256;
+
+// The side of a GPU's tile, in elements, when it moves runs of `width`.
+NG_PORTABLE constexpr int transpose_side(int width) { return width >= 8 ? 128 : 64; }
+
+// A square of axes 0 and 1, or less at their ends.
+struct CopyTile {
+  CopyOffsets corner;
+  int sides[2];
+};
+
+NG_PORTABLE int64_t count_tiles(const CopyParams& p, int side) {
+  return ceil_div(p.shape[0], side) * ceil_div(p.shape[1], side) * (p.count / p.shape[0] / p.shape[1]);
+}
+
+template <class Index>
+NG_PORTABLE CopyTile tile_at(const CopyParams& p, int side, Index index) {
+  CopyTile tile{};
+  const auto advance = [&](int axis, int step) {
+    const auto count = static_cast<Index>(ceil_div(p.shape[axis], step));
+    const int64_t first = static_cast<int64_t>(index % count) * step;
+    index /= count;
+    tile.corner.source += first * p.source_strides[axis];
+    tile.corner.destination += first * p.destination_strides[axis];
+    return static_cast<int>(p.shape[axis] - first < step ? p.shape[axis] - first : step);
+  };
+  tile.sides[0] = advance(0, side);
+  tile.sides[1] = advance(1, side);
+  for (int axis = 2; axis < p.rank; ++axis) advance(axis, 1);
+  return tile;
+}
+
 }  // namespace ng

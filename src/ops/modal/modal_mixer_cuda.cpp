@@ -6,6 +6,7 @@ namespace ng::ops {
 namespace {
 
 constexpr int kWarp = 32;
+constexpr int64_t kMostSteps = 8;
 constexpr int64_t kMostModesOnTensorCores = 4 * kModalSet;
 
 // The class that scans a tile.
@@ -15,8 +16,8 @@ std::string scanner(const ModalMixerParams& p) {
   return format("ng::LaneScanner<{}>", kernel_type(p.dtype));
 }
 
-Launch over_segments(const char* file, const char* kernel, const ModalMixerParams& p, const char* flag) {
-  return {format("ops/modal/{}", file), format("ng::{}<{}, {}, {}>", kernel, scanner(p), p.taps, flag),
+Launch over_segments(const char* file, const char* kernel, const ModalMixerParams& p, const char* more = "") {
+  return {file, format("ng::{}<{}, {}{}>", kernel, scanner(p), p.taps, more),
           p.batch * p.channels * p.segments, kWarp};
 }
 
@@ -49,20 +50,21 @@ void cut_into_segments(const Target& target, ModalMixerParams& p) {
 
 void modal_mixer_cuda(Program& program, Arguments<ModalMixerParams> args, bool output) {
   const auto sweep = [&](const char* kind) {
-    return over_segments("modal_mixer.cu", "modal_mixer", *args, kind);
+    return over_segments("ops/modal/modal_mixer.cu", "modal_mixer", *args, kind);
   };
-  plan_seams(program, args, sweep("ng::Sweep::kSummary"), false);
-  program.launch(sweep(output ? "ng::Sweep::kOutput" : "ng::Sweep::kStates"), {args});
+  plan_seams(program, args, sweep(", ng::Sweep::kSummary"), false);
+  if (args->length > kMostSteps)
+    return program.launch(sweep(output ? ", ng::Sweep::kOutput" : ", ng::Sweep::kStates"), {args});
+  program.launch(
+      {"ops/modal/modal_mixer_steps.cu", format("ng::modal_mixer_steps<{}>", kernel_type(args->dtype)),
+       ceil_div(args->batch * args->channels, kModalStepThreads / kModalStepTeam), kModalStepThreads},
+      {args});
 }
 
 void modal_mixer_backward_cuda(Program& program, Arguments<ModalMixerParams> args) {
-  const auto sweep = [&](const char* kernel) {
-    return Launch{"ops/modal/modal_mixer_backward.cu",
-                  format("ng::{}<{}, {}>", kernel, scanner(*args), args->taps),
-                  args->batch * args->channels * args->segments, kWarp};
-  };
-  plan_seams(program, args, sweep("modal_mixer_backward_summary"), true);
-  program.launch(sweep("modal_mixer_backward"), {args});
+  constexpr const char* kFile = "ops/modal/modal_mixer_backward.cu";
+  plan_seams(program, args, over_segments(kFile, "modal_mixer_backward_summary", *args), true);
+  program.launch(over_segments(kFile, "modal_mixer_backward", *args), {args});
 }
 
 }  // namespace ng::ops

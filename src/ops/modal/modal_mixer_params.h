@@ -9,6 +9,9 @@ inline constexpr int kModalRun = 8;
 inline constexpr int kModalTile = 512;
 // Tensor cores take the modes in sets.
 inline constexpr int kModalSet = 16;
+// The kernel for a few samples.
+inline constexpr int kModalStepThreads = 128;
+inline constexpr int kModalStepTeam = 4;
 
 // [batch, channels, length], with contiguous time. A null `data` means that it is absent.
 struct ModalSignal {

@@ -2,6 +2,7 @@
 // * t).
 #pragma once
 
+#include <limits>
 #include <string_view>
 #include <vector>
 
@@ -24,7 +25,9 @@ void check_gradients(std::string_view op, const Modes& gradients, const Modes& m
 template <class Params>
 void bind_parameter(Arguments<Params>& args, ParameterRef& field, const Tensor& tensor, int64_t channels) {
   if (!tensor || tensor.numel() == 0) return;
-  field = {nullptr, tensor.stride(0), tensor.stride(-1), channels / tensor.size(0), tensor.dtype};
+  ensure(channels <= std::numeric_limits<int>::max(), "a signal has fewer than 2^31 channels");
+  field = {nullptr, tensor.stride(0), tensor.stride(-1), Divisor::of(channels / tensor.size(0)),
+           tensor.dtype};
   args.bind(field.data, tensor);
 }
 

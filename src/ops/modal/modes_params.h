@@ -1,6 +1,7 @@
 // What the kernels of modal filters share: parameters read where they lie, and the sums of their gradients.
 #pragma once
 
+#include "core/divisor.h"
 #include "core/formats.h"
 
 namespace ng {
@@ -11,12 +12,12 @@ struct ParameterRef {
   void* data;
   int64_t row_stride;
   int64_t col_stride;
-  int64_t group;  // Channels to a row.
+  Divisor group;  // Channels to a row.
   DType dtype;
 
   template <class Value>
   NG_PORTABLE Value of_channel(int64_t channel, int64_t col) const {
-    const int64_t index = (group == 1 ? channel : channel / group) * row_stride + col * col_stride;
+    const int64_t index = group.quotient(static_cast<int>(channel)) * row_stride + col * col_stride;
     if (dtype == DType::kBFloat16) return to_float(static_cast<const bf16*>(data)[index]);
     if (dtype == DType::kFloat16) return to_float(static_cast<const f16*>(data)[index]);
     if constexpr (kSame<Value, double>) {
@@ -69,10 +70,10 @@ struct GradientSum {
   int64_t cols;
   int64_t terms;
 
-  NG_PORTABLE int64_t addends() const { return terms * gradient.group; }
+  NG_PORTABLE int64_t addends() const { return terms * gradient.group.value; }
   // Where addend `i` of an element lies in `shares`.
   NG_PORTABLE int64_t index(int64_t row, int64_t col, int64_t i) const {
-    const int64_t group = gradient.group;
+    const int64_t group = gradient.group.value;
     const int64_t term = group == 1 ? i : i / group;
     return ((term * rows + row) * group + (i - term * group)) * cols + col;
   }

@@ -62,11 +62,20 @@ __device__ inline uint32_t transpose_block(uint32_t block) {
   return result;
 }
 
-// Starts to fill 16 aligned bytes of shared memory: `bytes` of them from `source`, and the rest with zeros.
-__device__ inline void copy_async(void* destination, const void* source, int bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
-               "l"(source), "r"(bytes)
-               : "memory");
+// Starts to fill kSize aligned bytes of shared memory, 4, 8 or 16: `bytes` of them from `source`, and the
+// rest with zeros.
+template <int kSize = 16>
+__device__ void copy_async(void* destination, const void* source, int bytes = kSize) {
+#define NG_CP_ASYNC(cache)                                                                                \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(destination)), \
+               "l"(source), "n"(kSize), "r"(bytes)                                                        \
+               : "memory")
+  if constexpr (kSize == 16) {
+    NG_CP_ASYNC("cg");
+  } else {
+    NG_CP_ASYNC("ca");  // Only the largest size can pass L1 by.
+  }
+#undef NG_CP_ASYNC
 }
 
 // Ends a group of this thread's copies.

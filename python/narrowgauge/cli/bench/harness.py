@@ -15,6 +15,8 @@ Forward = Callable[[], torch.Tensor]
 # gradient passes through four of them; a wrong result is 100% away or more.
 BF16_DISTANCE = 0.02
 FP8_DISTANCE = 0.2
+# From an FP32 baseline.
+FP32_DISTANCE = 1e-5
 
 
 @dataclass(frozen=True)
