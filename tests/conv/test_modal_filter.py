@@ -6,7 +6,7 @@ import torch
 
 from narrowgauge.torch import implicit_filter
 from support.bounds import assert_same_bits
-from support.modal import BOUNDS, REAL, assert_near, differentiate, in_float64, make_modes, powers
+from support.modal import BOUNDS, REAL, assert_near, differentiate, exact_filter, make_modes, powers
 
 
 def run(device, log_poles, residues, grad):
@@ -20,11 +20,7 @@ def check(device, log_poles, residues, length):
     if dtype == torch.float16:
         grad /= 64  # Keeps the poles' gradients in range.
     (h,), gradients = run(device, log_poles, residues, grad)
-    (exact,), exact_gradients = differentiate(
-        lambda log_poles, residues: [torch.einsum("ds,dst->dt", residues, powers(log_poles, length))],
-        in_float64({"log_poles": log_poles, "residues": residues}),
-        [grad],
-    )
+    (exact,), exact_gradients = exact_filter(log_poles, residues, grad)
     assert [t.dtype for t in (h, *gradients.values())] == [dtype, log_poles.dtype, residues.dtype]
     assert_near(h, exact, BOUNDS[dtype], "h")
     for name, gradient in gradients.items():

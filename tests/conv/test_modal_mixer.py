@@ -19,6 +19,7 @@ from support.modal import (
     exact_mixer,
     in_float64,
     make_inputs,
+    upstream_for,
 )
 
 # One for each way to scan: on tensor cores, and lane by lane.
@@ -41,16 +42,6 @@ def on(device, inputs):
 
 def without(inputs, *names):
     return {name: tensor for name, tensor in inputs.items() if name not in names}
-
-
-def upstream_for(inputs):
-    x = inputs["x"]
-    batch, triples, length = x.shape
-    return (
-        torch.randn(batch, triples // 3, length).to(x.dtype),
-        torch.randn(batch, triples, inputs["projection_weight"].shape[1] - 1).to(x.dtype),
-        0.1 * torch.randn(batch, triples // 3, inputs["log_poles"].shape[1]),
-    )
 
 
 def check(device, inputs, function=mixer):

@@ -37,6 +37,17 @@ def make_inputs(dtype, length, batch=2, channels=2, modes=16, taps=3, **rates):
     return dict(zip(NAMES, tensors, strict=True))
 
 
+def upstream_for(inputs):
+    """Gradients for y and the final state."""
+    x = inputs["x"]
+    batch, triples, length = x.shape
+    return (
+        torch.randn(batch, triples // 3, length).to(x.dtype),
+        torch.randn(batch, triples, inputs["projection_weight"].shape[1] - 1).to(x.dtype),
+        0.1 * torch.randn(batch, triples // 3, inputs["log_poles"].shape[1]).to(accumulator(x.dtype)),
+    )
+
+
 def _convolve(a, b):
     rows = zip(a.flatten(0, -2).numpy(), b.flatten(0, -2).numpy(), strict=True)
     return torch.from_numpy(np.stack([np.convolve(p, q)[: len(p)] for p, q in rows])).view(a.shape)
@@ -91,6 +102,15 @@ def differentiate(function, inputs, upstream):
 
 def in_float64(inputs):
     return {name: tensor.cpu().double() for name, tensor in inputs.items()}
+
+
+def exact_filter(log_poles, residues, grad):
+    """What `differentiate` gives for a filter as long as `grad`."""
+    return differentiate(
+        lambda log_poles, residues: [torch.einsum("ds,dst->dt", residues, powers(log_poles, grad.shape[1]))],
+        in_float64({"log_poles": log_poles, "residues": residues}),
+        [grad],
+    )
 
 
 def assert_near(actual, exact, bound, name, by_row=True):
