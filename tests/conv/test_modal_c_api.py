@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from support.c_api import Api, ApiError, pointers, struct
 from support.layouts import LAYOUTS, blank, laid_out
 from support.modal import (

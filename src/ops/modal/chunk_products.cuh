@@ -4,8 +4,8 @@
 // of a product's inner axis is free, so the tables are stored in the order that makes those runs the operands
 // and the results as they lie: nothing moves between lanes.
 //
-// Operands are BF16, for its range. One that needs more precision is the sum of two terms, which gives 16
-// bits.
+// Each operand is the sum of two BF16 terms, which has 16 bits and FP32's range. One term would be a sixth
+// faster, but modes with close poles cancel, and so do the sums that are the parameters' gradients.
 #pragma once
 
 #include "ops/modal/tile_row.cuh"
@@ -13,6 +13,7 @@
 namespace ng {
 
 inline constexpr int kChunk = 32;
+inline constexpr int kTerms = 2;
 
 // The sample at row or column `index` of 8x8 block `block`. Reversing both reverses time.
 __device__ inline int chunk_sample(int block, int index) { return 8 * (index / 2) + 2 * block + index % 2; }
@@ -22,28 +23,24 @@ struct ChunkModes {
   Values<float, 4> at[2];
 };
 
-template <int kTerms>
 struct Terms {
-  static_assert(kTerms == 1 || kTerms == 2);
   uint32_t words[kTerms];
 
   __device__ Terms(float low, float high) {
     words[0] = pack_pair<bf16>(low, high);
-    if constexpr (kTerms == 2)
-      words[1] =
-          pack_pair<bf16>(low - unpack_element<bf16>(words[0], 0), high - unpack_element<bf16>(words[0], 1));
+    words[1] =
+        pack_pair<bf16>(low - unpack_element<bf16>(words[0], 0), high - unpack_element<bf16>(words[0], 1));
   }
 };
 
 // The chunks' samples as a left operand, in two steps of 16.
-template <int kTerms>
 struct ChunkSamples {
   Blocks<4> steps[kTerms][2];
 
   __device__ explicit ChunkSamples(const Samples<float>& x) {
 #pragma unroll
     for (int pair = 0; pair < kModalRun; ++pair) {
-      const Terms<kTerms> terms(x[2 * pair], x[2 * pair + 1]);
+      const Terms terms(x[2 * pair], x[2 * pair + 1]);
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) block(t, pair / 4, pair % 4) = terms.words[t];
     }
@@ -68,16 +65,15 @@ struct ChunkSums {
 };
 
 // Calls product(i, j) on the pairs of terms that matter.
-template <int kLeft, int kRight, class Product>
+template <class Product>
 __device__ void for_each_term_pair(Product product) {
-  if constexpr (kRight == 2) product(0, 1);
-  if constexpr (kLeft == 2) product(1, 0);
+  product(0, 1);
+  product(1, 0);
   product(0, 0);
 }
 
 // A value for each of a chunk's samples and 16 modes. ldmatrix reads it transposed or not, and from either
 // end.
-template <int kTerms>
 class ModeTable {
  public:
   __device__ static int own_sample() { return chunk_sample(lane() / 8, lane() % 8); }
@@ -86,10 +82,8 @@ class ModeTable {
   __device__ void fill(const Values<float, kModalSet>& values) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto pair = [&](int q) {
-        return Terms<kTerms>(values[4 * q + 2 * half], values[4 * q + 2 * half + 1]);
-      };
-      const Terms<kTerms> a = pair(0), b = pair(1), c = pair(2), d = pair(3);
+      const auto pair = [&](int q) { return Terms(values[4 * q + 2 * half], values[4 * q + 2 * half + 1]); };
+      const Terms a = pair(0), b = pair(1), c = pair(2), d = pair(3);
 #pragma unroll
       for (int t = 0; t < kTerms; ++t)
         rows_[t][half][lane()] = {a.words[t], b.words[t], c.words[t], d.words[t]};
@@ -97,8 +91,8 @@ class ModeTable {
   }
 
   // For each chunk and mode, the sum of x[j] * table[j], or of x[j] * table[31 - j].
-  template <bool kReversed, int kSampleTerms>
-  __device__ ChunkModes gather(const ChunkSamples<kSampleTerms>& x) const {
+  template <bool kReversed>
+  __device__ ChunkModes gather(const ChunkSamples& x) const {
     ChunkModes result;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -106,7 +100,7 @@ class ModeTable {
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) table[t] = load_blocks<true>(&row<kReversed>(t, half, lane()));
       Floats<4> sums{};
-      for_each_term_pair<kSampleTerms, kTerms>([&](int i, int j) {
+      for_each_term_pair([&](int i, int j) {
         mma<bf16>(sums, x.steps[i][0], table[j][0], table[j][1]);
         mma<bf16>(sums, x.steps[i][1], table[j][2], table[j][3]);
       });
@@ -122,7 +116,7 @@ class ModeTable {
     Blocks<4> left[kTerms];
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const Terms<kTerms> terms(modes.at[k % 2][k / 2 * 2], modes.at[k % 2][k / 2 * 2 + 1]);
+      const Terms terms(modes.at[k % 2][k / 2 * 2], modes.at[k % 2][k / 2 * 2 + 1]);
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) left[t][k] = terms.words[t];
     }
@@ -132,7 +126,7 @@ class ModeTable {
 #pragma unroll
       for (int t = 0; t < kTerms; ++t)
         table[t] = load_blocks(&row<kReversed>(t, lane() / 8 % 2, 8 * (block + lane() / 16) + lane() % 8));
-      for_each_term_pair<kTerms, kTerms>([&](int i, int j) {
+      for_each_term_pair([&](int i, int j) {
         mma<bf16>(sums.blocks[block], left[i], table[j][0], table[j][1]);
         mma<bf16>(sums.blocks[block + 1], left[i], table[j][2], table[j][3]);
       });
@@ -153,21 +147,20 @@ class ModeTable {
 inline constexpr int kLagBlocks = 7;
 
 // The causal convolution within a chunk.
-template <int kTerms>
 class ToeplitzTable {
  public:
   __device__ void fill(const float (&filter)[kChunk]) {
 #pragma unroll
     for (int b = 0; b < kLagBlocks; ++b) {
       const int lag = chunk_sample(b - 3, lane() / 4) - chunk_sample(0, 2 * (lane() % 4));
-      const Terms<kTerms> terms(lag >= 0 ? filter[lag] : 0.0F, lag >= 1 ? filter[lag - 1] : 0.0F);
+      const Terms terms(lag >= 0 ? filter[lag] : 0.0F, lag >= 1 ? filter[lag - 1] : 0.0F);
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) words_[t][b][lane()] = terms.words[t];
     }
   }
 
   template <bool kTransposed>
-  __device__ void convolve(const ChunkSamples<kTerms>& x, ChunkSums& sums) const {
+  __device__ void convolve(const ChunkSamples& x, ChunkSums& sums) const {
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       const int distance = kTransposed ? lane() / 8 - block : block - lane() / 8;
@@ -175,7 +168,7 @@ class ToeplitzTable {
 #pragma unroll
       for (int t = 0; t < kTerms; ++t)
         table[t] = load_blocks<kTransposed>(&words_[t][distance + 3][4 * (lane() % 8)]);
-      for_each_term_pair<kTerms, kTerms>([&](int i, int j) {
+      for_each_term_pair([&](int i, int j) {
         mma<bf16>(sums.blocks[block], x.steps[i][0], table[j][0], table[j][1]);
         mma<bf16>(sums.blocks[block], x.steps[i][1], table[j][2], table[j][3]);
       });
@@ -191,15 +184,14 @@ class LagSums {
  public:
   using Scratch = float[kLagBlocks][8][8];
 
-  template <int kTerms>
-  __device__ void add(ChunkSamples<kTerms> a, ChunkSamples<kTerms> b) {
+  __device__ void add(ChunkSamples a, ChunkSamples b) {
     // The inner axis is now the chunks.
 #pragma unroll
     for (int k = 0; k < 8 * kTerms; ++k) {
       a.block(k / 8, k % 2, k / 2 % 4) = transpose_block(a.block(k / 8, k % 2, k / 2 % 4));
       b.block(k / 8, k % 2, k / 2 % 4) = transpose_block(b.block(k / 8, k % 2, k / 2 % 4));
     }
-    for_each_term_pair<kTerms, kTerms>([&](int i, int j) {
+    for_each_term_pair([&](int i, int j) {
 #pragma unroll
       for (int top = 0; top < 4; top += 2) {
         const Blocks<4> left{a.block(i, 0, top), a.block(i, 0, top + 1), a.block(i, 1, top),

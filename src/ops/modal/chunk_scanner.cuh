@@ -7,7 +7,7 @@
 //   s'   = p^32 * s + sum of p^(31 - j) * u[j]
 //
 // The sums are matrix products over the tile's 16 chunks, and the recurrence is a scan in FP32 across the
-// lanes. Modes with close poles cancel, so whatever is kept by mode has two terms, even for BF16.
+// lanes.
 #pragma once
 
 #include "core/math.h"
@@ -17,10 +17,8 @@ namespace ng {
 
 template <class T, int kSets>
 class ChunkScanner {
-  static constexpr int kTerms = kSame<T, bf16> ? 1 : 2;
   static constexpr int kModes = kSets * kModalSet;
   using Four = Values<float, 4>;
-  using Operand = ChunkSamples<kTerms>;
 
   // One value for each mode.
   struct alignas(16) PerMode {
@@ -34,8 +32,8 @@ class ChunkScanner {
   class Gradient;
 
   struct Shared {
-    ModeTable<2> powers[kSets];
-    ToeplitzTable<kTerms> toeplitz;
+    ModeTable powers[kSets];
+    ToeplitzTable toeplitz;
     PerMode over_chunks[4];  // The decay over 1, 2, 4 and 8.
     PerMode gains;           // R * p
     PerMode log_poles;
@@ -44,17 +42,13 @@ class ChunkScanner {
     float filter[kChunk];
   };
 
-  static constexpr int resident_warps(bool backward) { return !backward ? 16 : kSets * kTerms <= 2 ? 12 : 8; }
+  static constexpr int resident_warps(bool backward) { return (backward ? 12 : 16) - (kSets > 1 ? 4 : 0); }
   __device__ static int run(int r) { return 8 * (lane() / 4) + 4 * r + lane() % 4; }
 
-  __device__ static Values<float, 2> from_next_runs(float first, float second, float beyond) {
+  __device__ static Values<float, 2> from_next_runs(float first, float second) {
     const bool starts_chunk = lane() % 4 == 0;
     return {__shfl_sync(kWholeWarp, starts_chunk ? second : first, lane() + 1, 4),
-            __shfl_sync(kWholeWarp,
-                        lane() == 0    ? beyond
-                        : starts_chunk ? first
-                                       : second,
-                        lane() + 1)};
+            __shfl_sync(kWholeWarp, starts_chunk ? first : second, lane() + 1)};
   }
 
   __device__ ChunkScanner(const ModalMixerParams& p, int64_t channel, Shared& shared, float*)
@@ -72,7 +66,7 @@ class ChunkScanner {
       shared.carry.values[m] = 0;
     }
     __syncwarp();
-    const int lag = ModeTable<2>::own_sample();
+    const int lag = ModeTable::own_sample();
     float tap = lag == 0 ? skip : 0.0F;
 #pragma unroll 1
     for (int set = 0; set < kSets; ++set) {
@@ -90,7 +84,7 @@ class ChunkScanner {
 
   template <bool kOutput>
   __device__ Samples<float> advance(const Samples<float>& samples) {
-    const Operand u(samples);
+    const ChunkSamples u(samples);
     ChunkSums z;
     if constexpr (kOutput) shared_.toeplitz.template convolve<false>(u, z);
 #pragma unroll
@@ -103,7 +97,7 @@ class ChunkScanner {
   }
 
   __device__ void retreat(const Samples<float>& samples) {
-    const Operand grad_z(samples);
+    const ChunkSamples grad_z(samples);
 #pragma unroll
     for (int set = 0; set < kSets; ++set)
       chain<true, true>(set, amplified(set, shared_.powers[set].template gather<false>(grad_z)),
@@ -176,7 +170,7 @@ class ChunkScanner<T, kSets>::Gradient {
  public:
   struct Shared {
     union {
-      ModeTable<kTerms> ramps[kSets];  // i * p^i
+      ModeTable ramps[kSets];  // i * p^i
       LagSums::Scratch scratch;
     };
     PerMode checkpoint;
@@ -184,7 +178,7 @@ class ChunkScanner<T, kSets>::Gradient {
 
   __device__ Gradient(ChunkScanner& scanner, Shared& shared, float* log_poles, float* residues)
       : scanner_(scanner), shared_(shared), log_poles_(log_poles), residues_(residues) {
-    const int lag = ModeTable<kTerms>::own_sample();
+    const int lag = ModeTable::own_sample();
 #pragma unroll 1
     for (int set = 0; set < kSets; ++set)
       shared.ramps[set].fill(scanner.powers(set, lag) * static_cast<float>(lag));
@@ -214,14 +208,14 @@ class ChunkScanner<T, kSets>::Gradient {
     __syncwarp();
 
     auto& tables = scanner_.shared_;
-    const Operand u(u_samples);
-    const Operand grad_z(grad_samples);
+    const ChunkSamples u(u_samples);
+    const ChunkSamples grad_z(grad_samples);
     lags_.add(grad_z, u);
     ChunkSums z;
     ChunkSums grad_u;
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
-      const ModeTable<2>& powers = tables.powers[set];
+      const ModeTable& powers = tables.powers[set];
       const ChunkModes f = powers.gather<false>(grad_z);
       const ChunkModes s =
           scanner_.template chain<false, false>(set, powers.gather<true>(u), shared_.checkpoint);

@@ -37,10 +37,10 @@ class LaneScanner {
   static constexpr int resident_warps(bool backward) { return (backward ? 12 : 16) * 4 / sizeof(R); }
   __device__ static int run(int r) { return 2 * lane() + r; }
 
-  // Takes a value from each of the lane's runs, and returns those of the runs after them. Lane 0 knows the
-  // one beyond the tile.
-  __device__ static Values<R, 2> from_next_runs(R first, R second, R beyond) {
-    return {second, __shfl_sync(kWholeWarp, lane() == 0 ? beyond : first, (lane() + 1) % kWarpSize)};
+  // Takes a value from each of the lane's runs, and returns those of the runs after them. The tile's first
+  // run stands for the one after its last.
+  __device__ static Values<R, 2> from_next_runs(R first, R second) {
+    return {second, __shfl_sync(kWholeWarp, first, (lane() + 1) % kWarpSize)};
   }
 
   __device__ LaneScanner(const ModalMixerParams& p, int64_t channel, Shared& shared, R* room_for_carry)

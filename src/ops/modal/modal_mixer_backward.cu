@@ -19,8 +19,13 @@ class ProjectionGradient {
   static constexpr int kPast = Segment::kPast;
 
  public:
-  __device__ ProjectionGradient(const ModalMixerParams& p, const Segment& segment)
-      : p_(p), segment_(segment) {}
+  // Lane 0 keeps the first gradients of the tile that was done last here, since registers are short.
+  using Shared = Values<R, kPast + (kPast == 0)>[3];
+
+  __device__ ProjectionGradient(const ModalMixerParams& p, const Segment& segment, Shared& shared)
+      : p_(p), segment_(segment), beyond_(shared) {
+    if (lane() == 0) beyond_[0] = beyond_[1] = beyond_[2] = {};
+  }
 
   __device__ void clear() {
 #pragma unroll
@@ -28,7 +33,7 @@ class ProjectionGradient {
   }
 
   // Adds to the gradient of projection i's taps.
-  __device__ void correlate(const TileRow<T>* rows, int i, const Samples<R>& grad) {
+  __device__ void correlate(TileRow<T>* rows, int i, const Samples<R>& grad) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const auto x = Segment::window(rows[i], r);
@@ -45,8 +50,12 @@ class ProjectionGradient {
     Values<R, 2> next[kTaps];
 #pragma unroll
     for (int e = 0; e < kPast; ++e) {
-      next[e] = Scanner::from_next_runs(grad[e], grad[kModalRun + e], beyond_[i][e]);
-      beyond_[i][e] = grad[e];
+      R first = grad[e];
+      if (lane() == 0) {
+        first = beyond_[i][e];
+        beyond_[i][e] = grad[e];
+      }
+      next[e] = Scanner::from_next_runs(first, grad[kModalRun + e]);
     }
     Samples<R> grad_x;
 #pragma unroll
@@ -99,7 +108,7 @@ class ProjectionGradient {
   const ModalMixerParams& p_;
   const Segment& segment_;
   Values<R, kTaps> grad_taps_[3] = {};
-  R beyond_[3][kTaps] = {};  // In lane 0: the first gradients of the tile that was done last.
+  Shared& beyond_;
 };
 
 // Takes the gradient of the final modes through the last tile: to u, to the state before the tile, and to the
@@ -135,6 +144,7 @@ __global__ void __launch_bounds__(kWarpSize, Scanner::resident_warps(true))
   using R = typename Segment::R;
   __shared__ typename Scanner::Shared shared;
   __shared__ typename Scanner::Gradient::Shared gradient_shared;
+  __shared__ typename ProjectionGradient<Scanner, kTaps>::Shared projection_shared;
 
   const Segment segment(p);
   const int64_t share = (segment.batch * p.segments + segment.index) * p.channels + segment.channel;
@@ -144,7 +154,7 @@ __global__ void __launch_bounds__(kWarpSize, Scanner::resident_warps(true))
 
   Scanner scanner(p, segment.channel, shared, segment.seam(segment.index));
   typename Scanner::Gradient modes(scanner, gradient_shared, grad_log_poles, grad_residues);
-  ProjectionGradient<Scanner, kTaps> projections(p, segment);
+  ProjectionGradient<Scanner, kTaps> projections(p, segment, projection_shared);
   segment.copy_modes(scanner.carry(), p.segments > 1 ? segment.seam(segment.index) : nullptr);
   modes.expect(segment.checkpoint(first));
 
@@ -203,7 +213,7 @@ __global__ void __launch_bounds__(kWarpSize, Scanner::resident_warps(false))
   Scanner scanner(p, segment.channel, shared, seam);
   segment.copy_modes(scanner.carry(), nullptr);
   const int first = min(segment.end, segment.tiles - 1);
-  for_each_tile<kPostGate | kGradient, -1>(segment, first, first - segment.begin, [&](int, const auto* rows) {
+  for_each_tile<kPostGate | kGradient, -1>(segment, first, first - segment.begin, [&](int, auto* rows) {
     scanner.retreat(Segment::read(rows[3]) * segment.project(rows, 0));
   });
   segment.copy_modes(seam, scanner.carry());

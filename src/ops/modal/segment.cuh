@@ -71,17 +71,18 @@ class Segment {
     if (aligned_ && tile > 0 && count(tile) == kModalTile) {
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
-        if (kSignals >> i & 1) rows[i].template fetch_whole<kPast>(x_ + i * p_.x.channel_stride + first);
+        if (kSignals >> i & 1) rows[i].fetch_whole(x_ + i * p_.x.channel_stride + first, kPast > 0);
       }
-      if (kSignals & kGradient) rows[3].template fetch_whole<0>(grad_y_ + first);
+      if (kSignals & kGradient) rows[3].fetch_whole(grad_y_ + first, false);
       return;
     }
 #pragma unroll 1
     for (int i = 0; kSignals >> i != 0; ++i) {
       if ((kSignals >> i & 1) == 0) continue;
       const T* source = (i < 3 ? x_ + i * p_.x.channel_stride : grad_y_) + first;
-      const T* history_end = p_.initial.history == nullptr ? nullptr : history(p_.initial, i) + kPast;
-      rows[i].fetch(source, count(tile), i < 3 ? kPast : 0, tile > 0 ? source : history_end);
+      rows[i].fetch(source, count(tile), kPast > 0 && i < 3 && tile > 0);
+      if (i < 3 && tile == 0 && lane() < kPast)
+        rows[i].sample(lane() - kPast) = p_.initial.history == nullptr ? T{} : history(p_.initial, i)[lane()];
     }
   }
 
@@ -100,7 +101,7 @@ class Segment {
     for (int i = 0; i < kCount; ++i) rows[i].flush(destination + i * signal.channel_stride, count(tile));
   }
 
-  __device__ static Samples<R> read(const TileRow<T>& source) {
+  __device__ static Samples<R> read(TileRow<T>& source) {
     const auto first = source.run(Scanner::run(0));
     const auto second = source.run(Scanner::run(1));
     Samples<R> samples;
@@ -124,7 +125,7 @@ class Segment {
     }
   }
 
-  __device__ static Window window(const TileRow<T>& source, int r) {
+  __device__ static Window window(TileRow<T>& source, int r) {
     const auto before = source.run(Scanner::run(r) - 1);
     const auto run = source.run(Scanner::run(r));
     Window window;
@@ -134,7 +135,7 @@ class Segment {
     return window;
   }
 
-  __device__ Samples<R> project(const TileRow<T>* rows, int i) const {
+  __device__ Samples<R> project(TileRow<T>* rows, int i) const {
     Samples<R> projected;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -18,108 +18,99 @@ class alignas(128) TileRow {
   using Run = Values<Real<T>, kModalRun>;
 
   // Indices go down to those of one run before the tile.
-  __device__ T& sample(int index) { return unit<T>(index); }
+  __device__ T& sample(int index) { return at<T>(place(index * int{sizeof(T)})); }
 
-  __device__ Run run(int index) const {
+  __device__ Run run(int index) {
     Packed<T, kModalRun> packed;
 #pragma unroll
-    for (int v = 0; v < kRunVectors; ++v)
-      reinterpret_cast<uint4*>(&packed)[v] = vectors_[place(index * kRunVectors + v)];
+    for (int v = 0; v < kRunBytes / 16; ++v)
+      reinterpret_cast<uint4*>(&packed)[v] = at<uint4>(place(index * kRunBytes) ^ 16 * v);
     return widen(packed);
   }
 
   __device__ void set_run(int index, const Run& values) {
     const Packed<T, kModalRun> packed = narrow<T>(values);
 #pragma unroll
-    for (int v = 0; v < kRunVectors; ++v)
-      vectors_[place(index * kRunVectors + v)] = reinterpret_cast<const uint4*>(&packed)[v];
+    for (int v = 0; v < kRunBytes / 16; ++v)
+      at<uint4>(place(index * kRunBytes) ^ 16 * v) = reinterpret_cast<const uint4*>(&packed)[v];
   }
 
-  // Starts to fetch a whole tile that is aligned, and the run before it if kPast is not zero.
-  template <int kPast>
-  __device__ void fetch_whole(const T* tile) {
-    const uint4* source = reinterpret_cast<const uint4*>(tile) + lane();
-#pragma unroll
-    for (int v = 0; v < kVectors; v += kWarpSize) copy_async(&vectors_[place(v + lane())], source + v);
-    if (kPast > 0 && lane() < kRunVectors)
-      copy_async(&vectors_[place(lane() - kRunVectors)], source - kRunVectors);
-  }
+  // Starts to fetch an aligned tile that is whole, and perhaps the run before it.
+  __device__ void fetch_whole(const T* tile, bool with_past) { fetch_in<uint4>(tile, kBytes, with_past); }
+  __device__ void flush_whole(T* tile) { flush_in<uint4>(tile, kBytes); }
 
-  // Starts to fetch `count` samples, with zeros after them, and `past` samples that end at `past_end`, or
-  // zeros if that is null. Uses the widest moves that the tile's address allows. Inlined, its addresses would
-  // be kept in registers from tile to tile.
-  __device__ __noinline__ void fetch(const T* tile, int count, int past, const T* past_end) {
+  // The same for `count` samples, with zeros after them, in the widest moves that their address allows. If
+  // these were inlined, their addresses would hold registers from tile to tile.
+  __device__ __noinline__ void fetch(const T* tile, int count, bool with_past) {
     const int bytes = count * sizeof(T);
-    if (is_aligned(tile)) {
-      fetch_in<uint4>(tile, bytes);
-    } else if (sizeof(T) >= 4 || reinterpret_cast<uint64_t>(tile) % 4 == 0) {
-      fetch_in<uint32_t>(tile, bytes);
-    } else {
-      constexpr int kEach = kModalTile / kWarpSize;
-      T samples[kEach];
-#pragma unroll
-      for (int k = 0; k < kEach; ++k)
-        samples[k] = k * kWarpSize + lane() < count ? tile[k * kWarpSize + lane()] : T{};
-#pragma unroll
-      for (int k = 0; k < kEach; ++k) sample(k * kWarpSize + lane()) = samples[k];
-    }
-    if (lane() < past) sample(-1 - lane()) = past_end == nullptr ? T{} : past_end[-1 - lane()];
-  }
-
-  __device__ void flush_whole(T* tile) const {
-#pragma unroll
-    for (int v = 0; v < kVectors; v += kWarpSize)
-      reinterpret_cast<uint4*>(tile)[v + lane()] = vectors_[place(v + lane())];
+    if (is_aligned(tile)) return fetch_in<uint4>(tile, bytes, with_past);
+    if (starts_at_word(tile)) return fetch_in<uint32_t>(tile, bytes, with_past);
+    // No asynchronous copy is as narrow as one of these samples.
+    const T past = with_past && lane() < kModalRun ? tile[-1 - lane()] : T{};
+    T samples[kModalTile / kWarpSize];
+    for_each_unit<T>(
+        [&](int k, int byte, T&) { samples[k] = byte < bytes ? tile[k * kWarpSize + lane()] : T{}; });
+    for_each_unit<T>([&](int k, int, T& unit) { unit = samples[k]; });
+    if (with_past && lane() < kModalRun) sample(-1 - lane()) = past;
   }
 
   __device__ __noinline__ void flush(T* tile, int count) {
-    int done = 0;
-    if (is_aligned(tile)) {
-      done = flush_in<uint4>(tile, 0, count);
-    } else if (sizeof(T) == 2 && reinterpret_cast<uint64_t>(tile) % 4 == 0) {
-      done = flush_in<uint32_t>(tile, 0, count);
-    }
-    flush_in<T>(tile, done, count);
+    const int bytes = count * sizeof(T);
+    if (is_aligned(tile) && bytes % 16 == 0) return flush_in<uint4>(tile, bytes);
+    if (sizeof(T) < 4 && starts_at_word(tile) && bytes % 4 == 0) return flush_in<uint32_t>(tile, bytes);
+    flush_in<T>(tile, bytes);
   }
 
  private:
-  static constexpr int kVectors = kModalTile * sizeof(T) / 16;
-  static constexpr int kRunVectors = kModalRun * sizeof(T) / 16;
-  static constexpr int kLine = 8;  // Vectors that span the banks.
+  static constexpr int kBytes = kModalTile * sizeof(T);
+  static constexpr int kRunBytes = kModalRun * sizeof(T);
+  static constexpr int kLine = 128;  // Bytes that span the banks.
 
-  // Permutes each line, so that neither scanner's runs meet in a bank, at any size of T.
-  __device__ static int place(int vector) {
-    const int line = vector >> 3;
-    return kLine + (vector ^ (line & 7) ^ (line & 1) << 2);
+  __device__ static bool starts_at_word(const T* tile) {
+    return sizeof(T) >= 4 || reinterpret_cast<uint64_t>(tile) % 4 == 0;
   }
 
-  template <class Unit>
-  __device__ Unit& unit(int index) {
-    constexpr int kPerVector = 16 / sizeof(Unit);
-    const int within = index & (kPerVector - 1);
-    return reinterpret_cast<Unit*>(&vectors_[place((index - within) / kPerVector)])[within];
-  }
+  // Permutes the vectors of each line, so that neither scanner's runs meet in a bank, at any size of T.
+  // place(a ^ b) is place(a) ^ place(b).
+  __device__ static constexpr int place(int byte) { return byte ^ (byte >> 3 & 0x70) ^ (byte >> 1 & 0x40); }
 
   template <class Unit>
-  __device__ void fetch_in(const T* tile, int bytes) {
-    constexpr int kSize = sizeof(Unit);
-#pragma unroll 4
-    for (int i = lane(); i < kVectors * 16 / kSize; i += kWarpSize) {
-      const int present = min(max(bytes - i * kSize, 0), kSize);
-      copy_async<kSize>(&unit<Unit>(i), reinterpret_cast<const Unit*>(tile) + (present > 0 ? i : 0), present);
+  __device__ Unit& at(int placed) {
+    return *reinterpret_cast<Unit*>(bytes_ + kLine + placed);
+  }
+
+  // Calls visit(k, its byte in the tile, the unit) on this lane's units, which are every 32nd.
+  template <class Unit, class Visit>
+  __device__ void for_each_unit(Visit visit) {
+    constexpr int kStep = kWarpSize * sizeof(Unit);
+    const int own = lane() * sizeof(Unit);
+#pragma unroll
+    for (int k = 0; k < kBytes / kStep; ++k) {
+      const int placed = place(k * kStep);
+      visit(k, k * kStep + own, at<Unit>((place(own) ^ placed % kLine) + placed / kLine * kLine));
     }
   }
 
-  // Writes the whole units among samples [first, count), and returns where they end.
   template <class Unit>
-  __device__ int flush_in(T* tile, int first, int count) {
-    const int end = count * sizeof(T) / sizeof(Unit);
-#pragma unroll 4
-    for (int i = first + lane(); i < end; i += kWarpSize) reinterpret_cast<Unit*>(tile)[i] = unit<Unit>(i);
-    return end * sizeof(Unit) / sizeof(T);
+  __device__ __forceinline__ void fetch_in(const T* tile, int bytes, bool with_past) {
+    constexpr int kSize = sizeof(Unit);
+    const Unit* source = reinterpret_cast<const Unit*>(tile) + lane();
+    for_each_unit<Unit>([&](int k, int byte, Unit& unit) {
+      copy_async<kSize>(&unit, source + k * kWarpSize, min(max(bytes - byte, 0), kSize));
+    });
+    if (with_past && lane() < kRunBytes / kSize)
+      copy_async<kSize>(&at<Unit>(place(lane() * kSize - kRunBytes)), source - kRunBytes / kSize);
   }
 
-  uint4 vectors_[kLine + kVectors];
+  template <class Unit>
+  __device__ __forceinline__ void flush_in(T* tile, int bytes) {
+    Unit* destination = reinterpret_cast<Unit*>(tile) + lane();
+    for_each_unit<Unit>([&](int k, int byte, const Unit& unit) {
+      if (byte < bytes) destination[k * kWarpSize] = unit;
+    });
+  }
+
+  char bytes_[kLine + kBytes];
 };
 
 }  // namespace ng

@@ -7,7 +7,10 @@ namespace ng {
 
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
-__device__ inline int lane() { return threadIdx.x; }
+__device__ inline int lane() {
+  __builtin_assume(threadIdx.x < kWarpSize);
+  return threadIdx.x;
+}
 __device__ inline bool is_aligned(const void* data) { return reinterpret_cast<uint64_t>(data) % 16 == 0; }
 
 template <class R, int N>
