@@ -4,6 +4,7 @@
 
 #include "narrowgauge/activation.h"
 #include "narrowgauge/attention.h"
+#include "narrowgauge/conv.h"
 #include "narrowgauge/core.h"
 #include "narrowgauge/cross_entropy.h"
 #include "narrowgauge/dropout.h"

@@ -37,6 +37,14 @@ inline constexpr size_t kFirstSize<ng_attention_options> = 40;
 template <>
 inline constexpr size_t kFirstSize<ng_cross_entropy_options> = 24;
 template <>
+inline constexpr size_t kFirstSize<ng_conv_tensors> = 40;
+template <>
+inline constexpr size_t kFirstSize<ng_conv_options> = 32;
+template <>
+inline constexpr size_t kFirstSize<ng_conv_update_options> = 40;
+template <>
+inline constexpr size_t kFirstSize<ng_b2b_tensors> = 48;
+template <>
 inline constexpr size_t kFirstSize<ng_modal_mixer_tensors> = 64;
 
 // Copies the caller's struct over the `size` zeroed bytes of `result`. Members beyond those must be zero.

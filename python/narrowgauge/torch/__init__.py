@@ -19,6 +19,7 @@ from narrowgauge.torch.attention import (
     RotaryPositionEmbedding,
     apply_rotary_pos_emb,
 )
+from narrowgauge.torch.conv.direct import b2b_causal_conv1d, causal_conv, causal_conv1d, causal_conv1d_update
 from narrowgauge.torch.conv.fft import fft_causal_conv1d, fft_conv1d, fft_conv2d, packed_fft_causal_conv1d
 from narrowgauge.torch.conv.modal import implicit_filter, modal_mixer
 from narrowgauge.torch.conv.rearrange import rearrange
@@ -41,6 +42,10 @@ __all__ = [
     "TransformerLayer",
     "apply_rotary_pos_emb",
     "autocast",
+    "b2b_causal_conv1d",
+    "causal_conv",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "convert",
     "fft_causal_conv1d",
     "fft_conv1d",

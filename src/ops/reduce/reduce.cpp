@@ -30,6 +30,11 @@ void sum_partials(Program& program, const Tensor& partials, const Tensor& sums) 
     args->rows = partials.rows();
     args->cols = partials.cols();
     if (!program.target().cuda) return program.call(args, sum_partials_cpu);
+    if (args->rows <= kFewRows) {
+      return program.launch({"ops/reduce/reduce.cu", format("ng::sum_few_partials<{}>", kernel_type(row)),
+                             ceil_div(args->cols, kFewRowsThreads), kFewRowsThreads},
+                            {args});
+    }
     program.launch({"ops/reduce/reduce.cu", format("ng::sum_partials<{}>", kernel_type(row)),
                     ceil_div(args->cols, kReduceCols), kReduceThreads},
                    {args});

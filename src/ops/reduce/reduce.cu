@@ -30,4 +30,15 @@ __global__ void __launch_bounds__(kReduceThreads) sum_partials(const __grid_cons
   if (lane == 0) store_real<T>(p.sums.data, first_col + warp, sum);
 }
 
+// For few rows, a thread to a column.
+template <class T>
+__global__ void __launch_bounds__(kFewRowsThreads) sum_few_partials(const __grid_constant__ ReduceParams p) {
+  const int64_t col = int64_t{blockIdx.x} * kFewRowsThreads + threadIdx.x;
+  if (col >= p.cols) return;
+  Real<T> sum = 0;
+#pragma unroll 8
+  for (int64_t row = 0; row < p.rows; ++row) sum += load<Real<T>, 1>(p.partials, row, col).element;
+  store_real<T>(p.sums.data, col, sum);
+}
+
 }  // namespace ng

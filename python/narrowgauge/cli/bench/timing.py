@@ -59,7 +59,8 @@ def replayed(step: Step, repeats: int, device: torch.device) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         repeat()
-    return graph.replay
+    # The graph holds only the addresses of its tensors. `step` keeps them alive.
+    return lambda: (graph.replay(), step)
 
 
 def kernel_times(step: Step, calls: int = 5) -> list[tuple[float, float, str]]:

@@ -8,7 +8,7 @@ import torch
 
 import narrowgauge.torch as ng
 from narrowgauge import _specs
-from narrowgauge.cli.bench import baselines, fft_conv_rows, modal_rows
+from narrowgauge.cli.bench import baselines, conv_rows, fft_conv_rows, modal_rows
 from narrowgauge.cli.bench.baselines import LayerSize
 from narrowgauge.cli.bench.harness import (
     BF16_DISTANCE,
@@ -168,6 +168,7 @@ ROWS: dict[str, Callable[[torch.device], Workload]] = {
     "host-linear": host_linear,
     "quantize-delayed": partial(quantize, 8192, 14336),
     "attention-causal": partial(causal_attention, replace(_LARGE, batch=8)),
+    **conv_rows.ROWS,
     **fft_conv_rows.ROWS,
     **modal_rows.ROWS,
 }

@@ -1,0 +1,285 @@
+// A warp's piece of one row in shared memory. All that kernels over rows know of ends, states and alignment
+// is here: they compute on whole tiles, in which samples outside the signal are zero.
+#pragma once
+
+#include "ops/conv/conv_params.h"
+#include "runtime/cuda/mma.cuh"
+#include "runtime/cuda/reduce.cuh"
+
+namespace ng {
+
+// A lane computes on a run of neighbouring samples, and so a warp on a step of 32 runs.
+inline constexpr int kRun = 8;
+inline constexpr int kStep = kRun * kWarpSize;
+template <class T>
+inline constexpr int kTile = kConvTileBytes / sizeof(T);
+
+template <class R, int N = kRun>
+struct Values {
+  R values[N];
+
+  __device__ R& operator[](int i) { return values[i]; }
+  __device__ const R& operator[](int i) const { return values[i]; }
+  __device__ Values operator*(const Values& other) const {
+    Values product;
+#pragma unroll
+    for (int i = 0; i < N; ++i) product[i] = values[i] * other[i];
+    return product;
+  }
+};
+
+// Sequence numbers are staged like samples, and stay integers.
+template <>
+struct Arithmetic<uint32_t> {
+  using Type = uint32_t;
+};
+
+template <class T, int N>
+__device__ Values<Real<T>, N> widen(const Packed<T, N>& packed) {
+  Values<Real<T>, N> x;
+  if constexpr (kSame<T, Real<T>>) {
+    memcpy(&x, &packed, sizeof(x));
+  } else {
+    const Floats<N> floats = unpack(packed);
+    memcpy(&x, &floats, sizeof(x));
+  }
+  return x;
+}
+
+template <class T, int N>
+__device__ Packed<T, N> narrow(const Values<Real<T>, N>& x) {
+  if constexpr (kSame<T, Real<T>>) {
+    Packed<T, N> packed;
+    memcpy(&packed, &x, sizeof(x));
+    return packed;
+  } else {
+    Floats<N> floats;
+    memcpy(&floats, &x, sizeof(x));
+    return pack<T>(floats);
+  }
+}
+
+// Kernels over rows have one warp to a block, so that they need no barrier.
+__device__ inline int lane() {
+  __builtin_assume(threadIdx.x < kWarpSize);
+  return threadIdx.x;
+}
+
+// The span that a block works on.
+struct Span {
+  uint32_t batch;
+  uint32_t channel;
+  int64_t part;  // Its place among the spans of its channel.
+  int64_t begin;
+  int64_t end;
+
+  __device__ explicit Span(const ConvExtent& extent, uint32_t block = blockIdx.x) {
+    const uint32_t row = extent.spans.quotient(block);
+    const uint32_t index = block - row * extent.spans.value;
+    batch = extent.channels.quotient(row);
+    channel = row - batch * extent.channels.value;
+    part = int64_t{batch} * extent.spans.value + index;
+    begin = extent.begin + index * extent.span;
+    end = min(begin + extent.span, extent.length);
+  }
+
+  // Where a march back in time starts. Unless the row ends here, that is the tile after the span.
+  template <int kSamples>
+  __device__ int64_t last_tile(const ConvExtent& extent) const {
+    return end < extent.length ? end : (end - 1) & -int64_t{kSamples};
+  }
+};
+
+// One row of a signal whose samples are neighbours.
+template <class T>
+struct Row {
+  const StatefulRef& signal;
+  const ConvExtent& extent;
+  uint32_t batch;
+  uint32_t channel;
+  T* now = signal.now.template at<T>(batch, channel);
+
+  // Brings a tile to L2, which hides the latency of memory without a second buffer. Backward kernels have
+  // enough loads in flight, and measure slower if they run a tile ahead.
+  __device__ void prefetch(int64_t start) const {
+    const int64_t time = start + lane() * (kTile<T> / kWarpSize);
+    if (time >= 0 && time < extent.length) asm volatile("prefetch.global.L2 [%0];" ::"l"(now + time));
+  }
+};
+
+// 16 bytes follow each 128, so that neither runs nor the rows of a tensor-core operand share banks.
+__device__ constexpr int padded(int byte) { return byte + (byte >> 7 << 4); }
+
+__device__ inline bool is_aligned(const void* address) {
+  return reinterpret_cast<uint64_t>(address) % 16 == 0;
+}
+
+// The three functions below take the rare cases, out of line so that a kernel's loop stays small.
+
+// Fills a strip with `count` samples from time `first` on, whatever the row's alignment and wherever it ends.
+template <class T>
+__device__ __noinline__ void fetch_ragged(char* strip, const T* row, int64_t length, int64_t first,
+                                          int count) {
+  const auto byte_of = [&](int64_t time) {
+    return static_cast<int>(max(int64_t{0}, min(time - first, int64_t{count})) * sizeof(T));
+  };
+  const int begin = byte_of(0);
+  const int end = byte_of(length);
+  const int bytes = count * sizeof(T);
+  const char* source = reinterpret_cast<const char*>(row + first);
+  if (is_aligned(row)) {
+#pragma unroll 1
+    for (int at = 16 * lane(); at < bytes; at += 16 * kWarpSize) {
+      copy_async(strip + padded(at), source + at, at < begin ? 0 : max(0, min(end - at, 16)));
+    }
+  } else if (reinterpret_cast<uint64_t>(source) % 4 == 0) {
+#pragma unroll 4
+    for (int at = 4 * lane(); at < bytes; at += 4 * kWarpSize) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(strip + padded(at))),
+                   "l"(source + at), "r"(at < begin ? 0 : max(0, min(end - at, 4)))
+                   : "memory");
+    }
+  } else if constexpr (sizeof(T) == 2) {
+    constexpr int kBatch = 12;
+    for (int first = 2 * lane(); first < bytes; first += 2 * kWarpSize * kBatch) {
+      uint16_t samples[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int at = first + 2 * kWarpSize * i;
+        samples[i] = at >= begin && at < end ? __ldg(reinterpret_cast<const uint16_t*>(source + at)) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int at = first + 2 * kWarpSize * i;
+        if (at < bytes) *reinterpret_cast<uint16_t*>(strip + padded(at)) = samples[i];
+      }
+    }
+  }
+}
+
+// Stores a strip's `count` samples from `index` on.
+template <class T>
+__device__ __noinline__ void store_ragged(const char* strip, int index, int count, T* destination) {
+  constexpr int kVector = 16 / sizeof(T);
+  const int whole = is_aligned(destination) ? count & -kVector : 0;
+#pragma unroll 1
+  for (int i = kVector * lane(); i < whole; i += kVector * kWarpSize) {
+    store(destination, i, load<T, kVector>(strip + padded((index + i) * sizeof(T)), 0));
+  }
+#pragma unroll 4
+  for (int i = whole + lane(); i < count; i += kWarpSize) {
+    destination[i] = *reinterpret_cast<const T*>(strip + padded((index + i) * sizeof(T)));
+  }
+}
+
+// Moves what a state holds of the times from `begin` to `end`, to or from a strip that starts at time
+// `first`.
+template <class T, bool kToState>
+__device__ __noinline__ void move_state(char* strip, int64_t first, int64_t begin, int64_t end, T* state,
+                                        int64_t stride, int64_t history) {
+#pragma unroll 1
+  for (int64_t time = max(begin, -history) + lane(); time < min(end, int64_t{0}); time += kWarpSize) {
+    T& staged = *reinterpret_cast<T*>(strip + padded(static_cast<int>(time - first) * sizeof(T)));
+    T& kept = state[(history + time) * stride];
+    (kToState ? kept : staged) = kToState ? staged : kept;
+  }
+  __syncwarp();
+}
+
+// The samples from -kBefore to kSamples + kAfter, counted from the start of a tile.
+template <class T, int kBefore = 0, int kAfter = 0, int kSamples = kTile<T>>
+class Strip {
+  static_assert(kBefore % kRun == 0 && kAfter % kRun == 0);
+  static constexpr int kSize = sizeof(T);
+  static constexpr int kVector = 16 / kSize;
+  static constexpr int kSweep = kVector * kWarpSize;  // What a warp moves with one instruction.
+  static constexpr int kAll = kBefore + kSamples + kAfter;
+
+ public:
+  using Run = Values<Real<T>>;
+
+  // Sample `index + step * kStep`. Steps are apart so that an unrolled loop over them has constant offsets.
+  __device__ T* at(int index, int step = 0) {
+    return reinterpret_cast<T*>(bytes_ + padded((kBefore + index) * kSize) + step * padded(kStep * kSize));
+  }
+
+  __device__ Run read(int index, int step = 0) { return widen(load<T, kRun>(at(index, step), 0)); }
+  __device__ void write(int index, int step, const Run& run) {
+    ng::store(at(index, step), 0, narrow<T>(run));
+  }
+
+  // A run, after the kPast samples that precede it.
+  template <int kPast>
+  __device__ Values<Real<T>, kPast + kRun> read_with_past(int index, int step) {
+    Values<Real<T>, kPast + kRun> window;
+#pragma unroll
+    for (int first = kPast; first > -kRun; first -= kRun) {
+      const Run run = read(index + first - kPast, step);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (first + i >= 0) window[first + i] = run[i];
+      }
+    }
+    return window;
+  }
+
+  // Starts to fill the strip for the tile at `start`. See finish_fetches().
+  __device__ void fetch(const T* row, int64_t length, int64_t start) {
+    if (!is_aligned(row) || start < 0 || start + kSamples > length || length % kVector != 0) {
+      return fetch_ragged(bytes_, row, length, start - kBefore, kAll);
+    }
+    const int begin = kBefore - static_cast<int>(min(start, int64_t{kBefore}));
+    const int end = kBefore + static_cast<int>(min(length - start, int64_t{kSamples + kAfter}));
+    const T* source = row + (start - kBefore) + kVector * lane();
+#pragma unroll
+    for (int first = 0; first < kAll; first += kSweep) {
+      const int index = first + kVector * lane();
+      if (first + kSweep > kAll && index >= kAll) break;
+      const bool inside =
+          (first >= kBefore || index >= begin) && (first + kSweep <= kBefore + kSamples || index < end);
+      copy_async(bytes_ + padded(first * kSize) + padded(16 * lane()), source + first, inside ? 16 : 0);
+    }
+  }
+  __device__ void fetch(const Row<T>& row, int64_t start) { fetch(row.now, row.extent.length, start); }
+
+  // Puts the state, if there is one, over the zeros that a finished fetch left before time 0.
+  __device__ void add_state(const Row<T>& row, int64_t start) {
+    if (start < kBefore) exchange<false>(row, start, start - kBefore, start + kSamples + kAfter);
+  }
+
+  // Writes out the tile, which any lane may have just written. One before time 0 goes to the state.
+  __device__ void store(const Row<T>& row, int64_t start) {
+    __syncwarp();
+    if (start < 0) return exchange<true>(row, start, start, start + kSamples);
+    if (row.signal.now.data == nullptr) return;
+    const int count = static_cast<int>(min(row.extent.length - start, int64_t{kSamples}));
+    if (!is_aligned(row.now) || count < kSamples)
+      return store_ragged(bytes_, kBefore, count, row.now + start);
+    const char* source = reinterpret_cast<const char*>(at(kVector * lane()));
+    T* destination = row.now + start + kVector * lane();
+#pragma unroll
+    for (int first = 0; first < kSamples; first += kSweep) {
+      ng::store(destination, first, load<T, kVector>(source + padded(first * kSize), 0));
+    }
+  }
+
+ private:
+  template <bool kToState>
+  __device__ void exchange(const Row<T>& row, int64_t start, int64_t begin, int64_t end) {
+    const SignalRef& state = row.signal.before;
+    if (state.data == nullptr) return;
+    move_state<T, kToState>(bytes_, start - kBefore, begin, end, state.at<T>(row.batch, row.channel),
+                            state.time_stride, row.extent.history);
+  }
+
+  alignas(16) char bytes_[padded(kAll * kSize)];
+};
+
+// Waits until all lanes can read what all have fetched.
+__device__ inline void finish_fetches() {
+  commit_copies();
+  wait_for_copies();
+  __syncwarp();
+}
+
+}  // namespace ng
