@@ -1,6 +1,7 @@
 #include "c_api/output.h"
 #include "ops/quantize/dequantize.h"
 #include "ops/quantize/scale_update.h"
+#include "ops/quantize/swizzle.h"
 
 using namespace ng;
 using namespace ng::c_api;
@@ -17,9 +18,36 @@ ng_status ng_dequantize(const ng_operand* x, const DLTensor* y, ng_stream stream
   return run(__func__, stream, [&](Call& call) {
     const ops::Operand operand = read_operand(call, "x", x);
     const Tensor plain = call.output("y", y);
-    const ops::Producer values = ops::dequantize(call.program(), call.op(), operand, plain.dtype);
-    Check(call.op(), "y", plain).wide().shape(operand.data.shape);
+    ops::Producer values = ops::dequantize(call.program(), call.op(), operand, plain.dtype);
+    Check(call.op(), "y", plain).wide().min_rank(1);
+    // NVFP4's last block may be partly padding.
+    if (ops::codes_shape(operand.blocks, 1, plain.cols())[1] == operand.data.cols())
+      values.cols = plain.cols();
+    Check(call.op(), "y", plain).shape(operand.data.shape.with_last(values.cols));
     ops::write(call.program(), values, {}, {.plain = plain});
+  });
+}
+
+ng_status ng_swizzle_scales(const ng_operand* x, const DLTensor* out, ng_stream stream) {
+  return run(__func__, stream, [&](Call& call) {
+    const ops::Operand operand = read_operand(call, "x", x);
+    const Tensor swizzled = call.output("out", out);
+    require(operand.blocks != Blocks::kNone,
+            "{}: x.scaling is {}, which has no blocks. Pass NG_SCALING_BLOCK, _MXFP8 or _NVFP4.", call.op(),
+            call.read("x", x).scaling);
+    require(
+        scale_dtype(operand.blocks) != DType::kFloat32 || operand.power_of_two,
+        "{}: x.power_of_two is 0, and only powers of two become MXFP8's scales. Quantize with that flag, and "
+        "set it here.",
+        call.op());
+    const int64_t rows = operand.data.rows();
+    Check(call.op(), "out", swizzled)
+        .dtype(DType::kUInt8)
+        .shape(ops::swizzled_shape(operand.blocks, operand.scale_inv, rows))
+        .contiguous();
+    require(swizzled.buffer_alignment >= 4, "{}: out is aligned to {} bytes. Align it to 4.", call.op(),
+            swizzled.buffer_alignment);
+    ops::swizzle_scales(call.program(), operand.blocks, operand.scale_inv, rows, swizzled);
   });
 }
 

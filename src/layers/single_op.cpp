@@ -38,15 +38,12 @@ void plan_quantize_blocks(Pass& pass, const ops::Quantizer& quantizer, const Ten
     pass.add_result(tensor);
     return tensor;
   };
-  const auto operand = [&](int64_t rows, int64_t cols) {
-    const Dims scales = ops::scales_shape(blocks, rows, cols);
+  const auto operand = [&](int64_t rows, int64_t cols, bool columnwise) {
     return ops::Operand{.data = result(quantizer.code_dtype(), ops::codes_shape(blocks, rows, cols)),
-                        .scale_inv = blocks == Blocks::kFp8Runs
-                                         ? result(DType::kFloat32, {scales[1], scales[0]}).transposed()
-                                         : result(scale_dtype(blocks), scales),
+                        .scale_inv = ops::lay_out_scales(result, blocks, rows, cols, columnwise),
                         .blocks = blocks};
   };
-  ops::Quantized quantized{operand(x.rows(), x.cols()), operand(x.cols(), x.rows())};
+  ops::Quantized quantized{operand(x.rows(), x.cols(), false), operand(x.cols(), x.rows(), true)};
   if (blocks == Blocks::kNvfp4) quantized.amax = result(DType::kFloat32, {1});
   if (quantizer.hadamard) quantized.columnwise.amax = result(DType::kFloat32, {1});
   ops::quantize_into(program, ops::identity(program, x), quantizer, quantized);

@@ -8,6 +8,9 @@ import torch
 from safetensors import safe_open
 
 import narrowgauge.torch as ng
+from support import blocks, fp8
+from support.c_api import CURRENT, Api, Operand, Output, Quantizer
+from support.layouts import blank
 
 # Relative L2 error. Hopper's FP8 sums are inexact, and in a chain that moves some values to the next FP8 code.
 FLOAT32, FP8_ONE_PRODUCT, FP8_CHAIN = 2e-4, 4e-3, 3e-2
@@ -21,6 +24,11 @@ BOUNDS = {
     "mlp_clamped_swiglu": FLOAT32,
     "norm_linear_split": FLOAT32,
 }
+
+
+def read(name):
+    with safe_open(Path(__file__).with_name(f"{name}.safetensors"), "pt") as file:
+        return json.loads(file.metadata()["case"]), {key: file.get_tensor(key) for key in file.offset_keys()}
 
 
 def under(prefix, tensors):
@@ -48,8 +56,7 @@ def replay(case, recorded, device):
 
 @pytest.mark.parametrize("name", BOUNDS)
 def test_recording(name, device):
-    with safe_open(Path(__file__).with_name(f"{name}.safetensors"), "pt") as file:
-        case, recorded = json.loads(file.metadata()["case"]), {key: file.get_tensor(key) for key in file.offset_keys()}
+    case, recorded = read(name)
 
     results = replay(case, recorded, device)
 
@@ -60,3 +67,26 @@ def test_recording(name, device):
         # A key's bias has a gradient of zero in exact arithmetic, so there is a floor.
         size = max(expected.norm(), 5e-2 * expected.numel() ** 0.5)
         assert (result.detach().cpu().double() - expected).norm() / size <= BOUNDS[name], key
+
+
+QUANTIZERS = {
+    "quantize_block1d_160": blocks.RUNS,
+    "quantize_block2d_160": blocks.SQUARES,
+    "quantize_current_160": None,
+    "quantize_nvfp4_1d_160": blocks.FP4,
+    "quantize_nvfp4_2d_160": blocks.KINDS["fp4-squares"],
+}
+
+
+@pytest.mark.parametrize(("name", "kind"), QUANTIZERS.items(), ids=QUANTIZERS)
+def test_quantizer_recording_through_the_c_api(name, kind, device):
+    api, recorded = Api(device).bitwise, read(name)[1]
+    x, y = recorded["in/0"].clone(), blank([160, 192])
+    if kind:
+        operand = blocks.quantize(api, x, kind)[0].operand()
+    else:
+        codes, scale_inv = blank(x.shape, fp8.E4M3), blank([1])
+        api.quantize(x, Output(quantizer=Quantizer(scaling=CURRENT), rowwise=codes, scale_inv=scale_inv))
+        operand = Operand(data=codes, scale_inv=scale_inv)
+    api.dequantize(operand, y)
+    torch.testing.assert_close(y, recorded["out/0"], rtol=1e-6, atol=0)

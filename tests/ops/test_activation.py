@@ -3,11 +3,12 @@ import math
 import pytest
 import torch
 
+from support.blocks import FP4_GRADIENT, MX, RUNS
 from support.bounds import WIDE, assert_same_bits
 from support.c_api import ActivationOptions, ApiError, Output
 from support.fp8 import E4M3, E5M2
 from support.layouts import LAYOUTS, blank, laid_out, normal
-from support.producers import check_fused, check_plain
+from support.producers import check_blocks, check_fused, check_plain
 from support.references import ACTIVATIONS, activation, is_gated
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -76,6 +77,13 @@ def test_the_broadcast_gradient_of_a_sum(ng):
 @pytest.mark.parametrize("name", ["gelu", "swiglu"])
 def test_fused_fp8(ng, name, shape, backward):
     check_fused(ng, random_case(name, shape, BF16, backward), E5M2 if backward else E4M3)
+
+
+@pytest.mark.parametrize("kind", [RUNS, MX, FP4_GRADIENT], ids=["runs", "mx", "fp4"])
+@pytest.mark.parametrize(("cols", "backward"), [(136, False), (256, True), (136, True)])
+def test_fused_blocks(ng, kind, cols, backward):
+    """With 136 columns, a block straddles the halves of the gradient."""
+    check_blocks(ng, random_case("swiglu", (140, cols), BF16, backward), kind)
 
 
 def test_fused_fp8_of_zeros(ng):

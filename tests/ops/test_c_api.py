@@ -121,7 +121,7 @@ def test_a_struct_size_that_no_version_had(size):
 def test_a_struct_from_a_later_version():
     later = c_api.struct(**dict(Output().layout._fields_[1:]), novelty=ctypes.c_int64)
     x, y = normal(8), blank([8])
-    with pytest.raises(ApiError, match="y has 80 bytes, and sets a member past the 72") as caught:
+    with pytest.raises(ApiError, match="y has 96 bytes, and sets a member past the 88") as caught:
         invoke("quantize", x, later(plain=y, novelty=1), None)
     assert caught.value.status == c_api.UNSUPPORTED
     invoke("quantize", x, later(plain=y), None)

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from support import philox
+from support.blocks import FP4_GRADIENT, MX, RUNS
 from support.bounds import WIDE, U, assert_same_bits, assert_within, rounded
 from support.c_api import ApiError, DropoutOptions, Output
 from support.fp8 import E5M2
 from support.layouts import LAYOUTS, blank, laid_out, normal
-from support.producers import check_fused, check_plain
+from support.producers import check_blocks, check_fused, check_plain
 from support.references import dropout
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -120,6 +121,11 @@ def test_backward_takes_the_same_mask_and_sums_the_bias_gradient(ng, shape, prob
 def test_fused_fp8(ng, shape):
     check_fused(ng, full_case(shape))
     check_fused(ng, dropout(normal(*shape, dtype=BF16), probability=0.3, backward=True), E5M2)
+
+
+@pytest.mark.parametrize(("kind", "cols"), [(RUNS, 136), (MX, 133), (FP4_GRADIENT, 136)])
+def test_fused_blocks(ng, kind, cols):
+    check_blocks(ng, full_case((140, cols)), kind)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from support.blocks import FP4, FP4_GRADIENT, MX, RUNS
 from support.bounds import WIDE, assert_same_bits, assert_within, rounded
 from support.c_api import Api, ApiError, NormOptions, Output
 from support.layouts import LAYOUTS, blank, laid_out, normal
-from support.producers import check_fused, check_plain
+from support.producers import check_blocks, check_fused, check_plain
 from support.references import Norm
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -169,6 +170,11 @@ def test_one_parameter_gradient_alone_in_any_dtype(ng, index, dtype):
 @pytest.mark.parametrize("shape", [(0, 136), (144, 136), (131, 133)], ids=str)
 def test_fused_fp8(ng, rms, shape):
     check_fused(ng, random_norm(rms, shape).forward())
+
+
+@pytest.mark.parametrize("kind", [RUNS, MX, FP4, FP4_GRADIENT], ids=["runs", "mx", "fp4", "fp4-gradient"])
+def test_fused_blocks(ng, kind):
+    check_blocks(ng, random_norm(False, (140, 136)).forward(), kind)
 
 
 def test_fused_fp8_of_zeros(ng):

@@ -241,10 +241,10 @@ BAD_OUTPUTS = [
     ({"scale_inv": blank([1], torch.bfloat16)}, "y.scale_inv has dtype bfloat16"),
     ({"column_sums": blank([4])}, r"y.column_sums has shape \[4\].*\[8\]"),
     ({"column_sums": blank([8], torch.int32)}, "y.column_sums has dtype int32"),
-    ({"rowwise": None}, "y has a scaling, but no FP8 tensor"),
+    ({"rowwise": None}, "y has a scaling, but no codes"),
     ({"quantizer": None}, "y sets rowwise.*but has no scaling"),
     ({"quantizer": None, "rowwise": None}, "y asks for nothing"),
-    ({"quantizer": Quantizer(scaling=3)}, "y.quantizer.scaling is 3. Pass one of the NG_SCALING_"),
+    ({"quantizer": Quantizer(scaling=6)}, "y.quantizer.scaling is 6. Pass one of the NG_SCALING_"),
     ({"quantizer": Quantizer(scaling=CURRENT)}, "y.scale_inv is NULL"),
     ({"quantizer": Quantizer(scaling=CURRENT, amax_epsilon=-1.0)}, "amax_epsilon is -1"),
     ({"quantizer": Quantizer(scaling=CURRENT, amax_epsilon=math.nan)}, "amax_epsilon is nan"),
@@ -252,7 +252,7 @@ BAD_OUTPUTS = [
     ({"quantizer": delayed(scale=None)}, "y.quantizer.scale is NULL"),
     ({"quantizer": delayed(scale=torch.ones(3))}, r"y.quantizer.scale has shape \[3\]"),
     ({"quantizer": delayed(amax=blank([1], torch.float16))}, "y.quantizer.amax has dtype float16"),
-    ({"quantizer": delayed(power_of_two=1)}, "power_of_two 1.*only current scaling"),
+    ({"quantizer": delayed(power_of_two=1)}, "power_of_two 1.*only current and block scaling"),
 ]
 
 

@@ -3,11 +3,12 @@ import math
 import pytest
 import torch
 
+from support.blocks import FP4_GRADIENT, MX, RUNS
 from support.bounds import WIDE, assert_same_bits, assert_within
 from support.c_api import ApiError, Output, RopeOptions
 from support.fp8 import E4M3, E5M2
 from support.layouts import LAYOUTS, blank, laid_out, normal
-from support.producers import check_fused, check_plain
+from support.producers import check_blocks, check_fused, check_plain
 from support.references import rope
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -96,6 +97,12 @@ def test_fused_fp8(ng, head_size, backward):
     x = normal(2, 72, 8, head_size, dtype=BF16)
     case = rope(x, random_angles(72, head_size), backward, kv_heads=2, grouped=1)
     check_fused(ng, case, E5M2 if backward else E4M3)
+
+
+@pytest.mark.parametrize(("kind", "head_size"), [(RUNS, 32), (MX, 18), (FP4_GRADIENT, 32)])
+def test_fused_blocks(ng, kind, head_size):
+    x = normal(2, 70, 6, head_size, dtype=BF16)
+    check_blocks(ng, rope(x, random_angles(70, head_size), True, kv_heads=2, grouped=1), kind)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import torch
 PACKAGE = Path(__file__).parents[2] / "python" / "narrowgauge"
 
 INVALID_ARGUMENT, UNSUPPORTED, MISSING_LIBRARY, RUNTIME_ERROR, OUT_OF_MEMORY = range(1, 6)
-DELAYED, CURRENT = 1, 2
+DELAYED, CURRENT, BLOCK, MXFP8, NVFP4 = range(1, 6)
 
 DLPACK_CODES = {
     torch.int32: 0,
@@ -69,9 +69,19 @@ def integers(names):
     return dict.fromkeys(names.split(), c_int32)
 
 
-Quantizer = struct(**pointers("scale amax"), **integers("scaling power_of_two"), amax_epsilon=c_double)
-Output = struct(**pointers("plain quantizer rowwise columnwise scale scale_inv column_sums"), padded=c_int64)
-Operand = struct(**pointers("data scale_inv"))
+Quantizer = struct(
+    **pointers("scale amax"),
+    **integers("scaling power_of_two"),
+    amax_epsilon=c_double,
+    square_blocks=c_int64,
+    **pointers("hadamard_amax random_state"),
+)
+Output = struct(
+    **pointers("plain quantizer rowwise columnwise scale scale_inv column_sums"),
+    padded=c_int64,
+    **pointers("rowwise_scale_inv columnwise_scale_inv"),
+)
+Operand = struct(**pointers("data scale_inv"), **integers("scaling square_blocks"), power_of_two=c_int64, amax=c_void_p)
 ScaleUpdateOptions = struct(**integers("format amax_rule"), margin=c_double)
 GemmOptions = struct(**pointers("bias addend"), **integers("fast_accumulation tf32"))
 NormOptions = struct(**integers("zero_centered_gamma sm_margin"))

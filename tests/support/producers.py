@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from support import fp8
+from support import blocks, fp8
 from support.bounds import U, assert_same_bits, assert_within, rounded
 from support.c_api import CURRENT, DELAYED, Api, Output, Quantizer
 from support.layouts import blank, state
@@ -91,6 +91,17 @@ def _check_delayed(ng, producer, dtype, scale):
     assert scale_inv.item() == np.float32(1) / np.float32(scale.item())
     sum_error = producer.matrix(error + rows * U * exact.abs()).sum(0)
     assert_within(sums, producer.matrix(exact).sum(0), sum_error, "the column sums")
+
+
+def check_blocks(ng, producer, kind):
+    """A block recipe quantizes the values that an unfused op would have stored."""
+    plain, exact = producer.matrix(producer.plain(ng)), producer.matrix(producer.exact)
+    sums = blank([exact.shape[1]])
+    output, rowwise, columnwise = blocks.output_for(kind, *exact.shape, padded=True, column_sums=sums)
+    producer.run(ng, output)
+    blocks.assert_quantizes(plain, rowwise, columnwise)
+    error = producer.matrix(producer.error + len(exact) * U * producer.exact.abs()).sum(0)
+    assert_within(sums, exact.sum(0), error, "the column sums")
 
 
 def check_fused(ng, producer, dtype=fp8.E4M3):

@@ -1,4 +1,4 @@
-"""The layers in plain float64 PyTorch, with FP8 as fake quantization. It runs none of the library's code.
+"""The layers in plain float64 PyTorch, with FP8 and FP4 as fake quantization. It runs none of the library's code.
 
 Values are rounded to the compute dtype wherever a layer would store them, so that the reference quantizes the same
 numbers as the layer does.
@@ -6,6 +6,8 @@ numbers as the layer does.
 
 import torch
 from torch.nn import functional
+
+from support import blocks
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # For each operand of a product: its direction, the slots that a product has there, and which of them is its own.
@@ -18,6 +20,22 @@ def is_delayed(recipe):
 
 def format_of(recipe, way):
     return E5M2 if way == "bwd" and recipe.fp8_format.name == "HYBRID" else E4M3
+
+
+def block_kind(recipe, role):
+    """How a block recipe quantizes an operand, apart from stochastic rounding. None for the other recipes."""
+    name, operand = type(recipe).__name__, {"input": "fwd_inp", "weight": "fwd_weight", "gradient": "bwd_grad"}[role]
+    if name == "MXFP8BlockScaling":
+        return blocks.Kind(blocks.MXFP8, format_of(recipe, SLOTS[role][0]))
+    if name == "Float8BlockScaling":
+        options = getattr(recipe, f"fp8_quant_{operand}")
+        dim = getattr(recipe, {"input": "x", "weight": "w", "gradient": "grad"}[role] + "_block_scaling_dim")
+        fp8 = format_of(recipe, SLOTS[role][0])
+        return blocks.Kind(blocks.BLOCK, fp8, dim == 2, options.power_2_scale, options.amax_epsilon)
+    if name == "NVFP4BlockScaling":
+        options = getattr(recipe, f"fp4_quant_{operand}")
+        return blocks.Kind(blocks.NVFP4, square=options.fp4_2d_quantization, hadamard=options.random_hadamard_transform)
+    return None
 
 
 def fake_quantize(x, scale, fp8):
@@ -146,13 +164,24 @@ class Reference:
         self.operands.append((owner, index, role))
         return x if self.skipped == (owner, index, role) else fake_quantize(x, scale, fp8)
 
+    def _orientations(self, x, owner, index, role):
+        """The operand for the products that sum over its columns, and its transpose for those over its rows."""
+        kind = block_kind(self.recipe, role)
+        if kind is None:
+            values = self._quantize(x, owner, index, role)
+            return values, values.T
+        self.operands.append((owner, index, role))
+        x = x.detach().float() if role == "weight" else x.detach().to(self.dtype)
+        return blocks.quantized(x, kind).values(), blocks.quantized(x, kind, columnwise=True).values()
+
     def _product(self, x, weight, bias, owner, index=0):
         def product(x, weight, bias):
-            x, weight = self._quantize(x, owner, index, "input"), self._quantize(weight, owner, index, "weight")
+            x, x_transposed = self._orientations(x, owner, index, "input")
+            weight, weight_transposed = self._orientations(weight, owner, index, "weight")
 
             def gradients(gradient):
-                quantized = self._quantize(gradient, owner, index, "gradient")
-                return self._round(quantized @ weight), quantized.T @ x, gradient.sum(0)
+                rows, columns = self._orientations(gradient, owner, index, "gradient")
+                return self._round(rows @ weight_transposed.T), columns @ x_transposed.T, gradient.sum(0)
 
             return self._round(x @ weight.T + self._round(bias)), gradients
 

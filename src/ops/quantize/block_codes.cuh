@@ -50,11 +50,10 @@ struct StripEncoder {
   const BlockParams& p;
   const BlockLines& lines;
 
-  __device__ auto operator()(const Strip& x, float amax, int64_t, uint64_t) const {
+  __device__ auto operator()(const Strip& x, float amax, uint64_t) const {
     const auto scale = block_scale(amax);
-    const auto codes = pack<typename W::Fp8>(scaled(x, scale.multiplier));
-    return EncodedStrip<Packed<uint32_t, 4>, decltype(scale.stored)>{
-        {codes.words[0], codes.words[1], codes.words[2], codes.words[3]}, scale.stored};
+    return EncodedStrip<Packed<typename W::Fp8, kStrip>, decltype(scale.stored)>{
+        pack<typename W::Fp8>(scaled(x, scale.multiplier)), scale.stored};
   }
 
   __device__ auto block_scale(float amax) const {
@@ -62,12 +61,12 @@ struct StripEncoder {
     if constexpr (W::kBlocks == Blocks::kMx) {
       return mx_scale(amax, kFormat);
     } else {
-      return fp8_block_scale(p, amax);
+      return fp8_block_scale(p, amax, kFormat);
     }
   }
 };
 
-using Fp4Codes = Packed<uint32_t, 2>;
+using Fp4Codes = Packed<uint8_t, kStrip / 2>;
 
 __device__ inline Fp4Codes round_to_nearest(const Strip& x) {
   Fp4Codes codes{};
@@ -109,14 +108,13 @@ struct StripEncoder<W> {
   Nvfp4Scaler scaler{*lines.amax};
   int64_t state[2] = {W::kStochastic ? p.random_state[0] : 0, W::kStochastic ? p.random_state[1] : 0};
 
-  __device__ EncodedStrip<Fp4Codes, uint8_t> operator()(const Strip& x, float amax, int64_t line,
-                                                        uint64_t position) const {
+  __device__ EncodedStrip<Fp4Codes, uint8_t> operator()(const Strip& x, float amax, uint64_t counter) const {
     const auto scale = pack<e4m3>(Floats<1>{scaler.scale(amax)});
     const float multiplier = scaler.multiplier(unpack(scale)[0]);
-    const Fp4Codes codes = W::kStochastic
-                               ? round_stochastically(scaled(x, __fmul_rn(multiplier, kE2m1AsHalf)),
-                                                      strip_noise(state, lines, line, position))
-                               : round_to_nearest(scaled(x, multiplier));
+    const Fp4Codes codes =
+        W::kStochastic
+            ? round_stochastically(scaled(x, __fmul_rn(multiplier, kE2m1AsHalf)), philox(state, counter))
+            : round_to_nearest(scaled(x, multiplier));
     return {isnan(amax) ? Fp4Codes{} : codes, scale.element.bits};
   }
 };

@@ -54,9 +54,10 @@ struct ScalesRef {
 // Where one orientation goes.
 struct BlockLines {
   MatrixRef codes;
-  int64_t length;        // Elements in a line.
-  int64_t bytes;         // To write in a line; what lies past `length` is quantized as zeros.
-  int64_t vector_bytes;  // How many of them can be written as aligned vectors.
+  int64_t length;  // Elements in a line.
+  // To write in a line: whole strips, each aligned to its size. What lies past `length` is quantized as
+  // zeros.
+  int64_t bytes;
   ScalesRef scales;
   float* amax;             // NVFP4: that of the whole tensor, which the measuring pass raises.
   uint64_t first_counter;  // Of its rounding noise.
@@ -89,25 +90,34 @@ struct BlockScale {
   Stored stored;
 };
 
-NG_PORTABLE BlockScale<float> fp8_block_scale(const BlockParams& p, float amax) {
-  float scale = scale_for(amax < p.amax_epsilon ? p.amax_epsilon : amax, largest_finite(p.format), 1.0F);
-  if (scale > p.largest_scale) scale = p.largest_scale;
-  if (p.power_of_two) scale = float_of(bits_of(scale) & 0xFF800000U);
-  return {scale, 1.0F / scale};
-}
-
 NG_PORTABLE float e8m0_value(uint32_t code) {
   if (code == 255) return float_of(0x7FFFFFFFU);
   return float_of(code == 0 ? 0x00400000U : code << 23);
 }
 
+NG_PORTABLE BlockScale<float> fp8_block_scale(const BlockParams& p, float block_amax, DType format) {
+  const float amax = fmaxf(block_amax, p.amax_epsilon);
+  const float target = largest_finite(format);
+  if (!p.power_of_two) {
+    const float scale = fminf(scale_for(amax, target, 1.0F), p.largest_scale);
+    return {scale, 1.0F / scale};
+  }
+  // Bits order as magnitudes do, so their difference has the quotient's exponent, which stops at 127.
+  const uint32_t difference = bits_of(target) + bits_of(1.0F) - bits_of(fmaxf(amax, target * 0x1p-127F));
+  const uint32_t scale = amax > 0.0F && amax <= kFloatMax ? difference & kInfinityBits : bits_of(1.0F);
+  return {float_of(scale), fmaxf(float_of(bits_of(0x1p127F) - scale), 0x1p-127F)};
+}
+
 // The least power of two that brings amax, which is NaN if any value is, into the format's range.
 NG_PORTABLE BlockScale<uint8_t> mx_scale(float amax, DType format) {
   const uint32_t ratio = bits_of(amax * (1.0F / largest_finite(format))) & 0x7FFFFFFFU;
-  if (ratio > kInfinityBits) return {0x1p-128F, 255};
-  if (ratio == kInfinityBits) return {0x1p-127F, 254};
-  const uint32_t code = ratio <= 0x00400000U ? 0 : (ratio + 0x007FFFFFU) >> 23;
-  return {float_of((254 - code) << 23), static_cast<uint8_t>(code)};
+  uint32_t code = ratio <= bits_of(0x1p-127F) ? 0 : (ratio + 0x007FFFFFU) >> 23;
+  float multiplier = float_of((254 - code) << 23);
+  if (ratio >= kInfinityBits) {
+    code = ratio == kInfinityBits ? 254 : 255;
+    multiplier = ratio == kInfinityBits ? 0x1p-127F : 0x1p-128F;
+  }
+  return {multiplier, static_cast<uint8_t>(code)};
 }
 
 // NVFP4's values are code * scale * amax / kNvfp4Range.
@@ -154,10 +164,12 @@ inline constexpr float kE2m1AsHalf = 0x1p-14F;
 inline constexpr uint32_t kE2m1MaxAsHalf = 0x0E00;
 inline constexpr int kNoiseBits = 9;
 
-NG_PORTABLE RandomBits strip_noise(const int64_t* random_state, const BlockLines& lines, int64_t line,
-                                   uint64_t position) {
-  const uint64_t strips = (static_cast<uint64_t>(lines.length) + kStrip - 1) / kStrip;
-  return philox(random_state, lines.first_counter + line * strips + position / kStrip);
+NG_PORTABLE uint64_t strips_in_line(const BlockLines& lines) {
+  return (static_cast<uint64_t>(lines.length) + kStrip - 1) / kStrip;
+}
+// Philox's counter for the strip that holds this element.
+NG_PORTABLE uint64_t noise_counter(const BlockLines& lines, int64_t line, uint64_t position) {
+  return lines.first_counter + line * strips_in_line(lines) + position / kStrip;
 }
 
 // The noise of elements 2 * pair and 2 * pair + 1, in the halves of a word. There are eight bits to an

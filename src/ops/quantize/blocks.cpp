@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "ops/copy/copy.h"
+#include "ops/quantize/operand.h"
 #include "ops/quantize/quantize_backends.h"
 #include "ops/reduce/reduce.h"
 
@@ -33,6 +34,31 @@ Arguments<BlockParams> arguments(const Producer& producer, const Quantizer& quan
   args.bind(args->rowwise.amax, quantizer.amax);
   args.bind(args->columnwise.amax, quantizer.hadamard ? quantizer.hadamard_amax : quantizer.amax);
   return args;
+}
+
+Tensor with_padding(Tensor codes, bool padded) {
+  if (padded) codes.shape[1] = round_up(codes.cols(), kFp8Padding);
+  return codes;
+}
+
+// Kernels write whole, aligned strips. If `out` has no room for those, this returns the codes to copy to it.
+Tensor bind_lines(Program& program, Arguments<BlockParams>& args, BlockLines& lines, Blocks blocks,
+                  const Dims& shape, const Operand& out) {
+  if (!out) return {};
+  ensure(out.data.shape == codes_shape(blocks, shape[0], shape[1]) &&
+             out.scale_inv.dtype == scale_dtype(blocks) &&
+             out.scale_inv.shape == scales_shape(blocks, shape[0], shape[1]),
+         "codes and scales fit their blocks");
+  const Tensor codes = with_padding(out.data, out.padded);
+  const int64_t strip = kStrip / codes_per_byte(blocks);
+  lines.length = shape[1];
+  lines.bytes = round_up(codes.cols(), strip);
+  Tensor staged;
+  if (lines.bytes != codes.cols() || codes.row_alignment() < strip)
+    staged = program.temporary(codes.dtype, {shape[0], lines.bytes}).slice(1, 0, codes.cols());
+  args.bind(lines.codes, staged ? staged : codes);
+  bind_scales(args, lines.scales, out.scale_inv);
+  return staged;
 }
 
 void launch(Program& program, const Producer& producer, const Arguments<BlockParams>& args,
@@ -96,20 +122,11 @@ void write_blocks(Program& program, const Producer& producer, const Quantizer& q
   measure(program, producer, applied, dtype, outputs);
 
   Arguments<BlockParams> args = arguments(producer, applied, dtype);
-  const auto bind = [&](BlockLines& lines, const Tensor& data, const Tensor& scales, Dims shape) {
-    if (!data) return;
-    ensure(data.shape == codes_shape(blocks, shape[0], shape[1]) && scales.dtype == scale_dtype(blocks) &&
-               scales.shape == scales_shape(blocks, shape[0], shape[1]),
-           "codes and scales fit their blocks");
-    args.bind(lines.codes, data);
-    lines.length = shape[1];
-    lines.bytes = outputs.padded ? round_up(data.cols(), kFp8Padding) : data.cols();
-    const int64_t vector = kStrip / codes_per_byte(blocks);
-    if (data.row_alignment() >= vector) lines.vector_bytes = lines.bytes / vector * vector;
-    bind_scales(args, lines.scales, scales);
-  };
-  bind(args->rowwise, outputs.rowwise, outputs.rowwise_scales, {producer.rows, producer.cols});
-  bind(args->columnwise, outputs.columnwise, outputs.columnwise_scales, {producer.cols, producer.rows});
+  const Tensor rowwise = bind_lines(program, args, args->rowwise, blocks, {producer.rows, producer.cols},
+                                    {outputs.rowwise, outputs.rowwise_scales, outputs.padded});
+  const Tensor columnwise =
+      bind_lines(program, args, args->columnwise, blocks, {producer.cols, producer.rows},
+                 {outputs.columnwise, outputs.columnwise_scales, outputs.padded});
   args->rowwise.first_counter = uint64_t{quantizer.noise_stream} << 56;
   args->columnwise.first_counter = args->rowwise.first_counter | uint64_t{1} << 55;
   if (quantizer.stochastic) args.bind(args->random_state, quantizer.random_state);
@@ -124,6 +141,8 @@ void write_blocks(Program& program, const Producer& producer, const Quantizer& q
           .column_sums = static_cast<bool>(partials),
           .stochastic = quantizer.stochastic,
           .aligned = takes_runs(outputs.plain)});
+  if (rowwise) copy(program, rowwise, with_padding(outputs.rowwise, outputs.padded));
+  if (columnwise) copy(program, columnwise, with_padding(outputs.columnwise, outputs.padded));
   if (partials) sum_partials(program, partials, outputs.column_sums);
 }
 

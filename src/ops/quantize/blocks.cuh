@@ -42,10 +42,8 @@ __device__ inline int own_first_line() { return threadIdx.x / kStripsPerLine * k
 template <class T>
 class StagedTile {
  public:
-  template <int V>
-  __device__ void put(int row, int col, const Packed<T, V>& values) {
-    store(values_, index(row, col), values);
-  }
+  // Within a strip of a column, the next row's element is kTileSize further on.
+  __device__ T* at(int row, int col) { return values_ + index(row, col); }
 
   __device__ Strip row_strip(int row) const {
     Strip strip;
@@ -58,13 +56,13 @@ class StagedTile {
     return strip;
   }
 
-  // Calls visit(line, strip) for each of this thread's.
+  // Calls visit(i, strip) for each of this thread's, in order.
   template <bool kColumns, class Visit>
   __device__ void each_strip(Visit visit) const {
     if constexpr (kColumns) {
-#pragma unroll 1
-      for (int col = own_first_line(); col < own_first_line() + kLinesPerThread; col += 2) {
-        const T* top = values_ + index(own_strip() * kStrip, col);
+#pragma unroll
+      for (int first = 0; first < kLinesPerThread; first += 2) {
+        const T* top = values_ + index(own_strip() * kStrip, own_first_line() + first);
         Packed<T, 2> pairs[kStrip];
 #pragma unroll
         for (int i = 0; i < kStrip; ++i) pairs[i] = load<T, 2>(top, i * kTileSize);
@@ -73,12 +71,12 @@ class StagedTile {
           Strip strip;
 #pragma unroll
           for (int i = 0; i < kStrip; ++i) strip[i] = unpack(pairs[i])[side];
-          visit(col + side, strip);
+          visit(first + side, strip);
         }
       }
     } else {
-#pragma unroll 2
-      for (int i = 0; i < kLinesPerThread; ++i) visit(own_first_line() + i, row_strip(own_first_line() + i));
+#pragma unroll
+      for (int i = 0; i < kLinesPerThread; ++i) visit(i, row_strip(own_first_line() + i));
     }
   }
 
@@ -127,7 +125,7 @@ __device__ const StagedTile<T>* stage(const typename Producer::Params& inputs, c
           if constexpr (kSums) sums[h] += y[h];
           if constexpr (kPlain) store(p.plain, row, h * p.cols + col, values);
         }
-        tiles[h].put(first + i, tile_col, values);
+        store(tiles[h].at(first, tile_col), i * kTileSize, values);
       }
     }
   }
@@ -174,20 +172,6 @@ class SquareAmax {
   float patches_[kStripsPerLine][kStripsPerLine];
 };
 
-// Writes a strip's codes to a line that may end within them, or not be aligned.
-template <int kWords>
-__device__ void store_codes(const BlockLines& out, uint8_t* address, int64_t offset,
-                            Packed<uint32_t, kWords> codes) {
-  if (offset < out.vector_bytes) return store(address, 0, codes);
-#pragma unroll 1
-  for (int byte = 0; byte < 4 * kWords && offset + byte < out.bytes; ++byte) {
-    address[byte] = codes.words[0];
-#pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      codes.words[i] = __funnelshift_r(codes.words[i], codes.words[(i + 1) % kWords], 8);
-  }
-}
-
 template <class W, bool kColumnwise, class T>
 __device__ void write_lines(const BlockParams& p, const StagedTile<T>& tile, const TilePlace& place,
                             const SquareAmax<W::kBlocks>& squares) {
@@ -196,26 +180,31 @@ __device__ void write_lines(const BlockParams& p, const StagedTile<T>& tile, con
   constexpr int kLanes = block_length(kBlocks) / kStrip;
   using Larger = LargerFor<kBlocks>;
   const BlockLines& out = kColumnwise ? p.columnwise : p.rowwise;
-  const int64_t first_line = kColumns ? place.first_col : place.first_row;
-  const int lines = kColumns ? place.cols : place.rows;
+  const int64_t line = (kColumns ? place.first_col : place.first_row) + own_first_line();
   const uint64_t position = (kColumns ? place.first_row : place.first_col) + own_strip() * kStrip;
   const int64_t offset = position / codes_per_byte(kBlocks);
-  const bool holds_scales = own_strip() % kLanes == 0 && position < out.length;
+  // How many of this thread's strips have codes to write, and how many a scale.
+  const int with_codes = offset < out.bytes ? (kColumns ? place.cols : place.rows) - own_first_line() : 0;
+  int with_scale = own_strip() % kLanes == 0 && position < out.length ? with_codes : 0;
+  if constexpr (block_height(kBlocks) > 1) with_scale = threadIdx.x == 0;
+
+  uint8_t* codes = static_cast<uint8_t*>(out.codes.data) + line * out.codes.stride + offset;
+  auto* scale = &out.scales.at<kBlocks>(line, position);
+  uint64_t counter = noise_counter(out, line, position);
   const float square_amax = W::kSquare ? squares.around_strips(kColumns) : 0.0F;
   const StripEncoder<W> encode{p, out};
-
-  tile.template each_strip<kColumns>([&](int tile_line, Strip x) {
+  tile.template each_strip<kColumns>([&](int i, Strip x) {
     if constexpr (kColumnwise && W::kHadamard) {
       random_hadamard(x.values);
       x = unpack(pack<bf16>(x));
     }
-    const int64_t line = first_line + tile_line;
     const float amax = W::kSquare ? square_amax : warp_reduce<Larger, kLanes>(strip_amax<Larger>(x));
-    const auto [codes, scale] = encode(x, amax, line, position);
-    if (tile_line >= lines) return;
-    store_codes(out, static_cast<uint8_t*>(out.codes.data) + line * out.codes.stride + offset, offset, codes);
-    if (holds_scales && tile_line % block_height(kBlocks) == 0)
-      out.scales.at<kBlocks>(line, position) = scale;
+    const auto encoded = encode(x, amax, counter);
+    if (i < with_codes) store(codes, 0, encoded.codes);
+    if (i < with_scale) *scale = encoded.scale;
+    codes += out.codes.stride;
+    scale += out.scales.line_stride;
+    counter += strips_in_line(out);
   });
 }
 

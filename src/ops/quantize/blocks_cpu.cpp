@@ -112,7 +112,7 @@ class LineWriter {
     if constexpr (kBlocks == Blocks::kMx) {
       return mx_scale(amax, p_.format);
     } else {
-      return fp8_block_scale(p_, amax);
+      return fp8_block_scale(p_, amax, p_.format);
     }
   }
 
@@ -123,7 +123,7 @@ class LineWriter {
       for (int i = 0; i < kStrip; ++i) nibbles[i] = e2m1_nearest(values[i] * multiplier);
     } else {
       const RandomBits bits =
-          strip_noise(p_.random_state, out_, tile_.first_line + line, tile_.first_position + first);
+          philox(p_.random_state, noise_counter(out_, tile_.first_line + line, tile_.first_position + first));
       for (int i = 0; i < kStrip; ++i) nibbles[i] = pair_noise(bits, i / 2) >> (i % 2 * 16) & 0xFFFFU;
       for (int i = 0; i < kStrip; ++i)
         nibbles[i] = e2m1_stochastic(values[i] * (multiplier * kE2m1AsHalf), nibbles[i]);

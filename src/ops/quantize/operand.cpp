@@ -87,10 +87,12 @@ void Quantized::keep_scale(Program& program) const {
   program.keep(amax);
 }
 
-Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, int64_t cols) {
+Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, int64_t cols, bool columnwise) {
   const Dims shape = scales_shape(blocks, rows, cols);
   const DType dtype = scale_dtype(blocks);
-  if (blocks == Blocks::kFp8Runs)
+  // Tiles are written row by row, so a column's scales come too far apart to fill a sector before L2 evicts
+  // it.
+  if (blocks == Blocks::kFp8Runs || (columnwise && block_height(blocks) == 1))
     return allocate(dtype, {shape[1], round_up(rows, kBlockRowPadding)}).transposed().slice(0, 0, rows);
   return allocate(dtype, {shape[0], round_up(shape[1], 4)}).slice(1, 0, shape[1]);
 }
@@ -102,20 +104,21 @@ Quantized lay_out(const Allocator& allocate, const Quantizer& quantizer, int64_t
   Quantized result{.scale = scalar_if(blocks == Blocks::kNone)};
   const Tensor scale_inv = scalar_if(blocks == Blocks::kNone);
   result.amax = scalar_if(blocks == Blocks::kNvfp4);
-  const auto operand = [&](int64_t height, int64_t width, const Tensor& amax) {
+  const auto operand = [&](int64_t height, int64_t width, const Tensor& amax, bool columnwise) {
     const int64_t bytes = codes_shape(blocks, height, width)[1];
     const Tensor whole =
         allocate(quantizer.code_dtype(), {round_up(height, kFp8Padding), round_up(bytes, kFp8Padding)});
-    return Operand{.data = whole.slice(0, 0, height).slice(1, 0, bytes),
-                   .scale_inv = scale_inv ? scale_inv : lay_out_scales(allocate, blocks, height, width),
-                   .padded = true,
-                   .blocks = blocks,
-                   .power_of_two = quantizer.power_of_two,
-                   .amax = amax};
+    return Operand{
+        .data = whole.slice(0, 0, height).slice(1, 0, bytes),
+        .scale_inv = scale_inv ? scale_inv : lay_out_scales(allocate, blocks, height, width, columnwise),
+        .padded = true,
+        .blocks = blocks,
+        .power_of_two = quantizer.power_of_two,
+        .amax = amax};
   };
-  if (usage.rowwise) result.rowwise = operand(rows, cols, result.amax);
+  if (usage.rowwise) result.rowwise = operand(rows, cols, result.amax, false);
   if (usage.columnwise)
-    result.columnwise = operand(cols, rows, quantizer.hadamard ? scalar_if(true) : result.amax);
+    result.columnwise = operand(cols, rows, quantizer.hadamard ? scalar_if(true) : result.amax, true);
   return result;
 }
 

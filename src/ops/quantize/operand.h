@@ -61,8 +61,9 @@ using Allocator = std::function<Tensor(DType, const Dims&)>;
 // Room for the orientations that `usage` names, padded and laid out as GEMMs read them.
 Quantized lay_out(const Allocator& allocate, const Quantizer& quantizer, int64_t rows, int64_t cols,
                   const Usage& usage);
-// The same for the scales of one orientation alone.
-Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, int64_t cols);
+// The same for the scales of one orientation alone, which has `rows` and `cols`.
+Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, int64_t cols,
+                      bool columnwise = false);
 // Fills in `result`, and the plain values and column sums of `usage`. Both orientations are padded, or
 // neither.
 void quantize_into(Program& program, const Producer& producer, const Quantizer& quantizer,

@@ -11,7 +11,7 @@ namespace ng::ops {
 //   m / 128 * 128 * C + k / 4 * 512 + m % 32 * 16 + m % 128 / 32 * 4 + k % 4.
 //
 // FP32 scales, which must be powers of two, become MXFP8's: one exponent for every 32 elements.
-// `out` is contiguous, aligned to a vector, and of swizzled_shape().
+// `out` is contiguous, aligned to a word, and of swizzled_shape().
 void swizzle_scales(Program& program, Blocks blocks, const Tensor& scales, int64_t rows, const Tensor& out);
 
 // [pad128(rows), C]
