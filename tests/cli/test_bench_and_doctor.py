@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from narrowgauge.cli import main
-from narrowgauge.cli.bench import baselines, timing, workloads
+from narrowgauge.cli.bench import baselines, block_rows, timing, workloads
+from narrowgauge.cli.errors import UserError
 from narrowgauge.recipe import DelayedScaling
 
 TINY = baselines.LayerSize(hidden=64, ffn=96, heads=4, kv_heads=2, batch=1, length=16)
@@ -43,6 +44,15 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
     assert main(["bench", "--device", "cpu", "--json", str(tmp_path / "results.json"), "attention"]) == 1
     assert "attention: the output is" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["block", "mxfp8", "nvfp4"])
+def test_the_block_rows_check_their_results(name, device):
+    row = getattr(block_rows, f"{name}_quantize")
+    row(256, 128, torch.device(device)).ours()
+    recipe, check, traffic = row.args
+    with pytest.raises(UserError, match="differ"):
+        block_rows.quantize(recipe, lambda x, *ours: check(2 * x, *ours), traffic, 256, 128, torch.device(device))
 
 
 def test_bench_names_an_unknown_row(capsys):

@@ -8,7 +8,7 @@ import torch
 
 import narrowgauge.torch as ng
 from narrowgauge import _specs
-from narrowgauge.cli.bench import baselines, conv_rows, fft_conv_rows, modal_rows
+from narrowgauge.cli.bench import baselines, block_rows, conv_rows, fft_conv_rows, modal_rows
 from narrowgauge.cli.bench.baselines import LayerSize
 from narrowgauge.cli.bench.harness import (
     BF16_DISTANCE,
@@ -20,7 +20,7 @@ from narrowgauge.cli.bench.harness import (
 )
 from narrowgauge.cli.bench.timing import replayed
 from narrowgauge.cli.errors import UserError
-from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from narrowgauge.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Recipe
 from narrowgauge.torch._plans import Description
 
 _LAYERS = 4
@@ -167,6 +167,10 @@ ROWS: dict[str, Callable[[torch.device], Workload]] = {
     "layer-small-delayed": partial(layers, _SMALL, DelayedScaling()),
     "host-linear": host_linear,
     "quantize-delayed": partial(quantize, 8192, 14336),
+    "block-quantize": partial(block_rows.block_quantize, 8192, 14336),
+    "block-layer-large": partial(layers, _LARGE, Float8BlockScaling()),
+    "mxfp8-quantize": partial(block_rows.mxfp8_quantize, 8192, 14336),
+    "nvfp4-quantize": partial(block_rows.nvfp4_quantize, 8192, 14336),
     "attention-causal": partial(causal_attention, replace(_LARGE, batch=8)),
     **conv_rows.ROWS,
     **fft_conv_rows.ROWS,
