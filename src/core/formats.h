@@ -92,7 +92,7 @@ struct Arithmetic<double> {
 };
 // The type that arithmetic on T is done in.
 template <class T>
-using Real = typename Arithmetic<T>::Type;
+using Real = Arithmetic<T>::Type;
 
 template <class T>
 NG_PORTABLE Real<T> to_real(T value) {

@@ -20,7 +20,7 @@ bool fits_one_kernel(const Target& target, const B2bConv& problem) {
          (problem.projection.size(1) <= kMostProjectionTaps && problem.mixer.size(1) <= kMostTapsAtOnce);
 }
 
-Arguments<B2bParams> arguments(Program& program, const UnitStride& layout, const B2bConv& problem,
+Arguments<B2bParams> arguments(const Program& program, const UnitStride& layout, const B2bConv& problem,
                                const Tensor& y, bool backward) {
   Arguments<B2bParams> args;
   args->extent =

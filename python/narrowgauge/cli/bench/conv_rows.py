@@ -15,7 +15,7 @@ Op = Callable[..., torch.Tensor]
 
 
 def _random_filter(device: torch.device, channels: int, taps: int) -> torch.Tensor:
-    return (random_leaf(device, channels, taps).detach() / taps**0.5).requires_grad_()
+    return random_leaf(device, channels, taps).detach().div(taps**0.5).requires_grad_()
 
 
 def _torch_direct(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -35,7 +35,7 @@ def _torch_mixer(
 ) -> torch.Tensor:
     gate, key, value = _torch_direct(x, projection).unflatten(1, (-1, 3)).unbind(2)
     u = key * value
-    return gate * (mix(u, mixer) + skip[:, None] * u)
+    return torch.mul(gate, mix(u, mixer) + skip[:, None] * u)
 
 
 def _compared(ours: Op, baseline: Op, leaves: dict[str, torch.Tensor], device: torch.device) -> Workload:

@@ -59,8 +59,12 @@ def replayed(step: Step, repeats: int, device: torch.device) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         repeat()
-    # The graph holds only the addresses of its tensors. `step` keeps them alive.
-    return lambda: (graph.replay(), step)
+
+    def replay(kept: Step = step) -> None:
+        """The graph holds only the addresses of its tensors, which `kept` keeps alive."""
+        graph.replay()
+
+    return replay
 
 
 def kernel_times(step: Step, calls: int = 5) -> list[tuple[float, float, str]]:
