@@ -57,6 +57,20 @@ layers::LinearOptions read_linear(const Spec& spec) {
           .delay_weight_gradient = spec.flag("delay_weight_gradient")};
 }
 
+layers::HyenaMixerOptions read_hyena_mixer(const Spec& spec) {
+  std::vector<Tensor> state = spec.tensors("initial_state");
+  state.resize(2);
+  return {.projection = spec.tensor("projection_weight"),
+          .filter = spec.tensor("weight"),
+          .decay = spec.tensor("decay"),
+          .log_rates = spec.tensor("log_rates"),
+          .residues = spec.tensor("residues"),
+          .skip = spec.tensor("skip"),
+          .initial = {state[0], state[1]},
+          .return_state = spec.flag("return_state"),
+          .sequence_first = spec.flag("sequence_first")};
+}
+
 layers::BlockOptions read_block(const Spec& spec) {
   layers::BlockOptions block{.return_norm_output = spec.flag("return_norm_output"),
                              .linears = spec.each("linears", read_linear),
@@ -75,6 +89,8 @@ layers::BlockOptions read_block(const Spec& spec) {
     options.rope.kv_heads = inner.integer("kv_heads");
     options.rope.grouped = inner.flag("grouped");
     block.middle = options;
+  } else if (spec.has("hyena_mixer")) {
+    block.middle = read_hyena_mixer(spec["hyena_mixer"]);
   }
   return block;
 }
@@ -105,6 +121,10 @@ void plan_attention(layers::Pass& pass, const Spec& spec) {
   attention.value = spec.tensor("value");
   layers::plan_attention(pass, spec.has("dtype") ? std::optional(spec.dtype("dtype")) : std::nullopt,
                          attention, spec.flag("sequence_first"));
+}
+
+void plan_hyena_mixer(layers::Pass& pass, const Spec& spec) {
+  layers::plan_hyena_mixer(pass, read_hyena_mixer(spec["mixer"]), spec.tensor("x"));
 }
 
 void plan_quantize(layers::Pass& pass, const Spec& spec) {
@@ -139,6 +159,7 @@ void plan_scale_update(layers::Pass& pass, const Spec& spec) {
 const PassKind kBlocks("BlocksPass", plan_blocks);
 const PassKind kNorm("NormPass", plan_norm);
 const PassKind kAttention("AttentionPass", plan_attention);
+const PassKind kHyenaMixer("HyenaMixerPass", plan_hyena_mixer);
 const PassKind kQuantize("QuantizePass", plan_quantize);
 const PassKind kRope("RopePass", plan_rope);
 const PassKind kBiasDropoutAdd("BiasDropoutAddPass", plan_bias_dropout_add);

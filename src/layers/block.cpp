@@ -1,6 +1,7 @@
 #include "layers/block.h"
 
 #include <algorithm>
+#include <iterator>
 #include <ranges>
 #include <utility>
 
@@ -16,18 +17,19 @@ class Block {
     for (const LinearOptions& linear : options.linears) linears_.emplace_back(pass, precision, linear);
     if (const auto* attention = std::get_if<SelfAttentionOptions>(&options.middle))
       attention_.emplace(*attention);
+    if (const auto* mixer = std::get_if<HyenaMixerOptions>(&options.middle)) mixer_.emplace(*mixer);
     ensure(linears_.size() == (options.middle.index() == 0 ? 1U : 2U),
            "a middle stage lies between two linears");
   }
 
   // x is a matrix, and `shape` its shape as the caller sees it.
   Tensor forward(Pass& pass, const Tensor& x, const Dims& shape, bool input_wants_gradient);
-  // Returns the gradient of x, if it is wanted.
-  Tensor backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_norm_output,
+  // Returns the gradient of x, if it is wanted. `grad_further` are those of further_results().
+  Tensor backward(Pass& pass, const Tensor& grad_out, std::span<const Tensor> grad_further,
                   std::span<const LinearBackwardArguments> arguments);
 
   bool differentiates() const { return linears_.back().differentiates(); }
-  const Tensor& norm_output() const { return norm_output_; }
+  const std::vector<Tensor>& further_results() const { return further_results_; }
   const std::vector<Linear>& linears() const { return linears_; }
 
  private:
@@ -38,11 +40,13 @@ class Block {
   BlockOptions options_;
   std::vector<Linear> linears_;
   std::optional<SelfAttention> attention_;
+  std::optional<HyenaMixer> mixer_;
   bool input_wants_gradient_ = false;
   Tensor input_;
   ops::NormStatistics statistics_;
   Tensor norm_output_;
-  Tensor hidden_;  // The activation's input.
+  Tensor hidden_;                        // The activation's input.
+  std::vector<Tensor> further_results_;  // The norm's output and the mixer's state, where they are asked for.
 };
 
 ops::Producer Block::normalize(Pass& pass, const ops::Norm& norm, const Tensor& x, bool differentiates) {
@@ -61,7 +65,7 @@ Tensor Block::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input
   Program& program = pass.program;
   linears_.front().check_input(pass, shape);
   require(
-      !attention_ || shape.size() == 3,
+      !(attention_ || mixer_) || shape.size() == 3,
       "{}: the input has shape {}. Pass three dimensions: sequence, batch and hidden, in the layer's order.",
       pass.op, shape);
   input_wants_gradient_ = input_wants_gradient;
@@ -70,13 +74,19 @@ Tensor Block::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input
   bool wanted =
       input_wants_gradient || (norm && (pass.wants_gradient(norm->gamma) || pass.wants_gradient(norm->beta)));
   ops::Producer next = norm ? normalize(pass, *norm, x, wanted) : ops::identity(program, x);
-  Linear::Extras extras{.plain_input = norm_output_};
+  Linear::Extras extras{.plain_input = norm_output_, .transposed_output = mixer_.has_value()};
+  if (norm_output_) further_results_.push_back(norm_output_.view(shape));
 
   if (linears_.size() == 2) {
     hidden_ = linears_.front().forward(pass, next, wanted, std::exchange(extras, {}));
     wanted = linears_.front().differentiates();
     if (attention_) {
       next = attention_->forward(pass, hidden_.view(shape.with_last(hidden_.cols())), wanted);
+    } else if (mixer_) {
+      next = mixer_->forward(pass, hidden_, shape, wanted);
+      wanted = mixer_->differentiates();
+      extras.transposed_input_gradient = true;
+      std::ranges::copy(mixer_->final_state(), std::back_inserter(further_results_));
     } else {
       next = ops::activate(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_);
       if (wanted) program.keep(hidden_);
@@ -106,17 +116,25 @@ Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor
   return gradients.x;
 }
 
-Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_norm_output,
+Tensor Block::backward(Pass& pass, const Tensor& grad_out, std::span<const Tensor> grad_further,
                        std::span<const LinearBackwardArguments> arguments) {
   Program& program = pass.program;
   if (!differentiates()) return {};
+  const Tensor grad_norm_output = norm_output_ ? ops::as_matrix(program, grad_further.front()) : Tensor{};
   ops::Producer next = ops::bias_dropout_add(program, pass.op, grad_out, {}, options_.dropout, {});
   if (linears_.size() == 2) {
     const Tensor grad = linears_.back().backward(pass, next, arguments.back(), {});
     if (!grad) return {};
-    next = attention_ ? attention_->backward(pass, grad)
-                      : ops::activate_backward(program, pass.op, std::get<ops::Activation>(options_.middle),
-                                               hidden_, grad);
+    if (attention_) {
+      next = attention_->backward(pass, grad);
+    } else if (mixer_) {
+      const Tensor grad_hidden = mixer_->backward(pass, grad, grad_further.subspan(norm_output_ ? 1 : 0));
+      if (!grad_hidden) return {};
+      next = ops::identity(program, grad_hidden);
+    } else {
+      next =
+          ops::activate_backward(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_, grad);
+    }
   }
   const Tensor grad_residual = options_.residual && input_wants_gradient_ ? grad_out : Tensor{};
   const Tensor grad = linears_.front().backward(pass, next, arguments.front(),
@@ -134,18 +152,15 @@ void plan_weight_gradients(Pass& pass, const BackwardArguments& arguments,
 // Takes the blocks by value: one forward plan may be followed by several backward ones.
 void plan_backward(Pass& pass, const BackwardArguments& arguments, const Tensor& x,
                    std::vector<Block> blocks) {
-  std::vector<Tensor> gradients;
-  gradients.reserve(arguments.gradients.size());
-  for (const Tensor& gradient : arguments.gradients)
-    gradients.push_back(ops::as_matrix(pass.program, gradient));
-  Tensor grad = gradients.front();
+  std::span<const Tensor> gradients = arguments.gradients;
+  Tensor grad = ops::as_matrix(pass.program, gradients.front());
   std::span<const LinearBackwardArguments> unused = arguments.linears;
   std::vector<Linear> linears;
   for (Block& block : std::views::reverse(blocks)) {
     ensure(unused.size() >= block.linears().size(), "each linear stage has backward arguments");
-    const Tensor grad_norm_output = block.norm_output() ? gradients.back() : Tensor{};
-    if (grad_norm_output) gradients.pop_back();
-    grad = block.backward(pass, grad, grad_norm_output, unused.last(block.linears().size()));
+    const size_t further = block.further_results().size();
+    grad = block.backward(pass, grad, gradients.last(further), unused.last(block.linears().size()));
+    gradients = gradients.first(gradients.size() - further);
     unused = unused.first(unused.size() - block.linears().size());
     linears.insert(linears.begin(), block.linears().begin(), block.linears().end());
   }
@@ -169,12 +184,9 @@ void plan_blocks(Pass& pass, const Precision& precision, const Tensor& x,
     matrix = block.forward(pass, matrix, x.shape.with_last(matrix.cols()), wanted);
     wanted = block.differentiates();
   }
-  const auto add_result = [&](const Tensor& result) {
-    pass.add_result(result.view(x.shape.with_last(result.cols())));
-  };
-  add_result(matrix);
+  pass.add_result(matrix.view(x.shape.with_last(matrix.cols())));
   for (const Block& block : blocks) {
-    if (block.norm_output()) add_result(block.norm_output());
+    for (const Tensor& result : block.further_results()) pass.add_result(result);
   }
   pass.follower = [x, blocks](Pass& later, const BackwardArguments& given) {
     plan_backward(later, given, x, blocks);

@@ -108,9 +108,9 @@ def deterministic():
         torch.use_deterministic_algorithms(before)
 
 
-def build(kind, device, dtype=torch.float32, **options):
+def build(kind, /, device, dtype=torch.float32, **options):
     """A module whose parameters are all random, depend on their names alone, and keep activations near 1."""
-    module = getattr(ng, kind)(**SIZES[kind] | options, device=device, params_dtype=dtype)
+    module = getattr(ng, kind)(**SIZES.get(kind, {}) | options, device=device, params_dtype=dtype)
     for name, parameter in module.named_parameters():
         values = noise(parameter.shape, zlib.crc32(name.encode()))
         if "norm" in name.rpartition(".")[2] or kind in KINDS[:2]:
@@ -154,8 +154,10 @@ def step(module, x, recipe=None, *, gradient=None, autocast=None, train_input=Tr
 class Subject:
     """A module, with what the reference needs to know of it."""
 
-    def __init__(self, kind, device, dtype=torch.float32, **options):
-        self.kind, self.device, self.dtype, self.options = kind, device, dtype, SIZES[kind] | options
+    reference = Reference
+
+    def __init__(self, kind, /, device, dtype=torch.float32, **options):
+        self.kind, self.device, self.dtype, self.options = kind, device, dtype, SIZES.get(kind, {}) | options
         self.module = build(kind, device, dtype, **options)
 
     def input(self, shape=SHAPE, seed=1):
@@ -170,7 +172,8 @@ class Subject:
             for name, parameter in self.module.named_parameters()
         }
         scales = {key: scale for key, (scale, _) in scaling_states(self.module).items()}
-        reference = Reference(self.options, leaves, autocast or x.dtype, recipe, scales, masks, skipped)
+        buffers = {name: buffer.cpu().double() for name, buffer in self.module.named_buffers()}
+        reference = self.reference(self.options, leaves | buffers, autocast or x.dtype, recipe, scales, masks, skipped)
         exact_x = x.detach().cpu().double().requires_grad_(train_input)
         outputs = reference(self.kind, exact_x, **keywords)
         return _backward(outputs, {"input": exact_x, **leaves}, gradient, reference.dtype), reference

@@ -87,6 +87,18 @@ class SelfAttention(NamedTuple):
     attention: Attention
 
 
+class HyenaMixer(NamedTuple):
+    initial_state: tuple[Slot, ...]
+    return_state: bool
+    projection_weight: Slot
+    weight: Slot | None = None
+    decay: Slot | None = None
+    log_rates: Slot | None = None
+    residues: Slot | None = None
+    skip: Slot | None = None
+    sequence_first: bool = False
+
+
 class Block(NamedTuple):
     linears: tuple[Linear, ...]
     norm: Norm | None = None
@@ -95,6 +107,7 @@ class Block(NamedTuple):
     self_attention: SelfAttention | None = None
     dropout: Dropout | None = None
     residual: bool = False
+    hyena_mixer: HyenaMixer | None = None
 
 
 class BlocksPass(NamedTuple):
@@ -120,6 +133,11 @@ class AttentionPass(NamedTuple):
     attention: Attention
     sequence_first: bool
     dtype: str | None
+
+
+class HyenaMixerPass(NamedTuple):
+    x: Slot
+    mixer: HyenaMixer
 
 
 class RopePass(NamedTuple):

@@ -25,6 +25,7 @@ from narrowgauge.torch.conv.modal import implicit_filter, modal_mixer
 from narrowgauge.torch.conv.rearrange import rearrange
 from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
+from narrowgauge.torch.hyena import HyenaLayer
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear
 from narrowgauge.torch.norm import LayerNorm, RMSNorm
@@ -32,6 +33,7 @@ from narrowgauge.torch.transformer import TransformerLayer
 
 __all__ = [
     "DotProductAttention",
+    "HyenaLayer",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

@@ -54,7 +54,8 @@ class CheckedLoading(torch.nn.Module):
             yield f"{owner}: {error}"
         if self._load_state_dict_pre_hooks:
             return  # They may rewrite the other entries.
-        for name, parameter in self._parameters.items():
+        constants = {name: b for name, b in self._buffers.items() if b is not None and b.is_floating_point()}
+        for name, parameter in (*self._parameters.items(), *constants.items()):
             if parameter is not None and (
                 fault := _fault(state_dict.get(prefix + name, parameter), parameter, assigns)
             ):

@@ -1,0 +1,125 @@
+"""The mixer of a HyenaLayer: its parameters, their initial values, and its state."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._module import Device, Module
+from narrowgauge.torch._plans import plain
+
+Kind = Literal["short", "medium", "long"]
+State = tuple[torch.Tensor, ...]
+
+# StripedHyena 2's sizes: taps, or the long filter's modes.
+_FILTER_SIZES = {"short": 7, "medium": 128, "long": 16}
+_CHANNELS_PER_GROUP = 16
+
+# The tensors of each kind, by their names in `_specs.HyenaMixer`.
+_TENSORS = {
+    "short": ("projection_weight", "weight"),
+    "medium": ("projection_weight", "weight", "decay", "skip"),
+    "long": ("projection_weight", "log_rates", "residues", "skip"),
+}
+
+
+def _initialize_taps(weight: torch.Tensor) -> None:
+    bound = weight.shape[1] ** -0.5
+    weight.uniform_(-bound, bound)
+
+
+def _initialize_log_rates(log_rates: torch.Tensor) -> None:
+    log_rates.copy_(torch.empty_like(log_rates, dtype=torch.float32).uniform_(0.01, 0.1).log() - 1)
+
+
+def _decay(groups: int, taps: int) -> torch.Tensor:
+    """From the first tap to the last, a group falls by a factor between exp(0.01) and exp(100)."""
+    rates = torch.logspace(-2, 2, groups, dtype=torch.float64, device="cpu")
+    return torch.outer(-rates, torch.linspace(0, 1, taps, dtype=torch.float64, device="cpu")).exp()
+
+
+class HyenaMixer(Module):
+    """From [batch, 3 * hidden, length] to [batch, hidden, length]. `HyenaLayer` describes the options and state."""
+
+    decay: torch.Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        kind: Kind,
+        num_groups: int | None,
+        filter_size: int | None,
+        projection_filter_size: int,
+        params_dtype: torch.dtype | None,
+        device: Device,
+    ) -> None:
+        super().__init__(device, params_dtype)
+        op = self._op
+        _arguments.choose(op, "kind", kind, _FILTER_SIZES)
+        if num_groups is None:
+            num_groups = hidden_size if kind == "long" else hidden_size // math.gcd(hidden_size, _CHANNELS_PER_GROUP)
+        groups = _arguments.count(op, "num_groups", num_groups, least=1)
+        if hidden_size % groups:
+            raise ValueError(f"{op}: num_groups is {groups}. Pass a divisor of hidden_size, {hidden_size}.")
+        size = _arguments.count(op, "filter_size", _FILTER_SIZES[kind] if filter_size is None else filter_size, least=1)
+        taps = _arguments.count(op, "projection_filter_size", projection_filter_size, least=1)
+        self._kind = kind
+        self._hidden_size = hidden_size
+
+        self._add_parameter("projection_weight", (3 * hidden_size, taps), _initialize_taps)
+        if kind == "long":
+            self._add_parameter("log_rates", (groups, size), _initialize_log_rates)
+            self._add_parameter(
+                "residues", (groups, size), functools.partial(torch.nn.init.normal_, std=0.1 / size**0.5)
+            )
+        else:
+            self._add_parameter("weight", (groups, size), _initialize_taps)
+        if kind == "medium":
+            self.register_buffer("decay", _decay(groups, size).to(self._initial_device, self._initial_dtype))
+        if kind != "short":
+            bound = taps**-0.5
+            self._add_parameter("skip", (hidden_size,), functools.partial(torch.nn.init.uniform_, a=-bound, b=bound))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self._kind == "medium":
+            self.decay = _decay(*self.decay.shape).to(self.projection_weight)
+
+    def _state_parts(self, op: str, state: State | None) -> State:
+        if state is None:
+            return ()
+        if not isinstance(state, tuple | list):
+            raise TypeError(f"{op}: initial_state is {_arguments.show(state)}. Pass the tuple that return_state gives.")
+        if len(state) != (parts := 2 if self._kind == "long" else 1):
+            raise ValueError(
+                f"{op}: initial_state has length {len(state)}, but that of a {self._kind} mixer has {parts}. "
+                "Pass the state that this layer returned."
+            )
+        return tuple([plain(op, f"initial_state[{index}]", part) for index, part in enumerate(state)])
+
+    def _describe(self, add: Callable[[str], _specs.Slot], state_parts: int, return_state: bool) -> _specs.HyenaMixer:
+        """`add(name)` gives the slot of one of this module's tensors. The initial state is in the slots from 1 on."""
+        slots = {name: add(name) for name in _TENSORS[self._kind]}
+        return _specs.HyenaMixer(tuple(range(1, 1 + state_parts)), return_state, **slots)
+
+    @not_compiled
+    def forward(self, x: torch.Tensor, *, initial_state: State | None = None, return_state: bool = False) -> Any:
+        call = Call(self._op, "the input", x)
+        if x.ndim != 3 or x.shape[1] != 3 * self._hidden_size:
+            raise ValueError(
+                f"{self._op}: the input has shape {list(x.shape)}. Pass [batch, {3 * self._hidden_size}, length]."
+            )
+        parts = self._state_parts(self._op, initial_state)
+        for index, part in enumerate(parts):
+            call.add(f"initial_state[{index}]", part)
+        mixer = self._describe(lambda name: call.add(name, getattr(self, name)), len(parts), bool(return_state))
+        y, *state = call.results(_specs.HyenaMixerPass(0, mixer))
+        return (y, tuple(state)) if return_state else y
+
+    def extra_repr(self) -> str:
+        return f"hidden_size={self._hidden_size}, kind={self._kind}"
