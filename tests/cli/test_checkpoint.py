@@ -34,10 +34,12 @@ VERSION_1 = {
     "data": json.dumps({"path": None, "tokens": 1000, "sha256": "ab"}),
     "timing": json.dumps({"steps": 2, "seconds": 0.5}),
 }
+HYENA_SETTINGS = {**SETTINGS, "model": "hyena", "attention": False}
+VERSION_2 = {**VERSION_1, "format_version": "2", "settings": json.dumps(HYENA_SETTINGS)}
 
 
 def example(**tensors):
-    return Checkpoint(Settings(**SETTINGS), DataRecord(None, 1000, "ab"), Timing(2, 0.5), tensors)
+    return Checkpoint(Settings(**HYENA_SETTINGS), DataRecord(None, 1000, "ab"), Timing(2, 0.5), tensors)
 
 
 @pytest.fixture
@@ -45,22 +47,25 @@ def path(tmp_path):
     return tmp_path / "checkpoint.safetensors"
 
 
-def test_writes_version_1_as_plain_safetensors(path):
+def test_writes_version_2_as_plain_safetensors(path):
     matrix = torch.arange(6.0).view(2, 3)
     checkpoint.save(path, example(strided=matrix.T, shared=matrix[1]))
     with safetensors.safe_open(path, framework="pt") as file:
-        assert file.metadata() == VERSION_1
+        assert file.metadata() == VERSION_2
         assert file.get_tensor("strided").tolist() == [[0, 3], [1, 4], [2, 5]]
         assert file.get_tensor("shared").tolist() == [3, 4, 5]
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_reads_version_1(path):
-    safetensors.torch.save_file({"losses": torch.tensor([8.0, 7.5])}, path, VERSION_1)
+@pytest.mark.parametrize(
+    ("metadata", "model", "attention"), [(VERSION_1, "transformer", True), (VERSION_2, "hyena", False)]
+)
+def test_reads_every_version(path, metadata, model, attention):
+    safetensors.torch.save_file({"losses": torch.tensor([8.0, 7.5])}, path, metadata)
     loaded = checkpoint.load(path)
     expected = example()
     assert (loaded.settings, loaded.data, loaded.timing) == (
-        expected.settings,
+        Settings(**SETTINGS, model=model, attention=attention),
         expected.data,
         expected.timing,
     )
@@ -73,11 +78,13 @@ def test_reads_version_1(path):
         (None, "not written by narrowgauge train"),
         ({"format": "pt"}, "not written by narrowgauge train"),
         (
-            {"format": "narrowgauge-train", "format_version": "2"},
-            "format version 2.*up to version 1.*Upgrade",
+            {"format": "narrowgauge-train", "format_version": "3"},
+            "format version 3.*up to version 2.*Upgrade",
         ),
         ({**VERSION_1, "format_version": "one"}, "damaged"),
         ({**VERSION_1, "settings": "{"}, "damaged"),
+        ({**VERSION_1, "format_version": "2"}, "damaged .it lacks 'model'"),
+        ({**VERSION_2, "settings": json.dumps({**HYENA_SETTINGS, "model": "mamba"})}, "'mamba' is not one of.*Upgrade"),
         ({**VERSION_1, "data": "{}"}, "damaged .it lacks 'path'"),
         ({**VERSION_1, "settings": json.dumps({**SETTINGS, "steps": "ten"})}, "damaged .steps is 'ten'"),
     ],

@@ -19,6 +19,8 @@ from narrowgauge.cli.train.settings import Settings
 from narrowgauge.cli.train.trainer import Trainer, learning_rate
 
 TINY = {"layers": 1, "hidden": 32, "ffn": 64, "heads": 2, "context": 16, "batch": 16, "steps": 8, "lr": 0.01}
+# One layer of each kind, in place of TINY's.
+HYENA = {"striped": "--model hyena --layers 4", "mixers only": "--model hyena --layers 3 --no-attention"}
 RECIPES = ["bf16", "delayed", "current"]
 
 
@@ -40,7 +42,7 @@ def _one_thread():
 
 
 def train(device, flags=""):
-    tiny = [f"--{name}={value}" for name, value in TINY.items()]
+    tiny = [f"--{name}={value}" for name, value in TINY.items() if name != "heads"]
     return main(["train", f"--device={device}", "--data=pairs.fa", *tiny, *flags.split()])
 
 
@@ -96,6 +98,28 @@ def test_learns_and_reports(device, recipe, capsys):
     assert "80/80" in output.err
     assert "tokens/s" in output.err
     assert f"{result['held_out_bits']:.4f} bits a base" in output.out
+
+
+@pytest.mark.parametrize("model", HYENA)
+def test_hyena_learns(device, model, capsys):
+    assert train(device, f"{HYENA[model]} --steps 80 --out run") == 0
+    assert 0.49 < metrics("run")["held_out_bits"] < 0.53
+    layers = "short, medium, long" + (", attention" if model == "striped" else "")
+    assert f"Layers    {layers}\n" in capsys.readouterr().out
+    assert any("self_attention" in name for name in tensors("run")) == (model == "striped")
+
+
+@pytest.mark.parametrize("model", HYENA)
+def test_resumed_hyena_equals_an_uninterrupted_one(device, model, after_step, capsys):
+    assert train(device, f"{HYENA[model]} --deterministic --out whole") == 0
+    after_step(3, lambda trainer: signal.raise_signal(signal.SIGINT))
+    assert train(device, f"{HYENA[model]} --deterministic --out parts") == 130
+
+    other = "--no-attention" if model == "striped" else "--attention"
+    assert resume(device, f"--out parts --model transformer {other}") == 1
+    assert f"--model transformer (the run has hyena), {other} (the run has" in capsys.readouterr().err
+    assert resume(device, "--out parts") == 0
+    torch.testing.assert_close(tensors("parts"), tensors("whole"), rtol=0, atol=0)
 
 
 def test_recipe_and_seed_each_change_the_run(device):

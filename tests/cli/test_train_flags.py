@@ -43,6 +43,7 @@ def test_missing_torch_names_the_extra(tmp_path):
         ("--lr nan", "--lr: expected a number above 0"),
         ("--checkpoint-every 0", "--checkpoint-every: expected a number above 0"),
         ("--recipe fp8", "invalid choice: 'fp8'"),
+        ("--model mamba", "invalid choice: 'mamba'"),
         ("--resume --overwrite", "not allowed with"),
     ],
 )
@@ -61,6 +62,10 @@ def test_bad_flag_is_one_line(capsys, flags, message):
         ("--data short.fa --out new", "short.fa is too short: it has 4 bases"),
         ("--hidden 64 --heads 3", "--hidden 64 does not split into --heads 3"),
         ("--hidden 36 --heads 4", "--hidden 36 does not split into --heads 4 of an even size"),
+        ("--model hyena --hidden 64 --heads 3", "--hidden 64 does not split into --heads 3"),
+        ("--no-attention", "--no-attention would leave a Transformer without layers. Add --model hyena"),
+        ("--model hyena --no-attention --heads 2", "--heads 2 has no effect: a model with --no-attention has no"),
+        ("--model hyena --layers 3 --attention", "--attention has no effect: a Hyena model of --layers 3 has no"),
         ("--device tpu", "--device 'tpu' is not a device"),
         ("--device cuda:99", "--device cuda:99: "),
         ("--out short.fa", "cannot make the folder short.fa"),
@@ -83,6 +88,17 @@ def test_gpu_default_is_the_reference_model():
     assert settings.for_new_run({}, "cuda") == settings.Settings(
         layers=6, hidden=384, ffn=1024, heads=6, context=512, batch=32, steps=2000, lr=1e-3, recipe="delayed"
     )
+
+
+def test_hyena_stripes_are_those_of_evo_2():
+    kinds = list(settings.for_new_run({"model": "hyena", "layers": 32}, "cuda").layer_kinds())
+    assert [index for index, kind in enumerate(kinds) if kind == "attention"] == [3, 10, 17, 24, 31]
+    assert [kind for kind in kinds if kind != "attention"] == ["short", "medium", "long"] * 9
+
+
+def test_model_without_attention_has_only_mixers_and_any_width():
+    chosen = settings.for_new_run({"model": "hyena", "attention": False, "layers": 5, "hidden": 33}, "cpu")
+    assert list(chosen.layer_kinds()) == ["short", "medium", "long", "short", "medium"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Train a byte-level Llama-style model on a genome or on text."""
+"""Train a byte-level Transformer or StripedHyena 2 model on a genome or on text."""
 
 import argparse
 import os

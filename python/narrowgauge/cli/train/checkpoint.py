@@ -14,7 +14,9 @@ from narrowgauge.cli.train import folder
 from narrowgauge.cli.train.settings import Settings
 
 FORMAT = "narrowgauge-train"
-VERSION = 1
+VERSION = 2
+# The settings that version 1 lacks.
+_IMPLIED_BY_VERSION_1 = {"model": "transformer", "attention": True}
 
 _Record = TypeVar("_Record")
 
@@ -59,9 +61,9 @@ def load(path: Path) -> Checkpoint:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            _check_format(path, metadata)
+            implied = _IMPLIED_BY_VERSION_1 if _format_version(path, metadata) == 1 else {}
             return Checkpoint(
-                settings=_record(Settings, metadata["settings"]),
+                settings=_record(Settings, metadata["settings"], **implied),
                 data=_record(DataRecord, metadata["data"]),
                 timing=_record(Timing, metadata["timing"]),
                 tensors=file.get_tensors(),
@@ -77,7 +79,7 @@ def damaged(path: Path, cause: Exception) -> UserError:
     )
 
 
-def _check_format(path: Path, metadata: dict[str, str]) -> None:
+def _format_version(path: Path, metadata: dict[str, str]) -> int:
     if metadata.get("format") != FORMAT:
         raise UserError(f"{path} was not written by narrowgauge train. Check --out.")
     version = int(metadata["format_version"])
@@ -86,10 +88,11 @@ def _check_format(path: Path, metadata: dict[str, str]) -> None:
             f"{path} has format version {version}, and this narrowgauge reads up to version {VERSION}. "
             "Upgrade narrowgauge to resume it."
         )
+    return version
 
 
-def _record(kind: type[_Record], encoded: str) -> _Record:
-    values: dict[str, Any] = json.loads(encoded)
+def _record(kind: type[_Record], encoded: str, **implied: Any) -> _Record:
+    values: dict[str, Any] = implied | json.loads(encoded)
     for name, expected in kind.__annotations__.items():
         if not isinstance(values[name], expected):
             raise TypeError(f"{name} is {values[name]!r}")

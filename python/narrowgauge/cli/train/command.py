@@ -129,9 +129,11 @@ def _announce(corpus: Corpus, trainer: Trainer, device: torch.device) -> None:
         _say("Skipped", line)
     _say(
         "Model",
-        f"{_parameters(trainer):,} parameters: layers {chosen.layers}, hidden {chosen.hidden}, "
-        f"FFN {chosen.ffn}, heads {chosen.heads}",
+        f"{settings.MODELS[chosen.model]} of {_parameters(trainer):,} parameters: layers {chosen.layers}, "
+        f"hidden {chosen.hidden}, FFN {chosen.ffn}" + (f", heads {chosen.heads}" if chosen.has_attention else ""),
     )
+    if chosen.model == "hyena":
+        _say("Layers", ", ".join(chosen.layer_kinds()))
     _say(
         "Training",
         f"{_count(chosen.steps, 'step')} of {chosen.batch} x {chosen.context} tokens, "

@@ -1,6 +1,7 @@
-"""A byte-level Llama-style language model."""
+"""A byte-level language model: a stack of Llama-style Transformer layers, StripedHyena 2 layers, or both."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +12,24 @@ from narrowgauge.cli.train.settings import Settings
 
 VOCABULARY = 256
 IGNORED_TARGET = -100
+
+
+def _layer(kind: Any, settings: Settings, init: Any, device: torch.device) -> nn.Module:
+    shared = {"init_method": init, "output_layer_init_method": init, "activation": "swiglu", "device": device}
+    if kind != "attention":
+        return ng.HyenaLayer(settings.hidden, settings.ffn, kind, **shared)
+    return ng.TransformerLayer(
+        settings.hidden,
+        settings.ffn,
+        settings.heads,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bias=False,
+        normalization="RMSNorm",
+        attn_input_format="bshd",
+        fuse_qkv_params=True,
+        **shared,
+    )
 
 
 class ByteModel(nn.Module):
@@ -25,28 +44,12 @@ class ByteModel(nn.Module):
         init = functools.partial(nn.init.normal_, std=(5 * settings.hidden) ** -0.5)
         self.embedding = nn.Embedding(VOCABULARY, settings.hidden, device=device)
         init(self.embedding.weight)
-        self.layers = nn.ModuleList(
-            ng.TransformerLayer(
-                settings.hidden,
-                settings.ffn,
-                settings.heads,
-                hidden_dropout=0.0,
-                attention_dropout=0.0,
-                init_method=init,
-                output_layer_init_method=init,
-                bias=False,
-                activation="swiglu",
-                normalization="RMSNorm",
-                attn_input_format="bshd",
-                fuse_qkv_params=True,
-                device=device,
-            )
-            for _ in range(settings.layers)
-        )
+        self.layers = nn.ModuleList(_layer(kind, settings, init, device) for kind in settings.layer_kinds())
         self.norm = ng.RMSNorm(settings.hidden, device=device)
         self.head = ng.Linear(settings.hidden, VOCABULARY, bias=False, device=device)
-        angles = ng.RotaryPositionEmbedding(settings.hidden // settings.heads)(settings.context)
-        self.register_buffer("angles", angles.to(device), persistent=False)
+        if settings.has_attention:
+            angles = ng.RotaryPositionEmbedding(settings.hidden // settings.heads)(settings.context)
+            self.register_buffer("angles", angles.to(device), persistent=False)
 
     def forward(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The loss in nats at each of [batch, context] positions; zero at an IGNORED_TARGET."""
@@ -54,7 +57,8 @@ class ByteModel(nn.Module):
             hidden = self.embedding(tokens).bfloat16()
             with ng.autocast(enabled=self.recipe is not None, recipe=self.recipe):
                 for layer in self.layers:
-                    hidden = layer(hidden, rotary_pos_emb=self.angles)
+                    attends = isinstance(layer, ng.TransformerLayer)
+                    hidden = layer(hidden, rotary_pos_emb=self.angles) if attends else layer(hidden)
             logits = self.head(self.norm(hidden))
         losses: torch.Tensor = ng.parallel_cross_entropy(logits, targets, ignore_idx=IGNORED_TARGET)
         return losses

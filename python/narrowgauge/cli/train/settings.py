@@ -2,12 +2,19 @@
 
 import argparse
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from narrowgauge.cli.errors import UserError
 from narrowgauge.cli.recipes import RECIPES
+
+MODELS = {"transformer": "Transformer", "hyena": "StripedHyena 2"}
+
+# Evo 2's stripes: the fourth layer of every seven is attention, and the others take the mixers in turn.
+_MIXERS = ("short", "medium", "long")
+_FIRST_ATTENTION, _ATTENTION_PERIOD = 3, 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +32,32 @@ class Settings:
     recipe: str = "delayed"
     seed: int = 0
     deterministic: bool = False
+    model: str = "transformer"
+    attention: bool = True
 
     @property
     def precision(self) -> str:
         return RECIPES[self.recipe].title
 
+    @property
+    def has_attention(self) -> bool:
+        return self.attention and (self.model == "transformer" or self.layers > _FIRST_ATTENTION)
+
+    def layer_kinds(self) -> Iterator[str]:
+        """For each layer, "attention" or the kind of its Hyena mixer."""
+        mixers = itertools.cycle(_MIXERS)
+        for index in range(self.layers):
+            striped = self.attention and index % _ATTENTION_PERIOD == _FIRST_ATTENTION
+            yield "attention" if self.model == "transformer" or striped else next(mixers)
+
     def __post_init__(self) -> None:
         if self.recipe not in RECIPES:
             raise UserError(f"the recipe {self.recipe!r} is not one of {', '.join(RECIPES)}. Upgrade narrowgauge.")
-        if self.hidden % (2 * self.heads):
+        if self.model not in MODELS:
+            raise UserError(f"the model {self.model!r} is not one of {', '.join(MODELS)}. Upgrade narrowgauge.")
+        if self.model == "transformer" and not self.attention:
+            raise UserError("--no-attention would leave a Transformer without layers. Add --model hyena.")
+        if self.has_attention and self.hidden % (2 * self.heads):
             raise UserError(
                 f"--hidden {self.hidden} does not split into --heads {self.heads} of an even size, "
                 f"which rotary embeddings need. Make --hidden a multiple of {2 * self.heads}, "
@@ -45,6 +69,12 @@ DEFAULTS = {
     "cpu": Settings(layers=2, hidden=64, ffn=192, heads=4, context=64, batch=32, steps=700, lr=3e-3),
     "cuda": Settings(layers=6, hidden=384, ffn=1024, heads=6, context=512, batch=32, steps=2000, lr=1e-3),
 }
+# Where a Hyena model's defaults differ. It takes four layers to have one of each kind.
+_HYENA_DEFAULTS: dict[str, dict[str, Any]] = {"cpu": {"layers": 4, "steps": 400}, "cuda": {}}
+
+
+def _defaults(model: str, device_type: str) -> Settings:
+    return dataclasses.replace(DEFAULTS[device_type], **(_HYENA_DEFAULTS[device_type] if model == "hyena" else {}))
 
 
 def _count(text: str) -> int:
@@ -69,9 +99,22 @@ def positive_number(text: str) -> float:
     return value
 
 
+def _describe_default(name: str, device_type: str) -> str:
+    transformer, hyena = (getattr(_defaults(model, device_type), name) for model in MODELS)
+    return f"{transformer}" if hyena == transformer else f"{transformer} (hyena: {hyena})"
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each setting. One that is not given parses as None."""
     group = parser.add_argument_group("settings", "A resumed run takes these from its checkpoint.")
+    group.add_argument(
+        "--model", choices=MODELS, help="a Llama-style Transformer, or StripedHyena 2 (default: transformer)"
+    )
+    group.add_argument(
+        "--attention",
+        action=argparse.BooleanOptionalAction,
+        help="whether the fourth of every seven layers of a Hyena model is attention (default: it is)",
+    )
     group.add_argument(
         "--recipe",
         choices=RECIPES,
@@ -80,7 +123,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=_seed, metavar="N", help="seeds weights and data order (default: 0)")
     for name, meaning in (
         ("steps", "optimizer steps"),
-        ("layers", "Transformer layers"),
+        ("layers", "layers"),
         ("hidden", "hidden size"),
         ("ffn", "feed-forward size; follows --hidden"),
         ("heads", "attention heads; follows --hidden"),
@@ -88,7 +131,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("batch", "sequences in a step"),
         ("lr", "peak learning rate"),
     ):
-        cpu, gpu = (getattr(DEFAULTS[device], name) for device in ("cpu", "cuda"))
+        cpu, gpu = (_describe_default(name, device) for device in ("cpu", "cuda"))
         group.add_argument(
             f"--{name}",
             type=positive_number if name == "lr" else _count,
@@ -109,23 +152,37 @@ def given(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name} {value}"
+
+
 def for_new_run(flags: Mapping[str, Any], device_type: str) -> Settings:
     """The device's defaults under `flags`, with the feed-forward size and heads in scale with `hidden`."""
-    defaults = DEFAULTS[device_type]
+    defaults = _defaults(flags.get("model", Settings.model), device_type)
     hidden = flags.get("hidden", defaults.hidden)
     most_heads = hidden * defaults.heads // defaults.hidden
     scaled = {
         "ffn": 64 * math.ceil(8 * hidden / (3 * 64)),
         "heads": next((n for n in range(most_heads, 1, -1) if hidden % (2 * n) == 0), 1),
     }
-    return dataclasses.replace(defaults, **{**scaled, **flags})
+    settings = dataclasses.replace(defaults, **{**scaled, **flags})
+    if not settings.has_attention and ("heads" in flags or flags.get("attention")):
+        name = "heads" if "heads" in flags else "attention"
+        cause = f"a Hyena model of --layers {settings.layers}" if settings.attention else "a model with --no-attention"
+        raise UserError(
+            f"{_flag(name, flags[name])} has no effect: {cause} has no attention layer. "
+            f"Leave it out, or train {_FIRST_ATTENTION + 1} layers or more with attention."
+        )
+    return settings
 
 
 def for_resumed_run(flags: Mapping[str, Any], saved: Settings) -> Settings:
     """The checkpoint's settings. Flags may repeat them or add steps, and nothing else."""
     settings = dataclasses.replace(saved, steps=max(saved.steps, flags.get("steps", 0)))
     conflicts = [
-        f"--{name}{'' if value is True else f' {value}'} (the run has {getattr(saved, name)})"
+        f"{_flag(name, value)} (the run has {getattr(saved, name)})"
         for name, value in flags.items()
         if value != getattr(settings, name)
     ]

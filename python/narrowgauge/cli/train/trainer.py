@@ -24,6 +24,11 @@ def learning_rate(step: int, settings: Settings) -> float:
     return settings.lr * (settings.steps - step) / (settings.steps - warm_up)
 
 
+def _decays(name: str, parameter: torch.Tensor) -> bool:
+    """Matrices do, but a mixer's filters do not: a log rate that is pulled towards zero forgets the past."""
+    return parameter.ndim > 1 and ".mixer." not in name
+
+
 class Trainer:
     def __init__(self, corpus: Corpus, settings: Settings, device: torch.device) -> None:
         torch.manual_seed(settings.seed)
@@ -33,10 +38,10 @@ class Trainer:
         self._batches = Batches(corpus, settings, device)
         self._losses = torch.zeros(settings.steps, device=device)
         self._parameters = dict(self.model.named_parameters())
-        matrices = [(name, value) for name, value in self._parameters.items() if value.ndim > 1]
-        gains = [(name, value) for name, value in self._parameters.items() if value.ndim == 1]
+        matrices = [(name, value) for name, value in self._parameters.items() if _decays(name, value)]
+        others = [(name, value) for name, value in self._parameters.items() if not _decays(name, value)]
         self._optimizer = torch.optim.AdamW(
-            [{"params": matrices, "weight_decay": _WEIGHT_DECAY}, {"params": gains, "weight_decay": 0.0}],
+            [{"params": matrices, "weight_decay": _WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}],
             betas=_BETAS,
             fused=True,
         )
