@@ -136,6 +136,15 @@ def test_chunks_under_frozen_scales_give_one_pass(kind, device):
     assert relative_error(actual, expected["output 0"]) <= subject.bound(DELAYED)
 
 
+@pytest.mark.parametrize("recipe", [Float8BlockScaling(), MXFP8BlockScaling()], ids=["block", "mxfp8"])
+def test_chunks_under_each_tokens_own_scales_give_one_pass(recipe, device):
+    subject = Hyena("long", device)
+    x = subject.input()
+    with quantizing(recipe):
+        whole, chunked = subject.module(x), streamed(subject.module, [7, 32, 1])(x)
+    assert relative_error(chunked, whole) <= (1e-3 if device == "cpu" else 2e-2)
+
+
 @pytest.mark.parametrize(
     ("kind", "parts"),
     [

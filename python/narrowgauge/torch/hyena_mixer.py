@@ -46,6 +46,7 @@ def _decay(groups: int, taps: int) -> torch.Tensor:
 class HyenaMixer(Module):
     """From [batch, 3 * hidden, length] to [batch, hidden, length]. `HyenaLayer` describes the options and state."""
 
+    projection_weight: torch.Tensor
     decay: torch.Tensor
 
     def __init__(
@@ -104,7 +105,7 @@ class HyenaMixer(Module):
 
     def _describe(self, add: Callable[[str], _specs.Slot], state_parts: int, return_state: bool) -> _specs.HyenaMixer:
         """`add(name)` gives the slot of one of this module's tensors. The initial state is in the slots from 1 on."""
-        slots = {name: add(name) for name in _TENSORS[self._kind]}
+        slots: dict[str, Any] = {name: add(name) for name in _TENSORS[self._kind]}
         return _specs.HyenaMixer(tuple(range(1, 1 + state_parts)), return_state, **slots)
 
     @not_compiled
