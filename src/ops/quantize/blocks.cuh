@@ -95,7 +95,7 @@ __device__ const StagedTile<T>* stage(const typename Producer::Params& inputs, c
   constexpr int V = Producer::kWidth;
   constexpr int kHalves = Producer::kHalves;
   constexpr int kRowThreads = kTileThreads * V / kTileSize;
-  constexpr int kRowsInFlight = sizeof(typename Producer::Loaded) <= 32 ? 8 : 4;
+  constexpr int kRowsInFlight = sizeof(typename Producer::Loaded) <= 24 ? 8 : 4;
   extern __shared__ uint4 staging_memory[];
   auto* tiles = reinterpret_cast<StagedTile<T>*>(staging_memory);
 
