@@ -26,10 +26,10 @@ typedef struct ng_gemm_options {
 // `out` is wide, [m, n] or [..., n] with m rows. Strides express a transpose. `options` is optional.
 //
 // Tensor cores for the format serve operands of one scaling whose rows are contiguous, aligned to 16 bytes
-// and a multiple of 16 bytes long, where n is a multiple of 8 and the formats are not both E5M2. Block
-// scaling on Hopper also needs m to be a multiple of 8, and copies the scales of 1x128 blocks unless their
-// strides are (1, rows). Other codes are widened, which is exact unless their blocks' scales are float32 and
-// not powers of two.
+// and a multiple of 16 bytes long, where n is a multiple of 8 and the formats are not both E5M2. With blocks,
+// Blackwell needs n to be a multiple of 16, and Hopper m to be one of 8; Hopper also copies the scales of
+// 1x128 blocks unless their strides are (1, rows). Other codes are widened, which is exact unless their
+// blocks' scales are float32 and not powers of two.
 ng_status ng_gemm(const ng_operand* a, const ng_operand* b, const ng_gemm_options* options,
                   const DLTensor* out, ng_stream stream);
 

@@ -21,7 +21,7 @@ from narrowgauge.cli.train.trainer import Trainer, learning_rate
 TINY = {"layers": 1, "hidden": 32, "ffn": 64, "heads": 2, "context": 16, "batch": 16, "steps": 8, "lr": 0.01}
 # One layer of each kind, in place of TINY's.
 HYENA = {"striped": "--model hyena --layers 4", "mixers only": "--model hyena --layers 3 --no-attention"}
-RECIPES = ["bf16", "delayed", "current"]
+RECIPES = ["bf16", "delayed", "current", "block", "mxfp8", "nvfp4"]
 
 
 @pytest.fixture(autouse=True)
@@ -123,14 +123,16 @@ def test_resumed_hyena_equals_an_uninterrupted_one(device, model, after_step, ca
 
 
 def test_recipe_and_seed_each_change_the_run(device):
-    runs = ["--recipe bf16", "--recipe delayed", "--recipe current", "--recipe current --seed 1"]
+    """Block scaling and MXFP8 both scale by powers of two, so they differ only where values underflow."""
+    runs = [f"--recipe {recipe}" for recipe in [*RECIPES, "current --seed 1"] if recipe != "mxfp8"]
     for number, flags in enumerate(runs):
         assert train(device, f"{flags} --deterministic --out {number}") == 0
     assert len({metrics(str(number))["held_out_bits"] for number in range(len(runs))}) == len(runs)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "stop"), [("bf16", signal.SIGINT), ("delayed", signal.SIGINT), ("current", signal.SIGTERM)]
+    ("recipe", "stop"),
+    [("bf16", signal.SIGINT), ("delayed", signal.SIGINT), ("current", signal.SIGTERM), ("nvfp4", signal.SIGINT)],
 )
 def test_resumed_run_equals_an_uninterrupted_one(device, recipe, stop, after_step, capsys):
     flags = f"--recipe {recipe} --seed 3 --deterministic"

@@ -7,9 +7,20 @@ leaves the poison at the end of an output.
 import pytest
 import torch
 
-from support import fp8, references
+from support import blocks, fp8, references
 from support.bounds import U, assert_same_bits, assert_within, rounded
-from support.c_api import CURRENT, DELAYED, DropoutOptions, Output, Quantizer, RopeOptions, invoke, stream_of
+from support.c_api import (
+    CURRENT,
+    DELAYED,
+    MXFP8,
+    DropoutOptions,
+    Operand,
+    Output,
+    Quantizer,
+    RopeOptions,
+    invoke,
+    stream_of,
+)
 from support.layouts import POISON, normal
 
 pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
@@ -71,6 +82,24 @@ def test_quantize(cols):
     assert_same_bits(to_cpu(rowwise[-TAIL:]), expected, "rowwise")
     assert_same_bits(to_cpu(columnwise[:, -TAIL:]), expected.T, "columnwise")
     assert_within(sums, tail.double().sum(0), TAIL * U * tail.double().abs().sum(0), "the column sums")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("room")
+def test_quantize_in_blocks_and_back():
+    tail, length = blocks.uneven(TAIL, COLS), ROWS + -ROWS % 16
+    rowwise, columnwise = poisoned(ROWS, COLS, dtype=fp8.E4M3), poisoned(COLS, length, dtype=fp8.E4M3)
+    scales = poisoned(ROWS, COLS // 32, dtype=torch.uint8), poisoned(COLS, -(-ROWS // 32), dtype=torch.uint8)
+    both = {"rowwise": rowwise, "columnwise": columnwise, "rowwise_scale_inv": scales[0]}
+    x = ending_in(tail)
+
+    call("quantize", x, Output(quantizer=Quantizer(scaling=MXFP8), padded=1, columnwise_scale_inv=scales[1], **both))
+    call("dequantize", Operand(data=rowwise, scale_inv=scales[0], scaling=MXFP8), x)
+
+    rows = blocks.Codes(blocks.MX, to_cpu(rowwise[-TAIL:]), scales[0][-TAIL:].cpu())
+    columns = blocks.Codes(blocks.MX, to_cpu(columnwise[:, ROWS - TAIL :]), scales[1][:, (ROWS - TAIL) // 32 :].cpu())
+    blocks.assert_quantizes(tail, rows, columns)
+    assert torch.equal(x[-TAIL:].cpu().double(), rows.values())
 
 
 @pytest.mark.gpu

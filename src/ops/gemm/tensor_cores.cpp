@@ -79,8 +79,9 @@ TensorCores tensor_cores_for(const Target& target, const Operand& a, const Opera
 
 bool gemm_on_cores(Program& program, GemmProblem problem, TensorCores cores) {
   auto& [a, b, out, options] = problem;
+  const bool blackwell = cores == TensorCores::kMx || cores == TensorCores::kNvfp4;
   const Dims shape{round_up(out.rows(), cores == TensorCores::kFp8Blocks ? kBlockRowPadding : 1),
-                   round_up(out.cols(), kBlockRowPadding)};
+                   round_up(out.cols(), blackwell ? kFp8Padding : kBlockRowPadding)};
   if (!suits_cores(a) || !suits_cores(b) || (!a.padded && shape[0] != out.rows()) ||
       (!b.padded && shape[1] != out.cols())) {
     return false;

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from narrowgauge.cli.train.batches import Batches
@@ -37,6 +38,10 @@ class Trainer:
         self.model = ByteModel(settings, device)
         self._batches = Batches(corpus, settings, device)
         self._losses = torch.zeros(settings.steps, device=device)
+        on_gpu = self._losses.is_cuda
+        self._generator = (
+            torch.cuda.default_generators[self._losses.device.index] if on_gpu else torch.default_generator
+        )
         self._parameters = dict(self.model.named_parameters())
         matrices = [(name, value) for name, value in self._parameters.items() if _decays(name, value)]
         others = [(name, value) for name, value in self._parameters.items() if not _decays(name, value)]
@@ -50,6 +55,9 @@ class Trainer:
         """Queue one optimizer step. Nothing here waits for the device."""
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate(self.steps_done, self.settings)
+        # Stochastic rounding's noise depends on the seed and the step alone, so a resumed run repeats it.
+        noise_seed = np.random.SeedSequence(self.settings.seed, spawn_key=[self.steps_done]).generate_state(1)
+        self._generator.manual_seed(int(noise_seed[0]))
         loss = self.model(*self._batches.training(self.steps_done)).mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM, foreach=True)
