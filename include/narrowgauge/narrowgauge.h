@@ -16,5 +16,6 @@
 #include "narrowgauge/quantize.h"
 #include "narrowgauge/rearrange.h"
 #include "narrowgauge/rope.h"
+#include "narrowgauge/shard.h"
 
 #endif  // NARROWGAUGE_NARROWGAUGE_H_

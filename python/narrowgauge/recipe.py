@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from narrowgauge import _arguments, _specs
 
 __all__ = [
+    "CustomRecipe",
     "DelayedScaling",
     "Float8BlockScaling",
     "Float8CurrentScaling",
@@ -89,7 +90,7 @@ class Recipe:
         return isinstance(self, NVFP4BlockScaling)
 
     def custom(self) -> bool:
-        return False
+        return isinstance(self, CustomRecipe)
 
     def __post_init__(self) -> None:
         _arguments.choose(type(self).__name__, "fp8_format", self.fp8_format, (Format.HYBRID, Format.E4M3))
@@ -314,3 +315,25 @@ class NVFP4BlockScaling(Recipe):
             for params in (getattr(self, f"fp4_quant_{operand}") for operand in _OPERANDS)
         )
         return _specs.Recipe(x, weight, gradient, False, False, False)
+
+
+@dataclass(frozen=True)
+class CustomRecipe(Recipe):
+    """Quantizers of the caller's choosing: `qfactory(role)` returns one, or None to leave an operand unquantized.
+
+    Each product of each module calls it once for "linear_input", "linear_weight" and "linear_grad_output".
+    """
+
+    qfactory: Callable[[str], Any]
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    fp8_format: Format = field(default=Format.HYBRID, init=False, repr=False)  # The quantizers decide.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.qfactory):
+            raise TypeError(f"CustomRecipe: qfactory is {self.qfactory!r}. Pass a function of the role.")
+
+    def _spec(self) -> _specs.Recipe:
+        """That of a whole pass. Each product has its own."""
+        return _specs.Recipe(_specs.UNQUANTIZED, _specs.UNQUANTIZED, _specs.UNQUANTIZED, False, False, False)

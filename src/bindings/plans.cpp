@@ -61,6 +61,10 @@ int run(const Plan& plan, ffi::PackedArgs tensors) {
   thread_local std::vector<void*> addresses;
   if (!read_addresses(plan, tensors, addresses)) return 0;
   Stream stream = target.cuda ? TVMFFIEnvGetStream(kDLCUDA, target.device) : nullptr;
+  if (plan.pass.calls_back) {
+    plan.pass.program.run(std::vector(addresses), stream);  // A pass within it would overwrite `addresses`.
+    return 1;
+  }
   return plan.replayer.run(plan.pass.program, addresses, stream) ? 2 : 1;
 }
 

@@ -3,6 +3,7 @@
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
+#include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
 
 #include <span>
@@ -26,6 +27,7 @@ class Spec {
   float number(const char* key) const { return static_cast<float>(fields_.at(key).cast<double>()); }
   std::string text(const char* key) const { return fields_.at(key).cast<std::string>(); }
   Tensor tensor(const char* key) const { return argument(fields_.at(key)); }
+  ffi::Function function(const char* key) const { return fields_.at(key).cast<ffi::Function>(); }
   Spec operator[](const char* key) const { return {fields_.at(key).cast<Fields>(), arguments_}; }
 
   std::vector<Tensor> tensors(const char* key) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "bindings/tensor_specs.h"
 #include "layers/block.h"
 #include "layers/single_op.h"
 
@@ -46,13 +47,12 @@ ops::Attention read_attention(const Spec& spec) {
 }
 
 layers::LinearOptions read_linear(const Spec& spec) {
-  return {.weights = spec.tensors("weights"),
+  return {.weight = read_weight(spec["weight"]),
           .biases = spec.tensors("biases"),
+          .recipe = spec.has("recipe") ? std::optional(read_recipe(spec["recipe"])) : std::nullopt,
           .state = optional_state(spec),
           .product_index = spec.integer("product_index"),
           .random_state = spec.tensor("random_state"),
-          .fill_weight_cache = spec.flag("fill_weight_cache"),
-          .weight_cache = spec.tensor("weight_cache"),
           .save_original_input = spec.flag("save_original_input"),
           .delay_weight_gradient = spec.flag("delay_weight_gradient")};
 }
@@ -179,7 +179,8 @@ ops::Quantizer read_quantizer(const Spec& spec) {
           .amax_epsilon = spec.number("amax_epsilon"),
           .square = spec.flag("square"),
           .hadamard = spec.flag("hadamard"),
-          .stochastic = spec.flag("stochastic")};
+          .stochastic = spec.flag("stochastic"),
+          .custom = spec.has("custom") ? custom_quantizer(spec.function("custom")) : nullptr};
 }
 
 layers::BackwardArguments read_backward(const Spec& spec) {

@@ -47,29 +47,6 @@ void check_options(const char* op, const std::string& name, const ops::Quantizer
   refuse_unused(op, name, "random_state", quantizer.stochastic && scaling != kNvfp4, "NVFP4");
 }
 
-// All but the format, which the outputs give.
-ops::Quantizer read_quantizer(Call& call, const std::string& name, const ng_quantizer* pointer) {
-  const char* op = call.op();
-  const ng_quantizer given = call.read_optional(name, pointer);
-  ops::Quantizer quantizer{
-      .scaling = read_scaling(call, name, given.scaling),
-      .power_of_two = call.flag(name + ".power_of_two", given.power_of_two),
-      .amax_epsilon = static_cast<float>(given.amax_epsilon),
-      .scale = call.optional_input(name + ".scale", given.scale),
-      .amax = call.optional_output(name + ".amax", given.amax),
-      .square = call.flag(name + ".square_blocks", given.square_blocks),
-      .hadamard = given.hadamard_amax != nullptr,
-      .hadamard_amax = call.optional_output(name + ".hadamard_amax", given.hadamard_amax),
-      .stochastic = given.random_state != nullptr,
-      .random_state = call.optional_input(name + ".random_state", given.random_state)};
-  Check(op, name + ".scale", quantizer.scale).scalar();
-  Check(op, name + ".amax", quantizer.amax).scalar();
-  Check(op, name + ".hadamard_amax", quantizer.hadamard_amax).scalar();
-  Check(op, name + ".random_state", quantizer.random_state).random_state();
-  check_options(op, name, quantizer);
-  return quantizer;
-}
-
 // One orientation of an output, as the caller holds it.
 struct Orientation {
   Blocks blocks;
@@ -166,6 +143,28 @@ void write_columns(Program& program, const Tensor& destination, int64_t height, 
 }
 
 }  // namespace
+
+ops::Quantizer read_quantizer(Call& call, const std::string& name, const ng_quantizer* pointer) {
+  const char* op = call.op();
+  const ng_quantizer given = call.read_optional(name, pointer);
+  ops::Quantizer quantizer{
+      .scaling = read_scaling(call, name, given.scaling),
+      .power_of_two = call.flag(name + ".power_of_two", given.power_of_two),
+      .amax_epsilon = static_cast<float>(given.amax_epsilon),
+      .scale = call.optional_input(name + ".scale", given.scale),
+      .amax = call.optional_output(name + ".amax", given.amax),
+      .square = call.flag(name + ".square_blocks", given.square_blocks),
+      .hadamard = given.hadamard_amax != nullptr,
+      .hadamard_amax = call.optional_output(name + ".hadamard_amax", given.hadamard_amax),
+      .stochastic = given.random_state != nullptr,
+      .random_state = call.optional_input(name + ".random_state", given.random_state)};
+  Check(op, name + ".scale", quantizer.scale).scalar();
+  Check(op, name + ".amax", quantizer.amax).scalar();
+  Check(op, name + ".hadamard_amax", quantizer.hadamard_amax).scalar();
+  Check(op, name + ".random_state", quantizer.random_state).random_state();
+  check_options(op, name, quantizer);
+  return quantizer;
+}
 
 void write_output(Call& call, const ops::Producer& producer, const Dims& shape, std::string_view name,
                   const ng_output* output) {

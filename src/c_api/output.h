@@ -6,6 +6,9 @@
 
 namespace ng::c_api {
 
+// All but the format, which the codes give.
+ops::Quantizer read_quantizer(Call& call, const std::string& name, const ng_quantizer* pointer);
+
 // Checks the caller's description against the producer, whose values have `shape`, and plans the writing.
 void write_output(Call& call, const ops::Producer& producer, const Dims& shape, std::string_view name,
                   const ng_output* output);

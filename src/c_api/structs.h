@@ -21,6 +21,8 @@ inline constexpr size_t kFirstSize<ng_output> = 72;
 template <>
 inline constexpr size_t kFirstSize<ng_operand> = 24;
 template <>
+inline constexpr size_t kFirstSize<ng_shard> = 48;
+template <>
 inline constexpr size_t kFirstSize<ng_scale_update_options> = 24;
 template <>
 inline constexpr size_t kFirstSize<ng_gemm_options> = 32;

@@ -13,7 +13,7 @@ namespace {
 
 class Block {
  public:
-  Block(const Pass& pass, const Precision& precision, const BlockOptions& options) : options_(options) {
+  Block(Pass& pass, const Precision& precision, const BlockOptions& options) : options_(options) {
     for (const LinearOptions& linear : options.linears) linears_.emplace_back(pass, precision, linear);
     if (const auto* attention = std::get_if<SelfAttentionOptions>(&options.middle))
       attention_.emplace(*attention);

@@ -4,6 +4,7 @@
 
 #include "core/checks.h"
 #include "ops/copy/copy.h"
+#include "ops/custom/custom.h"
 
 namespace ng::layers {
 namespace {
@@ -55,63 +56,43 @@ Tensor product(Pass& pass, DType dtype, const ops::Operand& a, const ops::Operan
   if (transposed && !options.bias && !options.addend)
     return product(pass, dtype, b, a, options, false).transposed();
   Tensor out = pass.program.temporary(dtype, {a.data.rows(), b.data.rows()});
-  ops::gemm(pass.program, pass.op, a, b, out, options);
+  ops::gemm_mixed(pass.program, pass.op, a, b, out, options);
   return out;
+}
+
+Precision with_recipe(Precision precision, const std::optional<Recipe>& recipe) {
+  if (recipe) precision.recipe = *recipe;
+  return precision;
 }
 
 }  // namespace
 
-Linear::Linear(const Pass& pass, const Precision& precision, LinearOptions options)
-    : precision_(precision),
+Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
+    : precision_(with_recipe(precision, options.recipe)),
       options_(std::move(options)),
-      weight_wants_gradient_(pass.wants_gradient(options_.weights)),
+      weight_(pass.op, precision_, options_.weight),
+      weight_wants_gradient_(pass.wants_gradient(weight_.parts())),
       bias_wants_gradient_(pass.wants_gradient(options_.biases)) {
-  const auto& weights = options_.weights;
   const auto& biases = options_.biases;
-  ensure(!weights.empty() && (biases.empty() || biases.size() == weights.size()), "each bias has a weight");
-  for (size_t i = 0; i < weights.size(); ++i) {
-    Check(pass.op, "weight", weights[i]).present().wide().rank(2).dtype(weights[0].dtype);
-    Check(pass.op, "weight", weights[i]).shape({weights[i].rows(), weights[0].cols()});
-    if (!biases.empty())
-      Check(pass.op, "bias", biases[i]).wide().dtype(biases[0].dtype).shape({weights[i].rows()});
-    out_features_ += weights[i].rows();
+  ensure(biases.empty() || biases.size() == weight_.parts().size(), "each bias has a weight");
+  for (size_t i = 0; i < biases.size(); ++i) {
+    const int64_t size = weight_.is_transposed() ? out_features() : weight_.parts()[i].rows();
+    Check(pass.op, "bias", biases[i]).wide().dtype(biases[0].dtype).shape({size});
   }
-  in_features_ = weights[0].cols();
-  require(precision.converts || weights[0].dtype == precision.dtype,
-          "{}: the input has dtype {}, but weight has {}. Convert one of them, or run under the framework's "
-          "autocast.",
-          pass.op, precision.dtype, weights[0].dtype);
+  const Recipe& recipe = precision_.recipe;
+  if (recipe.input.custom || recipe.weight.custom || recipe.grad_output.custom) pass.calls_back = true;
 }
 
 void Linear::check_input(const Pass& pass, const Dims& shape) const {
-  require(!shape.empty() && shape.back() == in_features_,
+  require(!shape.empty() && shape.back() == weight_.in_features(),
           "{}: the input has shape {}, but weight has shape {}. Make the input's last dimension {}.", pass.op,
-          shape, Dims{out_features_, in_features_}, in_features_);
+          shape, weight_.shape(), weight_.in_features());
 }
 
 ops::Quantizer Linear::forward_quantizer(const Pass& pass, int role) const {
   const ops::Quantizer& bare = role == kInput ? precision_.recipe.input : precision_.recipe.weight;
   return with_noise(pass.op, with_state(pass.op, bare, options_.state, 3 * options_.product_index + role),
                     options_.random_state, role);
-}
-
-ops::Producer Linear::weight(Program& program) const {
-  const bool quantized = precision_.recipe.weight.scaling != Scaling::kNone;
-  const DType dtype = quantized ? options_.weights.front().dtype : precision_.dtype;
-  return ops::identity(program, stack(program, options_.weights, dtype), precision_.dtype);
-}
-
-ops::Quantized Linear::quantize_weight(Pass& pass) const {
-  const ops::Quantizer quantizer = forward_quantizer(pass, kWeight);
-  if (options_.weight_cache)
-    return ops::stored(options_.weight_cache, quantizer, out_features_, in_features_);
-  ops::Usage usage{.rowwise = true};
-  if (options_.fill_weight_cache) {
-    usage.storage =
-        pass.program.temporary(DType::kUInt8, {ops::storage_bytes(quantizer, out_features_, in_features_)});
-    pass.add_weight_cache(usage.storage);
-  }
-  return ops::quantize(pass.program, weight(pass.program), quantizer, usage);
 }
 
 Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras) {
@@ -125,8 +106,8 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
                          {.rowwise = true,
                           .columnwise = weight_wants_gradient_ && !original_input_,
                           .plain = extras.plain_input});
-  weight_ = quantize_weight(pass);
-  Tensor y = product(pass, precision_.dtype, input_.rowwise, weight_.rowwise,
+  const ops::Operand weight = weight_.rowwise(pass, forward_quantizer(pass, kWeight));
+  Tensor y = product(pass, precision_.dtype, input_.rowwise, weight,
                      {stack(program, options_.biases, precision_.dtype), extras.addend,
                       precision_.recipe.fast_forward, precision_.tf32},
                      extras.transposed_output);
@@ -137,13 +118,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
   } else if (weight_wants_gradient_) {
     input_.columnwise.keep(program);
   }
-  if (!options_.weight_cache && !options_.fill_weight_cache) weight_.columnwise = {};
-  if (input_wants_gradient && weight_.columnwise) {
-    weight_.columnwise.keep(program);
-  } else if (input_wants_gradient) {
-    for (const Tensor& part : options_.weights) program.keep(part);
-    weight_.keep_scale(program);
-  }
+  if (input_wants_gradient) weight_.keep(program);
   if (differentiates()) program.keep(options_.random_state);
   return y;
 }
@@ -154,27 +129,27 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
   const Recipe& recipe = precision_.recipe;
   ops::Usage usage{.rowwise = input_wants_gradient_, .columnwise = weight_wants_gradient_};
   if (bias_wants_gradient_)
-    usage.column_sums = program.temporary(options_.biases.front().dtype, {out_features_});
+    usage.column_sums = program.temporary(options_.biases.front().dtype, {out_features()});
   const ops::Quantizer quantizer =
       with_state(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index);
   const ops::Quantized grad =
       ops::quantize(program, grad_y, with_noise(pass.op, quantizer, arguments.random_state, 0), usage);
   if (bias_wants_gradient_) pass.add_gradient(options_.biases, usage.column_sums);
 
-  const auto transpose_again = [&](const ops::Producer& values, int role, const ops::Quantized& earlier) {
-    const ops::Quantizer again = ops::repeating(forward_quantizer(pass, role), earlier);
-    return ops::quantize(program, values, again, {.columnwise = true}).columnwise;
-  };
   Tensor grad_x;
   if (input_wants_gradient_) {
-    if (!weight_.columnwise) weight_.columnwise = transpose_again(weight(program), kWeight, weight_);
-    grad_x = product(pass, precision_.dtype, grad.rowwise, weight_.columnwise,
+    const ops::Operand weight = weight_.columnwise(program, forward_quantizer(pass, kWeight));
+    grad_x = product(pass, precision_.dtype, grad.rowwise, weight,
                      {{}, addend, recipe.fast_input_gradient, precision_.tf32}, transposed_input_gradient_);
   }
   if (!weight_wants_gradient_) return grad_x;
 
-  if (original_input_)
-    input_.columnwise = transpose_again(ops::identity(program, original_input_), kInput, input_);
+  if (original_input_) {
+    const ops::Quantizer again = ops::repeating(forward_quantizer(pass, kInput), input_);
+    input_.columnwise =
+        ops::quantize(program, ops::identity(program, original_input_), again, {.columnwise = true})
+            .columnwise;
+  }
   grad_columnwise_ = grad.columnwise;
   if (options_.delay_weight_gradient) {
     grad_columnwise_.keep(program);
@@ -187,18 +162,21 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
 
 void Linear::weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const {
   const auto multiply = [&](int64_t first_row, const Tensor& out, const Tensor& addend) {
-    ops::gemm(pass.program, pass.op, grad_columnwise_.rows(pass.program, first_row, out.rows()),
-              input_.columnwise, out, {{}, addend, precision_.recipe.fast_weight_gradient, precision_.tf32});
+    const bool transposed = weight_.is_transposed();
+    ops::gemm_mixed(
+        pass.program, pass.op,
+        (transposed ? input_.columnwise : grad_columnwise_).rows(pass.program, first_row, out.rows()),
+        transposed ? grad_columnwise_ : input_.columnwise, out,
+        {{}, addend, precision_.recipe.fast_weight_gradient, precision_.tf32});
   };
   if (arguments.accumulators.empty()) {
-    const Tensor gradient =
-        pass.program.temporary(options_.weights.front().dtype, {out_features_, in_features_});
+    const Tensor gradient = pass.program.temporary(weight_.parts().front().dtype, weight_.shape());
     multiply(0, gradient, {});
-    return pass.add_gradient(options_.weights, gradient);
+    return pass.add_gradient(weight_.parts(), gradient);
   }
   int64_t first_row = 0;
-  for (size_t i = 0; i < options_.weights.size(); ++i) {
-    const Tensor& part = options_.weights[i];
+  for (size_t i = 0; i < weight_.parts().size(); ++i) {
+    const Tensor& part = weight_.parts()[i];
     const Tensor& accumulator = arguments.accumulators.at(i);
     Check(pass.op, "main_grad", accumulator).wide().shape(part.shape).writable();
     if (accumulator) multiply(first_row, accumulator, arguments.overwrite ? Tensor{} : accumulator);

@@ -1,21 +1,23 @@
 // The linear core, y = x * w^T + bias, under any recipe. Every layer's products go through it.
 //
 // It takes x and the gradient of y as producers, so whatever computes them also quantizes them. For backward
-// it keeps x in the one orientation that the weight gradient needs, and of the weight at most a scale:
-// quantizing it again is cheap, holds no memory, and lets a sharded weight be freed in between.
+// it keeps x in the one orientation that the weight gradient needs.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "layers/pass.h"
 #include "layers/recipe.h"
+#include "layers/weight.h"
 #include "ops/gemm/gemm.h"
 
 namespace ng::layers {
 
 struct LinearOptions {
-  std::vector<Tensor> weights;  // Stacked along their first axis.
-  std::vector<Tensor> biases;   // One for each weight, or none.
+  WeightOptions weight;
+  std::vector<Tensor> biases;    // One for each part of the weight, or none.
+  std::optional<Recipe> recipe;  // This stage's own, in place of the pass's.
 
   // Delayed scaling's state, also given for calibration. Product g of a module has slots 3g (input) and 3g +
   // 1 (weight) forward, and 2g backward.
@@ -24,17 +26,15 @@ struct LinearOptions {
 
   Tensor random_state;  // If the input or the weight is rounded stochastically.
 
-  bool fill_weight_cache = false;  // Output the quantized weight, with its scale.
-  Tensor weight_cache;             // Such an output, to use in place of the weight.
   bool save_original_input = false;
   bool delay_weight_gradient = false;
 };
 
 class Linear {
  public:
-  Linear(const Pass& pass, const Precision& precision, LinearOptions options);
+  Linear(Pass& pass, const Precision& precision, LinearOptions options);
 
-  int64_t out_features() const { return out_features_; }
+  int64_t out_features() const { return weight_.out_features(); }
   void check_input(const Pass& pass, const Dims& shape) const;
   // Whether backward() has anything to do. Known after forward().
   bool differentiates() const {
@@ -62,13 +62,10 @@ class Linear {
  private:
   // That of the input (role 0) or of the weight (role 1), with its state.
   ops::Quantizer forward_quantizer(const Pass& pass, int role) const;
-  ops::Producer weight(Program& program) const;
-  ops::Quantized quantize_weight(Pass& pass) const;
 
   Precision precision_;
   LinearOptions options_;
-  int64_t in_features_ = 0;
-  int64_t out_features_ = 0;
+  Weight weight_;
   bool input_wants_gradient_ = false;
   bool transposed_input_gradient_ = false;
   bool weight_wants_gradient_;
@@ -77,7 +74,6 @@ class Linear {
   // What one pass leaves for the next.
   Tensor original_input_;
   ops::Quantized input_;
-  ops::Quantized weight_;
   ops::Operand grad_columnwise_;
 };
 

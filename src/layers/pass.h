@@ -67,6 +67,8 @@ class Pass {
   // Plans the backward pass after a forward one, and delayed weight gradients after that. Empty if there is
   // none.
   Follower follower;
+  // Its steps may call the framework, and so other passes. No graph can replay that.
+  bool calls_back = false;
 
  private:
   std::vector<bool> differentiated_;

@@ -90,3 +90,12 @@ def test_quantizer_recording_through_the_c_api(name, kind, device):
         operand = Operand(data=codes, scale_inv=scale_inv)
     api.dequantize(operand, y)
     torch.testing.assert_close(y, recorded["out/0"], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_quantizer_recording_through_its_class(name, device):
+    case, recorded = read(name)
+    dtypes = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat4E2M1": torch.float4_e2m1fn_x2}
+    quantizer = getattr(ng, case["cls"])(**{key: dtypes.get(value, value) for key, value in case["init"].items()})
+    y = quantizer(recorded["in/0"].to(device)).dequantize(dtype=torch.float32)
+    torch.testing.assert_close(y.cpu(), recorded["out/0"], rtol=1e-6, atol=0)

@@ -186,6 +186,24 @@ def test_a_damaged_entry_is_named_once_and_leaves_the_whole_layer_as_it_was(chan
     assert_same_bits(layer.state_dict(), before)
 
 
+def test_version_1_as_it_was_released():
+    """Stored files depend on these names and meanings."""
+    tensors = {
+        "weight": torch.full((1, 1), 0.3),
+        "fp8_meta.version": torch.tensor(1),
+        "fp8_meta.scale_fwd": torch.tensor([1000.0, 2.0**-7, 1.0]),
+        "fp8_meta.amax_history_fwd": torch.zeros(4, 3),
+        "fp8_meta.scale_bwd": torch.tensor([2.0**17, 1.0]),
+        "fp8_meta.amax_history_bwd": torch.zeros(4, 2),
+    }
+    module, one = ng.Linear(1, 1, bias=False, device="cpu"), torch.ones(1, 1)
+    module.load_state_dict(tensors)
+    results = step(module, one, DELAYED, gradient=one)
+    # The input and the gradient saturate, and the weight becomes E4M3's least value.
+    x, weight, gradient = 448 / 1000, 2.0**-9 * 2**7, 57344 / 2**17
+    assert [value.item() for value in results.values()] == pytest.approx([x * weight, gradient * weight, gradient * x])
+
+
 def test_an_unknown_fp8_entry_is_unexpected():
     module = trained("Linear", "cpu")
     with pytest.raises(RuntimeError, match=r"Unexpected key.*fp8_meta\.other"):

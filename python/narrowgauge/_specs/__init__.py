@@ -4,19 +4,24 @@ They are hashable values that hold no tensor, so each is also the key of its pla
 tensor among the pass's arguments.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Slot = int
 
 
 class Quantizer(NamedTuple):
-    scaling: str  # "delayed", "current", "block", "mxfp8" or "nvfp4"
+    scaling: str  # "none", "delayed", "current", "block", "mxfp8" or "nvfp4"
     format: str
     power_of_two: bool = False
     amax_epsilon: float = 0.0
     square: bool = False
     hadamard: bool = False
     stochastic: bool = False
+    custom: Callable[[Any, Any, Any], None] | None = None  # With "none": see src/bindings/tensor_specs.h.
+
+
+UNQUANTIZED = Quantizer("none", "float32")
 
 
 class Recipe(NamedTuple):
@@ -46,16 +51,43 @@ class Norm(NamedTuple):
     zero_centered: bool
 
 
+class StoredLines(NamedTuple):
+    data: Slot
+    scale_inv: Slot
+    amax: Slot | None = None
+
+
+class StoredMatrix(NamedTuple):
+    op: str
+    quantizer: Quantizer
+    rows: int
+    cols: int
+    rowwise: StoredLines | None
+    columnwise: StoredLines | None
+    scale: Slot | None
+
+
+class WeightPart(NamedTuple):
+    tensor: Slot
+    stored: StoredMatrix | None
+
+
+class Weight(NamedTuple):
+    parts: tuple[WeightPart, ...]
+    transposed: bool
+    fill_cache: bool
+    cache: Slot | None
+
+
 class Linear(NamedTuple):
-    weights: tuple[Slot, ...]
+    weight: Weight
     biases: tuple[Slot, ...]
     state: ScaleState | None
     product_index: int
-    fill_weight_cache: bool
-    weight_cache: Slot | None
     save_original_input: bool
     delay_weight_gradient: bool
-    random_state: Slot | None = None
+    random_state: Slot | None
+    recipe: Recipe | None  # Its own, in place of the pass's.
 
 
 class Activation(NamedTuple):

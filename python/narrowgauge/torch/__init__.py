@@ -1,7 +1,9 @@
 """PyTorch layers with Transformer Engine's names and defaults. The public surface is `__all__`."""
 
 from narrowgauge import recipe
+from narrowgauge.torch import custom_recipes, tensor
 from narrowgauge.torch._autocast import autocast
+from narrowgauge.torch._model_init import quantized_model_init
 from narrowgauge.torch._queries import (
     get_cudnn_version,
     get_default_recipe,
@@ -29,16 +31,52 @@ from narrowgauge.torch.hyena import HyenaLayer
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear
 from narrowgauge.torch.norm import LayerNorm, RMSNorm
+from narrowgauge.torch.tensor import (
+    Float8BlockQuantizer,
+    Float8BlockwiseQTensor,
+    Float8BlockwiseQTensorStorage,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    Float8Tensor,
+    Float8TensorStorage,
+    MXFP8Quantizer,
+    MXFP8Tensor,
+    MXFP8TensorStorage,
+    NVFP4Quantizer,
+    NVFP4Tensor,
+    NVFP4TensorStorage,
+    QuantizedTensor,
+    QuantizedTensorStorage,
+    Quantizer,
+    prepare_for_saving,
+    restore_from_saved,
+)
 from narrowgauge.torch.transformer import TransformerLayer
 
 __all__ = [
     "DotProductAttention",
+    "Float8BlockQuantizer",
+    "Float8BlockwiseQTensor",
+    "Float8BlockwiseQTensorStorage",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
+    "Float8Tensor",
+    "Float8TensorStorage",
     "HyenaLayer",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MXFP8Quantizer",
+    "MXFP8Tensor",
+    "MXFP8TensorStorage",
     "MultiheadAttention",
+    "NVFP4Quantizer",
+    "NVFP4Tensor",
+    "NVFP4TensorStorage",
+    "QuantizedTensor",
+    "QuantizedTensorStorage",
+    "Quantizer",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
@@ -49,6 +87,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_update",
     "convert",
+    "custom_recipes",
     "fft_causal_conv1d",
     "fft_conv1d",
     "fft_conv2d",
@@ -65,6 +104,10 @@ __all__ = [
     "packed_fft_causal_conv1d",
     "parallel_cross_entropy",
     "plain_state_dict",
+    "prepare_for_saving",
+    "quantized_model_init",
     "rearrange",
     "recipe",
+    "restore_from_saved",
+    "tensor",
 ]

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ class Product(NamedTuple):
     weights: tuple[_specs.Slot, ...]
     backward_state: ScalingState | None
     store_cache: Callable[[torch.Tensor], None] | None
+    rounds_gradient_stochastically: bool
     to_main_grad: bool
     owed_gradients: deque[Callable[[], None]] | None  # Where to leave its weight gradient, if that is delayed.
 
@@ -41,11 +42,6 @@ class _Attributes:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self._module, name)
-
-
-class _Transposes(_Attributes):
-    def __getitem__(self, name: str) -> Any:
-        return super().__getitem__(name).t()
 
 
 def _versions(tensors: Slots) -> list[int]:
@@ -66,13 +62,18 @@ class Blocks(ForwardDescription):
         self.forward_states: _scaling.Pending = {}
         self.backward_states: _scaling.Pending = {}
         self._needs_weights = False
+        self._stand_ins: dict[_specs.Slot, tuple[Mapping[str, Any], str]] = {}
         self._cache_stores: list[Callable[[torch.Tensor], None]] = []
         self._backward: Description | None = None
 
-    def add_parameter(self, module: torch.nn.Module, name: str, transposed: bool = False) -> _specs.Slot:
-        if transposed:
-            return self.add_held(name, _Transposes(module), name)
+    def add_parameter(self, module: torch.nn.Module, name: str) -> _specs.Slot:
         return self.add_held(name, module._parameters if name in module._parameters else _Attributes(module), name)
+
+    def add_stand_in(self, name: str, holder: Any, parameters: Mapping[str, Any]) -> _specs.Slot:
+        """The pass reads `holder[name]`, and its gradient is that of `parameters[name]`."""
+        slot = self.add_held(name, holder, name)
+        self._stand_ins[slot] = parameters, name
+        return slot
 
     def add_product(self, product: Product) -> None:
         self.products.append(product)
@@ -91,10 +92,17 @@ class Blocks(ForwardDescription):
             region.forward_states.update(self.forward_states)
             if plan.differentiated and self.backward_states:
                 ends_region, region.awaits_first_pass = region.awaits_first_pass, False
+        arguments = self._with_parameters(slots) if self._stand_ins else slots
         weights = None
         if self._needs_weights:
-            weights = [[slots[slot] for slot in product.weights] for product in self.products]
-        return connect(self.op, plan, slots, functools.partial(self._run_backward, ends_region, weights))
+            weights = [[arguments[slot] for slot in product.weights] for product in self.products]
+        return connect(self.op, plan, slots, functools.partial(self._run_backward, ends_region, weights), arguments)
+
+    def _with_parameters(self, slots: Slots) -> Slots:
+        arguments = list(slots)
+        for slot, (parameters, name) in self._stand_ins.items():
+            arguments[slot] = parameters[name]
+        return tuple(arguments)
 
     def _run_backward(
         self, ends_region: bool, weights: list[list[Any]] | None, earlier: Plan, kept: Slots, upstream: Slots
@@ -116,8 +124,9 @@ class Blocks(ForwardDescription):
             main_grads: tuple[tuple[_specs.Slot | None, ...], bool] = (), False
             if weights and product.to_main_grad and product.owed_gradients is None:
                 main_grads = self._describe_main_grads(description, weights[index])
-            stochastic = self.mode.spec and self.mode.spec.grad_output.stochastic
-            random_state = add_random_state(description, self.device) if stochastic else None
+            random_state = (
+                add_random_state(description, self.device) if product.rounds_gradient_stochastically else None
+            )
             linears.append(_specs.LinearBackward(state, *main_grads, random_state))
         description.spec = description.spec._replace(linears=tuple(linears))
         if weights is None:  # A main_grad may be another tensor each time.

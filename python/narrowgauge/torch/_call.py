@@ -86,11 +86,14 @@ def _backward(op: str, earlier: Plan, kept: Slots, upstream: Slots) -> list[torc
     return plan.gradients(slots)
 
 
-def connect(op: str, plan: Plan, slots: Slots, backward: Backward) -> tuple[torch.Tensor, ...]:
-    """The results of a pass that has run. `backward` must hold no tensor: saved-tensor hooks would miss it."""
+def connect(op: str, plan: Plan, slots: Slots, backward: Backward, arguments: Slots = ()) -> tuple[torch.Tensor, ...]:
+    """The results of a pass that has run. `backward` must hold no tensor: saved-tensor hooks would miss it.
+
+    Gradients go to `arguments`, if some slots only stand in for those.
+    """
     if not plan.differentiated:
         return plan.results(slots)
-    results: tuple[torch.Tensor, ...] = _apply(((op, plan, backward), slots), *plan.leaves(slots))
+    results: tuple[torch.Tensor, ...] = _apply(((op, plan, backward), slots), *plan.leaves(arguments or slots))
     return results
 
 

@@ -42,6 +42,14 @@ class _Converted(Linear):
 
     def reset_parameters(self) -> None:
         getattr(self._original, "reset_parameters", Linear.reset_parameters)(self)
+        if not self._quantized_weights():
+            self._quantize_weight()
+
+    def _quantize_weight(self) -> None:
+        if self._weight_formats:
+            values = self.get_parameter("weight").data
+            self._set_weight("weight", values)
+            self._preserve("weight", values)
 
     def _describe(self, blocks: Blocks, add_bias: bool = True) -> _specs.Linear:
         biases = self.bias_names if add_bias and self.bias is not None else ()
@@ -62,7 +70,8 @@ def _blank(original: type) -> Any:
     return object.__new__(_converted_class(original))
 
 
-def adopt(module: Any) -> None:
+def adopt(module: Any, may_quantize: bool = True) -> None:
+    """Inside `quantized_model_init`, the weight is quantized too, unless `may_quantize` is False."""
     original: type = getattr(module, "_original", type(module))
     ours = Linear(*features(module), bias=module.bias is not None, device="meta")
     for name, value in vars(ours).items():
@@ -70,3 +79,6 @@ def adopt(module: Any) -> None:
             vars(module)[name] = value
     module.__class__ = _converted_class(original)
     module._transposed = known_base(module) is not torch.nn.Linear
+    if not may_quantize:
+        module._weight_formats.clear()
+    module._quantize_weight()

@@ -1,6 +1,7 @@
 """Loads a state dict into a module only if all of it is sound, so that a refusal changes nothing."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,11 +21,22 @@ class _Refusal(str):
 class CheckedLoading(torch.nn.Module):
     """Checks its own entries and those of its descendants, before any of them takes one."""
 
+    _is_renewing = False
+
+    @contextmanager
+    def _renewing(self) -> Iterator[None]:
+        """Marks the parameters that are set inside it as the module's own, and not as a caller's replacements."""
+        vars(self)["_is_renewing"] = True
+        try:
+            yield
+        finally:
+            del vars(self)["_is_renewing"]
+
     def _check_fp8_state(self, state: _stored_state.Fp8State) -> None:
         """Raises ValueError if the state does not suit this module. Only modules with products have any."""
 
-    def _load_fp8_state(self, state: _stored_state.Fp8State) -> None:
-        """Follows the loading of the parameters, even if `state` is empty."""
+    def _load_fp8_state(self, state: _stored_state.Fp8State, parameters: dict[str, Any]) -> None:
+        """Follows the loading of these entries into its parameters, even if `state` is empty."""
 
     def _load_from_state_dict(
         self,
@@ -43,8 +55,12 @@ class CheckedLoading(torch.nn.Module):
             refusal.prefix = prefix
             return
         stored, rest = _stored_state.split(state_dict, prefix)
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        self._load_fp8_state(_stored_state.read(stored))
+        with self._renewing():
+            super()._load_from_state_dict(
+                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+            loaded = {name: rest[prefix + name] for name in self._parameters if prefix + name in rest}
+            self._load_fp8_state(_stored_state.read(stored), loaded)
 
     def _faults(self, state_dict: dict[str, Any], prefix: str, assigns: bool) -> Iterator[str]:
         owner = f"{type(self).__name__} '{prefix.rstrip('.')}'"

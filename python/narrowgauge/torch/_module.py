@@ -148,5 +148,6 @@ class Module(WatchedModule):
                     torch.empty_like(parameter, device=resolve_device(None)), parameter.requires_grad
                 )
                 real.__dict__.update(parameter.__dict__)
-                setattr(self, name, real)
+                with self._renewing():
+                    setattr(self, name, real)
             self._initialize(name)

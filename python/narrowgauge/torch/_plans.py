@@ -4,6 +4,7 @@ A small layer's speed is set by this path, so what can be worked out once is: pi
 slots, for one, is left to `itemgetter`.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import getitem, itemgetter
@@ -20,6 +21,9 @@ _TIME_TO_RECORD = 2
 
 # A pass's tensors, in the order of its slots. Arenas of no bytes are None.
 Slots = tuple[Any, ...]
+
+# Python code that a pass calls leaves its `error` here, since only a message can cross the native code.
+callback = threading.local()
 
 
 def _picker(slots: Sequence[int]) -> Callable[[Slots], Slots]:
@@ -61,7 +65,10 @@ class Plan:
     def try_run(self, given: Sequence[Any]) -> Slots | None:
         """Runs the pass, unless it was planned for other shapes, dtypes, strides, alignments or devices."""
         slots = (*given, *[allocate(shape) for allocate, shape in self._allocations])
-        outcome = self._run(*slots)
+        try:
+            outcome = self._run(*slots)
+        except RuntimeError as error:
+            raise vars(callback).pop("error", error) from None
         if outcome == _TIME_TO_RECORD:
             self.record(slots)
         return slots if outcome else None
@@ -165,9 +172,12 @@ class Description:
 
 
 def plain(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """A caller's tensor, without the lazy sign or lazy zeros that DLPack would drop."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
+    """A caller's tensor with its values in memory: not quantized, and without a lazy sign or lazy zeros."""
+    if type(tensor) is not torch.Tensor:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
+        if hasattr(tensor, "_is_encoded"):
+            return tensor.dequantize()
     return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 

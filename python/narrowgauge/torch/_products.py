@@ -9,23 +9,23 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _native, _specs
-from narrowgauge.recipe import Recipe
-from narrowgauge.torch import _autocast, _stored_state
+from narrowgauge.recipe import CustomRecipe, Recipe
+from narrowgauge.torch import _autocast, _custom, _stored_state, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule, Product
 from narrowgauge.torch._call import add_random_state
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Module, WatchedDict
+from narrowgauge.torch._module import Device, WatchedDict
 from narrowgauge.torch._scaling import ScalingState
+from narrowgauge.torch._weights import WeightsModule
 
 # Delayed scaling's slots for each product.
 _SLOTS = {"fwd": 3, "bwd": 2}
 
 
-class ProductModule(Module, BlocksModule):
+class ProductModule(WeightsModule, BlocksModule):
     """A module with FP8 state, a weight cache, and the options of weight gradients."""
 
     use_bias: bool
-    _transposed: bool = False  # Its weight is [in_features, out_features].
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
 
@@ -49,7 +49,8 @@ class ProductModule(Module, BlocksModule):
         self.fp8_calibration = False
         self.fp8_meta: dict[str, Any] = WatchedDict(num_gemms=products, fp8_checkpoint=False)
         self._mode = _autocast.PLAIN
-        self._trained_recipe: _specs.Recipe | None = None  # Of the last pass that may be recomputed.
+        self._trained_recipe: Recipe | None = None  # Of the last pass that may be recomputed.
+        self._custom_recipes: dict[int, tuple[CustomRecipe, _specs.Recipe]] = {}  # By product.
         # By product: the quantized weight, and the quantizer that it is from.
         self._weight_caches: dict[int, torch.Tensor] = {}
         self._cache_quantizers: dict[int, _specs.Quantizer] = {}
@@ -91,7 +92,7 @@ class ProductModule(Module, BlocksModule):
             self.fp8_meta["fp8_checkpoint"] = mode.recipe is not None
             if mode.recipe is not None:
                 self._record_recipe(mode.recipe)
-                _autocast.log_path(mode.spec, device)
+                _autocast.log_path(None if mode.recipe.custom() else mode.spec, device)
         if mode.delayed is None:
             return
         for way, slots in _SLOTS.items():
@@ -105,11 +106,12 @@ class ProductModule(Module, BlocksModule):
 
     def _check_recomputation(self, mode: _autocast.Mode) -> None:
         """Refuses a pass inside `backward()` unless it is sure to repeat the first one."""
+        recipe = mode.recipe if mode.spec else None
         if torch._C._current_graph_task_id() == -1:
             # A reentrant checkpoint's first pass has both kinds of gradient off, which no_grad does not.
             if torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-                self._trained_recipe = mode.spec
-        elif mode.spec != self._trained_recipe:
+                self._trained_recipe = recipe
+        elif recipe != self._trained_recipe:
             raise NotImplementedError(
                 f"{self._op}: it is being recomputed outside autocast, or under another recipe than it ran with, "
                 "which would give wrong gradients. Enter autocast inside the checkpointed function."
@@ -142,6 +144,7 @@ class ProductModule(Module, BlocksModule):
         if "scaling_fwd" in self.fp8_meta:
             states = {way: vars(self.fp8_meta["scaling_" + way]) for way in _SLOTS}
             tensors = {f"{name}_{way}": tensor for way in _SLOTS for name, tensor in states[way].items()}
+            tensors["scale_fwd"] = self._with_weight_scales(tensors["scale_fwd"])
             _stored_state.write(tensors, destination, prefix)
 
     def _check_fp8_state(self, state: _stored_state.Fp8State) -> None:
@@ -150,7 +153,8 @@ class ProductModule(Module, BlocksModule):
                 _stored_state.check_scales(state, way, slots * self.fp8_meta["num_gemms"])
 
     @torch.no_grad()
-    def _load_fp8_state(self, state: _stored_state.Fp8State) -> None:
+    def _load_fp8_state(self, state: _stored_state.Fp8State, parameters: dict[str, Any]) -> None:
+        self._load_weights(parameters, state)
         self._weight_caches.clear()
         _native.outdate_descriptions()
         if _stored_state.has_scales(state):
@@ -185,7 +189,11 @@ class ProductModule(Module, BlocksModule):
         mode = blocks.mode
         self._check_recomputation(mode)
         self._enter(mode, blocks.device)
-        weights = tuple(blocks.add_parameter(self, name, self._transposed) for name in weight_names)
+        own_recipe = (
+            self._describe_custom(index, mode.recipe) if mode.spec and isinstance(mode.recipe, CustomRecipe) else None
+        )
+        recipe = own_recipe or mode.spec
+        parts = tuple(_weight_slots.add_weight(blocks, self, name) for name in weight_names)
         biases = tuple(blocks.add_parameter(self, name) for name in bias_names)
         state = backward_state = None
         if mode.delayed:
@@ -195,26 +203,46 @@ class ProductModule(Module, BlocksModule):
             backward_state = self.fp8_meta["scaling_bwd"]
             blocks.backward_states[weakref.ref(backward_state)] = mode
 
-        store_cache = cache = None
-        if mode.spec is None or blocks.is_first_microbatch is None:
-            if blocks.is_first_microbatch:
-                self._weight_caches.pop(index, None)  # The weight has changed since.
-        elif not blocks.is_first_microbatch and self._has_cache(index, mode.spec.weight, blocks.device):
-            cache = blocks.add_held("the weight cache", self._weight_caches, index)
-        else:
-            if self._cache_quantizers.get(index) != mode.spec.weight:
-                self._weight_caches.pop(index, None)
-            self._cache_quantizers[index] = mode.spec.weight
-            store_cache = functools.partial(self._weight_caches.__setitem__, index)
+        # A weight that is kept quantized needs no cache.
+        caches = recipe and recipe.weight != _specs.UNQUANTIZED and not any(part.stored for part in parts)
+        store_cache, cache = self._describe_cache(blocks, index, recipe.weight if recipe and caches else None)
+        weight = _specs.Weight(parts, self._transposed, bool(store_cache), cache)
 
         delays = bool(self.delay_wgrad_compute)
-        owed = self._owed_gradients if delays else None
-        blocks.add_product(Product(weights, backward_state, store_cache, bool(self.fuse_wgrad_accumulation), owed))
-        stochastic = mode.spec and (mode.spec.input.stochastic or mode.spec.weight.stochastic)
-        noise = add_random_state(blocks, blocks.device) if stochastic else None
-        return _specs.Linear(
-            weights, biases, state, index, bool(store_cache), cache, bool(self.save_original_input), delays, noise
+        blocks.add_product(
+            Product(
+                tuple(part.tensor for part in parts),
+                backward_state,
+                store_cache,
+                bool(recipe and recipe.grad_output.stochastic),
+                bool(self.fuse_wgrad_accumulation),
+                self._owed_gradients if delays else None,
+            )
         )
+        stochastic = recipe and (recipe.input.stochastic or recipe.weight.stochastic)
+        noise = add_random_state(blocks, blocks.device) if stochastic else None
+        return _specs.Linear(weight, biases, state, index, bool(self.save_original_input), delays, noise, own_recipe)
+
+    def _describe_custom(self, index: int, recipe: CustomRecipe) -> _specs.Recipe:
+        """A product keeps its quantizers, which may have state, for as long as the recipe is the same."""
+        if index not in self._custom_recipes or self._custom_recipes[index][0] != recipe:
+            self._custom_recipes[index] = recipe, _custom.describe(recipe)
+        return self._custom_recipes[index][1]
+
+    def _describe_cache(
+        self, blocks: Blocks, index: int, quantizer: _specs.Quantizer | None
+    ) -> tuple[Callable[[torch.Tensor], None] | None, _specs.Slot | None]:
+        """Where to leave the quantized weight, or else where to find it, if it is cached."""
+        if quantizer is None or blocks.is_first_microbatch is None:
+            if blocks.is_first_microbatch:
+                self._weight_caches.pop(index, None)  # The weight has changed since.
+            return None, None
+        if not blocks.is_first_microbatch and self._has_cache(index, quantizer, blocks.device):
+            return None, blocks.add_held("the weight cache", self._weight_caches, index)
+        if self._cache_quantizers.get(index) != quantizer:
+            self._weight_caches.pop(index, None)
+        self._cache_quantizers[index] = quantizer
+        return functools.partial(self._weight_caches.__setitem__, index), None
 
     def _has_cache(self, index: int, quantizer: _specs.Quantizer, device: torch.device) -> bool:
         cache = self._weight_caches.get(index)

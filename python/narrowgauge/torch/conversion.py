@@ -1,6 +1,7 @@
 """`convert`: puts the linear layers of an existing model under `autocast`."""
 
 import statistics
+from collections import Counter
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from narrowgauge.torch.linear import Linear
 
 __all__ = ["Conversion", "ConversionTable", "convert"]
 
-# From benchmarks/break_even.py on an H100.
-_BREAK_EVEN_SIZE = 2048
+# On an H100, benchmarks/break_even.py finds delayed scaling faster from 1536, and current scaling from 1638.
+_BREAK_EVEN_SIZE = 1600
 
 Skip = Collection[str] | Callable[[str, torch.nn.Module], bool]
 
@@ -47,7 +48,8 @@ def convert(model: torch.nn.Module, *, min_size: int | None = None, skip: Skip =
     """Makes each `nn.Linear` and Hugging Face `Conv1D` of `model` a narrowgauge `Linear`, in place.
 
     The modules and their parameters remain the same objects, so names, ties, hooks and optimizers are kept, and
-    the model may be on the meta device. The layers then quantize inside `autocast`.
+    the model may be on the meta device. The layers then quantize inside `autocast`. Inside
+    `quantized_model_init`, their weights are also kept quantized from now on, except those that are tied.
 
     A layer's size is the harmonic mean of its two widths. One below `min_size` is left alone: the default is the
     size from which FP8 is faster than BF16 on an H100, and 0 converts all. So is one that `skip` picks, by
@@ -73,9 +75,10 @@ def convert(model: torch.nn.Module, *, min_size: int | None = None, skip: Skip =
         reason = objection or f"size {size} reaches min_size {least}"
         decisions[module] = Conversion(names[0], *widths, not objection, reason)
     # Only now, so that an error above leaves the model as it was.
+    owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     for module, decision in decisions.items():
         if decision.converted:
-            _converted.adopt(module)
+            _converted.adopt(module, may_quantize=owners[id(module.weight)] == 1)
     return ConversionTable(decisions.values())
 
 

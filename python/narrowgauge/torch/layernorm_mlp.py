@@ -87,9 +87,9 @@ class LayerNormMLP(ProductModule):
         ffn_hidden_size = _arguments.count(op, "ffn_hidden_size", ffn_hidden_size)
         fc1_rows = ffn_hidden_size * (2 if activation in _GATED else 1)
         self._add_layer_norm(hidden_size, eps, normalization, zero_centered_gamma)
-        self._add_parameter("fc1_weight", (fc1_rows, hidden_size), init_method)
+        self._add_weight("fc1_weight", (fc1_rows, hidden_size), init_method)
         self._add_bias("fc1_bias", fc1_rows, bias)
-        self._add_parameter("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method)
+        self._add_weight("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method, product=1)
         self._add_bias("fc2_bias", hidden_size, bias)
 
     def _describe(

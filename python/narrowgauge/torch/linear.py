@@ -60,7 +60,7 @@ class _SingleProduct(ProductModule):
         self.weight_names = [f"{prefix}weight" for prefix in sizes]
         self.bias_names = [f"{prefix}bias" for prefix in sizes]
         for name, size in zip(self.weight_names, sizes.values(), strict=True):
-            self._add_parameter(name, (size, self.in_features), init_method)
+            self._add_weight(name, (size, self.in_features), init_method)
         for name, size in zip(self.bias_names, sizes.values(), strict=True):
             self._add_bias(name, size, bias)
 

@@ -24,13 +24,7 @@ Arguments<BlockParams> arguments(const Producer& producer, const Quantizer& quan
   Arguments<BlockParams> args;
   args->rows = producer.yielded_rows();
   args->cols = producer.yielded_cols();
-  args->dtype = dtype;
-  args->format = quantizer.format;
-  args->square = quantizer.square;
-  args->hadamard = quantizer.hadamard;
-  args->power_of_two = quantizer.power_of_two;
-  args->amax_epsilon = quantizer.amax_epsilon;
-  args->largest_scale = dtype == DType::kBFloat16 ? bf16{0x7F7F}.decode() : kFloatMax;
+  set_block_rule(*args, quantizer, dtype);
   args.bind(args->rowwise.amax, quantizer.amax);
   args.bind(args->columnwise.amax, quantizer.hadamard ? quantizer.hadamard_amax : quantizer.amax);
   return args;

@@ -4,6 +4,7 @@
 
 #include "core/checks.h"
 #include "ops/copy/copy.h"
+#include "ops/custom/custom.h"
 
 namespace ng::ops {
 namespace {
@@ -150,6 +151,7 @@ void quantize_into(Program& program, const Producer& producer, const Quantizer& 
 
 Quantized quantize(Program& program, const Producer& producer, const Quantizer& quantizer,
                    const Usage& usage) {
+  if (quantizer.custom) return quantize_custom(program, producer, quantizer.custom, usage);
   if (quantizer.scaling == Scaling::kNone) return unquantized(program, producer, quantizer, usage);
   const auto temporary = [&](DType dtype, const Dims& shape) { return program.temporary(dtype, shape); };
   Quantized result = usage.storage ? stored(usage.storage, quantizer, producer.rows, producer.cols)
@@ -159,6 +161,7 @@ Quantized quantize(Program& program, const Producer& producer, const Quantizer& 
 }
 
 int64_t storage_bytes(const Quantizer& quantizer, int64_t rows, int64_t cols) {
+  if (quantizer.custom) return custom_storage_bytes(rows, cols);
   int64_t bytes = 0;
   const auto count = [&](DType dtype, const Dims& shape) {
     bytes += room_for(dtype, shape);
@@ -173,6 +176,7 @@ Quantized stored(const Tensor& storage, const Quantizer& quantizer, int64_t rows
       .dtype(DType::kUInt8)
       .shape({storage_bytes(quantizer, rows, cols)})
       .contiguous();
+  if (quantizer.custom) return stored_custom(storage, rows, cols);
   int64_t used = 0;
   const auto carve = [&](DType dtype, const Dims& shape) {
     return storage.overlay(std::exchange(used, used + room_for(dtype, shape)), dtype, shape);
@@ -181,7 +185,7 @@ Quantized stored(const Tensor& storage, const Quantizer& quantizer, int64_t rows
 }
 
 Quantizer repeating(const Quantizer& quantizer, const Quantized& earlier) {
-  if (quantizer.scaling == Scaling::kNone) return {};
+  if (quantizer.scaling == Scaling::kNone) return {.custom = quantizer.custom};
   if (quantizer.blocks() == Blocks::kNone)
     return {.scaling = Scaling::kDelayed, .format = quantizer.format, .scale = earlier.scale};
   Quantizer again = quantizer;

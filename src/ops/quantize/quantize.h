@@ -1,6 +1,7 @@
 // Writers: what becomes of a producer's values. One pass over them writes any of the outputs below.
 #pragma once
 
+#include "ops/custom/custom_quantizer.h"
 #include "ops/quantize/blocks.h"
 #include "ops/quantize/producer.h"
 
@@ -33,10 +34,23 @@ struct Quantizer {
   Tensor random_state;
   uint8_t noise_stream = 0;  // Quantizers that share a state differ in this.
 
+  CustomQuantizer custom;  // kNone: the caller's own format, for the functions of operand.h.
+
   Blocks blocks() const;
   // That of the tensors which hold its codes.
   DType code_dtype() const { return scaling == Scaling::kNvfp4 ? DType::kUInt8 : format; }
 };
+
+// Sets what decides the scales and codes of blocks of values that have type `dtype`.
+inline void set_block_rule(BlockParams& p, const Quantizer& quantizer, DType dtype) {
+  p.dtype = dtype;
+  p.format = quantizer.format;
+  p.square = quantizer.square;
+  p.hadamard = quantizer.hadamard;
+  p.power_of_two = quantizer.power_of_two;
+  p.amax_epsilon = quantizer.amax_epsilon;
+  p.largest_scale = dtype == DType::kBFloat16 ? bf16{0x7F7F}.decode() : kFloatMax;
+}
 
 // FP8 tensor cores read rows in units of this many bytes.
 inline constexpr int64_t kFp8Padding = 16;

@@ -1,0 +1,74 @@
+"""Turns a `CustomRecipe` into the recipe of one product."""
+
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from narrowgauge import _specs
+from narrowgauge.recipe import CustomRecipe
+from narrowgauge.torch import _plans, tensor
+from narrowgauge.torch.tensor.quantized_tensor import Quantizer, as_storage, checked_values
+
+# These have no state, so a layer's own kernels can do their work. A subclass may do anything.
+_FUSED = tensor.Float8CurrentScalingQuantizer, tensor.Float8BlockQuantizer, tensor.MXFP8Quantizer, tensor.NVFP4Quantizer
+
+
+class _Callback:
+    """Runs a quantizer in the middle of a native pass, on memory that the pass lends it."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self._quantizer = quantizer
+
+    def __call__(self, values: Any, rowwise: Any, columnwise: Any) -> None:
+        try:
+            self._quantize(values, rowwise, columnwise)
+        except BaseException as error:
+            _plans.callback.error = error
+            raise RuntimeError("A quantizer failed.") from error
+
+    @torch.no_grad()
+    def _quantize(self, values: Any, rowwise: Any, columnwise: Any) -> None:
+        matrix = from_dlpack(values).clone()  # The quantizer may keep it, or change it.
+        self._quantizer.set_usage(rowwise=rowwise is not None, columnwise=columnwise is not None)
+        with torch.autocast(matrix.device.type, enabled=False):
+            codes = as_storage(self._quantizer, self._quantizer.quantize(matrix))
+            for result, dequantize in ((rowwise, codes.dequantize), (columnwise, codes.dequantize_columnwise)):
+                if result is not None:
+                    from_dlpack(result).copy_(checked_values(codes, dequantize(dtype=torch.float32), matrix.shape))
+
+
+def make_quantizer(recipe: CustomRecipe, role: str) -> Quantizer | None:
+    quantizer = recipe.qfactory(role)
+    if quantizer is not None and not isinstance(quantizer, Quantizer):
+        raise TypeError(
+            f"CustomRecipe: qfactory('{role}') returned {quantizer!r}. Return a Quantizer, or None to leave that "
+            "operand unquantized."
+        )
+    if hasattr(quantizer, "qgemm"):
+        raise NotImplementedError(
+            f"CustomRecipe: qfactory('{role}') returned a quantizer with a qgemm, which is not supported. Remove it: "
+            "products are computed in FP32 from what the storages dequantize to."
+        )
+    return quantizer
+
+
+def _spec(quantizer: Any) -> _specs.Quantizer:
+    if type(quantizer) in _FUSED:
+        spec: _specs.Quantizer = quantizer._spec()
+        return spec
+    return _specs.UNQUANTIZED._replace(custom=None if quantizer is None else _Callback(quantizer))
+
+
+def describe(recipe: CustomRecipe) -> _specs.Recipe:
+    """Each call asks the factory for new quantizers."""
+    x, weight, gradient = (
+        _spec(make_quantizer(recipe, f"linear_{role}")) for role in ("input", "weight", "grad_output")
+    )
+    if weight.hadamard or x.hadamard != gradient.hadamard:
+        raise ValueError(
+            f"CustomRecipe: with_rht is {x.hadamard} for linear_input, {weight.hadamard} for linear_weight and "
+            f"{gradient.hadamard} for linear_grad_output, so the transform would not cancel. Set it for both the "
+            "first and the last, or for none."
+        )
+    return _specs.Recipe(x, weight, gradient, True, False, False)

@@ -1,0 +1,56 @@
+"""Hands a quantized weight, which has no memory of its own, to a native pass."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from narrowgauge import _specs
+from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch.tensor import QuantizedTensor
+from narrowgauge.torch.tensor.formats import NativeStorage
+
+
+@functools.cache
+def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty((), dtype=dtype, device=device).expand(shape).requires_grad_(requires_grad)
+
+
+class _StandIns:
+    """Looks up the plain tensor that takes a quantized parameter's slot.
+
+    A pass reads the formats that have kernels from their codes, and needs only the parameter's shape and dtype.
+    """
+
+    def __init__(self, parameters: Mapping[str, Any], needs_values: bool) -> None:
+        self._parameters, self._needs_values = parameters, needs_values
+
+    def __getitem__(self, name: str) -> Any:
+        weight = self._parameters[name]
+        if self._needs_values:
+            return weight._read().detach().requires_grad_(weight.requires_grad)
+        return _placeholder(weight.shape, weight.dtype, weight.device, weight.requires_grad)
+
+
+class _Codes:
+    """Looks up the tensors of a parameter's storage."""
+
+    def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
+        self._parameters, self._name = parameters, name
+
+    def __getitem__(self, attribute: str) -> Any:
+        return getattr(self._parameters[self._name]._codes, attribute)
+
+
+def add_weight(blocks: Blocks, module: torch.nn.Module, name: str) -> _specs.WeightPart:
+    parameters = module._parameters
+    weight = parameters.get(name)
+    if not isinstance(weight, QuantizedTensor):
+        return _specs.WeightPart(blocks.add_parameter(module, name), None)
+    codes = weight._codes
+    stored = None
+    if isinstance(codes, NativeStorage):
+        stored = codes._describe(blocks, _Codes(parameters, name), codes._ways())
+    return _specs.WeightPart(blocks.add_stand_in(name, _StandIns(parameters, stored is None), parameters), stored)

@@ -1,0 +1,130 @@
+#include "bindings/tensor_specs.h"
+
+#include <tvm/ffi/container/tensor.h>
+
+#include "bindings/specs.h"
+#include "core/checks.h"
+#include "ops/shard/shard.h"
+
+namespace ng::bindings {
+namespace {
+
+// Lends a matrix's memory for the length of a call.
+struct Loan {
+  void* data;
+
+  void AllocData(DLTensor* tensor) const { tensor->data = data; }  // NOLINT(readability-identifier-naming)
+  static void FreeData(DLTensor* /*tensor*/) {}                    // NOLINT(readability-identifier-naming)
+};
+
+ffi::Any lend(const Target& target, const MatrixRef& matrix, int64_t rows, int64_t cols) {
+  if (matrix.data == nullptr) return {};
+  const DLDataType dtype{static_cast<uint8_t>(matrix.dtype == DType::kBFloat16 ? kDLBfloat : kDLFloat),
+                         static_cast<uint8_t>(8 * size_of(matrix.dtype)), 1};
+  const DLDevice device = target.cuda ? DLDevice{kDLCUDA, target.device} : DLDevice{kDLCPU, 0};
+  return ffi::Tensor::FromNDAlloc(Loan{matrix.data}, ffi::Shape{rows, cols}, dtype, device);
+}
+
+layers::StoredMatrix::Lines read_lines(const Spec& owner, const char* key) {
+  if (!owner.has(key)) return {};
+  const Spec spec = owner[key];
+  return {spec.tensor("data"), spec.tensor("scale_inv"), spec.tensor("amax")};
+}
+
+layers::StoredMatrix read_stored(const Spec& spec) {
+  return {spec.text("op"),      read_quantizer(spec["quantizer"]), spec.integer("rows"),
+          spec.integer("cols"), read_lines(spec, "rowwise"),       read_lines(spec, "columnwise"),
+          spec.tensor("scale")};
+}
+
+std::optional<layers::StoredMatrix> read_stored_part(const Spec& part) {
+  return part.has("stored") ? std::optional(read_stored(part["stored"])) : std::nullopt;
+}
+
+ops::Usage read_usage(const Spec& spec) {
+  return {.rowwise = spec.flag("rowwise"), .columnwise = spec.flag("columnwise")};
+}
+
+void plan_store(layers::Pass& pass, const Spec& spec) {
+  const Tensor x = spec.tensor("x");
+  ops::Quantizer quantizer = read_quantizer(spec["quantizer"]);
+  quantizer.scale = spec.tensor("scale");
+  quantizer.amax = spec.tensor("amax");
+  quantizer.random_state = spec.tensor("random_state");
+  Check(pass.op, "the input", x).wide().min_rank(1);
+  Check(pass.op, "scale", quantizer.scale).scalar();
+  Check(pass.op, "amax", quantizer.amax).scalar();
+  layers::plan_store(pass, ops::identity(pass.program, x), quantizer, read_usage(spec));
+}
+
+void plan_store_again(layers::Pass& pass, const Spec& spec) {
+  const layers::StoredMatrix matrix = read_stored(spec["matrix"]);
+  layers::plan_store(pass, matrix.values(pass.program, DType::kFloat32), matrix.repeating(),
+                     read_usage(spec));
+}
+
+void plan_dequantize(layers::Pass& pass, const Spec& spec) {
+  const ops::Producer values = read_stored(spec["matrix"]).values(pass.program, spec.dtype("dtype"));
+  pass.add_result(ops::materialize(pass.program, values));
+}
+
+struct ShardProblem {
+  ops::Shard shard;
+  ops::Quantizer quantizer;
+  Tensor block_amax;
+};
+
+// `amax` is a vector: that of the tensor, and then those of the blocks.
+ShardProblem read_shard(std::string_view op, const Spec& spec) {
+  ShardProblem problem{{spec.tensor("values"), spec.integer("start"), spec.integer("rows"),
+                        spec.integer("cols"), spec.dtype("dtype")},
+                       read_quantizer(spec["quantizer"])};
+  const Tensor amax = spec.tensor("amax");
+  const Dims shape = ops::block_amax_shape(problem.quantizer, problem.shard);
+  Check(op, "amax", amax).dtype(DType::kFloat32).shape({1 + shape.product()}).contiguous();
+  problem.quantizer.scale = spec.tensor("scale");
+  problem.quantizer.amax = amax.slice(0, 0, 1);
+  if (problem.quantizer.blocks() != Blocks::kNone)
+    problem.block_amax = amax.slice(0, 1, shape.product()).view(shape);
+  return problem;
+}
+
+void plan_partial_amax(layers::Pass& pass, const Spec& spec) {
+  const auto [shard, quantizer, block_amax] = read_shard(pass.op, spec["shard"]);
+  ops::partial_amax(pass.program, pass.op, shard, quantizer, block_amax);
+}
+
+void plan_partial_cast(layers::Pass& pass, const Spec& spec) {
+  const auto [shard, quantizer, block_amax] = read_shard(pass.op, spec["shard"]);
+  const Tensor scale_inv =
+      layers::stored_scales(pass.op, spec.tensor("scale_inv"), quantizer.blocks(), shard.rows, shard.cols);
+  ops::partial_cast(pass.program, pass.op, shard, quantizer, block_amax,
+                    layers::retyped(spec.tensor("codes"), quantizer.code_dtype()), scale_inv,
+                    spec.tensor("scale"));
+}
+
+const PassKind kStore("StorePass", plan_store);
+const PassKind kStoreAgain("StoreAgainPass", plan_store_again);
+const PassKind kDequantize("DequantizePass", plan_dequantize);
+const PassKind kPartialAmax("PartialAmaxPass", plan_partial_amax);
+const PassKind kPartialCast("PartialCastPass", plan_partial_cast);
+
+}  // namespace
+
+layers::WeightOptions read_weight(const Spec& spec) {
+  return {.parts = spec.each(
+              "parts", +[](const Spec& part) { return part.tensor("tensor"); }),
+          .stored = spec.each("parts", read_stored_part),
+          .transposed = spec.flag("transposed"),
+          .fill_cache = spec.flag("fill_cache"),
+          .cache = spec.tensor("cache")};
+}
+
+ops::CustomQuantizer custom_quantizer(const ffi::Function& function) {
+  return [function](const Target& target, const ops::CustomMatrices& m) {
+    function(lend(target, m.values, m.rows, m.cols), lend(target, m.rowwise, m.rows, m.cols),
+             lend(target, m.columnwise, m.rows, m.cols));
+  };
+}
+
+}  // namespace ng::bindings

@@ -1,0 +1,113 @@
+#include "layers/weight.h"
+
+#include <utility>
+
+#include "core/checks.h"
+#include "ops/copy/copy.h"
+
+namespace ng::layers {
+namespace {
+
+ops::Quantized oriented(ops::Quantized codes, bool flipped) {
+  if (flipped) std::swap(codes.rowwise, codes.columnwise);
+  return codes;
+}
+
+}  // namespace
+
+Weight::Weight(std::string_view op, const Precision& precision, WeightOptions options)
+    : options_(std::move(options)), dtype_(precision.dtype) {
+  auto& [parts, stored, transposed, fill_cache, cache] = options_;
+  ensure(!parts.empty() && (!transposed || parts.size() == 1),
+         "a weight has parts, and only a whole is transposed");
+  stored.resize(parts.size());
+  Check(op, "weight", parts[0]).present().rank(2);
+  shape_ = {0, parts[0].cols()};
+  for (size_t i = 0; i < parts.size(); ++i) {
+    Check(op, "weight", parts[i])
+        .present()
+        .wide()
+        .rank(2)
+        .dtype(parts[0].dtype)
+        .shape({parts[i].rows(), shape_[1]});
+    if (auto& matrix = stored[i]) {
+      Check(op, "weight", parts[i]).shape({matrix->rows(), matrix->cols()});
+      if (transposed) matrix = matrix->transposed();
+    }
+    shape_[0] += parts[i].rows();
+  }
+  require(precision.converts || parts[0].dtype == precision.dtype,
+          "{}: the input has dtype {}, but weight has {}. Convert one of them, or run under the framework's "
+          "autocast.",
+          op, precision.dtype, parts[0].dtype);
+  const auto& first = stored.front();
+  flipped_ = transposed && !first && !precision.recipe.weight.custom;
+  as_stored_ = parts.size() == 1 && first && first->has_format_of(precision.recipe.weight);
+  ensure(!as_stored_ || !(fill_cache || cache), "stored codes are not cached");
+}
+
+ops::Producer Weight::values(Program& program, const ops::Quantizer& quantizer) const {
+  const auto& parts = options_.parts;
+  const bool quantized = quantizer.scaling != ops::Scaling::kNone || quantizer.custom;
+  const DType dtype = quantized ? parts.front().dtype : dtype_;
+  if (parts.size() == 1) {
+    if (const auto& stored = options_.stored.front()) return stored->values(program, dtype);
+    return ops::identity(program, is_transposed() && !flipped_ ? parts.front().transposed() : parts.front(),
+                         dtype_);
+  }
+  const Tensor whole = program.temporary(dtype, shape_);
+  int64_t first = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Tensor rows = whole.slice(0, std::exchange(first, first + parts[i].rows()), parts[i].rows());
+    if (const auto& stored = options_.stored[i]) {
+      ops::write(program, stored->values(program, dtype), {}, {.plain = rows});
+    } else {
+      ops::copy(program, parts[i], rows);
+    }
+  }
+  return ops::identity(program, whole, dtype_);
+}
+
+ops::Quantized Weight::quantize(Program& program, const ops::Quantizer& quantizer, ops::Usage usage) const {
+  if (flipped_) std::swap(usage.rowwise, usage.columnwise);
+  return oriented(ops::quantize(program, values(program, quantizer), quantizer, usage), flipped_);
+}
+
+ops::Operand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer) {
+  if (const auto& stored = options_.stored.front(); stored && as_stored_)
+    return stored->rowwise(pass.program);
+  const Dims shape = flipped_ ? shape_ : Dims{out_features(), in_features()};
+  if (options_.cache) {
+    codes_ = oriented(ops::stored(options_.cache, quantizer, shape[0], shape[1]), flipped_);
+    return codes_.rowwise;
+  }
+  ops::Usage usage{.rowwise = true};
+  if (options_.fill_cache) {
+    usage.storage =
+        pass.program.temporary(DType::kUInt8, {ops::storage_bytes(quantizer, shape[0], shape[1])});
+    pass.add_weight_cache(usage.storage);
+  }
+  codes_ = quantize(pass.program, quantizer, usage);
+  if (!options_.fill_cache) codes_.columnwise = {};
+  return codes_.rowwise;
+}
+
+void Weight::keep(Program& program) const {
+  if (codes_.columnwise) return codes_.columnwise.keep(program);
+  codes_.keep_scale(program);
+  for (size_t i = 0; i < options_.parts.size(); ++i) {
+    if (const auto& stored = options_.stored[i]) {
+      stored->keep(program);
+    } else {
+      program.keep(options_.parts[i]);
+    }
+  }
+}
+
+ops::Operand Weight::columnwise(Program& program, const ops::Quantizer& quantizer) const {
+  if (const auto& stored = options_.stored.front(); stored && as_stored_) return stored->columnwise(program);
+  if (codes_.columnwise) return codes_.columnwise;
+  return quantize(program, ops::repeating(quantizer, codes_), {.columnwise = true}).columnwise;
+}
+
+}  // namespace ng::layers

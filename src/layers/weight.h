@@ -1,0 +1,55 @@
+// A linear stage's weight, [out_features, in_features], in the two orientations that its products read.
+//
+// For backward it keeps at most a scale, unless it is cached: quantizing it again is cheap, holds no memory,
+// and lets a sharded weight be freed in between.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "layers/recipe.h"
+#include "layers/stored_matrix.h"
+
+namespace ng::layers {
+
+struct WeightOptions {
+  std::vector<Tensor> parts;  // Stacked along their first axis.
+  // One for each part, if any is kept quantized. Such a part only gives its shape and dtype, and takes the
+  // gradient.
+  std::vector<std::optional<StoredMatrix>> stored;
+  bool transposed = false;  // The one part is [in_features, out_features].
+  bool fill_cache = false;  // Output the quantized weight, with its scale.
+  Tensor cache;             // Such an output, to use in place of the weight.
+};
+
+class Weight {
+ public:
+  Weight(std::string_view op, const Precision& precision, WeightOptions options);
+
+  const std::vector<Tensor>& parts() const { return options_.parts; }
+  bool is_transposed() const { return options_.transposed; }
+  // That of the parts together, which their gradient has.
+  const Dims& shape() const { return shape_; }
+  int64_t out_features() const { return shape_[is_transposed() ? 1 : 0]; }
+  int64_t in_features() const { return shape_[is_transposed() ? 0 : 1]; }
+
+  // For the forward product.
+  ops::Operand rowwise(Pass& pass, const ops::Quantizer& quantizer);
+  // After rowwise(), preserves what columnwise() needs in a later pass.
+  void keep(Program& program) const;
+  ops::Operand columnwise(Program& program, const ops::Quantizer& quantizer) const;
+
+ private:
+  // Its transpose, if `flipped_`.
+  ops::Producer values(Program& program, const ops::Quantizer& quantizer) const;
+  ops::Quantized quantize(Program& program, const ops::Quantizer& quantizer, ops::Usage usage) const;
+
+  WeightOptions options_;
+  DType dtype_;  // That of unquantized operands.
+  Dims shape_;
+  bool flipped_;          // It is quantized as it lies, and its orientations then trade places.
+  bool as_stored_;        // The stored codes are the operand.
+  ops::Quantized codes_;  // It has both orientations only if they are cached.
+};
+
+}  // namespace ng::layers
