@@ -12,13 +12,13 @@ namespace {
 DType stored_dtype(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
 
 ops::Operand read_lines(std::string_view op, const ops::Quantizer& quantizer,
-                        const StoredMatrix::Lines& lines, int64_t rows, int64_t cols) {
+                        const StoredMatrix::Lines& lines, int64_t count, int64_t length) {
   if (!lines.data) return {};
   const Blocks blocks = quantizer.blocks();
-  const Dims shape = ops::codes_shape(blocks, rows, cols);
+  const Dims shape = ops::codes_shape(blocks, count, length);
   Check(op, "the quantized data", lines.data).dtype(DType::kUInt8).shape(shape).contiguous();
   ops::Operand operand{.data = retyped(lines.data, quantizer.code_dtype()),
-                       .scale_inv = stored_scales(op, lines.scale_inv, blocks, rows, cols),
+                       .scale_inv = stored_scales(op, lines.scale_inv, blocks, count, length),
                        .blocks = blocks,
                        .power_of_two = quantizer.power_of_two,
                        .amax = lines.amax};
@@ -125,11 +125,8 @@ void plan_store(Pass& pass, const ops::Producer& values, const ops::Quantizer& q
   if (usage.columnwise) codes.columnwise = lines(values.cols, values.rows);
   if (blocks == Blocks::kNone) codes.scale = result(DType::kFloat32, {1});
   const bool transformed = quantizer.hadamard && usage.columnwise;
-  if (blocks == Blocks::kNvfp4) {
-    codes.amax = usage.rowwise
-                     ? codes.rowwise.amax
-                     : (transformed ? program.temporary(DType::kFloat32, {1}) : codes.columnwise.amax);
-  }
+  codes.amax = usage.rowwise ? codes.rowwise.amax : codes.columnwise.amax;
+  if (transformed && !usage.rowwise) codes.amax = program.temporary(DType::kFloat32, {1});
   ops::quantize_into(program, values, quantizer, codes);
 
   // Each orientation has its own copy of a number that they share, so that either can be dropped.

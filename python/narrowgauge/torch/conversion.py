@@ -16,7 +16,7 @@ from narrowgauge.torch.linear import Linear
 
 __all__ = ["Conversion", "ConversionTable", "convert"]
 
-# On an H100, benchmarks/break_even.py finds delayed scaling faster from 1536, and current scaling from 1638.
+# From benchmarks/break_even.py on an H100. At 1638, delayed scaling gains a tenth and current scaling is level.
 _BREAK_EVEN_SIZE = 1600
 
 Skip = Collection[str] | Callable[[str, torch.nn.Module], bool]
@@ -52,7 +52,7 @@ def convert(model: torch.nn.Module, *, min_size: int | None = None, skip: Skip =
     `quantized_model_init`, their weights are also kept quantized from now on, except those that are tied.
 
     A layer's size is the harmonic mean of its two widths. One below `min_size` is left alone: the default is the
-    size from which FP8 is faster than BF16 on an H100, and 0 converts all. So is one that `skip` picks, by
+    size from which FP8 keeps up with BF16 on an H100, and 0 converts all. So is one that `skip` picks, by
     shell-style patterns of full names or as a function of the name and the module.
     """
     if not isinstance(model, torch.nn.Module):

@@ -35,7 +35,7 @@ void cast(const ShardParams& p) {
 // Calls a lambda that has the values' type and `blocks` as its template arguments.
 template <class Function>
 void dispatch_both(DType dtype, Blocks blocks, Function function) {
-  dispatch(blocks, [&]<Blocks kBlocks>() {
+  dispatch(blocks, [&]<Blocks kBlocks> {
     dispatch_float(dtype, [&]<class T>(T) {
       if constexpr (sizeof(T) > 1) function.template operator()<T, kBlocks>();
     });
@@ -45,11 +45,11 @@ void dispatch_both(DType dtype, Blocks blocks, Function function) {
 }  // namespace
 
 void partial_amax_cpu(Program& program, const Arguments<ShardParams>& args, DType dtype, Blocks blocks) {
-  dispatch_both(dtype, blocks, [&]<class T, Blocks kBlocks>() { program.call(args, measure<T, kBlocks>); });
+  dispatch_both(dtype, blocks, [&]<class T, Blocks kBlocks> { program.call(args, measure<T, kBlocks>); });
 }
 
 void partial_cast_cpu(Program& program, const Arguments<ShardParams>& args, DType dtype, Blocks blocks) {
-  dispatch_both(dtype, blocks, [&]<class T, Blocks kBlocks>() { program.call(args, cast<T, kBlocks>); });
+  dispatch_both(dtype, blocks, [&]<class T, Blocks kBlocks> { program.call(args, cast<T, kBlocks>); });
 }
 
 }  // namespace ng::ops
