@@ -69,8 +69,9 @@ DEFAULTS = {
     "cpu": Settings(layers=2, hidden=64, ffn=192, heads=4, context=64, batch=32, steps=700, lr=3e-3),
     "cuda": Settings(layers=6, hidden=384, ffn=1024, heads=6, context=512, batch=32, steps=2000, lr=1e-3),
 }
-# Where a Hyena model's defaults differ. It takes four layers to have one of each kind.
-_HYENA_DEFAULTS: dict[str, dict[str, Any]] = {"cpu": {"layers": 4, "steps": 400}, "cuda": {}}
+# Where a Hyena model's defaults differ. It takes four layers to have one of each kind, and it learns fast
+# enough that a GPU's 2,000 steps would have it memorize the genome.
+_HYENA_DEFAULTS: dict[str, dict[str, Any]] = {"cpu": {"layers": 4, "steps": 400}, "cuda": {"steps": 600}}
 
 
 def _defaults(model: str, device_type: str) -> Settings:
