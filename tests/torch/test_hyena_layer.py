@@ -8,6 +8,7 @@ from layer_harness import (
     CURRENT,
     DELAYED,
     DTYPES,
+    FFN,
     HIDDEN,
     assert_same_bits,
     assert_within,
@@ -16,9 +17,11 @@ from layer_harness import (
     relative_error,
     step,
 )
+from torch.utils.checkpoint import checkpoint
 
 import narrowgauge.torch as ng
-from narrowgauge.recipe import Float8BlockScaling, MXFP8BlockScaling, NVFP4BlockScaling
+from narrowgauge.recipe import CustomRecipe, Float8BlockScaling, MXFP8BlockScaling, NVFP4BlockScaling
+from narrowgauge.torch.custom_recipes import current_scaling_ref_quantizer_factory
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 # One pass and several draw their rounding noise differently.
@@ -218,6 +221,31 @@ def test_children_with_other_options_stay_in_the_pass(recipe, device):
     layer.layernorm_qkv.bias.data.copy_(noise(3 * HIDDEN, 4))
     layer.proj.save_original_input = True
     assert "layernorm_qkv.bias" in subject.check(recipe)
+
+
+def test_custom_quantizers_see_the_matrices_as_any_layer_shows_them(device):
+    subject = Hyena("medium", device)
+    expected, _ = subject.expect(subject.input(), CURRENT)
+    actual = step(subject.module, subject.input(), CustomRecipe(current_scaling_ref_quantizer_factory))
+    assert_within(actual, expected, subject.bound(CURRENT))
+
+
+def test_quantized_weights_leave_the_mixer_as_it_is(device):
+    subject = Hyena("long", device)
+    with ng.quantized_model_init(recipe=CURRENT):
+        layer = ng.HyenaLayer(HIDDEN, FFN, "long", device=device)
+    layer.load_state_dict(subject.module.state_dict())
+    quantized = {name for name, weight in layer.named_parameters() if isinstance(weight, ng.QuantizedTensor)}
+    assert quantized == {"layernorm_qkv.weight", "proj.weight", "layernorm_mlp.fc1_weight", "layernorm_mlp.fc2_weight"}
+    expected, _ = subject.expect(subject.input(), CURRENT)
+    assert_within(step(layer, subject.input(), CURRENT), expected, subject.bound(CURRENT))
+
+
+def test_recomputation_changes_no_bit(device):
+    subject = Hyena("long", device)
+    run, x = streamed(subject.module, 24), subject.input()
+    recomputed = step(subject.module, x, through=lambda x: checkpoint(run, x, use_reentrant=False))
+    assert_same_bits(recomputed, step(subject.module, x, through=run))
 
 
 def test_microbatches_accumulate_in_main_grad(device):
