@@ -1,30 +1,10 @@
 #include "layers/conv_passes.h"
 
+#include "layers/signal_pass.h"
 #include "ops/conv/any_width.h"
-#include "ops/conv/signal.h"
 
 namespace ng::layers {
 namespace {
-
-Tensor new_result(Pass& pass, const Tensor& x, const Dims& shape) {
-  Tensor result = ops::laid_out_like(pass.program, x, shape);
-  pass.add_result(result);
-  return result;
-}
-
-Tensor new_signal_gradient(Pass& pass, const Tensor& signal) {
-  if (!pass.wants_gradient(signal)) return {};
-  Tensor gradient = ops::laid_out_like(pass.program, signal, signal.shape);
-  pass.add_gradient(signal, gradient);
-  return gradient;
-}
-
-// Keeps the arguments for backward, and says so, if any of them wants a gradient.
-bool keep_for_backward(Pass& pass, const std::vector<Tensor>& arguments) {
-  if (!pass.wants_gradient(arguments)) return false;
-  for (const Tensor& argument : arguments) pass.program.keep(argument);
-  return true;
-}
 
 Tensor grad_final_state(const BackwardArguments& given) {
   return given.gradients.size() > 1 ? given.gradients[1] : Tensor{};

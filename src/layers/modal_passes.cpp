@@ -1,21 +1,14 @@
 #include "layers/modal_passes.h"
 
 #include "core/checks.h"
+#include "layers/signal_pass.h"
 #include "ops/modal/implicit_filter.h"
 
 namespace ng::layers {
 namespace {
 
-// Room for the gradient of `argument`, already connected to it, if that is wanted.
-Tensor new_gradient(Pass& pass, const Tensor& argument) {
-  if (!pass.wants_gradient(argument)) return {};
-  Tensor gradient = pass.program.temporary(argument.dtype, argument.shape);
-  pass.add_gradient(argument, gradient);
-  return gradient;
-}
-
 ops::Modes new_gradients(Pass& pass, const ops::Modes& modes) {
-  return {new_gradient(pass, modes.log_poles), new_gradient(pass, modes.residues)};
+  return {pass.new_gradient(modes.log_poles), pass.new_gradient(modes.residues)};
 }
 
 }  // namespace
@@ -25,31 +18,30 @@ void plan_modal_mixer(Pass& pass, ops::ModalMixer mixer, ops::TapOrder order, bo
   mixer.projection = ops::in_fir_order(mixer.projection, order);
   ops::check_modal_mixer(pass.op, mixer);
   const Tensor& x = mixer.x;
-  const std::vector<Tensor> arguments{
-      x,          mixer.projection,      mixer.modes.log_poles, mixer.modes.residues,
-      mixer.skip, mixer.initial.history, mixer.initial.modes};
-  const bool differentiates = pass.wants_gradient(arguments);
-  const Tensor y = program.temporary(x.dtype, {x.size(0), x.size(1) / 3, x.size(2)});
+  const bool differentiates =
+      keep_for_backward(pass, {x, mixer.projection, mixer.modes.log_poles, mixer.modes.residues, mixer.skip,
+                               mixer.initial.history, mixer.initial.modes});
+  const Tensor y = new_result(pass, x, {x.size(0), x.size(1) / 3, x.size(2)});
   const ops::ModalState final = return_state ? ops::allocate_modal_state(program, mixer) : ops::ModalState{};
   const Tensor checkpoints = differentiates ? ops::allocate_modal_checkpoints(program, mixer) : Tensor{};
   ops::modal_mixer(program, pass.op, mixer, y, final, checkpoints);
-  for (const Tensor& result : {y, final.history, final.modes}) {
-    if (result) pass.add_result(result);
+  if (return_state) {
+    pass.add_result(final.history);
+    pass.add_result(final.modes);
   }
 
   if (!differentiates) return;
-  for (const Tensor& argument : arguments) program.keep(argument);
   program.keep(checkpoints);
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
     const std::vector<Tensor>& grads = given.gradients;
     ops::modal_mixer_backward(
         later.program, later.op, mixer, checkpoints, grads.at(0),
         return_state ? ops::ModalState{grads.at(1), grads.at(2)} : ops::ModalState{},
-        {new_gradient(later, mixer.x),
-         ops::in_fir_order(new_gradient(later, mixer.projection), order),
+        {new_signal_gradient(later, mixer.x),
+         ops::in_fir_order(later.new_gradient(mixer.projection), order),
          new_gradients(later, mixer.modes),
-         new_gradient(later, mixer.skip),
-         {new_gradient(later, mixer.initial.history), new_gradient(later, mixer.initial.modes)}});
+         later.new_gradient(mixer.skip),
+         {later.new_gradient(mixer.initial.history), later.new_gradient(mixer.initial.modes)}});
   };
 }
 
@@ -61,9 +53,7 @@ void plan_implicit_filter(Pass& pass, const ops::Modes& modes, int64_t length) {
   ops::implicit_filter(pass.program, pass.op, modes, h);
   pass.add_result(h);
 
-  if (!pass.wants_gradient(std::vector{log_poles, residues})) return;
-  pass.program.keep(log_poles);
-  pass.program.keep(residues);
+  if (!keep_for_backward(pass, {log_poles, residues})) return;
   pass.follower = [modes](Pass& later, const BackwardArguments& given) {
     ops::implicit_filter_backward(later.program, later.op, modes, given.gradients.at(0),
                                   new_gradients(later, modes));

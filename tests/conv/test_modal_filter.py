@@ -27,8 +27,8 @@ def check(device, log_poles, residues, length):
         assert_near(gradient, exact_gradients[name], BOUNDS[gradient.dtype], f"the gradient of {name}")
 
 
-# Steps have 128 samples, and spans 2,048. From 32 spans on, a warp sums their shares.
-@pytest.mark.parametrize("length", [1, 128, 129, 2047, 2048, 2049, 8194, 65_536])
+# Steps have 128 samples, and spans 2,048. Past 32 spans, another kernel sums their shares.
+@pytest.mark.parametrize("length", [1, 128, 129, 2047, 2048, 2049, 8194, 65_540])
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 def test_matches_float64(device, dtype, length):
     check(device, *make_modes(3, 16, dtype, rates=(1e-4, 0.1)), length)

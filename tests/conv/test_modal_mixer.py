@@ -53,7 +53,7 @@ def check(device, inputs, function=mixer):
     assert_mixer_near((results, gradients), differentiate(exact_mixer, in_float64(inputs), upstream), dtype)
 
 
-# A GPU steps through 8 samples or fewer, and otherwise has chunks of 32, tiles of 512 and, for so few rows, segments
+# A GPU steps through 8 samples or fewer, and otherwise has chunks of 32, tiles of 512 and, for so few rows, spans
 # of 2,048.
 @pytest.mark.parametrize("length", [1, 2, 8, 9, 32, 33, 511, 512, 513, 1000, 2048, 2049, 2568, 8194])
 @pytest.mark.parametrize("dtype", REAL, ids=str)
@@ -142,6 +142,8 @@ def test_layouts_give_the_same_bits(device, dtype, order):
     upstream = [grad.to(device) for grad in upstream_for(inputs)]
     results, gradients = differentiate(mixer, inputs, upstream)
     moved = differentiate(mixer, {k: stored_in_order(v) for k, v in inputs.items()}, map(stored_in_order, upstream))
+    assert moved[0][0].permute(order).is_contiguous()
+    assert moved[1]["x"].permute(order).is_contiguous()
     for ours, expected in zip([*moved[0], *moved[1].values()], [*results, *gradients.values()], strict=True):
         assert_same_bits(ours, expected)
 
@@ -224,7 +226,7 @@ def test_empty(device, batch, channels, length):
     ("change", "message"),
     [
         ({"x": torch.zeros(2, 7, 5)}, r"x has shape \[2, 7, 5\]. Pass three channels"),
-        ({"x": torch.zeros(6, 5)}, "x has shape .* 3 dimensions"),
+        ({"x": torch.zeros(6, 5)}, r"x has shape .* \[batch, channels, length\]"),
         ({"x": torch.zeros(2, 6, 5, dtype=torch.int32)}, "x has dtype int32"),
         ({"x": torch.zeros(2, 6, 5).double()}, "projection_weight has dtype float32. Convert it to float64"),
         ({"projection_weight": torch.zeros(4, 3)}, "projection_weight has shape .* 6 channels"),

@@ -42,7 +42,7 @@ class ChunkScanner {
     float filter[kChunk];
   };
 
-  static constexpr int resident_warps(bool backward) { return (backward ? 12 : 16) - (kSets > 1 ? 4 : 0); }
+  static constexpr int resident_warps(bool backward) { return backward ? 8 : kSets > 1 ? 12 : 16; }
   __device__ static int run(int r) { return 8 * (lane() / 4) + 4 * r + lane() % 4; }
 
   __device__ static Values<float, 2> from_next_runs(float first, float second) {
@@ -51,9 +51,9 @@ class ChunkScanner {
             __shfl_sync(kWholeWarp, starts_chunk ? first : second, lane() + 1)};
   }
 
-  __device__ ChunkScanner(const ModalMixerParams& p, int64_t channel, Shared& shared, float*)
-      : shared_(shared), count_(p.modes.count) {
-    const float skip = p.skip.data == nullptr ? 0.0F : p.skip.of_channel<float>(channel, 0);
+  __device__ ChunkScanner(const ModalMixerParams& p, int channel, Shared& shared, float*)
+      : shared_(shared), count_(p.modes.count()) {
+    const float skip = p.skip.at<float>(channel);
 #pragma unroll 1
     for (int m = lane(); m < kModes; m += kWarpSize) {
       const float log_pole = m < count_ ? p.modes.log_pole<float>(channel, m) : -1.0F;
@@ -174,15 +174,19 @@ class ChunkScanner<T, kSets>::Gradient {
       LagSums::Scratch scratch;
     };
     PerMode checkpoint;
+    PerMode log_poles;
+    PerMode residues;
   };
 
-  __device__ Gradient(ChunkScanner& scanner, Shared& shared, float* log_poles, float* residues)
-      : scanner_(scanner), shared_(shared), log_poles_(log_poles), residues_(residues) {
+  __device__ Gradient(ChunkScanner& scanner, Shared& shared, float*) : scanner_(scanner), shared_(shared) {
     const int lag = ModeTable::own_sample();
 #pragma unroll 1
     for (int set = 0; set < kSets; ++set)
       shared.ramps[set].fill(scanner.powers(set, lag) * static_cast<float>(lag));
   }
+
+  __device__ float* log_poles() const { return shared_.log_poles.values; }
+  __device__ float* residues() const { return shared_.residues.values; }
 
   // The load has a whole tile's time to arrive.
   __device__ void expect(const float* checkpoint) {
@@ -263,8 +267,8 @@ class ChunkScanner<T, kSets>::Gradient {
         slope = pole * slope + value;
         value = pole * value + tables.filter[lag];
       }
-      residues_[m] += pole * residue_sums.values[m] + value;
-      log_poles_[m] += tables.gains.values[m] * (residue_sums.values[m] + slope) + pole_sums.values[m];
+      residues()[m] += pole * residue_sums.values[m] + value;
+      log_poles()[m] += tables.gains.values[m] * (residue_sums.values[m] + slope) + pole_sums.values[m];
     }
     return grad_tap;
   }
@@ -285,8 +289,6 @@ class ChunkScanner<T, kSets>::Gradient {
 
   ChunkScanner& scanner_;
   Shared& shared_;
-  float* log_poles_;
-  float* residues_;
   float expected_[kOwned];
   LagSums lags_;
   Four through_residues_[kSets] = {};  // The sum of F * s.

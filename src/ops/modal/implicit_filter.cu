@@ -25,38 +25,37 @@ class FilterSpan {
     Values<R, kFilterRun> in_run[kBatch];
     R log_poles[kBatch];
     R residues[kBatch];
+    R gradients[2][kBatch];  // Of the log poles, and of the residues.
   };
 
   __device__ explicit FilterSpan(const ImplicitFilterParams& p)
       : p_(p),
-        channel_(blockIdx.x / static_cast<uint32_t>(p.spans())),
-        begin_((blockIdx.x - channel_ * p.spans()) * kFilterSpan),
-        count_(min(p.length - begin_, int64_t{kFilterSpan})),
+        channel_(p.extent.spans.quotient(blockIdx.x)),
+        begin_(int64_t{p.extent.spans.remainder(blockIdx.x)} * kFilterSpan),
+        count_(min(p.extent.length - begin_, int64_t{kFilterSpan})),
         data_(static_cast<T*>(p.h.data) + channel_ * p.h.stride + begin_),
         whole_(count_ == kFilterSpan && is_aligned(data_)) {}
 
   __device__ R time(int step) const { return static_cast<R>(begin_ + step * kFilterStep); }
-  __device__ int64_t share(int64_t mode) const {
-    return (begin_ / kFilterSpan * p_.channels + channel_) * p_.modes.count + mode;
-  }
 
-  // Calls visit(mode, residue, powers at the steps, this lane's powers within a step).
-  template <class Visit>
+  // Calls visit(index in Shared, powers at the steps, this lane's powers within a step) on each mode. With
+  // kBackward, that leaves the mode's gradients in Shared.
+  template <bool kBackward, class Visit>
   __device__ void for_each_mode(Shared& shared, Visit visit) const {
-    for (int64_t first = 0; first < p_.modes.count; first += kBatch) {
-      const int count = min(p_.modes.count - first, int64_t{kBatch});
-      __syncwarp();
+    for (int first = 0; first < p_.modes.count(); first += kBatch) {
+      const int count = min(p_.modes.count() - first, kBatch);
       if (lane() % kBatch < count) prepare(shared, first, lane() % kBatch, lane() / kBatch);
       __syncwarp();
-#pragma unroll 1
+#pragma unroll 2
       for (int m = 0; m < count; ++m) {
         // Past the end, a growing pole could overflow.
         const R at_lane = power(shared.log_poles[m], min(kFilterRun * lane(), count_));
-        Run within = shared.in_run[m];
-#pragma unroll
-        for (int e = 0; e < kFilterRun; ++e) within[e] *= at_lane;
-        visit(first + m, shared.residues[m], Values<R, kFilterSteps>(shared.at_steps[m]), within);
+        visit(m, Values<R, kFilterSteps>(shared.at_steps[m]), shared.in_run[m] * at_lane);
       }
+      __syncwarp();
+      if (kBackward && lane() < count)
+        p_.grad_modes.put(begin_ / kFilterSpan, channel_, first + lane(), shared.gradients[0][lane()],
+                          shared.gradients[1][lane()]);
     }
   }
 
@@ -82,7 +81,7 @@ class FilterSpan {
 
  private:
   // Two lanes share the work on a mode.
-  __device__ void prepare(Shared& shared, int64_t first, int m, int half) const {
+  __device__ void prepare(Shared& shared, int first, int m, int half) const {
     const R log_pole = p_.modes.log_pole<R>(channel_, first + m);
 #pragma unroll
     for (int step = half; step < kFilterSteps; step += 2)
@@ -108,7 +107,7 @@ class FilterSpan {
   }
 
   const ImplicitFilterParams& p_;
-  int64_t channel_;
+  int channel_;
   int64_t begin_;
   int count_;
   T* data_;
@@ -121,7 +120,8 @@ __global__ void __launch_bounds__(kWarpSize) implicit_filter(const __grid_consta
   __shared__ typename Span::Shared shared;
   const Span span(p);
   typename Span::Run h[kFilterSteps] = {};
-  span.for_each_mode(shared, [&](int64_t, auto residue, const auto& at_steps, const auto& within) {
+  span.template for_each_mode<false>(shared, [&](int m, const auto& at_steps, const auto& within) {
+    const auto residue = shared.residues[m];
 #pragma unroll
     for (int e = 0; e < kFilterRun; ++e) {
 #pragma unroll
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kWarpSize)
   const Span span(p);
   typename Span::Run grad[kFilterSteps];
   span.load(grad);
-  span.for_each_mode(shared, [&](int64_t mode, R residue, const auto& at_steps, const auto& within) {
+  span.template for_each_mode<true>(shared, [&](int m, const auto& at_steps, const auto& within) {
     // Sums over the steps, from the last: `total` of their terms, and `ramp` of each term times its step.
     typename Span::Run total{};
     typename Span::Run ramp{};
@@ -159,9 +159,8 @@ __global__ void __launch_bounds__(kWarpSize)
       sum += within[e] * total[e];
       moment += within[e] * (total[e] * (span.time(0) + (kFilterRun * lane() + e)) + kFilterStep * ramp[e]);
     }
-    const R of_half = sum_pair(sum, residue * moment);
-    if (lane() % kHalfWarp == 0)
-      static_cast<R*>(lane() == 0 ? p.residue_shares : p.log_pole_shares)[span.share(mode)] = of_half;
+    const R of_half = sum_pair(shared.residues[m] * moment, sum);
+    if (lane() % kHalfWarp == 0) shared.gradients[lane() / kHalfWarp][m] = of_half;
   });
 }
 

@@ -13,7 +13,7 @@ namespace {
 using Span = std::array<double, kFilterSpan>;
 
 struct Task {
-  int64_t channel;
+  int channel;
   int64_t begin;
   int count;
 };
@@ -38,12 +38,13 @@ NG_VECTORISED void add_mode(const Task& task, double log_pole, double residue, S
 template <class Visit>
 void for_each_task(const ImplicitFilterParams& p, Visit visit) {
   dispatch_real(p.h.dtype, [&]<class T>(T) {
-    cpu::parallel_rows(p.spans() * p.channels, kFilterSpan * p.modes.count, [&](int64_t first, int64_t end) {
+    const ConvExtent& extent = p.extent;
+    cpu::parallel_rows(p.tasks(), int64_t{kFilterSpan} * p.modes.count(), [&](int64_t first, int64_t end) {
       for (int64_t index = first; index < end; ++index) {
-        const int64_t begin = index / p.channels * kFilterSpan;
-        const Task task{index % p.channels, begin,
-                        static_cast<int>(std::min<int64_t>(kFilterSpan, p.length - begin))};
-        visit(index, task, static_cast<T*>(p.h.data) + task.channel * p.h.stride + begin);
+        const int64_t begin = index % extent.spans.value * kFilterSpan;
+        const Task task{static_cast<int>(index / extent.spans.value), begin,
+                        static_cast<int>(std::min<int64_t>(kFilterSpan, extent.length - begin))};
+        visit(task, static_cast<T*>(p.h.data) + task.channel * p.h.stride + begin);
       }
     });
   });
@@ -52,30 +53,29 @@ void for_each_task(const ImplicitFilterParams& p, Visit visit) {
 }  // namespace
 
 void implicit_filter_cpu(const ImplicitFilterParams& p) {
-  for_each_task(p, [&]<class T>(int64_t, const Task& task, T* h) {
+  for_each_task(p, [&]<class T>(const Task& task, T* h) {
     Span sums{};
-    for (int64_t mode = 0; mode < p.modes.count; ++mode)
-      add_mode(task, p.modes.log_pole<double>(task.channel, mode),
-               p.modes.residue<double>(task.channel, mode), sums);
+    for (int mode = 0; mode < p.modes.count(); ++mode)
+      add_mode(task, p.modes.log_pole<Real<T>>(task.channel, mode),
+               p.modes.residue<Real<T>>(task.channel, mode), sums);
     for (int i = 0; i < task.count; ++i) h[i] = from_real<T>(static_cast<Real<T>>(sums[i]));
   });
 }
 
 void implicit_filter_backward_cpu(const ImplicitFilterParams& p) {
-  for_each_task(p, [&]<class T>(int64_t index, const Task& task, const T* grad_h) {
+  for_each_task(p, [&]<class T>(const Task& task, const T* grad_h) {
     Span grad{};
     std::transform(grad_h, grad_h + task.count, grad.begin(), [](T value) { return to_real(value); });
-    for (int64_t mode = 0; mode < p.modes.count; ++mode) {
+    for (int mode = 0; mode < p.modes.count(); ++mode) {
       double sum = 0;
       double moment = 0;
-      for_each_power(task, p.modes.log_pole<double>(task.channel, mode), [&](int i, double power) {
+      for_each_power(task, p.modes.log_pole<Real<T>>(task.channel, mode), [&](int i, double power) {
         sum += grad[i] * power;
         moment += grad[i] * power * static_cast<double>(task.begin + i);
       });
-      const int64_t share = index * p.modes.count + mode;
-      static_cast<Real<T>*>(p.residue_shares)[share] = static_cast<Real<T>>(sum);
-      static_cast<Real<T>*>(p.log_pole_shares)[share] =
-          static_cast<Real<T>>(p.modes.residue<double>(task.channel, mode) * moment);
+      p.grad_modes.put(task.begin / kFilterSpan, task.channel, mode,
+                       static_cast<Real<T>>(p.modes.residue<Real<T>>(task.channel, mode) * moment),
+                       static_cast<Real<T>>(sum));
     }
   });
 }

@@ -11,15 +11,12 @@ inline constexpr int kFilterSteps = 16;
 inline constexpr int kFilterSpan = kFilterStep * kFilterSteps;
 
 struct ImplicitFilterParams {
-  int64_t channels;
-  int64_t length;
+  ConvExtent extent;  // Of one batch row.
   ModesRef modes;
   MatrixRef h;  // Or its gradient.
-  // Backward: [spans, channels, modes].
-  void* log_pole_shares;
-  void* residue_shares;
+  ModePartialsRef grad_modes;
 
-  NG_PORTABLE int64_t spans() const { return ceil_div(length, kFilterSpan); }
+  NG_PORTABLE int64_t tasks() const { return int64_t{extent.channels.value} * extent.spans.value; }
 };
 
 }  // namespace ng

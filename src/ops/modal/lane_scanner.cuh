@@ -43,12 +43,12 @@ class LaneScanner {
     return {second, __shfl_sync(kWholeWarp, first, (lane() + 1) % kWarpSize)};
   }
 
-  __device__ LaneScanner(const ModalMixerParams& p, int64_t channel, Shared& shared, R* room_for_carry)
+  __device__ LaneScanner(const ModalMixerParams& p, int channel, Shared& shared, R* room_for_carry)
       : modes_(p.modes),
         channel_(channel),
         shared_(shared),
         carry_(room_for_carry),
-        skip_(p.skip.data == nullptr ? 0 : p.skip.of_channel<R>(channel, 0)) {}
+        skip_(p.skip.at<R>(channel)) {}
 
   // The modes, or their gradient, at the edge between the tiles that are done and the others.
   __device__ R* carry() const { return carry_; }
@@ -111,8 +111,8 @@ class LaneScanner {
   // The warp calls visit(index in Shared, mode), and then one lane calls conclude(mode's number).
   template <class Visit, class Conclude>
   __device__ void for_each_mode(const R* checkpoint, Visit visit, Conclude conclude) {
-    for (int first = 0; first < modes_.count; first += kWarpSize) {
-      const int count = min(static_cast<int>(modes_.count) - first, kWarpSize);
+    for (int first = 0; first < modes_.count(); first += kWarpSize) {
+      const int count = min(modes_.count() - first, kWarpSize);
       const int own = first + lane();
       Mode& mode = shared_.modes[lane()];
       if (lane() < count) {
@@ -145,7 +145,7 @@ class LaneScanner {
   }
 
   const ModesRef& modes_;
-  int64_t channel_;
+  int channel_;
   Shared& shared_;
   R* carry_;
   R skip_;
@@ -160,9 +160,12 @@ class LaneScanner<T>::Gradient {
     R sums[2][kWarpSize];
   };
 
-  // It adds to the two gradients.
-  __device__ Gradient(LaneScanner& scanner, Shared& shared, R* log_poles, R* residues)
-      : scanner_(scanner), shared_(shared), log_poles_(log_poles), residues_(residues) {}
+  __device__ Gradient(LaneScanner& scanner, Shared& shared, R* room_for_sums)
+      : scanner_(scanner), shared_(shared), sums_(room_for_sums) {}
+
+  // The sums that it adds to. They are whole after finish().
+  __device__ R* log_poles() const { return sums_; }
+  __device__ R* residues() const { return sums_ + scanner_.modes_.count(); }
 
   __device__ void expect(const R* checkpoint) { checkpoint_ = checkpoint; }
   __device__ void clear() { skip_ = 0; }
@@ -202,8 +205,8 @@ class LaneScanner<T>::Gradient {
       if (lane() % kHalfWarp == 0) shared_.sums[lane() / kHalfWarp][m] = sum;
     };
     scanner_.for_each_mode(checkpoint_, visit, [&](int number) {
-      log_poles_[number] += shared_.sums[0][lane()];
-      residues_[number] += shared_.sums[1][lane()];
+      log_poles()[number] += shared_.sums[0][lane()];
+      residues()[number] += shared_.sums[1][lane()];
     });
     expect(next_checkpoint);
     use(z);
@@ -216,8 +219,7 @@ class LaneScanner<T>::Gradient {
  private:
   LaneScanner& scanner_;
   Shared& shared_;
-  R* log_poles_;
-  R* residues_;
+  R* sums_;
   const R* checkpoint_ = nullptr;
   R skip_ = 0;
 };

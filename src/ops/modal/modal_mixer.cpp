@@ -1,9 +1,11 @@
 #include "ops/modal/modal_mixer.h"
 
-#include <utility>
+#include <algorithm>
 
 #include "core/checks.h"
+#include "ops/conv/conv.h"
 #include "ops/conv/filter.h"
+#include "ops/conv/signal.h"
 #include "ops/copy/copy.h"
 #include "ops/modal/modal_mixer_backends.h"
 
@@ -17,12 +19,10 @@ Dims modes_shape(const ModalMixer& mixer) {
   return output_shape(mixer).with_last(mixer.modes.log_poles.cols());
 }
 
-void check_state(std::string_view op, std::string_view name, const ModalState& state, const ModalMixer& mixer,
-                 bool written) {
+void check_state(std::string_view op, std::string_view name, const ModalState& state,
+                 const ModalMixer& mixer) {
   const auto check = [&](const char* member, const Tensor& tensor, DType dtype, const Dims& shape) {
-    const std::string full_name = format("{}'s {}", name, member);
-    Check(op, full_name, tensor).dtype(dtype).shape(shape);
-    if (written) Check(op, full_name, tensor).writable();
+    Check(op, format("{}'s {}", name, member), tensor).dtype(dtype).shape(shape);
   };
   check("history", state.history, mixer.x.dtype, history_shape(mixer));
   check("modes", state.modes, accumulator_of(mixer.x.dtype), modes_shape(mixer));
@@ -35,70 +35,138 @@ void pass_state(Program& program, const ModalState& from, const ModalState& to) 
   }
 }
 
-// Hands the kernels the caller's tensors, or copies of those that lie in a way that they cannot take.
-class Operands {
+using Args = Arguments<ModalMixerParams>;
+
+void bind_signal(Args& args, SignalRef& field, const Tensor& signal) {
+  bind(args, field, signal);
+  if (signal) args->alignment = std::min(args->alignment, signal.row_alignment());
+}
+
+void bind_input(Args& args, const UnitStride& layout, ModalStateRef& field, const ModalState& state) {
+  bind(args, field.history, layout.input(state.history));
+  bind(args, field.modes, layout.input(state.modes));
+}
+
+void bind_output(Args& args, UnitStride& layout, ModalStateRef& field, const ModalState& state) {
+  bind(args, field.history, layout.output(state.history));
+  bind(args, field.modes, layout.output(state.modes));
+}
+
+// The parameters that forward and backward share.
+Args arguments(const Target& target, const UnitStride& layout, const ModalMixer& mixer, const Tensor& y) {
+  const int64_t channels = y.size(1);
+  const int64_t span = target.cuda ? choose_modal_span(target, y.rows(), y.cols()) : y.cols();
+  Args args;
+  args->extent = extent_of(y, mixer.projection ? mixer.projection.cols() - 1 : 0, 0, span);
+  args->dtype = y.dtype;
+  args->alignment = kVectorBytes;
+  bind_signal(args, args->x, layout.input(mixer.x));
+  bind(args, args->projection, mixer.projection, 3 * channels);
+  bind(args, args->modes, mixer.modes, channels);
+  bind(args, args->skip, mixer.skip, channels);
+  bind_input(args, layout, args->initial, mixer.initial);
+  return args;
+}
+
+void scan(Program& program, const ModalMixer& mixer, const Tensor& y, const ModalState& final,
+          const Tensor& checkpoints) {
+  UnitStride layout(program, 2);
+  Args args = arguments(program.target(), layout, mixer, y);
+  bind_signal(args, args->y, layout.output(y));
+  bind_output(args, layout, args->final, final);
+  args.bind(args->checkpoints, checkpoints);
+  program.target().cuda ? modal_mixer_cuda(program, args) : program.call(args, modal_mixer_cpu);
+  layout.finish();
+}
+
+void scan_backward(Program& program, const ModalMixer& mixer, const Tensor& checkpoints, const Tensor& grad_y,
+                   const ModalState& grad_final, const ModalMixerGradients& gradients) {
+  const bool cuda = program.target().cuda;
+  UnitStride layout(program, 2);
+  Args args = arguments(program.target(), layout, mixer, grad_y);
+  args.bind(args->checkpoints, checkpoints ? checkpoints : allocate_modal_checkpoints(program, mixer));
+  if (cuda && !checkpoints) modal_checkpoints_cuda(program, args);
+
+  bind_signal(args, args->y, layout.input(grad_y));
+  bind_input(args, layout, args->final, grad_final);
+  bind_signal(args, args->grad_x, layout.output(gradients.x));
+  bind_output(args, layout, args->grad_initial, gradients.initial);
+  const PartialSums projection(program, gradients.projection, mixer.x.size(1), args->extent);
+  const ModePartialSums modes(program, gradients.modes, args->extent);
+  const PartialSums skip(program, gradients.skip, grad_y.size(1), args->extent);
+  projection.bind(args, args->grad_projection);
+  modes.bind(args, args->grad_modes);
+  skip.bind(args, args->grad_skip);
+  cuda ? modal_mixer_backward_cuda(program, args) : program.call(args, modal_mixer_backward_cpu);
+  projection.finish(program);
+  modes.finish(program);
+  skip.finish(program);
+  layout.finish();
+}
+
+// A GPU's scan keeps the projection's taps in registers. More of them make a convolution of their own, in the
+// accumulator type, so that nothing is rounded between the two.
+class SeparateProjection {
  public:
-  Operands(Program& program, const ModalMixer& mixer) : program_(program) {
-    args->batch = mixer.x.size(0);
-    args->channels = channels_of(mixer);
-    args->length = mixer.x.size(2);
-    args->taps = mixer.projection.cols();
-    args->dtype = mixer.x.dtype;
-    read(args->x, mixer.x);
-    bind_parameter(args, args->projection, mixer.projection, mixer.x.size(1));
-    bind_modes(args, args->modes, mixer.modes, args->channels);
-    bind_parameter(args, args->skip, mixer.skip, args->channels);
-    read(args->initial, mixer.initial);
-    args->segments = 1;
-    if (program.target().cuda) cut_into_segments(program.target(), *args);
+  static bool is_needed(const Target& target, const ModalMixer& mixer) {
+    return target.cuda && mixer.projection.cols() > kModalRun;
   }
 
-  void read(ModalSignal& field, const Tensor& signal) {
-    bind(field, signal.has_contiguous_rows() ? signal : dense(program_, signal));
+  SeparateProjection(Program& program, std::string_view op, const ModalMixer& mixer)
+      : program_(program),
+        op_(op),
+        mixer_(mixer),
+        real_(accumulator_of(mixer.x.dtype)),
+        conv_{.x = widened(mixer.x), .weight = mixer.projection, .state = widened(mixer.initial.history)},
+        rest_{
+            program.temporary(real_, mixer.x.shape), {}, mixer.modes, mixer.skip, {{}, mixer.initial.modes}} {
+    causal_conv1d(program, op, conv_, rest_.x);
   }
 
-  void read(ModalStateRef& field, const ModalState& state) {
-    args.bind(field.history, dense(program_, state.history));
-    args.bind(field.modes, dense(program_, state.modes));
+  void forward(const Tensor& y, const ModalState& final, const Tensor& checkpoints) const {
+    const Tensor wide_y = stand_in(y);
+    scan(program_, rest_, wide_y, {{}, final.modes}, checkpoints);
+    deliver(wide_y, y);
+    copy_tail(program_, mixer_.initial.history, mixer_.x, final.history);
   }
 
-  void write(ModalSignal& field, const Tensor& signal) {
-    if (signal) bind(field, signal.has_contiguous_rows() ? signal : stage(signal));
+  void backward(const Tensor& checkpoints, const Tensor& grad_y, const ModalState& grad_final,
+                const ModalMixerGradients& gradients) const {
+    const Tensor grad_projected = program_.temporary(real_, mixer_.x.shape);
+    scan_backward(program_, rest_, checkpoints, widened(grad_y), {{}, grad_final.modes},
+                  {grad_projected, {}, gradients.modes, gradients.skip, {{}, gradients.initial.modes}});
+    const ConvGradients wide{.x = stand_in(gradients.x),
+                             .weight = gradients.projection,
+                             .state = stand_in(gradients.initial.history)};
+    causal_conv1d_backward(program_, op_, conv_, grad_projected, widened(grad_final.history), wide);
+    deliver(wide.x, gradients.x);
+    deliver(wide.state, gradients.initial.history);
   }
-
-  void write(ModalStateRef& field, const ModalState& state) {
-    for (const auto& [pointer, tensor] :
-         {std::pair{&field.history, state.history}, {&field.modes, state.modes}}) {
-      if (tensor) args.bind(*pointer, tensor.is_contiguous() ? tensor : stage(tensor));
-    }
-  }
-
-  // After the kernels, moves what they wrote to where the caller wants it.
-  void deliver() {
-    for (const auto& [staged, destination] : staged_) copy(program_, staged, destination);
-  }
-
-  Arguments<ModalMixerParams> args;
 
  private:
-  void bind(ModalSignal& field, const Tensor& signal) {
-    field = {nullptr, signal.stride(0), signal.stride(1)};
-    args.bind(field.data, signal);
+  Tensor widened(const Tensor& input) const { return cast(program_, input, real_); }
+
+  Tensor stand_in(const Tensor& output) const {
+    return !output || output.dtype == real_ ? output : program_.temporary(real_, output.shape);
   }
 
-  Tensor stage(const Tensor& destination) {
-    return staged_.emplace_back(program_.temporary(destination.dtype, destination.shape), destination).first;
+  void deliver(const Tensor& stand_in, const Tensor& output) const {
+    if (stand_in.buffer != output.buffer) copy(program_, stand_in, output);
   }
 
   Program& program_;
-  std::vector<std::pair<Tensor, Tensor>> staged_;
+  std::string_view op_;
+  const ModalMixer& mixer_;
+  DType real_;
+  Conv conv_;
+  ModalMixer rest_;
 };
 
 }  // namespace
 
 void check_modal_mixer(std::string_view op, const ModalMixer& mixer) {
   const Tensor& x = mixer.x;
-  Check(op, "x", x).present().real().rank(3);
+  check_signal(op, x);
   require(x.size(1) % 3 == 0,
           "{}: x has shape {}. Pass three channels for each of the result's: post-gate, pre-gate and value.",
           op, x.shape);
@@ -107,7 +175,7 @@ void check_modal_mixer(std::string_view op, const ModalMixer& mixer) {
   check_filter(op, "log_poles", mixer.modes.log_poles, x, channels_of(mixer));
   Check(op, "skip", mixer.skip).shape({channels_of(mixer)});
   check_parameter(op, "skip", mixer.skip, x);
-  check_state(op, "the initial state", mixer.initial, mixer, false);
+  check_state(op, "the initial state", mixer.initial, mixer);
 }
 
 ModalState allocate_modal_state(Program& program, const ModalMixer& mixer) {
@@ -124,17 +192,14 @@ Tensor allocate_modal_checkpoints(Program& program, const ModalMixer& mixer) {
 void modal_mixer(Program& program, std::string_view op, const ModalMixer& mixer, const Tensor& y,
                  const ModalState& final, const Tensor& checkpoints) {
   check_modal_mixer(op, mixer);
-  Check(op, "y", y).present().dtype(mixer.x.dtype).shape(output_shape(mixer)).writable();
-  check_state(op, "the final state", final, mixer, true);
+  Check(op, "y", y).present().dtype(mixer.x.dtype).shape(output_shape(mixer));
+  check_state(op, "the final state", final, mixer);
   if (y.numel() == 0) return pass_state(program, mixer.initial, final);
 
-  Operands operands(program, mixer);
-  Arguments<ModalMixerParams>& args = operands.args;
-  operands.write(args->y, y);
-  operands.write(args->final, final);
-  args.bind(args->checkpoints, checkpoints);
-  program.target().cuda ? modal_mixer_cuda(program, args, true) : program.call(args, modal_mixer_cpu);
-  operands.deliver();
+  // The kernel for a few samples takes any number of taps.
+  if (SeparateProjection::is_needed(program.target(), mixer) && y.cols() > kModalSteps)
+    return SeparateProjection(program, op, mixer).forward(y, final, checkpoints);
+  scan(program, mixer, y, final, checkpoints);
 }
 
 void modal_mixer_backward(Program& program, std::string_view op, const ModalMixer& mixer,
@@ -142,46 +207,22 @@ void modal_mixer_backward(Program& program, std::string_view op, const ModalMixe
                           const ModalMixerGradients& gradients) {
   check_modal_mixer(op, mixer);
   Check(op, "grad_y", grad_y).present().dtype(mixer.x.dtype).shape(output_shape(mixer));
-  check_state(op, "the gradient of the final state", grad_final, mixer, false);
-  Check(op, "grad_x", gradients.x).like(mixer.x).writable();
-  Check(op, "grad_projection_weight", gradients.projection).like(mixer.projection).writable();
+  check_state(op, "the gradient of the final state", grad_final, mixer);
+  check_gradient(op, "x", gradients.x, mixer.x);
+  check_gradient(op, "projection_weight", gradients.projection, mixer.projection);
   check_gradients(op, gradients.modes, mixer.modes);
-  if (gradients.skip) Check(op, "skip", mixer.skip).present();
-  Check(op, "grad_skip", gradients.skip).like(mixer.skip).writable();
-  check_state(op, "the gradient of the initial state", gradients.initial, mixer, true);
+  check_gradient(op, "skip", gradients.skip, mixer.skip);
+  check_gradient(op, "initial_history", gradients.initial.history, mixer.initial.history);
+  check_gradient(op, "initial_modes", gradients.initial.modes, mixer.initial.modes);
   if (grad_y.numel() == 0) {
-    for (const Tensor& gradient :
-         {gradients.projection, gradients.modes.log_poles, gradients.modes.residues, gradients.skip}) {
-      if (gradient) fill_zero(program, gradient);
-    }
+    fill_each_with_zero(
+        program, {gradients.projection, gradients.modes.log_poles, gradients.modes.residues, gradients.skip});
     return pass_state(program, grad_final, gradients.initial);
   }
 
-  Operands operands(program, mixer);
-  Arguments<ModalMixerParams>& args = operands.args;
-  if (program.target().cuda) {
-    args.bind(args->checkpoints, checkpoints ? checkpoints : allocate_modal_checkpoints(program, mixer));
-    if (!checkpoints) modal_mixer_cuda(program, args, false);
-  }
-  operands.read(args->grad_y, grad_y);
-  operands.read(args->grad_final, grad_final);
-  operands.write(args->grad_x, gradients.x);
-  operands.write(args->grad_initial, gradients.initial);
-  const auto shares = [&](void*& field, int64_t channels, int64_t cols, const Tensor& gradient) {
-    const Tensor tensor =
-        program.temporary(accumulator_of(mixer.x.dtype), {args->batch * args->segments, channels, cols});
-    args.bind(field, tensor);
-    return GradientShares{tensor, gradient};
-  };
-  const std::vector<GradientShares> parameters{
-      shares(args->projection_shares, 3 * args->channels, args->taps, gradients.projection),
-      shares(args->log_pole_shares, args->channels, args->modes.count, gradients.modes.log_poles),
-      shares(args->residue_shares, args->channels, args->modes.count, gradients.modes.residues),
-      shares(args->skip_shares, args->channels, 1, gradients.skip)};
-  program.target().cuda ? modal_mixer_backward_cuda(program, args)
-                        : program.call(args, modal_mixer_backward_cpu);
-  sum_gradients(program, parameters);
-  operands.deliver();
+  if (SeparateProjection::is_needed(program.target(), mixer))
+    return SeparateProjection(program, op, mixer).backward(checkpoints, grad_y, grad_final, gradients);
+  scan_backward(program, mixer, checkpoints, grad_y, grad_final, gradients);
 }
 
 }  // namespace ng::ops

@@ -8,10 +8,11 @@ namespace ng::ops {
 void modal_mixer_cpu(const ModalMixerParams& p);
 void modal_mixer_backward_cpu(const ModalMixerParams& p);
 
-// Sets the segments.
-void cut_into_segments(const Target& target, ModalMixerParams& p);
-// Without `output`, this finds only states.
-void modal_mixer_cuda(Program& program, Arguments<ModalMixerParams> args, bool output);
+// The samples to a span.
+int64_t choose_modal_span(const Target& target, int64_t rows, int64_t length);
+void modal_mixer_cuda(Program& program, Arguments<ModalMixerParams> args);
+// The forward pass, for its checkpoints alone.
+void modal_checkpoints_cuda(Program& program, Arguments<ModalMixerParams> args);
 void modal_mixer_backward_cuda(Program& program, Arguments<ModalMixerParams> args);
 
 }  // namespace ng::ops

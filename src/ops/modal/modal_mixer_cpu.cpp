@@ -15,8 +15,8 @@ using PerMode = std::array<double, kModalSet>;
 
 // Some of a row's modes. Those that it lacks have no pole and no residue.
 struct ModeSet {
-  int64_t first = 0;
-  int64_t count = 0;
+  int first = 0;
+  int count = 0;
   PerMode poles{};
   PerMode residues{};
 };
@@ -89,38 +89,39 @@ NG_VECTORISED double dot(const double* a, const double* b, int64_t count) {
 template <class T>
 class Row {
  public:
-  explicit Row(const ModalMixerParams& p) : p_(p), past_(p.taps - 1), u_(p.length), z_(p.length) {}
+  explicit Row(const ModalMixerParams& p)
+      : p_(p), length_(p.extent.length), past_(p.extent.history), u_(length_), z_(length_) {}
 
-  void forward(int64_t row) {
+  void forward(int row) {
     project(row);
     for_each_set([&](const ModeSet& set) {
       write_modes(p_.final.modes, set, scan(set, read_modes(p_.initial.modes, set), u_, z_));
     });
-    for (int64_t t = 0; t < p_.length; ++t) z_[t] *= projected_[0][t];
-    narrow(z_.data(), p_.length, p_.y.row<T>(batch_, channel_));
-    if (p_.final.history == nullptr) return;
-    for (int i = 0; i < 3; ++i) narrow(x_[i].data() + p_.length, past_, history(p_.final, i));
+    for (int64_t t = 0; t < length_; ++t) z_[t] *= projected_[0][t];
+    narrow(z_.data(), length_, p_.y.at<T>(batch_, channel_));
+    if (p_.final.history.data == nullptr) return;
+    for (int i = 0; i < 3; ++i) narrow(x_[i].data() + length_, past_, history(p_.final, i));
   }
 
-  void backward(int64_t row) {
+  void backward(int row) {
     project(row);
-    grad_y_.resize(p_.length);
-    grad_z_.resize(p_.length);
-    grad_u_.resize(p_.length);
-    widen(p_.grad_y.row<T>(batch_, channel_), p_.length, grad_y_.data());
-    for (int64_t t = 0; t < p_.length; ++t) {
+    grad_y_.resize(length_);
+    grad_z_.resize(length_);
+    grad_u_.resize(length_);
+    widen(p_.y.at<T>(batch_, channel_), length_, grad_y_.data());
+    for (int64_t t = 0; t < length_; ++t) {
       grad_z_[t] = grad_y_[t] * projected_[0][t];
       grad_u_[t] = skip_ * grad_z_[t];
     }
-    static_cast<Real<T>*>(p_.skip_shares)[row] =
-        static_cast<Real<T>>(dot(grad_z_.data(), u_.data(), p_.length));
+    p_.grad_skip.put(batch_, channel_, 0, real(dot(grad_z_.data(), u_.data(), length_)));
     for_each_set([&](const ModeSet& set) {
       const PerMode initial = read_modes(p_.initial.modes, set);
-      const PerMode grad_final = read_modes(p_.grad_final.modes, set);
+      const PerMode grad_final = read_modes(p_.final.modes, set);
       scan(set, initial, u_, z_);
       const ModeGradients gradients = differentiate_modes(set, initial, u_, grad_z_, grad_final);
-      write_modes(p_.log_pole_shares, set, gradients.log_poles);
-      write_modes(p_.residue_shares, set, gradients.residues);
+      for (int m = 0; m < set.count; ++m)
+        p_.grad_modes.put(batch_, channel_, set.first + m, real(gradients.log_poles[m]),
+                          real(gradients.residues[m]));
       write_modes(p_.grad_initial.modes, set, scan_back(set, grad_final, grad_z_, grad_u_));
     });
     project_back(0, grad_y_, z_);
@@ -129,36 +130,36 @@ class Row {
   }
 
  private:
+  static Real<T> real(double value) { return static_cast<Real<T>>(value); }
+
   static void widen(const T* source, int64_t count, double* values) {
     std::transform(source, source + count, values, [](T value) { return to_real(value); });
   }
 
   static void narrow(const double* values, int64_t count, T* destination) {
     std::transform(values, values + count, destination,
-                   [](double value) { return from_real<T>(static_cast<Real<T>>(value)); });
+                   [](double value) { return from_real<T>(real(value)); });
   }
 
-  T* history(const ModalStateRef& state, int i) const {
-    return static_cast<T*>(state.history) + (3 * row_ + i) * past_;
-  }
+  int triple(int i) const { return 3 * channel_ + i; }
+  T* history(const ModalStateRef& state, int i) const { return state.history.at<T>(batch_, triple(i)); }
 
-  double tap(int i, int64_t j) const { return p_.projection.of_channel<double>(3 * channel_ + i, j); }
+  double tap(int i, int64_t j) const { return p_.projection.at<Real<T>>(triple(i), j); }
 
   // Finds p_i and u, and starts z with the skip.
-  void project(int64_t row) {
-    row_ = row;
-    batch_ = row / p_.channels;
-    channel_ = row % p_.channels;
-    skip_ = p_.skip.data == nullptr ? 0.0 : p_.skip.of_channel<double>(channel_, 0);
+  void project(int row) {
+    batch_ = p_.extent.channels.quotient(row);
+    channel_ = p_.extent.channels.remainder(row);
+    skip_ = p_.skip.at<Real<T>>(channel_);
     for (int i = 0; i < 3; ++i) {
-      x_[i].assign(past_ + p_.length, 0.0);
-      if (p_.initial.history != nullptr) widen(history(p_.initial, i), past_, x_[i].data());
-      widen(p_.x.row<T>(batch_, 3 * channel_ + i), p_.length, x_[i].data() + past_);
-      projected_[i].assign(p_.length, 0.0);
-      for (int64_t j = 0; j < p_.taps; ++j)
-        add_scaled(projected_[i].data(), tap(i, j), x_[i].data() + past_ - j, p_.length);
+      x_[i].assign(past_ + length_, 0.0);
+      if (p_.initial.history.data != nullptr) widen(history(p_.initial, i), past_, x_[i].data());
+      widen(p_.x.at<T>(batch_, triple(i)), length_, x_[i].data() + past_);
+      projected_[i].assign(length_, 0.0);
+      for (int64_t j = 0; j <= past_; ++j)
+        add_scaled(projected_[i].data(), tap(i, j), x_[i].data() + past_ - j, length_);
     }
-    for (int64_t t = 0; t < p_.length; ++t) {
+    for (int64_t t = 0; t < length_; ++t) {
       u_[t] = projected_[1][t] * projected_[2][t];
       z_[t] = skip_ * u_[t];
     }
@@ -166,50 +167,49 @@ class Row {
 
   // The gradient of p_i is a * b.
   void project_back(int i, const Samples& a, const Samples& b) {
-    grad_p_.resize(p_.length);
-    for (int64_t t = 0; t < p_.length; ++t) grad_p_[t] = a[t] * b[t];
-    grad_x_.assign(past_ + p_.length, 0.0);
-    if (p_.grad_final.history != nullptr) widen(history(p_.grad_final, i), past_, grad_x_.data() + p_.length);
-    for (int64_t j = 0; j < p_.taps; ++j) {
-      add_scaled(grad_x_.data() + past_ - j, tap(i, j), grad_p_.data(), p_.length);
-      static_cast<Real<T>*>(p_.projection_shares)[(3 * row_ + i) * p_.taps + j] =
-          static_cast<Real<T>>(dot(grad_p_.data(), x_[i].data() + past_ - j, p_.length));
+    grad_p_.resize(length_);
+    for (int64_t t = 0; t < length_; ++t) grad_p_[t] = a[t] * b[t];
+    grad_x_.assign(past_ + length_, 0.0);
+    if (p_.final.history.data != nullptr) widen(history(p_.final, i), past_, grad_x_.data() + length_);
+    for (int64_t j = 0; j <= past_; ++j) {
+      add_scaled(grad_x_.data() + past_ - j, tap(i, j), grad_p_.data(), length_);
+      p_.grad_projection.put(batch_, triple(i), j,
+                             real(dot(grad_p_.data(), x_[i].data() + past_ - j, length_)));
     }
-    if (p_.grad_initial.history != nullptr) narrow(grad_x_.data(), past_, history(p_.grad_initial, i));
+    if (p_.grad_initial.history.data != nullptr) narrow(grad_x_.data(), past_, history(p_.grad_initial, i));
     if (p_.grad_x.data != nullptr)
-      narrow(grad_x_.data() + past_, p_.length, p_.grad_x.row<T>(batch_, 3 * channel_ + i));
+      narrow(grad_x_.data() + past_, length_, p_.grad_x.at<T>(batch_, triple(i)));
   }
 
   template <class Visit>
   void for_each_set(Visit visit) const {
-    for (int64_t first = 0; first < p_.modes.count; first += kModalSet) {
-      ModeSet set{first, std::min<int64_t>(kModalSet, p_.modes.count - first)};
-      for (int64_t m = 0; m < set.count; ++m) {
-        set.poles[m] = std::exp(p_.modes.log_pole<double>(channel_, first + m));
-        set.residues[m] = p_.modes.residue<double>(channel_, first + m);
+    for (int first = 0; first < p_.modes.count(); first += kModalSet) {
+      ModeSet set{first, std::min(kModalSet, p_.modes.count() - first)};
+      for (int m = 0; m < set.count; ++m) {
+        set.poles[m] = std::exp(double{p_.modes.log_pole<Real<T>>(channel_, first + m)});
+        set.residues[m] = p_.modes.residue<Real<T>>(channel_, first + m);
       }
       visit(set);
     }
   }
 
-  PerMode read_modes(const void* data, const ModeSet& set) const {
+  PerMode read_modes(const SignalRef& modes, const ModeSet& set) const {
     PerMode values{};
-    if (data != nullptr)
-      std::copy_n(static_cast<const Real<T>*>(data) + row_ * p_.modes.count + set.first, set.count,
-                  values.begin());
+    if (modes.data != nullptr)
+      std::copy_n(modes.at<Real<T>>(batch_, channel_) + set.first, set.count, values.begin());
     return values;
   }
 
-  void write_modes(void* data, const ModeSet& set, const PerMode& values) const {
-    if (data != nullptr)
-      std::copy_n(values.begin(), set.count, static_cast<Real<T>*>(data) + row_ * p_.modes.count + set.first);
+  void write_modes(const SignalRef& modes, const ModeSet& set, const PerMode& values) const {
+    if (modes.data != nullptr)
+      std::copy_n(values.begin(), set.count, modes.at<Real<T>>(batch_, channel_) + set.first);
   }
 
   const ModalMixerParams& p_;
+  int64_t length_;
   int64_t past_;
-  int64_t row_ = 0;
-  int64_t batch_ = 0;
-  int64_t channel_ = 0;
+  int batch_ = 0;
+  int channel_ = 0;
   double skip_ = 0;
   std::array<Samples, 3> x_;  // After their history.
   std::array<Samples, 3> projected_;
@@ -219,9 +219,9 @@ class Row {
 template <class Visit>
 void for_each_row(const ModalMixerParams& p, Visit visit) {
   dispatch_real(p.dtype, [&]<class T>(T) {
-    cpu::parallel_rows(p.batch * p.channels, p.length * p.modes.count, [&](int64_t begin, int64_t end) {
+    cpu::parallel_rows(p.rows(), p.extent.length * p.modes.count(), [&](int64_t begin, int64_t end) {
       Row<T> worker(p);
-      for (int64_t row = begin; row < end; ++row) visit(worker, row);
+      for (int64_t row = begin; row < end; ++row) visit(worker, static_cast<int>(row));
     });
   });
 }
@@ -229,11 +229,11 @@ void for_each_row(const ModalMixerParams& p, Visit visit) {
 }  // namespace
 
 void modal_mixer_cpu(const ModalMixerParams& p) {
-  for_each_row(p, [](auto& worker, int64_t row) { worker.forward(row); });
+  for_each_row(p, [](auto& worker, int row) { worker.forward(row); });
 }
 
 void modal_mixer_backward_cpu(const ModalMixerParams& p) {
-  for_each_row(p, [](auto& worker, int64_t row) { worker.backward(row); });
+  for_each_row(p, [](auto& worker, int row) { worker.backward(row); });
 }
 
 }  // namespace ng::ops

@@ -5,66 +5,79 @@
 namespace ng::ops {
 namespace {
 
+using Args = Arguments<ModalMixerParams>;
+
 constexpr int kWarp = 32;
-constexpr int64_t kMostSteps = 8;
-constexpr int64_t kMostModesOnTensorCores = 4 * kModalSet;
+constexpr int kMostModesOnTensorCores = 4 * kModalSet;
 
 // The class that scans a tile.
 std::string scanner(const ModalMixerParams& p) {
-  if (size_of(p.dtype) == 2 && p.modes.count <= kMostModesOnTensorCores)
-    return format("ng::ChunkScanner<{}, {}>", kernel_type(p.dtype), ceil_div(p.modes.count, kModalSet));
+  if (size_of(p.dtype) == 2 && p.modes.count() <= kMostModesOnTensorCores)
+    return format("ng::ChunkScanner<{}, {}>", kernel_type(p.dtype), ceil_div(p.modes.count(), kModalSet));
   return format("ng::LaneScanner<{}>", kernel_type(p.dtype));
 }
 
-Launch over_segments(const char* file, const char* kernel, const ModalMixerParams& p, const char* more = "") {
-  return {file, format("ng::{}<{}, {}{}>", kernel, scanner(p), p.taps, more),
-          p.batch * p.channels * p.segments, kWarp};
+std::string span_class(const ModalMixerParams& p) {
+  return format("ng::Span<{}, {}, {}>", scanner(p), p.extent.history + 1,
+                p.alignment == kVectorBytes ? "uint4" : "unsigned");
 }
 
-// Has `summarise` find what each segment adds to the modes, and chains these into what each starts from.
-void plan_seams(Program& program, Arguments<ModalMixerParams>& args, const Launch& summarise, bool backward) {
-  const DType real = accumulator_of(args->dtype);
-  const int64_t scans = args->batch * args->channels * args->modes.count;
-  args.bind(args->seams, program.temporary(real, {scans * args->segments}));
-  if (args->segments == 1) return;
+int64_t count_spans(const ModalMixerParams& p) { return p.rows() * p.extent.spans.value; }
+
+Launch forward_sweep(const ModalMixerParams& p, const char* sweep) {
+  return {"ops/modal/modal_mixer.cu", format("ng::modal_mixer<{}, ng::Sweep::{}>", span_class(p), sweep),
+          count_spans(p), kWarp};
+}
+
+Launch backward_sweep(const ModalMixerParams& p, const char* kernel) {
+  return {"ops/modal/modal_mixer_backward.cu", format("ng::{}<{}>", kernel, span_class(p)), count_spans(p),
+          kWarp};
+}
+
+Tensor modes_of_spans(Program& program, const ModalMixerParams& p, int64_t copies) {
+  return program.temporary(accumulator_of(p.dtype), {count_spans(p), copies, p.modes.count()});
+}
+
+// Has `summarise` find what each span adds to the modes, and chains these into what each starts from.
+void plan_seams(Program& program, Args& args, const Launch& summarise, bool backward) {
+  args.bind(args->seams, modes_of_spans(program, *args, 1));
+  if (args->extent.spans.value == 1) return;
   program.launch(summarise, {args});
+  program.launch({"ops/modal/seams.cu",
+                  format("ng::chain_seams<{}, {}>", kernel_type(accumulator_of(args->dtype)),
+                         backward ? "true" : "false"),
+                  args->rows() * args->modes.count(), kWarp},
+                 {args});
+}
+
+void plan_forward(Program& program, Args& args, const char* sweep) {
+  plan_seams(program, args, forward_sweep(*args, "kSummary"), false);
+  if (args->extent.length > kModalSteps) return program.launch(forward_sweep(*args, sweep), {args});
   program.launch(
-      {"ops/modal/seams.cu",
-       format("ng::chain_seams<{}, {}>", kernel_type(real), backward ? "true" : "false"), scans, kWarp},
+      {"ops/modal/modal_mixer_steps.cu", format("ng::modal_mixer_steps<{}>", kernel_type(args->dtype)),
+       ceil_div(args->rows(), kModalStepThreads / kModalStepTeam), kModalStepThreads},
       {args});
 }
 
 }  // namespace
 
-// Segments cost a second sweep over half of the inputs, so rows that keep the memory busy stay whole.
-void cut_into_segments(const Target& target, ModalMixerParams& p) {
-  constexpr int64_t kWarpsToSaturate = 6;
-  constexpr int64_t kWarpsToFill = 12;
+// Spans cost a second sweep over half of the inputs, so rows stay whole if they keep most of the GPU busy.
+int64_t choose_modal_span(const Target& target, int64_t rows, int64_t length) {
+  constexpr int64_t kEnoughWarps = 5;  // To a multiprocessor.
+  constexpr int64_t kWantedWarps = 24;
   constexpr int64_t kLeastTiles = 4;
-  const int64_t rows = p.batch * p.channels;
-  const int64_t wanted =
-      rows >= kWarpsToSaturate * target.multiprocessors ? 1 : kWarpsToFill * target.multiprocessors / rows;
-  p.segment_tiles = std::max(kLeastTiles, ceil_div(p.tiles(), wanted));
-  p.segments = ceil_div(p.tiles(), p.segment_tiles);
+  const int64_t spans =
+      rows >= kEnoughWarps * target.multiprocessors ? 1 : kWantedWarps * target.multiprocessors / rows;
+  return kModalTile * std::max(kLeastTiles, ceil_div(length, kModalTile * spans));
 }
 
-void modal_mixer_cuda(Program& program, Arguments<ModalMixerParams> args, bool output) {
-  const auto sweep = [&](const char* kind) {
-    return over_segments("ops/modal/modal_mixer.cu", "modal_mixer", *args, kind);
-  };
-  plan_seams(program, args, sweep(", ng::Sweep::kSummary"), false);
-  if (args->length > kMostSteps)
-    return program.launch(sweep(output ? ", ng::Sweep::kOutput" : ", ng::Sweep::kStates"), {args});
-  program.launch(
-      {"ops/modal/modal_mixer_steps.cu", format("ng::modal_mixer_steps<{}>", kernel_type(args->dtype)),
-       ceil_div(args->batch * args->channels, kModalStepThreads / kModalStepTeam), kModalStepThreads},
-      {args});
-}
+void modal_mixer_cuda(Program& program, Args args) { plan_forward(program, args, "kOutput"); }
+void modal_checkpoints_cuda(Program& program, Args args) { plan_forward(program, args, "kStates"); }
 
-void modal_mixer_backward_cuda(Program& program, Arguments<ModalMixerParams> args) {
-  constexpr const char* kFile = "ops/modal/modal_mixer_backward.cu";
-  plan_seams(program, args, over_segments(kFile, "modal_mixer_backward_summary", *args), true);
-  program.launch(over_segments(kFile, "modal_mixer_backward", *args), {args});
+void modal_mixer_backward_cuda(Program& program, Args args) {
+  plan_seams(program, args, backward_sweep(*args, "modal_mixer_backward_summary"), true);
+  args.bind(args->scratch, modes_of_spans(program, *args, 2));
+  program.launch(backward_sweep(*args, "modal_mixer_backward"), {args});
 }
 
 }  // namespace ng::ops

@@ -10,60 +10,41 @@ inline constexpr int kModalTile = 512;
 // Tensor cores take the modes in sets.
 inline constexpr int kModalSet = 16;
 // The kernel for a few samples.
+inline constexpr int kModalSteps = 8;
 inline constexpr int kModalStepThreads = 128;
 inline constexpr int kModalStepTeam = 4;
 
-// [batch, channels, length], with contiguous time. A null `data` means that it is absent.
-struct ModalSignal {
-  void* data;
-  int64_t batch_stride;
-  int64_t channel_stride;
-
-  template <class T>
-  NG_PORTABLE T* row(int64_t batch, int64_t channel) const {
-    return static_cast<T*>(data) + batch * batch_stride + channel * channel_stride;
-  }
-};
-
-// The members of a ModalState, each contiguous or null.
 struct ModalStateRef {
-  void* history;
-  void* modes;
+  SignalRef history;
+  SignalRef modes;
 };
 
+// The last axis of every signal and state is contiguous.
 struct ModalMixerParams {
-  int64_t batch;
-  int64_t channels;
-  int64_t length;
-  int64_t taps;
+  ConvExtent extent;  // Of y. A GPU cuts a row into spans of whole tiles, which run side by side.
   DType dtype;
-  ModalSignal x;
-  ParameterRef projection;
+  int64_t alignment;  // In bytes: that of every row of x, y and their gradients.
+  SignalRef x;
+  FilterRef projection;  // If it is absent, x has been projected already.
   ModesRef modes;
-  ParameterRef skip;
+  FilterRef skip;
   ModalStateRef initial;
+  SignalRef y;          // The result, or in a backward pass its gradient.
+  ModalStateRef final;  // Likewise.
 
-  // A GPU cuts each row into segments that run side by side.
-  int64_t segments;
-  int64_t segment_tiles;
-  void* seams;        // [batch, channels, segments, modes]: what each segment starts from.
+  // A GPU's own.
   void* checkpoints;  // [batch, channels, tiles, modes]: the state before each tile.
+  void* seams;        // [batch, channels, spans, modes]: what each span starts from.
+  void* scratch;      // [batch, channels, spans, 2, modes], for a backward pass.
 
-  // Forward.
-  ModalSignal y;
-  ModalStateRef final;
-
-  // Backward. Shares of the parameters' gradients are [batch * segments, channels (times 3), columns].
-  ModalSignal grad_y;
-  ModalStateRef grad_final;
-  ModalSignal grad_x;
+  SignalRef grad_x;
   ModalStateRef grad_initial;
-  void* projection_shares;
-  void* log_pole_shares;
-  void* residue_shares;
-  void* skip_shares;
+  PartialsRef grad_projection;
+  ModePartialsRef grad_modes;
+  PartialsRef grad_skip;
 
-  NG_PORTABLE int64_t tiles() const { return ceil_div(length, kModalTile); }
+  NG_PORTABLE int64_t rows() const { return extent.batch * extent.channels.value; }
+  NG_PORTABLE int64_t tiles() const { return ceil_div(extent.length, kModalTile); }
 };
 
 }  // namespace ng

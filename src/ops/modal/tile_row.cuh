@@ -35,9 +35,16 @@ class alignas(128) TileRow {
       at<uint4>(place(index * kRunBytes) ^ 16 * v) = reinterpret_cast<const uint4*>(&packed)[v];
   }
 
-  // Starts to fetch an aligned tile that is whole, and perhaps the run before it.
-  __device__ void fetch_whole(const T* tile, bool with_past) { fetch_in<uint4>(tile, kBytes, with_past); }
-  __device__ void flush_whole(T* tile) { flush_in<uint4>(tile, kBytes); }
+  // Starts to fetch a whole tile that is aligned to a Unit, and perhaps the run before it.
+  template <class Unit>
+  __device__ void fetch_whole(const T* tile, bool with_past) {
+    fetch_in<Unit>(tile, kBytes, with_past);
+  }
+
+  template <class Unit>
+  __device__ void flush_whole(T* tile) {
+    flush_in<Unit>(tile, kBytes);
+  }
 
   // The same for `count` samples, with zeros after them, in the widest moves that their address allows. If
   // these were inlined, their addresses would hold registers from tile to tile.

@@ -30,7 +30,7 @@ void plan_transpose(Program& program, DType from, DType to, int64_t side) {
 }
 
 void plan_modal(Program& program) {
-  plan_mixer(program, kFloat16, 8192, 3, 32, false);
+  plan_mixer(program, kFloat16, 8194, 3, 32, false);
   plan_mixer(program, kFloat64, 512, 1, 16, false);
   plan_mixer(program, kFloat32, 1, 3, 16, false);
   plan_mixer(program, kBFloat16, 512, 3, 16, true);

@@ -1,4 +1,4 @@
-// What a warp of the mixer's kernels knows of its segment: where its signals lie, and how to project them.
+// What a warp of the mixer's kernels knows of its span: where its signals lie, and how to project them.
 #pragma once
 
 #include "ops/modal/chunk_scanner.cuh"
@@ -11,9 +11,12 @@ inline constexpr int kPostGate = 0b0001;
 inline constexpr int kProduct = 0b0110;
 inline constexpr int kGradient = 0b1000;
 
-template <class Scanner, int kTaps>
-class Segment {
+// Whole tiles move in Units, uint4 or uint32_t, if the rows are aligned to them.
+template <class TileScanner, int kProjectionTaps, class Unit>
+class Span {
  public:
+  using Scanner = TileScanner;
+  static constexpr int kTaps = kProjectionTaps;
   using T = typename Scanner::Element;
   using R = Real<T>;
   static constexpr int kPast = kTaps - 1;
@@ -21,46 +24,48 @@ class Segment {
   // A run, after the samples that its projection needs.
   using Window = Values<R, kPast + kModalRun>;
 
-  __device__ explicit Segment(const ModalMixerParams& p)
-      : row(blockIdx.x / static_cast<uint32_t>(p.segments)),
-        index(blockIdx.x - row * static_cast<uint32_t>(p.segments)),
-        batch(row / static_cast<uint32_t>(p.channels)),
-        channel(row - batch * static_cast<uint32_t>(p.channels)),
+  __device__ explicit Span(const ModalMixerParams& p)
+      : row(p.extent.spans.quotient(blockIdx.x)),
+        index(p.extent.spans.remainder(blockIdx.x)),
+        batch(p.extent.channels.quotient(row)),
+        channel(p.extent.channels.remainder(row)),
         tiles(p.tiles()),
-        begin(index * p.segment_tiles),
-        end(min(begin + static_cast<int>(p.segment_tiles), tiles)),
+        begin(index * p.extent.span / kModalTile),
+        end(min((index + 1) * p.extent.span / kModalTile, p.tiles())),
         p_(p),
-        x_(p.x.row<T>(batch, 3 * int64_t{channel})),
-        grad_y_(p.grad_y.row<T>(batch, channel)),
-        aligned_(is_aligned(x_) && is_aligned(x_ + p.x.channel_stride) && is_aligned(grad_y_)) {
+        x_(p.x.at<T>(batch, 3 * channel)),
+        grad_y_(p.y.at<T>(batch, channel)) {
     R tap = 1;
     if (p.projection.data != nullptr && lane() < 3 * kTaps)
-      tap = p.projection.of_channel<R>(3 * channel + lane() / kTaps, lane() % kTaps);
+      tap = p.projection.at<R>(3 * channel + lane() / kTaps, lane() % kTaps);
 #pragma unroll
     for (int k = 0; k < 3 * kTaps; ++k) taps[k / kTaps][k % kTaps] = __shfl_sync(kWholeWarp, tap, k);
   }
 
   // How many of a tile's samples exist.
   __device__ int count(int tile) const {
-    return tile + 1 < tiles ? kModalTile : static_cast<int>(p_.length - int64_t{tile} * kModalTile);
+    return tile + 1 < tiles ? kModalTile : static_cast<int>(p_.extent.length - int64_t{tile} * kModalTile);
   }
 
-  // This row's part of [batch, channels, entries, modes], or null.
-  __device__ R* modes_in(void* data, int entries = 1, int entry = 0) const {
-    return data == nullptr ? nullptr
-                           : static_cast<R*>(data) + (int64_t{row} * entries + entry) * p_.modes.count;
+  // These are null where their tensors are absent.
+  __device__ R* seam(int span) const {
+    return modes_in(p_.seams, int64_t{row} * p_.extent.spans.value + span);
   }
-  __device__ R* seam(int segment) const { return modes_in(p_.seams, p_.segments, segment); }
-  __device__ R* checkpoint(int tile) const { return modes_in(p_.checkpoints, tiles, tile); }
+  __device__ R* scratch() const { return modes_in(p_.scratch, 2 * int64_t{blockIdx.x}); }
+  __device__ R* checkpoint(int tile) const { return modes_in(p_.checkpoints, int64_t{row} * tiles + tile); }
+  __device__ R* modes(const ModalStateRef& state) const { return state.modes.at<R>(batch, channel); }
   __device__ T* history(const ModalStateRef& state, int i) const {
-    return static_cast<T*>(state.history) + (3 * int64_t{row} + i) * kPast;
+    return state.history.at<T>(batch, 3 * channel + i);
   }
+
+  // Where its shares of the parameters' gradients go.
+  __device__ int64_t part() const { return int64_t{batch} * p_.extent.spans.value + index; }
 
   // Lane m % 32 moves mode m. A null source is zero, and a null destination is skipped.
   __device__ void copy_modes(R* destination, const R* source) const {
     if (destination == nullptr) return;
 #pragma unroll 1
-    for (int m = lane(); m < p_.modes.count; m += kWarpSize)
+    for (int m = lane(); m < p_.modes.count(); m += kWarpSize)
       destination[m] = source == nullptr ? 0 : source[m];
   }
 
@@ -68,33 +73,37 @@ class Segment {
   template <int kSignals>
   __device__ void fetch(TileRow<T>* rows, int tile) const {
     const int64_t first = int64_t{tile} * kModalTile;
-    if (aligned_ && tile > 0 && count(tile) == kModalTile) {
+    const bool with_past = kPast > 0 && tile > 0;
+    if (moves_in_units(tile)) {
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
-        if (kSignals >> i & 1) rows[i].fetch_whole(x_ + i * p_.x.channel_stride + first, kPast > 0);
+        if (kSignals >> i & 1)
+          rows[i].template fetch_whole<Unit>(x_ + i * p_.x.channel_stride + first, with_past);
       }
-      if (kSignals & kGradient) rows[3].fetch_whole(grad_y_ + first, false);
-      return;
-    }
+      if (kSignals & kGradient) rows[3].template fetch_whole<Unit>(grad_y_ + first, false);
+    } else {
 #pragma unroll 1
-    for (int i = 0; kSignals >> i != 0; ++i) {
-      if ((kSignals >> i & 1) == 0) continue;
-      const T* source = (i < 3 ? x_ + i * p_.x.channel_stride : grad_y_) + first;
-      rows[i].fetch(source, count(tile), kPast > 0 && i < 3 && tile > 0);
-      if (i < 3 && tile == 0 && lane() < kPast)
-        rows[i].sample(lane() - kPast) = p_.initial.history == nullptr ? T{} : history(p_.initial, i)[lane()];
+      for (int i = 0; kSignals >> i != 0; ++i) {
+        if (kSignals >> i & 1)
+          rows[i].fetch((i < 3 ? x_ + i * p_.x.channel_stride : grad_y_) + first, count(tile),
+                        with_past && i < 3);
+      }
     }
+    if (tile > 0 || lane() >= 3 * kPast) return;
+    const int i = lane() % 3;
+    rows[i].sample(lane() / 3 - kPast) =
+        p_.initial.history.data == nullptr ? T{} : history(p_.initial, i)[lane() / 3];
   }
 
   // Writes a tile of this channel's kCount rows of `signal`.
   template <int kCount>
-  __device__ void flush(TileRow<T>* rows, const ModalSignal& signal, int tile) const {
-    T* destination = signal.row<T>(batch, kCount * int64_t{channel}) + int64_t{tile} * kModalTile;
+  __device__ void flush(TileRow<T>* rows, const SignalRef& signal, int tile) const {
+    T* destination = signal.at<T>(batch, kCount * channel) + int64_t{tile} * kModalTile;
     __syncwarp();
-    if (count(tile) == kModalTile && is_aligned(destination) &&
-        (kCount == 1 || is_aligned(destination + signal.channel_stride))) {
+    if (moves_in_units(tile)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) rows[i].flush_whole(destination + i * signal.channel_stride);
+      for (int i = 0; i < kCount; ++i)
+        rows[i].template flush_whole<Unit>(destination + i * signal.channel_stride);
       return;
     }
 #pragma unroll 1
@@ -170,30 +179,37 @@ class Segment {
   }
 
   // A grid has fewer than 2^31 blocks, and a row fewer than 2^31 tiles.
-  const uint32_t row;
+  const int row;
   const int index;
-  const uint32_t batch;
-  const uint32_t channel;
+  const int batch;
+  const int channel;
   const int tiles;
   const int begin;  // In tiles.
   const int end;
   R taps[3][kTaps];
 
  private:
+  __device__ bool moves_in_units(int tile) const {
+    return (sizeof(Unit) == 16 || p_.alignment >= sizeof(Unit)) && count(tile) == kModalTile;
+  }
+
+  __device__ R* modes_in(void* data, int64_t entry) const {
+    return data == nullptr ? nullptr : static_cast<R*>(data) + entry * p_.modes.count();
+  }
+
   const ModalMixerParams& p_;
   const T* x_;
   const T* grad_y_;
-  bool aligned_;
 };
 
 // Calls visit(tile, rows) on `count` tiles, from `first` in steps of kStep, while it fetches the next.
-template <int kSignals, int kStep, class Segment, class Visit>
-__device__ void for_each_tile(const Segment& segment, int first, int count, Visit visit) {
-  __shared__ TileRow<typename Segment::T> stages[2][kSignals & kGradient ? 4 : 3];
+template <int kSignals, int kStep, class Span, class Visit>
+__device__ void for_each_tile(const Span& span, int first, int count, Visit visit) {
+  __shared__ TileRow<typename Span::T> stages[2][kSignals & kGradient ? 4 : 3];
 #pragma unroll 1
   for (int i = -1; i < count; ++i) {
     __syncwarp();
-    if (i + 1 < count) segment.template fetch<kSignals>(stages[(i + 1) & 1], first + (i + 1) * kStep);
+    if (i + 1 < count) span.template fetch<kSignals>(stages[(i + 1) & 1], first + (i + 1) * kStep);
     commit_copies();
     if (i < 0) continue;
     wait_for_copies<1>();
