@@ -131,7 +131,6 @@ void plan_quantize(layers::Pass& pass, const Spec& spec) {
   ops::Quantizer quantizer = read_quantizer(spec["quantizer"]);
   quantizer.scale = spec.tensor("scale");
   quantizer.amax = spec.tensor("amax");
-  quantizer.random_state = spec.tensor("random_state");
   layers::plan_quantize(pass, quantizer, spec.tensor("x"));
 }
 

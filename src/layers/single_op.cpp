@@ -5,7 +5,6 @@
 #include "core/checks.h"
 #include "layers/self_attention.h"
 #include "ops/copy/copy.h"
-#include "ops/quantize/operand.h"
 
 namespace ng::layers {
 namespace {
@@ -26,27 +25,6 @@ bool keep_for(Pass& pass, const std::vector<Tensor>& arguments, const std::vecto
 // Room for the gradient of `argument`, shaped like `stand_in`, if that is wanted.
 Tensor gradient_for(Pass& pass, const Tensor& argument, const Tensor& stand_in) {
   return pass.wants_gradient(argument) ? pass.program.temporary(stand_in.dtype, stand_in.shape) : Tensor{};
-}
-
-void plan_quantize_blocks(Pass& pass, const ops::Quantizer& quantizer, const Tensor& x) {
-  Program& program = pass.program;
-  const Blocks blocks = quantizer.blocks();
-  if (quantizer.stochastic)
-    Check(pass.op, "the random state", quantizer.random_state).present().random_state();
-  const auto result = [&](DType dtype, const Dims& shape) {
-    Tensor tensor = program.temporary(dtype, shape);
-    pass.add_result(tensor);
-    return tensor;
-  };
-  const auto operand = [&](int64_t rows, int64_t cols, bool columnwise) {
-    return ops::Operand{.data = result(quantizer.code_dtype(), ops::codes_shape(blocks, rows, cols)),
-                        .scale_inv = ops::lay_out_scales(result, blocks, rows, cols, columnwise),
-                        .blocks = blocks};
-  };
-  ops::Quantized quantized{operand(x.rows(), x.cols(), false), operand(x.cols(), x.rows(), true)};
-  if (blocks == Blocks::kNvfp4) quantized.amax = result(DType::kFloat32, {1});
-  if (quantizer.hadamard) quantized.columnwise.amax = result(DType::kFloat32, {1});
-  ops::quantize_into(program, ops::identity(program, x), quantizer, quantized);
 }
 
 }  // namespace
@@ -175,7 +153,7 @@ void plan_quantize(Pass& pass, const ops::Quantizer& quantizer, const Tensor& x)
   Check(pass.op, "the input", x).present().wide().min_rank(1);
   Check(pass.op, "scale", quantizer.scale).scalar();
   Check(pass.op, "amax", quantizer.amax).scalar();
-  if (quantizer.blocks() != Blocks::kNone) return plan_quantize_blocks(pass, quantizer, x);
+  ensure(quantizer.blocks() == Blocks::kNone, "this pass has one scale");
   if (quantizer.scaling == ops::Scaling::kDelayed) Check(pass.op, "scale", quantizer.scale).present();
   const ops::Outputs outputs{.rowwise = program.temporary(quantizer.format, x.shape),
                              .columnwise = program.temporary(quantizer.format, {x.cols(), x.rows()}),

@@ -27,9 +27,7 @@ void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem);
 void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, const ops::Dropout& dropout,
                            const Tensor& residual);
 
-// The results are the rowwise codes, the columnwise codes and the scale's reciprocal. With blocks, they are
-// the codes and the scales of each orientation in turn, and then NVFP4's amax and that of its transform. The
-// scales lie as lay_out_scales() has them, with unwritten padding. There is no gradient.
+// The results are the rowwise codes, the columnwise codes and the scale's reciprocal. There is no gradient.
 void plan_quantize(Pass& pass, const ops::Quantizer& quantizer, const Tensor& x);
 
 }  // namespace ng::layers

@@ -12,13 +12,13 @@ namespace {
 DType stored_dtype(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
 
 ops::Operand read_lines(std::string_view op, const ops::Quantizer& quantizer,
-                        const StoredMatrix::Lines& lines, int64_t count, int64_t length) {
+                        const StoredMatrix::Lines& lines, int64_t count, int64_t length, bool columnwise) {
   if (!lines.data) return {};
   const Blocks blocks = quantizer.blocks();
   const Dims shape = ops::codes_shape(blocks, count, length);
   Check(op, "the quantized data", lines.data).dtype(DType::kUInt8).shape(shape).contiguous();
   ops::Operand operand{.data = retyped(lines.data, quantizer.code_dtype()),
-                       .scale_inv = stored_scales(op, lines.scale_inv, blocks, count, length),
+                       .scale_inv = stored_scales(op, lines.scale_inv, blocks, count, length, columnwise),
                        .blocks = blocks,
                        .power_of_two = quantizer.power_of_two,
                        .amax = lines.amax};
@@ -33,13 +33,14 @@ Tensor retyped(Tensor bytes, DType dtype) {
   return bytes;
 }
 
-Tensor stored_scales(std::string_view op, const Tensor& allocation, Blocks blocks, int64_t rows,
-                     int64_t cols) {
+Tensor stored_scales(std::string_view op, const Tensor& allocation, Blocks blocks, int64_t rows, int64_t cols,
+                     bool columnwise) {
   const auto take = [&](DType dtype, const Dims& shape) {
     Check(op, "scale_inv", allocation).present().dtype(stored_dtype(dtype)).shape(shape).contiguous();
     return retyped(allocation, dtype).view(shape);
   };
-  return blocks == Blocks::kNone ? take(DType::kFloat32, {1}) : ops::lay_out_scales(take, blocks, rows, cols);
+  return blocks == Blocks::kNone ? take(DType::kFloat32, {1})
+                                 : ops::lay_out_scales(take, blocks, rows, cols, columnwise);
 }
 
 StoredMatrix::StoredMatrix(std::string op, const ops::Quantizer& quantizer, int64_t rows, int64_t cols,
@@ -48,8 +49,8 @@ StoredMatrix::StoredMatrix(std::string op, const ops::Quantizer& quantizer, int6
       quantizer_(quantizer),
       rows_(rows),
       cols_(cols),
-      codes_{.rowwise = read_lines(op_, quantizer, rowwise, rows, cols),
-             .columnwise = read_lines(op_, quantizer, columnwise, cols, rows),
+      codes_{.rowwise = read_lines(op_, quantizer, rowwise, rows, cols, false),
+             .columnwise = read_lines(op_, quantizer, columnwise, cols, rows, true),
              .scale = scale,
              .amax = rowwise.data ? rowwise.amax : columnwise.amax} {
   ensure(codes_.rowwise || codes_.columnwise, "a stored matrix has codes");
@@ -107,22 +108,23 @@ void plan_store(Pass& pass, const ops::Producer& values, const ops::Quantizer& q
     pass.add_result(retyped(tensor, stored_dtype(dtype)));
     return tensor;
   };
-  const auto zeroed_result = [&](DType dtype, const Dims& shape) {
-    Tensor tensor = result(dtype, shape);
-    ops::fill_zero(program, tensor);
-    return tensor;
-  };
-  const auto lines = [&](int64_t rows, int64_t cols) {
+  const auto lines = [&](int64_t rows, int64_t cols, bool columnwise) {
+    const auto scales = [&](DType dtype, const Dims& shape) {
+      Tensor tensor = result(dtype, shape);
+      const bool has_padding = shape.product() > ops::scales_shape(blocks, rows, cols).product();
+      if (has_padding) ops::fill_zero(program, tensor);
+      return tensor;
+    };
     return ops::Operand{.data = result(quantizer.code_dtype(), ops::codes_shape(blocks, rows, cols)),
                         .scale_inv = blocks == Blocks::kNone
                                          ? result(DType::kFloat32, {1})
-                                         : ops::lay_out_scales(zeroed_result, blocks, rows, cols),
+                                         : ops::lay_out_scales(scales, blocks, rows, cols, columnwise),
                         .blocks = blocks,
                         .amax = blocks == Blocks::kNvfp4 ? result(DType::kFloat32, {1}) : Tensor{}};
   };
   ops::Quantized codes;
-  if (usage.rowwise) codes.rowwise = lines(values.rows, values.cols);
-  if (usage.columnwise) codes.columnwise = lines(values.cols, values.rows);
+  if (usage.rowwise) codes.rowwise = lines(values.rows, values.cols, false);
+  if (usage.columnwise) codes.columnwise = lines(values.cols, values.rows, true);
   if (blocks == Blocks::kNone) codes.scale = result(DType::kFloat32, {1});
   const bool transformed = quantizer.hadamard && usage.columnwise;
   codes.amax = usage.rowwise ? codes.rowwise.amax : codes.columnwise.amax;

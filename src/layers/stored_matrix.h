@@ -53,8 +53,8 @@ void plan_store(Pass& pass, const ops::Producer& values, const ops::Quantizer& q
                 const ops::Usage& usage);
 
 // The scales of `rows` lines of `cols` elements, as a view of the allocation that stores them.
-Tensor stored_scales(std::string_view op, const Tensor& allocation, Blocks blocks, int64_t rows,
-                     int64_t cols);
+Tensor stored_scales(std::string_view op, const Tensor& allocation, Blocks blocks, int64_t rows, int64_t cols,
+                     bool columnwise = false);
 // Stored bytes, as codes or scales of type `dtype`.
 Tensor retyped(Tensor bytes, DType dtype);
 

@@ -50,9 +50,9 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
 def test_the_block_rows_check_their_results(name, device):
     row = getattr(block_rows, f"{name}_quantize")
     row(256, 128, torch.device(device)).ours()
-    recipe, check, traffic = row.args
+    quantizer, check, traffic = row.args
     with pytest.raises(UserError, match="differ"):
-        block_rows.quantize(recipe, lambda x, *ours: check(2 * x, *ours), traffic, 256, 128, torch.device(device))
+        block_rows.quantize(quantizer, lambda x, ours: check(2 * x, ours), traffic, 256, 128, torch.device(device))
 
 
 def test_bench_names_an_unknown_row(capsys):

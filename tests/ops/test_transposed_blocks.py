@@ -3,23 +3,22 @@
 import pytest
 import torch
 
-from narrowgauge._specs import QuantizePass, Quantizer
-from narrowgauge.torch._call import Call
+import narrowgauge.torch as ng
 from support.bounds import assert_same_bits
+from support.fp8 import E4M3
 from support.layouts import normal
 
-E4M3, E2M1 = "float8_e4m3fn", "float4_e2m1fn"
 QUANTIZERS = {
-    "runs": Quantizer("block", E4M3),
-    "squares": Quantizer("block", E4M3, square=True),
-    "mxfp8": Quantizer("mxfp8", E4M3),
-    "nvfp4": Quantizer("nvfp4", E2M1, hadamard=True, stochastic=True),
+    "runs": ng.Float8BlockQuantizer(E4M3, force_pow_2_scales=False, block_scaling_dim=1),
+    "squares": ng.Float8BlockQuantizer(E4M3, force_pow_2_scales=False),
+    "mxfp8": ng.MXFP8Quantizer(E4M3),
+    "nvfp4": ng.NVFP4Quantizer(with_rht=True, with_post_rht_amax=True, stochastic_rounding=True),
 }
 
 
 def quantize(x, quantizer):
-    call = Call("quantize", "x", x)
-    return call.results(QuantizePass(0, quantizer, None, None, call.add("seed", torch.tensor([1, 2], device=x.device))))
+    torch.manual_seed(1)
+    return quantizer.quantize_impl(x)._tensors().values()
 
 
 @pytest.mark.parametrize("shape", [(136, 264), (131, 7)], ids=str)

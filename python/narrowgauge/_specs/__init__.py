@@ -197,7 +197,6 @@ class QuantizePass(NamedTuple):
     quantizer: Quantizer
     scale: Slot | None
     amax: Slot | None
-    random_state: Slot | None = None
 
 
 class ScaleUpdatePass(NamedTuple):

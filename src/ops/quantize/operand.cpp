@@ -93,7 +93,7 @@ Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, in
   const DType dtype = scale_dtype(blocks);
   // Tiles are written row by row, so a column's scales come too far apart to fill a sector before L2 evicts
   // it.
-  if (blocks == Blocks::kFp8Runs || (columnwise && block_height(blocks) == 1))
+  if (blocks == Blocks::kFp8Runs || (columnwise && blocks == Blocks::kMx))
     return allocate(dtype, {shape[1], round_up(rows, kBlockRowPadding)}).transposed().slice(0, 0, rows);
   return allocate(dtype, {shape[0], round_up(shape[1], 4)}).slice(1, 0, shape[1]);
 }
