@@ -59,8 +59,7 @@ def measure(steps: int) -> Record:
         dataclasses.replace(DEFAULTS["cuda"], recipe=recipe, seed=seed, steps=steps)
         for recipe, seed in itertools.product(RECIPES, SEEDS)
     ]
-    # This process has not started CUDA, so its forks can, and they need not import PyTorch again.
-    with ProcessPoolExecutor(len(settings), multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(len(settings), multiprocessing.get_context("spawn")) as pool:
         runs = list(pool.map(train, settings))
     corpus = standard_library()
     return {
@@ -122,7 +121,7 @@ def main() -> int:
     if args.steps < POINTS:
         parser.error(f"--steps is {args.steps}. Pass {POINTS} or more.")
     if not args.no_training:
-        if torch.cuda.device_count() == 0:  # Unlike is_available(), this leaves CUDA unstarted.
+        if not torch.cuda.is_available():
             parser.error("there is no GPU. See `narrowgauge doctor`.")
         text = json.dumps(measure(args.steps))
         args.json.write_text(text.replace('{"recipe"', '\n  {"recipe"').replace(" \n", "\n") + "\n")
