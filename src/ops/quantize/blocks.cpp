@@ -57,7 +57,8 @@ Tensor bind_lines(Program& program, Arguments<BlockParams>& args, BlockLines& li
 
 void launch(Program& program, const Producer& producer, const Arguments<BlockParams>& args,
             const BlockParts& parts) {
-  (program.target().cuda ? write_blocks_cuda : write_blocks_cpu)(program, producer, args, parts);
+  if (program.target().cuda) return write_blocks_cuda(program, producer, args, parts);
+  write_blocks_cpu(program, producer, args, parts);
 }
 
 // The passes that come before the codes. A row pass takes over the plain values.

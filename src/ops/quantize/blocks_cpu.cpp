@@ -139,7 +139,7 @@ class LineWriter {
 };
 
 NG_VECTORISED void write_lines(const BlockParams& p, Blocks blocks, const BlockLines& out, const Tile& tile) {
-  dispatch(blocks, [&]<Blocks kBlocks>() {
+  dispatch(blocks, [&]<Blocks kBlocks> {
     if constexpr (kBlocks != Blocks::kNone) {
       LineWriter<kBlocks>(p, out, tile).write();
     } else {

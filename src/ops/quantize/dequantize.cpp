@@ -44,7 +44,7 @@ Producer scaled_codes(Program& program, const Operand& x, DType dtype, bool whol
       .file = "ops/quantize/dequantize.cu",
       .template_prefix = format("ng::Dequantized<{}, {}", kernel_type(matrix), kernel_name(x.blocks)),
       .aligned = matrix.row_alignment() >= 8 / codes_per_byte(x.blocks)};  // A run is eight codes.
-  dispatch(x.blocks, [&]<Blocks kBlocks>() { producer.bind(args, dequantize_cpu<kBlocks>); });
+  dispatch(x.blocks, [&]<Blocks kBlocks> { producer.bind(args, dequantize_cpu<kBlocks>); });
   return producer;
 }
 

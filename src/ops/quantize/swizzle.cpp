@@ -24,7 +24,7 @@ void swizzle_scales(Program& program, Blocks blocks, const Tensor& scales, int64
                            ceil_div(args->word_count, kSwizzleThreads), kSwizzleThreads},
                           {args});
   }
-  dispatch(blocks, [&]<Blocks kBlocks>() {
+  dispatch(blocks, [&]<Blocks kBlocks> {
     program.call(args, [](const SwizzleParams& p) {
       for (int64_t i = 0; i < p.word_count; ++i) p.words[i] = swizzled_word<kBlocks>(p, i);
     });
