@@ -75,7 +75,8 @@ void scan(Program& program, const ModalMixer& mixer, const Tensor& y, const Moda
   bind_signal(args, args->y, layout.output(y));
   bind_output(args, layout, args->final, final);
   args.bind(args->checkpoints, checkpoints);
-  program.target().cuda ? modal_mixer_cuda(program, args) : program.call(args, modal_mixer_cpu);
+  program.target().cuda ? modal_mixer_cuda(program, args, final.history || final.modes)
+                        : program.call(args, modal_mixer_cpu);
   layout.finish();
 }
 
@@ -97,7 +98,8 @@ void scan_backward(Program& program, const ModalMixer& mixer, const Tensor& chec
   projection.bind(args, args->grad_projection);
   modes.bind(args, args->grad_modes);
   skip.bind(args, args->grad_skip);
-  cuda ? modal_mixer_backward_cuda(program, args) : program.call(args, modal_mixer_backward_cpu);
+  cuda ? modal_mixer_backward_cuda(program, args, grad_final.history || grad_final.modes)
+       : program.call(args, modal_mixer_backward_cpu);
   projection.finish(program);
   modes.finish(program);
   skip.finish(program);

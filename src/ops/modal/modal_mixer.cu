@@ -14,6 +14,7 @@ enum class Sweep {
   kSummary,  // Starts each span from zero, and leaves its last state at the next one's seam.
   kStates,   // Writes only checkpoints.
   kOutput,
+  kOutputAndState,
 };
 
 // A scanner would go on to the end of the tile, and the decay that this adds cannot be undone.
@@ -36,7 +37,8 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false
   using Scanner = typename Span::Scanner;
   using R = typename Span::R;
   constexpr bool kSummary = kSweep == Sweep::kSummary;
-  constexpr bool kOutput = kSweep == Sweep::kOutput;
+  constexpr bool kFinal = kSweep == Sweep::kOutputAndState;
+  constexpr bool kOutput = kSweep == Sweep::kOutput || kFinal;
   __shared__ typename Scanner::Shared shared;
 
   const Span span(p);
@@ -47,10 +49,11 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false
   const R* const start = p.extent.spans.value > 1 ? seam : span.modes(p.initial);
   span.copy_modes(scanner.carry(), kSummary ? nullptr : start);
 
+  auto* const y = p.y.at<typename Span::T>(span.batch, span.channel);
   const auto visit = [&](int tile, auto* rows) {
     const Samples<R> u = span.project(rows, 1) * span.project(rows, 2);
     if (!kSummary) span.copy_modes(span.checkpoint(tile), scanner.carry());
-    if (kOutput && tile + 1 == span.tiles) {
+    if (kFinal && tile + 1 == span.tiles) {
       const int count = span.count(tile);
       if (p.final.modes.data != nullptr && count < kModalTile) end_early(p, span, count, scanner.carry(), u);
       if (p.final.history.data != nullptr && lane() < Span::kPast) {
@@ -62,13 +65,13 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false
     const Samples<R> z = scanner.template advance<kOutput>(u);
     if constexpr (kOutput) {
       Span::write(rows[0], span.project(rows, 0) * z);
-      span.template flush<1>(rows, p.y, tile);
+      span.template flush<1>(rows, tile, y);
     }
   };
   for_each_tile<kOutput ? kPostGate | kProduct : kProduct, 1>(span, span.begin, span.end - span.begin, visit);
 
   if (kSummary) span.copy_modes(seam, scanner.carry());
-  if (kOutput && last_span && p.extent.length % kModalTile == 0)
+  if (kFinal && last_span && p.extent.length % kModalTile == 0)
     span.copy_modes(span.modes(p.final), scanner.carry());
 }
 

@@ -10,9 +10,10 @@ void modal_mixer_backward_cpu(const ModalMixerParams& p);
 
 // The samples to a span.
 int64_t choose_modal_span(const Target& target, int64_t rows, int64_t length);
-void modal_mixer_cuda(Program& program, Arguments<ModalMixerParams> args);
+// `with_final` says whether any of the final state, or of its gradient, is present.
+void modal_mixer_cuda(Program& program, Arguments<ModalMixerParams> args, bool with_final);
 // The forward pass, for its checkpoints alone.
 void modal_checkpoints_cuda(Program& program, Arguments<ModalMixerParams> args);
-void modal_mixer_backward_cuda(Program& program, Arguments<ModalMixerParams> args);
+void modal_mixer_backward_cuda(Program& program, Arguments<ModalMixerParams> args, bool with_final);
 
 }  // namespace ng::ops

@@ -139,7 +139,8 @@ __device__ void add_final_modes(const ModalMixerParams& p, const Span& span, con
   }
 }
 
-template <class Span>
+// kFinal says whether the final state has a gradient. Without it the loop is a fifth shorter.
+template <class Span, bool kFinal>
 __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true))
     modal_mixer_backward(const __grid_constant__ ModalMixerParams p) {
   using Scanner = typename Span::Scanner;
@@ -157,6 +158,7 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true)
   span.copy_modes(scanner.carry(), p.extent.spans.value > 1 ? span.seam(span.index) : nullptr);
   modes.expect(span.checkpoint(first));
 
+  auto* const grad_x = p.grad_x.at<typename Span::T>(span.batch, 3 * span.channel);
   const auto visit = [&](int tile, auto* rows) {
     // The tile beyond the span leaves nothing in the sums.
     if (tile + 1 >= span.end) {
@@ -174,7 +176,7 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true)
                                             });
 
     // Projecting again costs less than the registers that would have held these.
-    if (tile + 1 == span.tiles && p.final.modes.data != nullptr) {
+    if (kFinal && tile + 1 == span.tiles && p.final.modes.data != nullptr) {
       add_final_modes(p, span, span.project(rows, 1) * span.project(rows, 2), grad_u, scanner.carry(),
                       modes.log_poles());
     }
@@ -185,9 +187,10 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true)
     projections.spread(rows, 1, grad_pre_gate);
     projections.spread(rows, 2, grad_value);
 
-    if (tile == span.end || p.grad_x.data == nullptr) return;
-    if (tile + 2 >= span.tiles && p.final.history.data != nullptr) projections.add_final_history(rows, tile);
-    span.template flush<3>(rows, p.grad_x, tile);
+    if (tile == span.end || grad_x == nullptr) return;
+    if (kFinal && tile + 2 >= span.tiles && p.final.history.data != nullptr)
+      projections.add_final_history(rows, tile);
+    span.template flush<3>(rows, tile, grad_x, p.grad_x.channel_stride);
   };
   for_each_tile<kPostGate | kProduct | kGradient, -1>(span, first, first + 1 - span.begin, visit);
 

@@ -29,9 +29,8 @@ Launch forward_sweep(const ModalMixerParams& p, const char* sweep) {
           count_spans(p), kWarp};
 }
 
-Launch backward_sweep(const ModalMixerParams& p, const char* kernel) {
-  return {"ops/modal/modal_mixer_backward.cu", format("ng::{}<{}>", kernel, span_class(p)), count_spans(p),
-          kWarp};
+Launch backward_sweep(const ModalMixerParams& p, const std::string& kernel) {
+  return {"ops/modal/modal_mixer_backward.cu", kernel, count_spans(p), kWarp};
 }
 
 Tensor modes_of_spans(Program& program, const ModalMixerParams& p, int64_t copies) {
@@ -71,13 +70,20 @@ int64_t choose_modal_span(const Target& target, int64_t rows, int64_t length) {
   return kModalTile * std::max(kLeastTiles, ceil_div(length, kModalTile * spans));
 }
 
-void modal_mixer_cuda(Program& program, Args args) { plan_forward(program, args, "kOutput"); }
+void modal_mixer_cuda(Program& program, Args args, bool with_final) {
+  plan_forward(program, args, with_final ? "kOutputAndState" : "kOutput");
+}
+
 void modal_checkpoints_cuda(Program& program, Args args) { plan_forward(program, args, "kStates"); }
 
-void modal_mixer_backward_cuda(Program& program, Args args) {
-  plan_seams(program, args, backward_sweep(*args, "modal_mixer_backward_summary"), true);
+void modal_mixer_backward_cuda(Program& program, Args args, bool with_final) {
+  const std::string span = span_class(*args);
+  plan_seams(program, args, backward_sweep(*args, format("ng::modal_mixer_backward_summary<{}>", span)),
+             true);
   args.bind(args->scratch, modes_of_spans(program, *args, 2));
-  program.launch(backward_sweep(*args, "modal_mixer_backward"), {args});
+  program.launch(
+      backward_sweep(*args, format("ng::modal_mixer_backward<{}, {}>", span, with_final ? "true" : "false")),
+      {args});
 }
 
 }  // namespace ng::ops

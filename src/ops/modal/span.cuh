@@ -95,19 +95,18 @@ class Span {
         p_.initial.history.data == nullptr ? T{} : history(p_.initial, i)[lane() / 3];
   }
 
-  // Writes a tile of this channel's kCount rows of `signal`.
+  // Writes a tile of kCount rows, which lie `stride` apart.
   template <int kCount>
-  __device__ void flush(TileRow<T>* rows, const SignalRef& signal, int tile) const {
-    T* destination = signal.at<T>(batch, kCount * channel) + int64_t{tile} * kModalTile;
+  __device__ void flush(TileRow<T>* rows, int tile, T* first_row, int64_t stride = 0) const {
+    T* destination = first_row + int64_t{tile} * kModalTile;
     __syncwarp();
     if (moves_in_units(tile)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        rows[i].template flush_whole<Unit>(destination + i * signal.channel_stride);
+      for (int i = 0; i < kCount; ++i) rows[i].template flush_whole<Unit>(destination + i * stride);
       return;
     }
 #pragma unroll 1
-    for (int i = 0; i < kCount; ++i) rows[i].flush(destination + i * signal.channel_stride, count(tile));
+    for (int i = 0; i < kCount; ++i) rows[i].flush(destination + i * stride, count(tile));
   }
 
   __device__ static Samples<R> read(TileRow<T>& source) {

@@ -20,8 +20,10 @@ void plan_mixer(Program& program, DType dtype, int64_t length, int64_t taps, int
   const ModalMixer mixer{program.temporary(dtype, {1, 3, length}), program.temporary(dtype, {3, taps}),
                          make_modes(program, dtype, modes)};
   const Tensor y = program.temporary(dtype, {1, 1, length});
-  if (!backward) return modal_mixer(program, kOp, mixer, y);
-  modal_mixer_backward(program, kOp, mixer, allocate_modal_checkpoints(program, mixer), y, {},
+  // The usual width goes without a final state.
+  const ModalState state = taps == 3 ? ModalState{} : allocate_modal_state(program, mixer);
+  if (!backward) return modal_mixer(program, kOp, mixer, y, state);
+  modal_mixer_backward(program, kOp, mixer, allocate_modal_checkpoints(program, mixer), y, state,
                        {.modes = mixer.modes});
 }
 
