@@ -62,7 +62,7 @@ def test_matches_float64(device, dtype, length):
 
 
 @pytest.mark.parametrize("absent", [("history", "modes"), ("skip", "history", "modes")], ids=["state", "skip"])
-@pytest.mark.parametrize("length", [3, 2600])
+@pytest.mark.parametrize("length", [3, 2600, 2602])
 @pytest.mark.parametrize("dtype", SCANS, ids=str)
 def test_optional_inputs_are_zero(device, dtype, length, absent):
     check(device, without(make_inputs(dtype, length), *absent), stateless)
@@ -131,14 +131,14 @@ def test_correlation_order_reverses_the_projection(device):
 
 
 @pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (2, 0, 1)], ids=["channel-major", "last", "time-major"])
-@pytest.mark.parametrize("dtype", SCANS, ids=str)
-def test_layouts_give_the_same_bits(device, dtype, order):
+@pytest.mark.parametrize(("dtype", "taps"), [(torch.bfloat16, 3), (torch.bfloat16, 9), (torch.float32, 3)], ids=str)
+def test_layouts_give_the_same_bits(device, dtype, taps, order):
     def stored_in_order(tensor):
         if tensor.dim() < 3:
             return tensor.repeat_interleave(2, -1)[..., ::2]
         return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=device).copy_(tensor)
 
-    inputs = on(device, make_inputs(dtype, 520, channels=8))
+    inputs = on(device, make_inputs(dtype, 520, channels=8, taps=taps))
     upstream = [grad.to(device) for grad in upstream_for(inputs)]
     results, gradients = differentiate(mixer, inputs, upstream)
     moved = differentiate(mixer, {k: stored_in_order(v) for k, v in inputs.items()}, map(stored_in_order, upstream))
@@ -174,14 +174,20 @@ def test_chunks_give_the_result_of_one_pass(device, dtype, sizes):
     check(device, make_inputs(dtype, sum(sizes)), streamed)
 
 
-def test_a_pole_near_one_does_not_drift(device):
-    """Its FP32 value is 3e-8 off, which a plain recurrence would multiply by the length."""
-    inputs = on(device, make_inputs(torch.float32, 600, batch=1, channels=1, modes=1))
-    inputs["log_poles"].fill_(-3e-8)
-    inputs["x"] = torch.zeros(1, 3, 200_000, device=device)
-    inputs["history"].zero_()
-    exact = inputs["modes"].cpu().double() * (inputs["log_poles"].cpu().double() * 200_000).exp()
-    assert_near(mixer(**inputs)[2], exact, BOUNDS[torch.float32], "the final modes")
+def test_a_pole_near_one_does_not_drift_from_step_to_step(device):
+    """In FP32 it would be 3e-8 off, and a plain recurrence would multiply that by the number of steps."""
+    inputs = make_inputs(torch.float32, 1500, batch=1, channels=1, modes=4)
+    inputs["log_poles"].fill_(-100.5 * 2**-24)
+    inputs["modes"] *= 100
+    arguments = on(device, inputs)
+    for sample in arguments.pop("x").split(1, -1):
+        _, arguments["history"], arguments["modes"] = mixer(x=sample, **arguments)
+    assert_near(arguments["modes"], exact_mixer(**in_float64(inputs))[2], BOUNDS[torch.float32], "the final modes")
+
+
+@pytest.mark.parametrize("dtype", SCANS, ids=str)
+def test_one_long_row_of_more_than_32_spans(device, dtype):
+    check(device, make_inputs(dtype, 70_001, batch=1, channels=1, modes=5, rates=(1e-6, 1e-3)))
 
 
 @pytest.mark.parametrize("dtype", SCANS, ids=str)

@@ -1,12 +1,14 @@
 """Inputs for the ops on modal filters, their float64 direct sums, and the bounds between the two."""
 
 import numpy as np
+import scipy.signal
 import torch
 
 REAL = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 # Relative L2 distance, row by row.
 BOUNDS = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 NAMES = ["x", "projection_weight", "log_poles", "residues", "skip", "history", "modes"]
+_LONGEST_DIRECT_SUM = 10_000
 
 
 def accumulator(dtype):
@@ -49,8 +51,9 @@ def upstream_for(inputs):
 
 
 def _convolve(a, b):
+    convolve = np.convolve if a.shape[-1] <= _LONGEST_DIRECT_SUM else scipy.signal.fftconvolve
     rows = zip(a.flatten(0, -2).numpy(), b.flatten(0, -2).numpy(), strict=True)
-    return torch.from_numpy(np.stack([np.convolve(p, q)[: len(p)] for p, q in rows])).view(a.shape)
+    return torch.from_numpy(np.stack([convolve(p, q)[: len(p)] for p, q in rows])).view(a.shape)
 
 
 class _CausalSum(torch.autograd.Function):

@@ -167,19 +167,19 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true)
       modes.clear();
       projections.clear();
     }
-    Samples<R> grad_u = modes.differentiate(span.project(rows, 1) * span.project(rows, 2),
-                                            Span::read(rows[3]) * span.project(rows, 0),
-                                            span.checkpoint(max(tile - 1, 0)), [&](const Samples<R>& z) {
-                                              const Samples<R> grad = Span::read(rows[3]) * z;
-                                              projections.correlate(rows, 0, grad);
-                                              projections.spread(rows, 0, grad);
-                                            });
+    const auto find_u = [&] { return span.project(rows, 1) * span.project(rows, 2); };
+    const auto through_post_gate = [&](const Samples<R>& z) {
+      const Samples<R> grad = Span::read(rows[3]) * z;
+      projections.correlate(rows, 0, grad);
+      projections.spread(rows, 0, grad);
+    };
+    const Samples<R> u = find_u();
+    const Samples<R> grad_z = Span::read(rows[3]) * span.project(rows, 0);
+    Samples<R> grad_u = modes.differentiate(u, grad_z, span.checkpoint(max(tile - 1, 0)), through_post_gate);
 
-    // Projecting again costs less than the registers that would have held these.
-    if (kFinal && tile + 1 == span.tiles && p.final.modes.data != nullptr) {
-      add_final_modes(p, span, span.project(rows, 1) * span.project(rows, 2), grad_u, scanner.carry(),
-                      modes.log_poles());
-    }
+    // Projecting again costs less than the registers that would have held the projections.
+    if (kFinal && tile + 1 == span.tiles && p.final.modes.data != nullptr)
+      add_final_modes(p, span, find_u(), grad_u, scanner.carry(), modes.log_poles());
     const Samples<R> grad_pre_gate = grad_u * span.project(rows, 2);
     const Samples<R> grad_value = grad_u * span.project(rows, 1);
     projections.correlate(rows, 1, grad_pre_gate);
