@@ -45,6 +45,7 @@ STRUCTS = {
     "ng_quantizer": c_api.Quantizer,
     "ng_output": c_api.Output,
     "ng_operand": c_api.Operand,
+    "ng_shard": c_api.Shard,
     "ng_scale_update_options": c_api.ScaleUpdateOptions,
     "ng_gemm_options": c_api.GemmOptions,
     "ng_norm_options": c_api.NormOptions,

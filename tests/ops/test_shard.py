@@ -19,14 +19,10 @@ from support.c_api import (
     Api,
     ApiError,
     Quantizer,
-    c_int64,
-    c_void_p,
-    integers,
-    struct,
+    Shard,
 )
 from support.layouts import blank, laid_out, state
 
-Shard = struct(values=c_void_p, start=c_int64, rows=c_int64, cols=c_int64, **integers("rounding columnwise"))
 ROUNDINGS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 KINDS = {name: kind for name, kind in blocks.KINDS.items() if not kind.hadamard}
 SCALE_DTYPES = {BLOCK: torch.float32, MXFP8: torch.uint8, NVFP4: fp8.E4M3}

@@ -82,6 +82,7 @@ Output = struct(
     **pointers("rowwise_scale_inv columnwise_scale_inv"),
 )
 Operand = struct(**pointers("data scale_inv"), **integers("scaling square_blocks"), power_of_two=c_int64, amax=c_void_p)
+Shard = struct(values=c_void_p, start=c_int64, rows=c_int64, cols=c_int64, **integers("rounding columnwise"))
 ScaleUpdateOptions = struct(**integers("format amax_rule"), margin=c_double)
 GemmOptions = struct(**pointers("bias addend"), **integers("fast_accumulation tf32"))
 NormOptions = struct(**integers("zero_centered_gamma sm_margin"))

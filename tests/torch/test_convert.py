@@ -1,5 +1,6 @@
 """`convert` on PyTorch's and Hugging Face's models."""
 
+import contextlib
 import copy
 import pickle
 
@@ -95,6 +96,19 @@ def test_on_the_meta_device(name):
         setattr(model.get_submodule(owner), leaf, buffer)
     tokens = torch.randint(50, (2, 9))
     torch.testing.assert_close(model.eval()(tokens).logits, source.eval()(tokens).logits)
+
+
+def test_hugging_faces_activation_checkpointing_as_documented(device):
+    models, tokens = [converted(MODELS["llama"]()).to(device)], torch.randint(50, (2, 9), device=device)
+    models.append(copy.deepcopy(models[0]))
+    models[1].activation_checkpointing_enable(
+        {"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), ng.autocast(recipe=CURRENT))}
+    )
+    for model in models:
+        with ng.autocast(recipe=CURRENT):
+            loss = model.train()(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+    assert_within(*({name: p.grad for name, p in model.named_parameters()} for model in models), 1e-5)
 
 
 def test_it_is_initialized_as_before():

@@ -134,6 +134,7 @@ def test_conversions_give_plain_tensors():
         assert_holds(plain, rounded(x, blocks.MX))
     assert quantized.tolist() == quantized.numpy().tolist() == rounded(x, blocks.MX).tolist()
     assert torch.equal(quantized.T.reshape(-1), quantized.float().T.reshape(-1))
+    assert f"{quantized[1, 2]:.9f}" == f"{rounded(x, blocks.MX)[1, 2]:.9f}"
     assert repr(quantized).startswith("MXFP8Tensor(tensor([[")
 
 
@@ -192,6 +193,7 @@ X = torch.ones(4, 32)
         (lambda: MX(X).quantize_(X[1:]), ValueError, r"src has shape \[3, 32\]"),
         (lambda: ng.MXFP8Quantizer(E5M2).update_quantized(X, MX(X)), TypeError, "of another format"),
         (lambda: MX(X).update_usage(False, False), ValueError, "both False"),
+        (lambda: torch.from_dlpack(MX(X)), BufferError, "its values are not in memory"),
         (lambda: MX(X).t_(), NotImplementedError, "would change its shape"),
         (lambda: ng.Quantizer()(X), NotImplementedError, "quantize_impl is not defined"),
     ],

@@ -22,7 +22,7 @@ from layer_harness import (
     quantizing,
     step,
 )
-from quantized_harness import E4M3, RECIPES, WEIGHT_KINDS, assert_holds, bytes_of, rounded
+from quantized_harness import E4M3, QUANTIZERS, RECIPES, WEIGHT_KINDS, assert_holds, bytes_of, rounded
 from test_state_dicts import FORMATS
 
 import narrowgauge.torch as ng
@@ -292,6 +292,18 @@ def test_convert_quantizes_the_weights_that_are_not_tied(name, make, device):
     assert calls == ["gradient", "accumulated"]
 
 
+@pytest.mark.parametrize("hold", [lambda model: model(torch.ones(4)), lambda model: model[1].weight.T])
+def test_convert_refuses_to_quantize_a_weight_that_is_in_use(hold):
+    held = hold(model := torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)))
+    with ng.quantized_model_init():
+        with pytest.raises(ValueError, match="convert: the weight of '1' is held"):
+            ng.convert(model, min_size=0)
+        assert [type(layer) for layer in model] == [torch.nn.Linear] * 2
+        del held
+        ng.convert(model, min_size=0)
+    assert all(isinstance(layer.weight, ng.QuantizedTensor) for layer in model)
+
+
 @pytest.mark.parametrize("made_on", ["cpu", "meta"])
 def test_loading_does_not_quantize_a_weight_that_was_tied_later(made_on):
     with ng.quantized_model_init():
@@ -299,6 +311,35 @@ def test_loading_does_not_quantize_a_weight_that_was_tied_later(made_on):
     head.weight = (embedding := torch.nn.Embedding(9, 4)).weight
     head.load_state_dict({"weight": (values := noise((9, 4), 1))})
     assert torch.equal(embedding.weight, values)
+
+
+def test_weights_of_other_formats_may_be_swapped_in_for_one_call(device):
+    module, x = build("Linear", device, bias=False), torch.eye(HIDDEN, device=device)
+    values = noise((FFN, HIDDEN), 3, device=device)
+    for make, kind in (QUANTIZERS["mx"], (lambda: torch.clone, None), QUANTIZERS["runs"], QUANTIZERS["squares"]):
+        y = torch.func.functional_call(module, {"weight": make()(values)}, x)
+        assert_holds(y.T, rounded(values, kind) if kind else values)
+
+
+def test_a_parametrization_may_quantize():
+    class Quantizes(torch.nn.Module):
+        def forward(self, weight):
+            return QUANTIZERS["mx"][0]()(weight)
+
+    module, x = build("Linear", "cpu", bias=False), torch.eye(HIDDEN)
+    expected = rounded(module.weight, QUANTIZERS["mx"][1])
+    torch.nn.utils.parametrize.register_parametrization(module, "weight", Quantizes())
+    results = step(module, x, gradient=torch.ones(HIDDEN, FFN))
+    assert_holds(results["output 0"].T, expected)
+    assert (results["parametrizations.weight.original"] == 1).all()
+
+
+def test_a_module_may_go_to_the_meta_device_and_back():
+    plain, twin = quantized_twin("Linear", CURRENT, "cpu")
+    assert twin.to("meta").state_dict()["weight"].is_meta
+    twin.to_empty(device="cpu").load_state_dict(plain.state_dict())
+    assert type(twin.weight) is ng.Float8Tensor
+    assert_holds(twin.weight, rounded(plain.weight, None))
 
 
 def test_inference_mode_then_training(device):

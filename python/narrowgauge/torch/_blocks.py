@@ -34,6 +34,10 @@ class Product(NamedTuple):
     owed_gradients: deque[Callable[[], None]] | None  # Where to leave its weight gradient, if that is delayed.
 
 
+class Outdated(Exception):
+    """A weight's format is not the one described. `functional_call`, for one, swaps parameters unseen."""
+
+
 class _Attributes:
     """Looks up a tensor that is no parameter: a parametrization or a hook computes it."""
 
@@ -41,7 +45,8 @@ class _Attributes:
         self._module = weakref.proxy(module)
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(self._module, name)
+        tensor = getattr(self._module, name)
+        return tensor.dequantize() if hasattr(tensor, "_is_encoded") else tensor
 
 
 def _versions(tensors: Slots) -> list[int]:
@@ -97,6 +102,11 @@ class Blocks(ForwardDescription):
         if self._needs_weights:
             weights = [[arguments[slot] for slot in product.weights] for product in self.products]
         return connect(self.op, plan, slots, functools.partial(self._run_backward, ends_region, weights), arguments)
+
+    def _check(self, tensors: Slots) -> None:
+        if any(hasattr(tensors[slot], "_codes") for product in self.products for slot in product.weights):
+            raise Outdated
+        super()._check(tensors)
 
     def _with_parameters(self, slots: Slots) -> Slots:
         arguments = list(slots)
@@ -233,7 +243,11 @@ class BlocksModule(WatchedModule):
             if is_first_microbatch or not any(product.store_cache for product in blocks.products):
                 blocks.conditions = _native.generation, conditions
             self._blocks[is_first_microbatch] = blocks
-        return blocks((x, *further), differentiable)
+        try:
+            return blocks((x, *further), differentiable)
+        except Outdated:
+            blocks.conditions = None
+        return self._run_blocks(x, is_first_microbatch, further, options, children)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_blocks": {}}  # type: ignore[no-untyped-call]

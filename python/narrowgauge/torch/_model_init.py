@@ -51,6 +51,10 @@ class _Thread(threading.local):
 _current = _Thread()
 
 
+def is_enabled() -> bool:
+    return bool(_current.contexts) and _current.contexts[-1]._recipe is not None
+
+
 def weight_format() -> WeightFormat | None:
     """How to keep a weight that is made now. None means unquantized."""
     recipe = _current.contexts[-1]._recipe if _current.contexts else None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _specs
-from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._blocks import Blocks, Outdated
 from narrowgauge.torch.tensor import QuantizedTensor
 from narrowgauge.torch.tensor.formats import NativeStorage
 
@@ -18,18 +18,28 @@ def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device, re
         return torch.empty((), dtype=dtype, device=device).expand(shape).requires_grad_(requires_grad)
 
 
+def _layout(weight: object) -> object:
+    """What a pass's description holds of a weight."""
+    codes = getattr(weight, "_codes", None)
+    if not isinstance(codes, NativeStorage):
+        return type(codes)
+    return codes._spec, codes._shape, codes._rowwise_data is None, codes._columnwise_data is None
+
+
 class _StandIns:
     """Looks up the plain tensor that takes a quantized parameter's slot.
 
     A pass reads the formats that have kernels from their codes, and needs only the parameter's shape and dtype.
     """
 
-    def __init__(self, parameters: Mapping[str, Any], needs_values: bool) -> None:
-        self._parameters, self._needs_values = parameters, needs_values
+    def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
+        self._parameters, self._layout = parameters, _layout(parameters[name])
 
     def __getitem__(self, name: str) -> Any:
         weight = self._parameters[name]
-        if self._needs_values:
+        if _layout(weight) != self._layout:
+            raise Outdated
+        if not isinstance(weight._codes, NativeStorage):
             return weight._read().detach().requires_grad_(weight.requires_grad)
         return _placeholder(weight.shape, weight.dtype, weight.device, weight.requires_grad)
 
@@ -49,8 +59,8 @@ def add_weight(blocks: Blocks, module: torch.nn.Module, name: str) -> _specs.Wei
     weight = parameters.get(name)
     if not isinstance(weight, QuantizedTensor):
         return _specs.WeightPart(blocks.add_parameter(module, name), None)
+    slot = blocks.add_stand_in(name, _StandIns(parameters, name), parameters)  # It is looked up before the codes.
     codes = weight._codes
-    stored = None
-    if isinstance(codes, NativeStorage):
-        stored = codes._describe(blocks, _Codes(parameters, name), codes._ways())
-    return _specs.WeightPart(blocks.add_stand_in(name, _StandIns(parameters, stored is None), parameters), stored)
+    if not isinstance(codes, NativeStorage):
+        return _specs.WeightPart(slot, None)
+    return _specs.WeightPart(slot, codes._describe(blocks, _Codes(parameters, name), codes._ways()))

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from narrowgauge import _arguments, _native
+from narrowgauge import _arguments
 from narrowgauge.torch import _model_init
 from narrowgauge.torch._module import DTYPES, Device, Initializer, Module
 from narrowgauge.torch.tensor import Float8Quantizer, Float8Tensor, QuantizedTensor
@@ -63,7 +63,6 @@ class WeightsModule(Module):
         if kept and not isinstance(weight, QuantizedTensor):
             kept.quantizer.set_usage(rowwise=not self._transposed, columnwise=self._transposed)
             _become(weight, kept.quantizer.quantize(values))
-            _native.outdate_descriptions()
         elif scale is None:
             weight.copy_(values)
         if scale is not None and isinstance(weight, Float8Tensor):
@@ -145,6 +144,8 @@ def _keeping_codes(convert: Callable[[torch.Tensor], torch.Tensor], tensor: torc
         return convert(tensor)
     like = convert(torch.empty(1, 1, dtype=tensor.dtype, device=tensor.device))
     _arguments.choose(type(tensor).__name__, "the new dtype", like.dtype, DTYPES)
+    if like.is_meta:
+        return like.new_empty(tensor.shape)
     if like.device != tensor.device:
         return tensor._copy(like.device, like.dtype)
     if like.is_shared():

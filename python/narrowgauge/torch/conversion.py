@@ -1,16 +1,17 @@
 """`convert`: puts the linear layers of an existing model under `autocast`."""
 
 import statistics
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils import parametrize
 
 from narrowgauge import _arguments
-from narrowgauge.torch import _converted
+from narrowgauge.torch import _converted, _model_init
 from narrowgauge.torch._module import DTYPES
 from narrowgauge.torch.linear import Linear
 
@@ -74,12 +75,24 @@ def convert(model: torch.nn.Module, *, min_size: int | None = None, skip: Skip =
             objection = _obstacle(module) or (f"size {size} is below min_size {least}" if size < least else "")
         reason = objection or f"size {size} reaches min_size {least}"
         decisions[module] = Conversion(names[0], *widths, not objection, reason)
-    # Only now, so that an error above leaves the model as it was.
+    chosen = [module for module, decision in decisions.items() if decision.converted]
     owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
-    for module, decision in decisions.items():
-        if decision.converted:
-            _converted.adopt(module, may_quantize=owners[id(module.weight)] == 1)
+    quantized = [module for module in chosen if _model_init.is_enabled() and owners[id(module.weight)] == 1]
+    for module in quantized:
+        _check_unused(decisions[module].name, module.weight)
+    for module in chosen:  # Only now, so that an error above leaves the model as it was.
+        _converted.adopt(module, may_quantize=module in quantized)
     return ConversionTable(decisions.values())
+
+
+def _check_unused(name: str, weight: Any) -> None:
+    """PyTorch lets a tensor change its kind only while nothing but its gradient's accumulator refers to it."""
+    accumulator = [torch.autograd.graph.get_gradient_edge(weight)] if weight.requires_grad else []
+    if weight._use_count() > 1 + len(accumulator) or weakref.getweakrefcount(weight):
+        raise ValueError(
+            f"convert: the weight of '{name}' is held by a view, an autograd graph or a compiled function, so it "
+            "cannot be quantized in place. Convert the model before you use it."
+        )
 
 
 def _linear_layers(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:

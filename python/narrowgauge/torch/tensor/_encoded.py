@@ -29,6 +29,12 @@ class Encoded(torch.Tensor):
         values: torch.Tensor = _Read.apply(self, dtype)  # type: ignore[no-untyped-call]
         return values
 
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError(f"{type(self).__name__}: its values are not in memory. Export its dequantize().")
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._read(), format_spec) if format_spec else repr(self)
+
     def tolist(self) -> Any:
         return self._read().tolist()
 

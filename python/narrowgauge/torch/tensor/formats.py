@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _native, _specs
+from narrowgauge import _specs
 from narrowgauge._specs.tensor import DequantizePass, StoreAgainPass
 from narrowgauge.torch._plans import Description
 from narrowgauge.torch.tensor.quantized_tensor import QuantizedTensor
@@ -69,8 +69,6 @@ class NativeStorage(QuantizedTensorStorage):
             self._make(way)
         for way in set(had) - set(wanted):
             vars(self).update(dict.fromkeys(self._names(way)))
-        if wanted != had:
-            _native.outdate_descriptions()
 
     @property
     def _matrix_shape(self) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from narrowgauge import _arguments, _native
+from narrowgauge import _arguments
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import DTYPES, Device, resolve_device
 from narrowgauge.torch.tensor._encoded import Encoded
@@ -68,7 +68,6 @@ class QuantizedTensor(Encoded):
         new = tensor if type(tensor) is type(self) else self._quantizer.quantize(tensor.detach())
         torch._C.TensorBase.data.__set__(self, new)  # type: ignore[attr-defined]
         self._codes, self._quantizer = new._codes, new._quantizer
-        _native.outdate_descriptions()
 
     def __getattr__(self, name: str) -> Any:
         attribute = name.removeprefix(_INNER)
