@@ -169,9 +169,9 @@ def test_fp8_meta_describes_the_last_pass(device):
         module(noise(SHAPE, 1, device=device))
     meta = module.fp8_meta
     assert meta["recipe"] == ng.get_default_recipe()
-    assert (meta["fp8_checkpoint"], meta["fp8_max_fwd"], meta["fp8_max_bwd"]) == (True, 448, 57344)
 
     step(module, noise(SHAPE, 1, device=device), DelayedScaling())
+    assert (meta["fp8_checkpoint"], meta["fp8_max_fwd"], meta["fp8_max_bwd"]) == (True, 448, 57344)
     for way, slots in (("fwd", 6), ("bwd", 4)):
         state = meta[f"scaling_{way}"]
         assert (state.scale.shape, state.amax_history.shape) == ((slots,), (1024, slots))
