@@ -49,8 +49,9 @@ def mixer(batch: int, channels: int, length: int, device: torch.device) -> Workl
         u = pre_gate * value
         h = make_filter(**modes, length=length)
         spectrum = torch.fft.rfft(u.float(), 2 * length) * torch.fft.rfft(h, 2 * length)
-        z: torch.Tensor = torch.fft.irfft(spectrum, 2 * length)[..., :length]
-        return post_gate * (z.to(u.dtype) + skip[:, None] * u)
+        z = torch.fft.irfft(spectrum, 2 * length)[..., :length]
+        y: torch.Tensor = post_gate * (z.to(u.dtype) + skip[:, None] * u)
+        return y
 
     def ours() -> torch.Tensor:
         return ng.modal_mixer(x, weight, modes["log_poles"], modes["residues"], skip, tap_order="correlation")
