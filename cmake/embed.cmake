@@ -2,9 +2,9 @@
 set(entries "")
 foreach(path IN LISTS FILES)
   file(READ "${ROOT}/${path}" text)
-  string(APPEND entries "    {\"${path}\", R\"ng_source(${text})ng_source\"},\n")
+  string(SHA256 digest "${text}")
+  string(APPEND entries "    {\"${path}\", R\"ng_source(${text})ng_source\", \"${digest}\"},\n")
 endforeach()
-string(SHA256 digest "${entries}")
 file(WRITE "${OUTPUT}" "#include \"runtime/cuda/sources.h\"
 
 namespace ng::cuda {
@@ -13,7 +13,6 @@ static const Source kSources[] = {
 ${entries}};
 
 std::span<const Source> embedded_sources() { return kSources; }
-const char* embedded_sources_digest() { return \"${digest}\"; }
 
 }  // namespace ng::cuda
 ")

@@ -3,7 +3,10 @@
 
 #include <sys/stat.h>
 
+#include <set>
+
 #include "runtime/cuda/kernel.h"
+#include "runtime/cuda/sources.h"
 #include "runtime/program.h"
 #include "support.h"
 
@@ -74,6 +77,17 @@ TEST_F(Compiler, KeepsKernelsArchitecturesAndCapsApart) {
   EXPECT_NE(compile_sample(Target::described_gpu(80)).cubin, binary.cubin);
   EXPECT_NE(compile(kFile, "ng::sum_partials<ng::bf16>", Target::described_gpu(90)).symbol, binary.symbol);
   EXPECT_EQ(files_in(folder()).size(), 4U);
+}
+
+TEST_F(Compiler, KeysAnEntryByTheSourcesThatItIncludesAndNoOthers) {
+  compile_sample();
+  const std::string entry = read_file(files_in(folder()).at(0));
+  std::set<std::string> keyed;
+  for (const Source& source : embedded_sources()) {
+    if (entry.find(source.digest) != std::string::npos) keyed.insert(source.path);
+  }
+  EXPECT_EQ(keyed, (std::set<std::string>{kFile, "ops/reduce/reduce_params.h", "runtime/cuda/reduce.cuh",
+                                          "runtime/cuda/vectors.cuh", "core/formats.h", "core/portable.h"}));
 }
 
 TEST_F(Compiler, ManyProcessesStartAtOnceOnAColdFolder) {

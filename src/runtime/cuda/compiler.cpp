@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 #include <memory>
@@ -98,11 +99,27 @@ Binary run_nvrtc(const std::string& file, const std::string& kernel, const Optio
   return binary;
 }
 
+// Appends the digests of a source and of all that it includes, so that no other file's change spoils a cache
+// entry.
+void append_digests(std::string_view path, std::string& key) {
+  const std::span<const Source> sources = embedded_sources();
+  const auto source = std::ranges::find(sources, path, &Source::path);
+  if (source == sources.end() || key.find(source->digest) != std::string::npos) return;
+  key += format(" {}", source->digest);
+  constexpr std::string_view kInclude = "#include \"";
+  const std::string_view text = source->text;
+  for (size_t at = text.find(kInclude); at != std::string_view::npos; at = text.find(kInclude, at)) {
+    at += kInclude.size();
+    append_digests(text.substr(at, text.find('"', at) - at), key);
+  }
+}
+
 }  // namespace
 
 Binary compile(const std::string& file, const std::string& kernel, const Target& target) {
   const Options options = options_for(target);
-  std::string key = format("{} {} {} nvrtc-{}", kernel, file, embedded_sources_digest(), nvrtc().version);
+  std::string key = format("{} {} nvrtc-{}", kernel, file, nvrtc().version);
+  append_digests(file, key);
   for (const std::string& option : options) key += ' ' + option;
 
   const DiskCache cache(DiskCache::default_folder());

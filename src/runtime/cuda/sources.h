@@ -8,10 +8,9 @@ namespace ng::cuda {
 struct Source {
   const char* path;  // Below src/.
   const char* text;
+  const char* digest;  // SHA-256 of the text.
 };
 
 std::span<const Source> embedded_sources();
-// SHA-256 of all paths and texts.
-const char* embedded_sources_digest();
 
 }  // namespace ng::cuda
