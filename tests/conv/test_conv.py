@@ -50,7 +50,7 @@ def test_short_filters_at_every_length(device, length, order):
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
-@pytest.mark.parametrize(("dtype", "taps"), [(F16, 1), (F32, 2), (F64, 3), (BF16, 7), (F32, 9), (F16, 10), (BF16, 16)])
+@pytest.mark.parametrize(("dtype", "taps"), [(F16, 1), (F32, 2), (F64, 3), (BF16, 7), (F32, 9), (F16, 12)])
 @pytest.mark.parametrize("activation", [None, "silu"])
 def test_short_filters_of_every_type_with_a_state(device, dtype, taps, activation, order):
     check_elements(ng.causal_conv1d, device, make(dtype, taps, 1100, order, state=True), activation=activation)
@@ -67,10 +67,19 @@ def test_long_filters_at_every_length(device, dtype, length):
     check_rows(ng.causal_conv1d, exact_conv, device, make(dtype, 128, length))
 
 
-@pytest.mark.parametrize("taps", [17, 32, 33, 64, 65, 255, 256, 257, 513, 1300])
+@pytest.mark.parametrize("taps", [13, 32, 33, 64, 65, 255, 256, 257, 513, 1300])
 @pytest.mark.parametrize("dtype", [F16, F32])
 def test_long_filters_of_every_width(device, dtype, taps):
     check_rows(ng.causal_conv1d, exact_conv, device, make(dtype, taps, 1100, channels=2, state=True), return_state=True)
+
+
+@pytest.mark.parametrize(
+    ("taps", "length", "activation"),
+    [(13, 1, None), (32, 1024, "silu"), (128, 4099, None), (256, 1025, None), (300, 700, None)],
+)
+def test_long_filters_on_teams_of_channels_last(device, taps, length, activation):
+    inputs = make(BF16, taps, length, "last", channels=32 if taps < 100 else 16, state=True)
+    check_rows(ng.causal_conv1d, exact_conv, device, inputs, activation=activation, return_state=True)
 
 
 @pytest.mark.parametrize("dtype", REAL)
@@ -111,7 +120,7 @@ def test_tap_orders_are_those_of_scipy_and_of_conv1d(device, function, taps):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "taps"), [(BF16, 4), (BF16, 1024), (BF16, 1025), (F32, 128), (F32, 129), (F64, 2000)]
+    ("dtype", "taps"), [(BF16, 4), (BF16, 512), (BF16, 513), (F32, 32), (F32, 33), (F32, 128), (F32, 129), (F64, 2000)]
 )
 @pytest.mark.parametrize("state", [False, True])
 def test_causal_conv_on_both_sides_of_its_choice(device, dtype, taps, state):
@@ -174,7 +183,7 @@ def test_one_gradient_alone(device, wanted, taps, order):
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
-@pytest.mark.parametrize(("dtype", "taps"), [(BF16, 4), (F32, 16), (F16, 32), (F64, 300)])
+@pytest.mark.parametrize(("dtype", "taps"), [(BF16, 4), (F32, 12), (F16, 32), (F64, 300)])
 def test_packed_sequences(device, dtype, taps, order):
     ids = torch.cat([packing(1, 2, 700, 1, 1, 395), packing(600, 3, 7, 490)])
     ids[1, 600:603] = ids[1, -20:] = -1

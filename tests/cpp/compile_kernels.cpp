@@ -39,7 +39,10 @@ std::string function_of(const std::string& instance) {
 // Returns the files and functions that it reached. An empty `family` stands for all.
 std::set<std::string> compile(int architecture, std::string_view family) {
   const auto start = std::chrono::steady_clock::now();
-  Program program(Target::described_gpu(architecture));
+  Target target = Target::described_gpu(architecture);
+  if (architecture == 90)
+    target.shared_memory = int64_t{227} << 10;  // Some kernels need more than the least.
+  Program program(target);
   for (const auto& [name, plan] : KernelPlans::all()) {
     if (family.empty() || family == name) plan(program);
   }

@@ -12,7 +12,7 @@ namespace {
 // A direct sum costs in proportion to the taps, and an FFT hardly does. These are where the two meet.
 int64_t most_direct_taps(const Target& target, DType dtype) {
   if (!target.cuda) return 128;
-  return size_of(dtype) == 2 ? 1024 : 128;
+  return size_of(dtype) == 2 ? 512 : 32;
 }
 
 bool prefers_fft(const Target& target, const Conv& problem) {

@@ -18,17 +18,18 @@ class Triple {
  public:
   using Projection = ShortFilter<Real<T>, kProjectionTaps>;
   struct Shared {
-    Strip<T, Projection::kHalo, kAfter> gate;
-    Strip<T, Projection::kHalo + kTaps> key;
-    Strip<T, Projection::kHalo + kTaps> value;
+    RunStrip<T, Projection::kHalo, kAfter> gate;
+    RunStrip<T, Projection::kHalo + kTaps> key;
+    RunStrip<T, Projection::kHalo + kTaps> value;
   };
 
   Projection projections[3];
 
-  __device__ Triple(const B2bParams& p, const Span& span, Shared& x) : p_(p), span_(span), x_(x) {}
+  __device__ Triple(const B2bParams& p, const Span& span, int64_t horizon, Shared& x)
+      : p_(p), span_(span), horizon_(horizon), x_(x) {}
 
   __device__ Row<T> row(const StatefulRef& signal, int i) const {
-    return {signal, p_.extent, span_.batch, 3 * span_.channel + i};
+    return {signal, p_.extent, span_.batch, 3 * span_.channel + i, horizon_};
   }
 
   __device__ void load() {
@@ -57,18 +58,26 @@ class Triple {
   __device__ auto key(int index, int step) const { return projections[1].apply(x_.key, index, step); }
   __device__ auto value(int index, int step) const { return projections[2].apply(x_.value, index, step); }
 
+  // The samples from `start` on that matter. Steps past them are left out.
+  __device__ int live(int64_t start) const {
+    return static_cast<int>(min(horizon_ - start, int64_t{kTile<T> + kAfter}));
+  }
+
   // The mixer's input, for the tile and the taps before it.
-  __device__ void multiply(Strip<T, kTaps>& u) const {
+  __device__ void multiply(Strip<T, kTaps>& u, int live) const {
     const int index = kRun * lane() - kTaps;
 #pragma unroll(kProjectionTaps <= 4 ? 5 : 1)
     for (int step = 0; step * kStep < kTaps + kTile<T>; ++step) {
-      if (index + step * kStep < kTile<T>) u.write(index, step, key(index, step) * value(index, step));
+      if (index + step * kStep >= kTile<T>) break;
+      u.write(index, step,
+              step * kStep - kTaps < live ? key(index, step) * value(index, step) : Values<Real<T>>{});
     }
   }
 
  private:
   const B2bParams& p_;
   const Span& span_;
+  int64_t horizon_;
   Shared& x_;
 };
 
@@ -92,7 +101,7 @@ __global__ void __launch_bounds__(kWarpSize) b2b(const __grid_constant__ B2bPara
 
   const Span span(p.extent);
   const Row<T> y_row{p.y, p.extent, span.batch, span.channel};
-  Inputs inputs(p, span, x);
+  Inputs inputs(p, span, p.extent.length, x);
   inputs.fetch(span.begin);
   inputs.load();
   Mixer mixer(shared);
@@ -103,12 +112,14 @@ __global__ void __launch_bounds__(kWarpSize) b2b(const __grid_constant__ B2bPara
     if (more) inputs.prefetch(start + kTile<T>);
     finish_fetches();
     inputs.add_state(start);
-    inputs.multiply(u);
+    const int live = inputs.live(start);
+    inputs.multiply(u, live);
     __syncwarp();
     mix<false>(mixer, u);
     __syncwarp();
 #pragma unroll(kProjectionTaps <= 4 ? 4 : 1)
     for (int step = 0; step < kTile<T> / kStep; ++step) {
+      if (step * kStep >= live) break;
       u.write(kRun * lane(), step, inputs.gate(kRun * lane(), step) * u.read(kRun * lane(), step));
     }
     __syncwarp();
@@ -124,15 +135,15 @@ __global__ void __launch_bounds__(kWarpSize) b2b_backward(const __grid_constant_
   using Mixer = Method<T, kTaps, false>;
   // The last three end up holding the gradients of the first's three rows.
   __shared__ typename Inputs::Shared x;
-  __shared__ Strip<T, 0, kTaps> grad_y;
+  __shared__ RunStrip<T, 0, kTaps> grad_y;
   __shared__ Strip<T, kTaps> u;            // Then its convolution.
   __shared__ Strip<T, 0, kTaps> grad_mix;  // That convolution's gradient, and then that of u.
   __shared__ typename Mixer::Shared shared;
 
   const Span span(p.extent);
-  const Row<T> grad_y_row{p.y, p.extent, span.batch, span.channel};
-  const int64_t last = span.last_tile<kTile<T>>(p.extent);
-  Inputs inputs(p, span, x);
+  const int64_t horizon = span.horizon(p.extent, Inputs::Projection::kHalo + kTaps);
+  const Row<T> grad_y_row{p.y, p.extent, span.batch, span.channel, horizon};
+  Inputs inputs(p, span, horizon, x);
   inputs.load();
   Mixer mixer(shared);
   mixer.load(p.mixer, span.channel, 0, p.skip.at<R>(span.channel));
@@ -140,16 +151,18 @@ __global__ void __launch_bounds__(kWarpSize) b2b_backward(const __grid_constant_
   ShortFilterGradient<R, kProjectionTaps> grad_projections[3];
   const int index = kRun * lane();
 
-  for (int64_t start = last; start >= span.begin; start -= kTile<T>) {
+  for (int64_t start = last_tile<T>(horizon); start >= span.begin; start -= kTile<T>) {
     inputs.fetch(start);
     grad_y.fetch(grad_y_row, start);
     finish_fetches();
     inputs.add_state(start);
-    inputs.multiply(u);
+    const int live = inputs.live(start);
+    inputs.multiply(u, live);
 #pragma unroll(kProjectionTaps <= 4 ? 5 : 1)
     for (int step = 0; step * kStep < kTile<T> + kTaps; ++step) {
       if (index + step * kStep >= kTile<T> + kTaps) break;
-      grad_mix.write(index, step, inputs.gate(index, step) * grad_y.read(index, step));
+      grad_mix.write(index, step,
+                     step * kStep < live ? inputs.gate(index, step) * grad_y.read(index, step) : Values<R>{});
     }
     __syncwarp();
     const bool own = start < span.end;
@@ -161,6 +174,7 @@ __global__ void __launch_bounds__(kWarpSize) b2b_backward(const __grid_constant_
 
 #pragma unroll(kProjectionTaps <= 4 ? 2 : 1)
     for (int step = kTile<T> / kStep - 1; step >= 0; --step) {
+      if (step * kStep >= live) continue;
       const auto step_back = [&](int i, auto& input, const Values<R>& gradient) {
         return grad_projections[i].step_back(inputs.projections[i], input.read(index, step), gradient);
       };

@@ -1,4 +1,4 @@
-// Causal convolution of channel-last signals, for filters of up to 16 taps, and packed sequences of them.
+// Causal convolution of channel-last signals, for filters of up to 12 taps, and packed sequences of them.
 //
 // Algorithm: a thread takes V channels and walks down a span of time with the filter's window in registers,
 //   eight loads at a time. Backward gives all gradients in that one walk: grad_x trails by the window's

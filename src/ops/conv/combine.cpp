@@ -12,6 +12,10 @@ namespace ng::ops {
 
 void combine(Program& program, const Tensor& a, const Tensor& b, const Tensor& c, const Tensor& result) {
   if (result.numel() == 0) return;
+  if (result.size(1) > 1 && result.stride(1) == 1 && result.stride(2) > 1) {
+    const auto turned = [](const Tensor& signal) { return signal ? signal.transposed() : signal; };
+    return combine(program, turned(a), turned(b), turned(c), turned(result));
+  }
   Arguments<CombineParams> args;
   bind(args, args->a, a);
   bind(args, args->b, b);

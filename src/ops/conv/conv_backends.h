@@ -14,9 +14,10 @@ void b2b_backward_cpu(const B2bParams& p);
 
 enum class ConvKernel : uint8_t {
   kCpu,
-  kColumns,  // column_conv.cu
-  kShort,    // short_conv.cu
-  kLong,     // long_conv.cu
+  kColumns,      // column_conv.cu
+  kShort,        // short_conv.cu
+  kLong,         // long_conv.cu
+  kLongColumns,  // The same, with a team of warps.
 };
 
 // How one direction of a convolution runs.
@@ -29,7 +30,10 @@ struct ConvMethod {
 
   static ConvMethod choose(const Target& target, const Tensor& x, int64_t taps, bool packed);
   // The axis of unit stride.
-  int axis() const { return kernel == ConvKernel::kColumns ? 1 : 2; }
+  int axis() const { return kernel == ConvKernel::kColumns || kernel == ConvKernel::kLongColumns ? 1 : 2; }
+  // The bytes that a signal's rows along it must be aligned to.
+  int64_t alignment() const { return kernel == ConvKernel::kLongColumns ? kVectorBytes : 1; }
+  bool is_long() const { return kernel == ConvKernel::kLong || kernel == ConvKernel::kLongColumns; }
   // Sets the width from the signals that the kernel will touch, and cuts their rows into spans.
   ConvExtent divide(const Target& target, std::initializer_list<Tensor> signals, bool backward,
                     bool has_state);

@@ -21,7 +21,7 @@ struct SpanRule {
 
 constexpr SpanRule kShortForwardTiles{2, 2, 1};
 constexpr SpanRule kLongForwardTiles{2, 4, 64};
-constexpr SpanRule kBackwardTiles{4, 64, 32};
+constexpr SpanRule kBackwardTiles{4, 64, 48};
 constexpr SpanRule kForwardGroups{2, 8, 64};
 constexpr SpanRule kBackwardGroups{4, 32, 48};
 
@@ -74,14 +74,27 @@ void launch_short(Program& program, const ConvMethod& method, const char* kernel
       {args});
 }
 
-void launch_long(Program& program, const ConvMethod& method, bool transposed,
-                 const Arguments<ConvParams>& args) {
+bool suits_a_team(const Target& target, const Tensor& x, int64_t taps) {
+  return size_of(x.dtype) == 2 && x.size(1) % kTeamChannels == 0 && taps <= kMostTapsAtOnce &&
+         team_shared_memory(2, long_filter(x.dtype, taps, false).taps) <= target.shared_memory;
+}
+
+// `last` is the end of the template arguments.
+void launch_long(Program& program, const ConvMethod& method, const char* kernel, const std::string& last,
+                 int strips, int64_t pieces, const Arguments<ConvParams>& args) {
   const LongFilter filter = long_filter(method.dtype, method.taps, method.packed);
-  program.launch({"ops/conv/long_conv.cu",
-                  format("ng::long_conv<{}, {}, {}, {}, {}>", filter.method, filter.taps, method.packed,
-                         transposed, name_of(args->finish)),
-                  span_count(args->extent), kWarp},
-                 {args});
+  const int warps = method.kernel == ConvKernel::kLongColumns ? kTeamChannels : 1;
+  program.launch(
+      {"ops/conv/long_conv.cu",
+       format("ng::{}<{}, {}, {}, {}, {}>", kernel, filter.method, filter.taps, method.packed, warps, last),
+       span_count(args->extent) / warps * pieces, kWarp * warps,
+       warps == 1 ? 0 : team_shared_memory(strips, filter.taps)},
+      {args});
+}
+
+void apply_long(Program& program, const ConvMethod& method, bool transposed,
+                const Arguments<ConvParams>& args) {
+  launch_long(program, method, "long_conv", format("{}, {}", transposed, name_of(args->finish)), 1, 1, args);
 }
 
 }  // namespace
@@ -104,6 +117,8 @@ ConvMethod ConvMethod::choose(const Target& target, const Tensor& x, int64_t tap
     method.kernel = ConvKernel::kCpu;
   } else if (taps <= kMostShortTaps && channel_last) {
     method.kernel = ConvKernel::kColumns;
+  } else if (channel_last && !packed && suits_a_team(target, x, taps)) {
+    method.kernel = ConvKernel::kLongColumns;
   } else if (taps <= kMostShortTaps && !packed) {
     method.kernel = ConvKernel::kShort;
   }
@@ -113,6 +128,9 @@ ConvMethod ConvMethod::choose(const Target& target, const Tensor& x, int64_t tap
 ConvExtent ConvMethod::divide(const Target& target, std::initializer_list<Tensor> signals, bool backward,
                               bool has_state) {
   const Tensor& x = *signals.begin();
+  // A team has a multiprocessor to itself, so only long spans hide its latency, forward as well.
+  if (kernel == ConvKernel::kLongColumns)
+    return divide_rows(target, x, taps - 1, true, backward && has_state);
   if (kernel != ConvKernel::kColumns) return divide_rows(target, x, taps - 1, backward, has_state);
 
   // Registers hold two windows forward, and four backward. More threads beat wider loads.
@@ -138,7 +156,8 @@ void ConvMethod::forward(Program& program, const Arguments<ConvParams>& args) co
     case ConvKernel::kShort:
       return launch_short(program, *this, "short_conv", args);
     case ConvKernel::kLong:
-      return launch_long(program, *this, false, args);
+    case ConvKernel::kLongColumns:
+      return apply_long(program, *this, false, args);
   }
 }
 
@@ -148,16 +167,11 @@ void ConvMethod::backward(Program& program, const Arguments<ConvParams>& args, b
   if (kernel == ConvKernel::kColumns) return launch_columns(program, *this, "column_conv_backward", args);
   if (kernel == ConvKernel::kShort) return launch_short(program, *this, "short_conv_backward", args);
 
-  const LongFilter filter = long_filter(dtype, taps, packed);
-  const int64_t pieces = ceil_div(taps, filter.taps);
+  const int64_t pieces = ceil_div(taps, kMostTapsAtOnce);
   const bool together = wants_input && wants_parameters && pieces == 1;
-  if (wants_input && !together) launch_long(program, *this, true, args);
-  if (!wants_parameters) return;
-  program.launch(
-      {"ops/conv/long_conv.cu",
-       format("ng::long_conv_backward<{}, {}, {}, {}>", filter.method, filter.taps, packed, together),
-       span_count(args->extent) * pieces, kWarp},
-      {args});
+  if (wants_input && !together) apply_long(program, *this, true, args);
+  if (wants_parameters)
+    launch_long(program, *this, "long_conv_backward", format("{}", together), 2, pieces, args);
 }
 
 void b2b_cuda(Program& program, const Arguments<B2bParams>& args, bool backward) {

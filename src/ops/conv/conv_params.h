@@ -12,7 +12,7 @@
 namespace ng {
 
 // The most taps that a lane holds in registers: those of a whole filter, and of a mixer's projection.
-inline constexpr int kMostShortTaps = 16;
+inline constexpr int kMostShortTaps = 12;
 inline constexpr int kMostProjectionTaps = 32;
 // A longer filter is applied this many taps at a time.
 inline constexpr int kMostTapsAtOnce = 256;
@@ -21,6 +21,13 @@ inline constexpr int kConvTileBytes = 2048;
 // Channel-last kernels load this many time steps at once.
 inline constexpr int kColumnGroup = 8;
 inline constexpr int kColumnThreads = 128;
+// Channel-last kernels for long filters take this many channels to a block, a warp to each.
+inline constexpr int kTeamChannels = 16;
+
+// Their shared memory: each warp has this many strips, one of them with a halo, each twice; and a filter.
+NG_PORTABLE constexpr int64_t team_shared_memory(int strips, int64_t taps) {
+  return kTeamChannels * (2 * (strips * kConvTileBytes + 2 * taps) * 9 / 8 + strips * 128 + 2 * (taps + 16));
+}
 
 // [batch, channels, length]. A null `data` means that it is absent, here and below.
 struct SignalRef {

@@ -69,10 +69,11 @@ class PartialSums {
   PartialsRef layout_{.group = Divisor::of(1)};
 };
 
-// Kernels want unit stride along one axis of a signal: time, or the channels.
+// Kernels want unit stride along one axis of a signal: time, or the channels. Some want its rows aligned.
 class UnitStride {
  public:
-  UnitStride(Program& program, int axis) : program_(program), axis_(axis) {}
+  UnitStride(Program& program, int axis, int64_t alignment = 1)
+      : program_(program), axis_(axis), alignment_(alignment) {}
 
   // These give the tensor itself if it will do, and pass an absent one through.
   Tensor input(const Tensor& signal) const;
@@ -85,6 +86,7 @@ class UnitStride {
 
   Program& program_;
   int axis_;
+  int64_t alignment_;
   std::vector<std::pair<Tensor, Tensor>> copies_;
 };
 

@@ -1,4 +1,4 @@
-// Causal convolution along rows, for filters of up to 16 taps.
+// Causal convolution along rows, for filters of up to 12 taps.
 //
 // Algorithm: a warp copies a tile to shared memory, each lane slides the filter over its runs in registers,
 //   and the tile goes back in whole vectors. Backward gives all gradients, and recomputes SiLU's input.
@@ -11,8 +11,8 @@ namespace ng {
 template <class T, int kTaps, Finish kFinish>
 __global__ void __launch_bounds__(kWarpSize) short_conv(const __grid_constant__ ConvParams p) {
   using Filter = ShortFilter<Real<T>, kTaps>;
-  __shared__ Strip<T, Filter::kHalo> x;
-  __shared__ Strip<T> y;
+  __shared__ RunStrip<T, Filter::kHalo> x;
+  __shared__ RunStrip<T> y;
 
   const Span span(p.extent);
   const Row<T> x_row{p.x, p.extent, span.batch, span.channel};
@@ -46,12 +46,13 @@ __global__ void __launch_bounds__(kWarpSize) short_conv_backward(const __grid_co
   using R = Real<T>;
   using Filter = ShortFilter<R, kTaps>;
   constexpr bool kSilu = kFinish == Finish::kSilu;
-  __shared__ Strip<T, kSilu ? Filter::kHalo : 0> x;
-  __shared__ Strip<T> grad;  // That of y, and then that of x.
+  __shared__ RunStrip<T, kSilu ? Filter::kHalo : 0> x;
+  __shared__ RunStrip<T> grad;  // That of y, and then that of x.
 
   const Span span(p.extent);
-  const Row<T> x_row{p.x, p.extent, span.batch, span.channel};
-  const Row<T> grad_y_row{p.y, p.extent, span.batch, span.channel};
+  const int64_t horizon = span.horizon(p.extent, Filter::kHalo);
+  const Row<T> x_row{p.x, p.extent, span.batch, span.channel, horizon};
+  const Row<T> grad_y_row{p.y, p.extent, span.batch, span.channel, horizon};
   const Row<T> grad_x_row{p.grad_x, p.extent, span.batch, span.channel};
   Filter filter;
   filter.load(p.weight, span.channel);
@@ -59,16 +60,15 @@ __global__ void __launch_bounds__(kWarpSize) short_conv_backward(const __grid_co
   ShortFilterGradient<R, kTaps> gradient;
   R grad_bias = 0;
 
-  for (int64_t start = span.last_tile<kTile<T>>(p.extent); start >= span.begin; start -= kTile<T>) {
+  for (int64_t start = last_tile<T>(horizon); start >= span.begin; start -= kTile<T>) {
     x.fetch(x_row, start);
     grad.fetch(grad_y_row, start);
     finish_fetches();
     x.add_state(x_row, start);
     const bool own = start < span.end;
-    const int steps = own ? static_cast<int>(ceil_div(min(span.end - start, int64_t{kTile<T>}), kStep)) : 1;
 #pragma unroll
     for (int step = kTile<T> / kStep - 1; step >= 0; --step) {
-      if (step >= steps) continue;
+      if (start + step * kStep >= horizon) continue;
       Values<R> grad_sum = grad.read(kRun * lane(), step);
       if constexpr (kSilu) {
         const Values<R> sum = filter.apply(x, kRun * lane(), step, bias);

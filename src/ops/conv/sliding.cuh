@@ -9,8 +9,8 @@ namespace ng {
 // The sequences of the tokens in a tile, and of those in the strip that its sums reach into.
 template <class T, int kBefore, int kAfter>
 struct Sequences {
-  Strip<uint32_t, 0, 0, kTile<T>> own;
-  Strip<uint32_t, kBefore, kAfter, kTile<T>> reached;
+  Strip<uint32_t, 0, 0, true, kTile<T>> own;
+  Strip<uint32_t, kBefore, kAfter, true, kTile<T>> reached;
 };
 
 // Without sequences, every token belongs to the first.

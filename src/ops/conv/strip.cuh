@@ -59,13 +59,19 @@ __device__ Packed<T, N> narrow(const Values<Real<T>, N>& x) {
   }
 }
 
-// Kernels over rows have one warp to a block, so that they need no barrier.
-__device__ inline int lane() {
-  __builtin_assume(threadIdx.x < kWarpSize);
-  return threadIdx.x;
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The span that a block works on.
+// The start of the tile that holds the sample before `end`.
+template <class T>
+__device__ int64_t last_tile(int64_t end) {
+  return (end - 1) & -int64_t{kTile<T>};
+}
+
+// The span that a warp works on.
 struct Span {
   uint32_t batch;
   uint32_t channel;
@@ -83,10 +89,9 @@ struct Span {
     end = min(begin + extent.span, extent.length);
   }
 
-  // Where a march back in time starts. Unless the row ends here, that is the tile after the span.
-  template <int kSamples>
-  __device__ int64_t last_tile(const ConvExtent& extent) const {
-    return end < extent.length ? end : (end - 1) & -int64_t{kSamples};
+  // A march back in time takes in `reach` samples after the span, and starts at the tile that holds the last.
+  __device__ int64_t horizon(const ConvExtent& extent, int reach) const {
+    return min(end + reach, extent.length);
   }
 };
 
@@ -97,27 +102,31 @@ struct Row {
   const ConvExtent& extent;
   uint32_t batch;
   uint32_t channel;
+  int64_t length = extent.length;  // Samples from here on count as zero.
   T* now = signal.now.template at<T>(batch, channel);
 
   // Brings a tile to L2, which hides the latency of memory without a second buffer. Backward kernels have
   // enough loads in flight, and measure slower if they run a tile ahead.
   __device__ void prefetch(int64_t start) const {
     const int64_t time = start + lane() * (kTile<T> / kWarpSize);
-    if (time >= 0 && time < extent.length) asm volatile("prefetch.global.L2 [%0];" ::"l"(now + time));
+    if (time >= 0 && time < length) prefetch_to_l2(now + time);
   }
 };
 
-// 16 bytes follow each 128, so that neither runs nor the rows of a tensor-core operand share banks.
-__device__ constexpr int padded(int byte) { return byte + (byte >> 7 << 4); }
+// Where 16 bytes follow each 128, neither runs of 32 bytes nor the rows of a tensor-core operand share banks.
+template <bool kPadded = true>
+__device__ constexpr int padded(int byte) {
+  return kPadded ? byte + (byte >> 7 << 4) : byte;
+}
 
-__device__ inline bool is_aligned(const void* address) {
-  return reinterpret_cast<uint64_t>(address) % 16 == 0;
+__device__ inline bool is_aligned(const void* address, int bytes = 16) {
+  return reinterpret_cast<uint64_t>(address) % bytes == 0;
 }
 
 // The three functions below take the rare cases, out of line so that a kernel's loop stays small.
 
 // Fills a strip with `count` samples from time `first` on, whatever the row's alignment and wherever it ends.
-template <class T>
+template <bool kPadded, class T>
 __device__ __noinline__ void fetch_ragged(char* strip, const T* row, int64_t length, int64_t first,
                                           int count) {
   const auto byte_of = [&](int64_t time) {
@@ -130,14 +139,12 @@ __device__ __noinline__ void fetch_ragged(char* strip, const T* row, int64_t len
   if (is_aligned(row)) {
 #pragma unroll 1
     for (int at = 16 * lane(); at < bytes; at += 16 * kWarpSize) {
-      copy_async(strip + padded(at), source + at, at < begin ? 0 : max(0, min(end - at, 16)));
+      copy_async(strip + padded<kPadded>(at), source + at, at < begin ? 0 : max(0, min(end - at, 16)));
     }
-  } else if (reinterpret_cast<uint64_t>(source) % 4 == 0) {
+  } else if (is_aligned(row, 4)) {
 #pragma unroll 4
     for (int at = 4 * lane(); at < bytes; at += 4 * kWarpSize) {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(strip + padded(at))),
-                   "l"(source + at), "r"(at < begin ? 0 : max(0, min(end - at, 4)))
-                   : "memory");
+      copy_async<4>(strip + padded<kPadded>(at), source + at, at < begin ? 0 : max(0, min(end - at, 4)));
     }
   } else if constexpr (sizeof(T) == 2) {
     constexpr int kBatch = 12;
@@ -151,35 +158,35 @@ __device__ __noinline__ void fetch_ragged(char* strip, const T* row, int64_t len
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int at = first + 2 * kWarpSize * i;
-        if (at < bytes) *reinterpret_cast<uint16_t*>(strip + padded(at)) = samples[i];
+        if (at < bytes) *reinterpret_cast<uint16_t*>(strip + padded<kPadded>(at)) = samples[i];
       }
     }
   }
 }
 
 // Stores a strip's `count` samples from `index` on.
-template <class T>
+template <bool kPadded, class T>
 __device__ __noinline__ void store_ragged(const char* strip, int index, int count, T* destination) {
   constexpr int kVector = 16 / sizeof(T);
   const int whole = is_aligned(destination) ? count & -kVector : 0;
 #pragma unroll 1
   for (int i = kVector * lane(); i < whole; i += kVector * kWarpSize) {
-    store(destination, i, load<T, kVector>(strip + padded((index + i) * sizeof(T)), 0));
+    store(destination, i, load<T, kVector>(strip + padded<kPadded>((index + i) * sizeof(T)), 0));
   }
 #pragma unroll 4
   for (int i = whole + lane(); i < count; i += kWarpSize) {
-    destination[i] = *reinterpret_cast<const T*>(strip + padded((index + i) * sizeof(T)));
+    destination[i] = *reinterpret_cast<const T*>(strip + padded<kPadded>((index + i) * sizeof(T)));
   }
 }
 
 // Moves what a state holds of the times from `begin` to `end`, to or from a strip that starts at time
 // `first`.
-template <class T, bool kToState>
+template <bool kPadded, bool kToState, class T>
 __device__ __noinline__ void move_state(char* strip, int64_t first, int64_t begin, int64_t end, T* state,
                                         int64_t stride, int64_t history) {
 #pragma unroll 1
   for (int64_t time = max(begin, -history) + lane(); time < min(end, int64_t{0}); time += kWarpSize) {
-    T& staged = *reinterpret_cast<T*>(strip + padded(static_cast<int>(time - first) * sizeof(T)));
+    T& staged = *reinterpret_cast<T*>(strip + padded<kPadded>(static_cast<int>(time - first) * sizeof(T)));
     T& kept = state[(history + time) * stride];
     (kToState ? kept : staged) = kToState ? staged : kept;
   }
@@ -187,12 +194,10 @@ __device__ __noinline__ void move_state(char* strip, int64_t first, int64_t begi
 }
 
 // The samples from -kBefore to kSamples + kAfter, counted from the start of a tile.
-template <class T, int kBefore = 0, int kAfter = 0, int kSamples = kTile<T>>
+template <class T, int kBefore = 0, int kAfter = 0, bool kPadded = true, int kSamples = kTile<T>>
 class Strip {
   static_assert(kBefore % kRun == 0 && kAfter % kRun == 0);
   static constexpr int kSize = sizeof(T);
-  static constexpr int kVector = 16 / kSize;
-  static constexpr int kSweep = kVector * kWarpSize;  // What a warp moves with one instruction.
   static constexpr int kAll = kBefore + kSamples + kAfter;
 
  public:
@@ -200,7 +205,8 @@ class Strip {
 
   // Sample `index + step * kStep`. Steps are apart so that an unrolled loop over them has constant offsets.
   __device__ T* at(int index, int step = 0) {
-    return reinterpret_cast<T*>(bytes_ + padded((kBefore + index) * kSize) + step * padded(kStep * kSize));
+    return reinterpret_cast<T*>(bytes_ + padded<kPadded>((kBefore + index) * kSize) +
+                                step * padded<kPadded>(kStep * kSize));
   }
 
   __device__ Run read(int index, int step = 0) { return widen(load<T, kRun>(at(index, step), 0)); }
@@ -225,22 +231,16 @@ class Strip {
 
   // Starts to fill the strip for the tile at `start`. See finish_fetches().
   __device__ void fetch(const T* row, int64_t length, int64_t start) {
-    if (!is_aligned(row) || start < 0 || start + kSamples > length || length % kVector != 0) {
-      return fetch_ragged(bytes_, row, length, start - kBefore, kAll);
-    }
-    const int begin = kBefore - static_cast<int>(min(start, int64_t{kBefore}));
-    const int end = kBefore + static_cast<int>(min(length - start, int64_t{kSamples + kAfter}));
-    const T* source = row + (start - kBefore) + kVector * lane();
-#pragma unroll
-    for (int first = 0; first < kAll; first += kSweep) {
-      const int index = first + kVector * lane();
-      if (first + kSweep > kAll && index >= kAll) break;
-      const bool inside =
-          (first >= kBefore || index >= begin) && (first + kSweep <= kBefore + kSamples || index < end);
-      copy_async(bytes_ + padded(first * kSize) + padded(16 * lane()), source + first, inside ? 16 : 0);
-    }
+    const int reach = static_cast<int>(max(int64_t{0}, min(length - start, int64_t{kSamples + kAfter})));
+    const int begin = (kBefore - static_cast<int>(min(start, int64_t{kBefore}))) * kSize;
+    const int end = (kBefore + reach) * kSize;
+    const auto* source = reinterpret_cast<const char*>(row + (start - kBefore));
+    const bool whole = start >= 0 && reach >= kSamples;
+    if (whole && is_aligned(row) && end % 16 == 0) return fetch_whole<16>(source, begin, end);
+    if (whole && is_aligned(row, 4) && end % 4 == 0) return fetch_words(source, begin, end);
+    fetch_ragged<kPadded>(bytes_, row, length, start - kBefore, kAll);
   }
-  __device__ void fetch(const Row<T>& row, int64_t start) { fetch(row.now, row.extent.length, start); }
+  __device__ void fetch(const Row<T>& row, int64_t start) { fetch(row.now, row.length, start); }
 
   // Puts the state, if there is one, over the zeros that a finished fetch left before time 0.
   __device__ void add_state(const Row<T>& row, int64_t start) {
@@ -252,30 +252,62 @@ class Strip {
     __syncwarp();
     if (start < 0) return exchange<true>(row, start, start, start + kSamples);
     if (row.signal.now.data == nullptr) return;
-    const int count = static_cast<int>(min(row.extent.length - start, int64_t{kSamples}));
-    if (!is_aligned(row.now) || count < kSamples)
-      return store_ragged(bytes_, kBefore, count, row.now + start);
-    const char* source = reinterpret_cast<const char*>(at(kVector * lane()));
-    T* destination = row.now + start + kVector * lane();
-#pragma unroll
-    for (int first = 0; first < kSamples; first += kSweep) {
-      ng::store(destination, first, load<T, kVector>(source + padded(first * kSize), 0));
-    }
+    const int count = static_cast<int>(min(row.length - start, int64_t{kSamples}));
+    if (count == kSamples && is_aligned(row.now)) return store_whole<16>(row.now + start);
+    if (count == kSamples && is_aligned(row.now, 4)) return store_words(row.now + start);
+    store_ragged<kPadded>(bytes_, kBefore, count, row.now + start);
   }
 
  private:
+  // For a tile that lies inside the signal. Only the halos need `begin` and `end`, which count bytes.
+  template <int kWidth>
+  __device__ void fetch_whole(const char* source, int begin, int end) {
+    constexpr int kSweep = kWidth * kWarpSize;
+    char* destination = bytes_ + padded<kPadded>(kWidth * lane());
+    source += kWidth * lane();
+#pragma unroll
+    for (int first = 0; first < kAll * kSize; first += kSweep) {
+      const int at = first + kWidth * lane();
+      if (first + kSweep > kAll * kSize && at >= kAll * kSize) break;
+      const bool inside = (first >= kBefore * kSize || at >= begin) &&
+                          (first + kSweep <= (kBefore + kSamples) * kSize || at < end);
+      copy_async<kWidth>(destination + padded<kPadded>(first), source + first, inside ? kWidth : 0);
+    }
+  }
+
+  template <int kWidth>
+  __device__ void store_whole(T* destination) {
+    constexpr int kWords = kWidth / 4;
+    const char* source = bytes_ + padded<kPadded>(kBefore * kSize + kWidth * lane());
+    __builtin_assume(__isShared(source) && __isGlobal(destination));
+#pragma unroll
+    for (int first = 0; first < kSamples * kSize; first += kWidth * kWarpSize) {
+      ng::store(destination, first / 4 + kWords * lane(),
+                load<uint32_t, kWords>(source + padded<kPadded>(first), 0));
+    }
+  }
+
+  __device__ __noinline__ void fetch_words(const char* source, int begin, int end) {
+    fetch_whole<4>(source, begin, end);
+  }
+  __device__ __noinline__ void store_words(T* destination) { store_whole<4>(destination); }
+
   template <bool kToState>
   __device__ void exchange(const Row<T>& row, int64_t start, int64_t begin, int64_t end) {
     const SignalRef& state = row.signal.before;
     if (state.data == nullptr) return;
-    move_state<T, kToState>(bytes_, start - kBefore, begin, end, state.at<T>(row.batch, row.channel),
-                            state.time_stride, row.extent.history);
+    move_state<kPadded, kToState>(bytes_, start - kBefore, begin, end, state.at<T>(row.batch, row.channel),
+                                  state.time_stride, row.extent.history);
   }
 
-  alignas(16) char bytes_[padded(kAll * kSize)];
+  alignas(16) char bytes_[padded<kPadded>(kAll * kSize)];
 };
 
-// Waits until all lanes can read what all have fetched.
+// One that tensor cores do not touch.
+template <class T, int kBefore = 0, int kAfter = 0>
+using RunStrip = Strip<T, kBefore, kAfter, (sizeof(T) > 2)>;
+
+// Waits until a warp's lanes can read what all of them have fetched.
 __device__ inline void finish_fetches() {
   commit_copies();
   wait_for_copies();

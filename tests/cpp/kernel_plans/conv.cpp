@@ -11,7 +11,7 @@ using namespace ops;
 using enum DType;
 
 constexpr const char* kOp = "compile_kernels";
-constexpr int64_t kChannels = 24;
+constexpr int64_t kChannels = 32;
 constexpr int64_t kLength = 4096;
 
 Tensor like(Program& program, const Tensor& other) { return program.temporary(other.dtype, other.shape); }
@@ -48,6 +48,7 @@ void plan_conv(Program& program) {
   plan_plain(program, kBFloat16, 4, {.channel_last = true, .packed = true, .silu = true});
   plan_plain(program, kFloat16, 300, {});
   plan_plain(program, kFloat64, 17, {.packed = true, .silu = true});
+  plan_plain(program, kBFloat16, 16, {.channel_last = true});
   plan_b2b(program, kBFloat16, 3, 7);
   plan_b2b(program, kFloat64, 5, 256);
   const Tensor x = program.temporary(kFloat16, {2, kChannels, 3});
