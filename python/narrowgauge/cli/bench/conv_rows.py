@@ -18,22 +18,22 @@ def _random_filter(device: torch.device, channels: int, taps: int) -> torch.Tens
     return random_leaf(device, channels, taps).detach().div(taps**0.5).requires_grad_()
 
 
-def _torch_direct(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def torch_direct(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     channels, taps = weight.shape
     return F.conv1d(x, weight[:, None], bias, padding=taps - 1, groups=channels)[..., : x.shape[-1]]
 
 
-def _torch_fft(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def torch_fft(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     length = x.shape[-1]
     spectrum = torch.fft.rfft(x.float(), 2 * length) * torch.fft.rfft(weight.flip(-1).float(), 2 * length)
     y: torch.Tensor = torch.fft.irfft(spectrum, 2 * length)[..., :length]
     return y.to(x.dtype)
 
 
-def _torch_mixer(
+def torch_mixer(
     mix: Op, x: torch.Tensor, projection: torch.Tensor, mixer: torch.Tensor, skip: torch.Tensor
 ) -> torch.Tensor:
-    gate, key, value = _torch_direct(x, projection).unflatten(1, (-1, 3)).unbind(2)
+    gate, key, value = torch_direct(x, projection).unflatten(1, (-1, 3)).unbind(2)
     u = key * value
     return torch.mul(gate, mix(u, mixer) + skip[:, None] * u)
 
@@ -57,7 +57,7 @@ def short(shape: Shape, channel_last: bool, device: torch.device) -> Workload:
         "bias": random_leaf(device, channels),
     }
     ours = partial(ng.causal_conv1d, activation="silu")
-    checked = _compared(ours, lambda *inputs: F.silu(_torch_direct(*inputs)), leaves, device)
+    checked = _compared(ours, lambda *inputs: F.silu(torch_direct(*inputs)), leaves, device)
     source = random_leaf(device, x.numel() * 5 // 2).detach()
     destination = torch.empty_like(source)
     return Workload(checked.ours, lambda: destination.copy_(source))
@@ -65,7 +65,7 @@ def short(shape: Shape, channel_last: bool, device: torch.device) -> Workload:
 
 def plain(shape: Shape, taps: int, device: torch.device) -> Workload:
     leaves = {"x": random_leaf(device, *shape), "weight": _random_filter(device, shape[1], taps)}
-    return _compared(ng.causal_conv1d, _torch_direct, leaves, device)
+    return _compared(ng.causal_conv1d, torch_direct, leaves, device)
 
 
 def mixer(shape: Shape, taps: int, by_fft: bool, device: torch.device) -> Workload:
@@ -76,7 +76,7 @@ def mixer(shape: Shape, taps: int, by_fft: bool, device: torch.device) -> Worklo
         "the mixer": _random_filter(device, channels, taps),
         "skip": random_leaf(device, channels),
     }
-    baseline: Op = partial(_torch_mixer, _torch_fft if by_fft else _torch_direct)
+    baseline: Op = partial(torch_mixer, torch_fft if by_fft else torch_direct)
     baseline = torch.compile(baseline, fullgraph=True, dynamic=False, disable=by_fft or device.type != "cuda")
     return _compared(ng.b2b_causal_conv1d, baseline, leaves, device)
 
