@@ -21,8 +21,12 @@ from support.fft_conv import (
 
 causal = partial(ng.fft_causal_conv1d, tap_order="fir")
 F64, F32, F16, BF16 = REAL
-# A length and a filter for each path: one window, chunks, and several passes.
-PATHS = [(200, 200), (3000, 70), (17000, 17000)]
+# A length and a filter for each path: one window, chunks, joined windows, and several passes.
+PATHS = [(200, 200), (3000, 70), (5000, 5000), (25000, 25000)]
+
+
+# The longest signals that each kind of window in one kernel takes.
+WINDOWS = [128, 256, 512, 1024, 2048, 4096, 6144, 8192, 12288, 16384, 24576]
 
 
 def check(op, device, x_shape, weight_shape, dtype=F32, weight_dtype=None, oracle=reference):
@@ -32,7 +36,7 @@ def check(op, device, x_shape, weight_shape, dtype=F32, weight_dtype=None, oracl
     assert_all_close(results, oracle(*problem, centred=op is not causal), axes=len(x_shape) - 2)
 
 
-@pytest.mark.parametrize("length", [1, 2, 8194, *(2**log + extra for log in range(7, 15) for extra in (0, 1))])
+@pytest.mark.parametrize("length", [1, 2, 8194, *(size + extra for size in WINDOWS for extra in (0, 1))])
 def test_a_filter_as_long_as_the_signal_matches_the_direct_sum(device, length):
     check(causal, device, (2, 2 if length < 5000 else 1, length), (2 if length < 5000 else 1, length))
 
@@ -62,7 +66,7 @@ def test_more_filters_than_one_workspace_holds():
 
 @pytest.mark.parametrize(
     ("length", "taps"),
-    [(1000, 1), (250, 7), (251, 7), (5000, 128), (5000, 129), (8194, 700), (30000, 2500), (100, 3000)],
+    [(1000, 1), (250, 7), (251, 7), (5000, 128), (5000, 129), (8194, 700), (30000, 2500), (6000, 4000), (100, 3000)],
 )
 def test_filters_of_other_lengths_match_the_direct_sum(device, length, taps):
     check(causal, device, (2, 3, length), (3, taps))
@@ -176,6 +180,12 @@ def test_large_images_match_scipy(device, image, taps):
 @pytest.mark.parametrize(("dtype", "weight_shape"), [(F64, (1, 3)), (F16, (2, 3)), (BF16, (2, 1))], ids=str)
 def test_images_of_other_types_with_filters_for_each_sample(device, dtype, weight_shape):
     check(ng.fft_conv2d, device, (2, 3, 12, 20), (*weight_shape, 6, 11), dtype)
+
+
+def test_one_column_of_an_image(device):
+    x, weight, grad_y = (tensor.to(device)[..., 1:2] for tensor in random_problem((2, 2, 50, 3), (2, 9, 3)))
+    exact = reference(x, weight, grad_y, centred=True)
+    assert_all_close(differentiate(ng.fft_conv2d, device, x, weight, grad_y), exact, axes=2)
 
 
 def test_odd_filters_are_centred_as_scipy_centres_them(device):

@@ -19,7 +19,7 @@ def run(device, name, problem, options=(), layout="dense"):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("length", "taps"), [(101, 150), (1501, 33)])
+@pytest.mark.parametrize(("length", "taps"), [(101, 150), (1501, 33), (4999, 5000)])
 def test_causal(device, layout, length, taps):
     x, weight, grad_y = random_problem((2, 4, length), (2, taps))
     y, dx, dw = run(device, "fft_causal_conv1d", (x, weight, grad_y), [CORRELATION], layout)

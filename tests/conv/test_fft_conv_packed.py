@@ -49,7 +49,7 @@ def test_each_sequence_matches_its_direct_sum(device, taps):
 
 @pytest.mark.parametrize("taps", [300, 40000])
 def test_sequences_past_16384(device, taps):
-    check(device, [8194, 16384, 5, 16385, 0, 33000, 20000], (2, taps), oracle=scipy_reference)
+    check(device, [8194, 16384, 5, 6144, 16385, 0, 33000, 12288, 4097, 24577], (2, taps), oracle=scipy_reference)
 
 
 @pytest.mark.parametrize("dtype", [F64, F16, BF16], ids=str)
@@ -125,9 +125,10 @@ def test_nothing_to_convolve(device, channels, offsets):
     [
         ([0, 7, 3, 10], None, r"cu_seqlens\[2\] is 3, after 7"),
         ([0, -1, 10], None, r"cu_seqlens\[1\] is -1, after 0"),
+        ([0, 4, 2**30], 10, r"cu_seqlens\[2\] is 1073741824"),
         ([0, 4, 11], None, r"cu_seqlens\[2\] is 11, but x has 10 tokens"),
         ([1, 10], None, r"cu_seqlens\[0\] is 1"),
-        ([0, 4, 9], None, "cu_seqlens ends at 9, but x has 10 tokens"),
+        ([0, 4, 9], 10, "cu_seqlens ends at 9, but x has 10 tokens"),
         ([0, 4, 10], 5, "max_seqlen is 5, but a sequence has 6 tokens"),
         ([0, 10], -1, "max_seqlen is -1"),
         ([], None, r"cu_seqlens has shape \[0\]"),

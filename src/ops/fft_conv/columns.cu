@@ -29,7 +29,7 @@ class Column {
         log_width_(p.log_size - kLog),
         member_(threadIdx.x >> kColumnLog),
         matrix_(blockIdx.x >> (log_width_ - kColumnLog)),
-        column_((int64_t{blockIdx.x} << kColumnLog) % (int64_t{1} << log_width_) +
+        column_((int64_t{blockIdx.x - (matrix_ << (log_width_ - kColumnLog))} << kColumnLog) +
                 threadIdx.x % (1 << kColumnLog)) {}
 
   __device__ bool is_needed() const { return pass_.items.remainder(matrix_) < p_.items(); }
@@ -37,7 +37,7 @@ class Column {
   __device__ Comb<T, kRadix, kLowerHalf> comb() const {
     const int index = pass_.items.quotient(matrix_);
     const Window<int64_t> window =
-        pass_.is_filter ? p_.filter_window<int64_t>(pass_.operand, index)
+        pass_.is_filter ? p_.plain_window<int64_t>(pass_.operand, index)
                         : p_.signal_window<int64_t>(pass_.operand, index, pass_.items.remainder(matrix_));
     return {pass_.operand, window, (int64_t{member_} << log_width_) + column_, p_.log_size - kRadixLog,
             p_.log_pitch};

@@ -65,7 +65,7 @@ class Passes {
     pass.bind(pass->rows, rows.tensor);
     program_.launch({"ops/fft_conv/columns.cu",
                      format("ng::{}<{}, {}, {}>", kernel, kernel_type(operand.tensor), log_height_,
-                            product_.windows.lower_half),
+                            product_.windows.form == WindowForm::kLowerHalf),
                      rows.tensor.numel() / 2 >> log_block_points_, 1 << kColumnThreadsLog},
                     {product_arguments(product_), pass});
   }

@@ -30,7 +30,8 @@ class Fft {
 
  public:
   static constexpr int kRadix = 1 << kRadixLog;
-  static constexpr int kTeam = 1 << kTopField;
+  static constexpr int kTeamLog = kTopField;
+  static constexpr int kTeam = 1 << kTeamLog;
   // Of shared memory, for each thread of the block.
   static constexpr int kBytes = (kRadix + 1) * sizeof(R) * (kInParts ? 1 : 2);
   using Registers = Points<R, kRadix>;

@@ -82,15 +82,16 @@ ConvAxis crop(ConvOperands& operands, int axis, bool centred) {
 void plan(Program& program, std::string_view op, FftConvKind kind, const ConvOperands& given) {
   with_contiguous_signals(program, op, given, [&](const ConvOperands& staged) {
     ConvOperands operands = arranged(staged);
-    const ConvAxis rows = crop(operands, 4, kind != FftConvKind::kCausal);
-    const ConvAxis cols = crop(operands, 5, kind != FftConvKind::kCausal);
+    const ConvAxis down = crop(operands, 4, kind != FftConvKind::kCausal);
+    const ConvAxis across = crop(operands, 5, kind != FftConvKind::kCausal);
     if (given.grad_weight && operands.grad_weight.numel() < given.grad_weight.numel())
       fill_zero(program, given.grad_weight);
 
     const int64_t signals = operands.x.size(2) * operands.x.size(3);
-    Tiling tiling = choose_tiling(rows, cols, signals);
-    if (cols.length > rows.length) {
-      if (const Tiling other = choose_tiling(cols, rows, signals);
+    const int most_log = most_kernel_log(program.target(), given.x.dtype);
+    Tiling tiling = choose_tiling(down, across, signals, most_log);
+    if (across.length > down.length) {
+      if (const Tiling other = choose_tiling(across, down, signals, most_log);
           other.cost * kTransposedCost < tiling.cost) {
         tiling = other;
         for (Tensor* tensor : {&operands.x, &operands.weight, &operands.y, &operands.grad_y, &operands.grad_x,

@@ -31,18 +31,26 @@ void check(std::string_view op, const PackedFftConv& problem) {
           problem.most_length.value_or(0));
 }
 
-// Sequences up to the size of the longest one's windows take the least window that holds them in its lower
-// half.
-std::vector<Tiling> choose_tilings(const PackedFftConv& problem, int64_t longest) {
-  const auto axis = [&](int64_t length) { return ConvAxis{length, std::min(length, problem.weight.cols())}; };
-  const Tiling last = choose_tiling(axis(longest), {}, std::max<int64_t>(problem.x.cols() / longest, 1));
+// One for each bucket, from the shortest sequences on. Buckets end at powers of two, and half way between
+// them where windows can be joined. Once chunks are cheaper, the last takes all the rest.
+std::vector<Tiling> choose_tilings(const Target& target, const PackedFftConv& problem) {
+  const int64_t tokens = std::max<int64_t>(problem.x.cols(), 1);
+  const int64_t longest = std::clamp<int64_t>(problem.most_length.value_or(tokens), 1, tokens);
+  const auto tiling_for = [&](int64_t length) {
+    return choose_tiling({length, std::min(length, problem.weight.cols())}, {}, tokens / length,
+                         most_kernel_log(target, problem.x.dtype));
+  };
   std::vector<Tiling> tilings;
-  for (int log_size = kLeastFftLog; log_size < last.windows.log_size; ++log_size) {
-    const int64_t length = int64_t{1} << log_size;
-    tilings.push_back(
-        {.rows = axis(length), .windows = {.log_size = log_size, .hop = length, .lower_half = true}});
+  for (int64_t length = int64_t{1} << kLeastFftLog; length < longest; length *= 2) {
+    const Tiling tiling = tiling_for(length);
+    if (tiling.chunked) break;
+    tilings.push_back(tiling);
+    if (const int64_t half_way = length + length / 2; half_way < longest) {
+      if (const Tiling joined = tiling_for(half_way); joined.windows.form == WindowForm::kJoined)
+        tilings.push_back(joined);
+    }
   }
-  tilings.push_back(last);
+  tilings.push_back(tiling_for(longest));
   tilings.back().windows.chunks = 1;  // Each is a segment.
   return tilings;
 }
@@ -127,9 +135,7 @@ ConvOperands arranged(const ConvOperands& operands, const Tiling& tiling) {
 }
 
 void plan(Program& program, std::string_view op, const PackedFftConv& problem, const ConvOperands& given) {
-  const int64_t tokens = problem.x.cols();
-  std::vector<Tiling> tilings =
-      choose_tilings(problem, std::max<int64_t>(std::min(problem.most_length.value_or(tokens), tokens), 1));
+  std::vector<Tiling> tilings = choose_tilings(program.target(), problem);
   const Tensor refused = fill_buckets(program, op, problem, tilings);
 
   with_contiguous_signals(program, op, given, [&](ConvOperands operands) {

@@ -56,6 +56,7 @@ Arguments<ProductParams> product_arguments(const Product& product) {
   const Windows& windows = product.windows;
   const Tensor& input = product.input.tensor;
   Arguments<ProductParams> args;
+  args->form = windows.form;
   args->log_size = windows.log_size;
   args->log_pitch = windows.log_pitch;
   args->filters = static_cast<int>(product.filters());
@@ -74,6 +75,8 @@ Arguments<ProductParams> product_arguments(const Product& product) {
   bind_operand(args, args->output, product.output);
   bind_operand(args, args->partner, product.partner);
   bind_operand(args, args->grad_filter, product.grad_filter);
+  bind_operand(args, args->output_remainder, product.output_remainder);
+  bind_operand(args, args->gradient_remainder, product.gradient_remainder);
   return args;
 }
 

@@ -6,168 +6,251 @@
 //   direction, which keeps the loop in the instruction cache. Teams are persistent, and each window is
 //   prefetched while the one before it is transformed.
 // Traffic: each operand crosses memory once, but for the rows that chunks share.
-// Limits: 2^7 to 2^14 points. The spectra that shared memory has no room for stay in registers, or spill.
+// Limits: 2^7 to 2^14 points. The window, the filter's spectrum and the sum are in registers, and the
+//   partner's spectrum is in shared memory.
 #include "ops/fft_conv/comb.cuh"
 
 namespace ng {
 
-// A thread's own points of a spectrum that it needs again.
-template <class R, int kRadix, int kThreads, bool kShared>
+// Where each thread parks its own points of a spectrum.
+template <class R, int kRadix, int kThreads>
 class Stash {
   struct alignas(16) Pair {
     Complex<R> points[2];
   };
 
  public:
-  static constexpr int kBytes = kShared ? kThreads * kRadix * sizeof(Complex<R>) : 0;
+  static constexpr int kBytes = kThreads * kRadix * sizeof(Complex<R>);
 
-  __device__ explicit Stash(char* shared) : shared_(reinterpret_cast<Pair*>(shared) + threadIdx.x) {}
+  __device__ explicit Stash(char* shared) : pairs_(reinterpret_cast<Pair*>(shared) + threadIdx.x) {}
 
-  __device__ void put(const Points<R, kRadix>& v) {
+  __device__ void put(const Points<R, kRadix>& v) const {
 #pragma unroll
-    for (int i = 0; i < kRadix / 2; ++i) pair(i) = {v[2 * i], v[2 * i + 1]};
+    for (int i = 0; i < kRadix / 2; ++i) pairs_[i * kThreads] = {v[2 * i], v[2 * i + 1]};
   }
 
   template <class Visit>
-  __device__ void for_each(Visit visit) {
+  __device__ void for_each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kRadix / 2; ++i) {
-      const Pair held = pair(i);
-      visit(2 * i, held.points[0]);
-      visit(2 * i + 1, held.points[1]);
+      const Pair pair = pairs_[i * kThreads];
+      visit(2 * i, pair.points[0]);
+      visit(2 * i + 1, pair.points[1]);
     }
   }
 
  private:
-  __device__ Pair& pair(int i) {
-    if constexpr (kShared) {
-      return shared_[i * kThreads];
-    } else {
-      return own_[i];
+  Pair* pairs_;
+};
+
+// What a team has in its registers. A task goes from the filter, through the partner and the input of each
+// item, to the gradient, and leaves out those that it lacks.
+enum class Stage { kFilter, kPartner, kInput, kGradient };
+
+// A team's way through one task, and the windows that it meets there. T, W and G are the types of the
+// signals, the filter and its gradient. W is `none` if there is no output, and G if there is no gradient.
+template <class T, class W, class G, class Transform, WindowForm kForm>
+class Walk {
+  using Registers = typename Transform::Registers;
+  static constexpr Stage kItemStart = kPresent<G> ? Stage::kPartner : Stage::kInput;
+
+ public:
+  // `next_task` is the team's own, and may be past the last.
+  __device__ Walk(const ProductParams& p, int items, int task, int next_task)
+      : p_(p),
+        items_(items),
+        next_task_(next_task),
+        filter_(p.splits.quotient(task)),
+        split_(p.splits.remainder(task)),
+        item_(split_),
+        stage_(item_ >= items ? Stage::kGradient
+               : kPresent<W>  ? Stage::kFilter
+                              : kItemStart) {
+    if (!kPresent<W> && stage_ != Stage::kGradient) window_ = p.signal_window<int>(signal(), filter_, item_);
+  }
+
+  __device__ Stage stage() const { return stage_; }
+
+  // Loads this stage's window, moves on, and prefetches the next.
+  __device__ void take(Registers& v) {
+    if (!kPresent<W> || stage_ != Stage::kFilter) {
+      load<T, !kStrided>(signal(), window_, v);
+    } else if constexpr (kPresent<W>) {
+      load<W, false>(p_.filter, p_.plain_window<int>(p_.filter, filter_), v);
+    }
+    if (stage_ == Stage::kInput) {
+      if constexpr (kJoined) prepare_to_join(v);
+      item_ += p_.splits.value;
+    }
+    stage_ = stage_ == Stage::kPartner ? Stage::kInput : item_ < items_ ? kItemStart : Stage::kGradient;
+    if (stage_ != Stage::kGradient) {
+      window_ = p_.signal_window<int>(signal(), filter_, item_);
+      prefetch<T, !kStrided>(signal(), window_);
+    } else if constexpr (kPresent<W>) {
+      if (next_task_ < p_.tasks())
+        prefetch<W, false>(p_.filter, p_.plain_window<int>(p_.filter, p_.splits.quotient(next_task_)));
     }
   }
 
-  Pair* shared_;
-  Pair own_[kRadix / 2];
+  // For the input that was taken last.
+  __device__ void store_output(Registers& v) const {
+    const int item = item_ - p_.splits.value;
+    if constexpr (kJoined) join(v, p_.output_remainder, item);
+    if constexpr (kFolded) {
+      comb<R, true>(p_.output, p_.plain_window<int>(p_.output, filter_, item)).store(v);
+    } else {
+      comb<T, !kStrided>(p_.output, p_.signal_window<int>(p_.output, filter_, item)).store(v);
+    }
+  }
+
+  __device__ void store_gradient(Registers& v) const {
+    if (kJoined && split_ == 0) join(v, p_.gradient_remainder, 0);
+    const auto gradient =
+        comb<G, false>(p_.grad_filter, p_.plain_window<int>(p_.grad_filter, filter_, split_));
+    if (kSame<G, R> && !kFolded && p_.accumulate) gradient.add_to(v);
+    gradient.store(v);
+  }
+
+ private:
+  using R = Real<T>;
+  static constexpr int kRadix = Transform::kRadix;
+  static constexpr bool kStrided = kForm == WindowForm::kStrided;
+  static constexpr bool kFolded = kForm == WindowForm::kFolded;
+  static constexpr bool kJoined = kForm == WindowForm::kJoined;
+
+  __device__ const WindowOperand& signal() const {
+    return kPresent<G> && stage_ == Stage::kPartner ? p_.partner : p_.input;
+  }
+  __device__ bool correlates() const { return kPresent<G> || p_.correlate; }
+
+  template <class V, bool kContiguous, bool kLowerHalf = kForm == WindowForm::kLowerHalf>
+  __device__ auto comb(const WindowOperand& operand, const Window<int>& window) const {
+    return Comb<V, kRadix, kLowerHalf, kStrided ? 0 : Transform::kTeam, kContiguous>(
+        operand, window, static_cast<int>(threadIdx.x % Transform::kTeam), Transform::kTeamLog,
+        kStrided ? p_.log_pitch : 0);
+  }
+
+  // What lies past a folded window.
+  template <class V, bool kContiguous>
+  __device__ auto overhang(const WindowOperand& operand, const Window<int>& window) const {
+    constexpr int kRows = 2 * kRadix * Transform::kTeam;
+    return comb<V, kContiguous, true>(operand,
+                                      {window.offset + kRows * operand.row_stride, 0, window.end - kRows});
+  }
+
+  __device__ auto remainder(const WindowOperand& operand, int item) const {
+    return comb<R, true, true>(operand, p_.plain_window<int>(operand, filter_, item));
+  }
+
+  template <class V, bool kContiguous>
+  __device__ void load(const WindowOperand& operand, const Window<int>& window, Registers& v) const {
+    comb<V, kContiguous>(operand, window).load(v);
+    if constexpr (kFolded) {
+      Registers beyond;
+      overhang<V, kContiguous>(operand, window).load(beyond);
+#pragma unroll
+      for (int i = 0; i < kRadix; ++i) v[i].re -= beyond[i].re;
+    }
+  }
+
+  template <class V, bool kContiguous>
+  __device__ void prefetch(const WindowOperand& operand, const Window<int>& window) const {
+    comb<V, kContiguous>(operand, window).prefetch();
+    if constexpr (kFolded) overhang<V, kContiguous>(operand, window).prefetch();
+  }
+
+  __device__ void prepare_to_join(Registers& input) const {
+    if constexpr (kPresent<W>) remainder(p_.output_remainder, item_).prefetch();
+    if (!correlates()) return;
+#pragma unroll
+    for (int i = 0; i < kRadix; ++i) spread_gradient(input[i].re, input[i].im);
+  }
+
+  __device__ void join(Registers& v, const WindowOperand& operand, int item) const {
+    Registers other;
+    remainder(operand, item).load(other);
+    if (correlates()) {
+#pragma unroll
+      for (int i = 0; i < kRadix; ++i) join_correlation(v[i].re, v[i].im, other[i].re);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRadix; ++i) join_convolution(v[i].re, v[i].im, other[i].re);
+    }
+  }
+
+  const ProductParams& p_;
+  int items_;
+  int next_task_;
+  int filter_;
+  int split_;
+  int item_;
+  Stage stage_;
+  Window<int> window_{};
 };
 
-// T, W and G are the types of the signals, the filter and its gradient. W is `none` if there is no output,
-// and G if there is no gradient. kStashes spectra go to shared memory, and kBlocks blocks share a
-// multiprocessor.
-template <class T, class W, class G, int kLog, WindowForm kForm, int kStashes, bool kInParts, int kThreads,
-          int kBlocks>
+template <class T, class W, class G, int kLog, WindowForm kForm, bool kInParts, int kThreads, int kBlocks>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     multiply_windows(const __grid_constant__ ProductParams p) {
   using R = Real<T>;
-  constexpr int kRadixLog = fft_radix_log(kLog, sizeof(R));
-  using Transform = Fft<R, kLog, kRadixLog, kInParts>;
+  using Transform = Fft<R, kLog, fft_radix_log(kLog, sizeof(R)), kInParts>;
+  using Registers = typename Transform::Registers;
   constexpr int kRadix = Transform::kRadix;
-  constexpr int kTeam = Transform::kTeam;
-  constexpr int kTeams = kThreads / kTeam;
+  constexpr int kTeams = kThreads / Transform::kTeam;
   constexpr bool kOutput = kPresent<W>;
   constexpr bool kGradient = kPresent<G>;
-  constexpr bool kLowerHalf = kForm == WindowForm::kLowerHalf;
-  constexpr bool kStrided = kForm == WindowForm::kStrided;
-  constexpr int kUsualStep = kStrided ? 0 : kTeam;
-  static_assert(kTeams == 1 || kTeam <= 32, "a team that spans warps uses the block's barrier");
+  static_assert(kTeams == 1 || Transform::kTeam <= 32, "a team that spans warps uses the block's barrier");
 
   extern __shared__ __align__(16) char shared[];
-  using PartnerStash = Stash<R, kRadix, kThreads, kGradient && (kStashes > 0)>;
-  using FilterStash = Stash<R, kRadix, kThreads, kOutput && (kStashes > (kGradient ? 1 : 0))>;
-  PartnerStash partner(shared);
-  FilterStash filter(shared + PartnerStash::kBytes);
-  const Transform transform(shared + PartnerStash::kBytes + FilterStash::kBytes);
-
-  const int member = threadIdx.x % kTeam;
-  const int log_pitch = kStrided ? p.log_pitch : 0;
-  const auto signal_comb = [&](const WindowOperand& operand, const Window<int>& window) {
-    return Comb<T, kRadix, kLowerHalf, kUsualStep, !kStrided>(operand, window, member, kLog - kRadixLog,
-                                                              log_pitch);
-  };
-  const auto filter_comb = [&]<class V>(V, const WindowOperand& operand, int index, int split) {
-    return Comb<V, kRadix, kLowerHalf, kUsualStep>(operand, p.filter_window<int>(operand, index, split),
-                                                   member, kLog - kRadixLog, log_pitch);
-  };
+  const Stash<R, kRadix, kThreads> partner(shared);
+  const Transform transform(shared + (kGradient ? partner.kBytes : 0));
 
   const int items = p.items();
   if (items == 0) return;
   const int teams = gridDim.x * kTeams;
-  for (int task = blockIdx.x * kTeams + (kTeams > 1 ? threadIdx.x / kTeam : 0); task < p.tasks();
-       task += teams) {
-    const int index = p.splits.quotient(task);
-    const int split = p.splits.remainder(task);
-
-    // The stages go filter, then partner and input for each item, then gradient.
-    enum Stage { kOfFilter, kOfPartner, kOfInput, kOfGradient };
-    constexpr Stage kOfItem = kGradient ? kOfPartner : kOfInput;
-    const auto operand_of = [&](Stage stage) -> const WindowOperand& {
-      return kGradient && stage == kOfPartner ? p.partner : p.input;
-    };
-    int item = split;
-    Stage stage = kOutput ? kOfFilter : kOfItem;
-    Window<int> window{};
-    if (item >= items) {
-      stage = kOfGradient;
-    } else if (!kOutput) {
-      window = p.signal_window<int>(p.partner, index, item);
-    }
-    typename Transform::Registers sum{};
-
-    while (kGradient || stage != kOfGradient) {
-      const Stage current = stage;
-      const int current_item = item;
-      typename Transform::Registers v;
-      if (kGradient && current == kOfGradient) {
+  const int team = blockIdx.x * kTeams + (kTeams > 1 ? threadIdx.x / Transform::kTeam : 0);
+  for (int task = team; task < p.tasks(); task += teams) {
+    Walk<T, W, G, Transform, kForm> walk(p, items, task, task + teams);
+    Registers filter;
+    Registers sum;
+#pragma unroll
+    for (int i = 0; i < kRadix; ++i) sum[i].re = sum[i].im = 0;
+    while (kGradient || walk.stage() != Stage::kGradient) {
+      const Stage stage = walk.stage();
+      Registers v;
+      if (kGradient && stage == Stage::kGradient) {
         v = sum;
         Transform::synchronise();
       } else {
-        if (!kOutput || current != kOfFilter) {
-          signal_comb(operand_of(current), window).load(v);
-        } else if constexpr (kOutput) {
-          filter_comb(W{}, p.filter, index, 0).load(v);
-        }
-
-        if (current == kOfInput) item += p.splits.value;
-        stage = current == kOfPartner ? kOfInput : item < items ? kOfItem : kOfGradient;
-        if (stage != kOfGradient) {
-          window = p.signal_window<int>(operand_of(stage), index, item);
-          signal_comb(operand_of(stage), window).prefetch();
-        } else if constexpr (kOutput) {
-          if (task + teams < p.tasks())
-            filter_comb(W{}, p.filter, p.splits.quotient(task + teams), 0).prefetch();
-        }
-
-        transform.template forward<kLowerHalf>(v);
-        if (kOutput && current == kOfFilter) {
-          if (kGradient || p.correlate) {
+        walk.take(v);
+        transform.template forward<kForm == WindowForm::kLowerHalf>(v);
+        if (kOutput && stage == Stage::kFilter) {
 #pragma unroll
-            for (int i = 0; i < kRadix; ++i) v[i] = v[i].conjugate();
-          }
-          filter.put(v);
+          for (int i = 0; i < kRadix; ++i) filter[i] = kGradient || p.correlate ? v[i].conjugate() : v[i];
           continue;
         }
         if constexpr (kGradient) {
-          if (current == kOfPartner) {
+          if (stage == Stage::kPartner) {
             partner.put(v);
             continue;
           }
           partner.for_each([&](int i, Complex<R> z) { sum[i] = sum[i].plus(v[i], z.conjugate()); });
         }
-        if (!kOutput) continue;
-        filter.for_each([&](int i, Complex<R> z) { v[i] = v[i] * z; });
+        if constexpr (kOutput) {
+#pragma unroll
+          for (int i = 0; i < kRadix; ++i) v[i] = v[i] * filter[i];
+        } else {
+          continue;
+        }
       }
 
       transform.inverse(v);
       if constexpr (kGradient) {
-        if (current == kOfGradient) {
-          const auto comb = filter_comb(G{}, p.grad_filter, index, split);
-          if (kSame<G, R> && p.accumulate) comb.add_to(v);
-          comb.store(v);
+        if (stage == Stage::kGradient) {
+          walk.store_gradient(v);
           break;
         }
       }
-      if constexpr (kOutput)
-        signal_comb(p.output, p.signal_window<int>(p.output, index, current_item)).store(v);
+      if constexpr (kOutput) walk.store_output(v);
     }
   }
 }

@@ -8,6 +8,11 @@
 // A window is read as rows of 2^log_pitch columns. A sequence has one column. An image has enough of them
 // that what spills from one row lands where the next is not used, which makes its convolution the same
 // product. A long signal is cut into chunks of `hop` rows, each with a window of its own (overlap-save).
+//
+// A causal product of up to 1.5N samples has thirds p0, p1 and p2 of N each, and would need twice the window.
+// It takes one and a half: modulo z^2N + 1 it is (p0 - p2, p1), and modulo z^N + 1, with the operands folded
+// into half the window, it is p0 - p1 + p2. These two remainders give p0 and p1. The gradients take the
+// adjoint steps.
 #pragma once
 
 #include "ops/fft_conv/product_params.h"
@@ -22,7 +27,7 @@ struct Windows {
   int log_pitch = 0;
   int64_t hop = 0;
   int64_t chunks = 1;
-  bool lower_half = false;  // No operand reaches the upper half of a window.
+  WindowForm form = WindowForm::kWhole;
   // If present, the device knows how many outer items there are, and the operands' shapes are a bound.
   Tensor segment_count;
   // If present, the Segment that each outer item is.
@@ -51,6 +56,9 @@ struct Product {
   Windowed output;
   Windowed partner;
   Windowed grad_filter;
+  // For a joined product, the results of the folded one. Each has one axis of items.
+  Windowed output_remainder;
+  Windowed gradient_remainder;
   bool correlate = false;
   bool accumulate = false;  // Adds to grad_filter.
 
@@ -58,6 +66,9 @@ struct Product {
   // Of each filter.
   int64_t items() const { return input.tensor.size(2) * input.tensor.size(3) * windows.chunks; }
 };
+
+// The log of the most points that one kernel transforms. Only up to there can a product be folded or joined.
+int most_kernel_log(const Target& target, DType dtype);
 
 // There are fewer than 2^31 filters and items, and one or more of each.
 void multiply(Program& program, const Product& product);

@@ -33,8 +33,6 @@ void run_in_tasks(Program& program, const Product& product, int64_t workers,
 
 void multiply_cpu(const ProductParams& p);
 
-// The log of the most points that one kernel transforms.
-int most_kernel_log(const Target& target, DType dtype);
 void multiply_in_kernel(Program& program, const Product& product);
 void multiply_in_passes(Program& program, const Product& product);
 

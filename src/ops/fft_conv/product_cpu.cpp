@@ -119,52 +119,102 @@ void visit_window(const ProductParams& p, const WindowOperand& operand, const Wi
   });
 }
 
+// One filter, and some of its items.
 template <class R>
-void run_task(const ProductParams& p, const Transform<R>& transform, int task) {
-  const size_t size = size_t{2} << p.log_size;
-  Points<R> spare(size);
-  const auto spectrum_of = [&](const WindowOperand& operand, const Window<int64_t>& window) {
-    Points<R> points(size);
-    visit_window<R>(p, operand, window,
-                    [&](auto element, int64_t position) { points[position] = to_real(element); });
-    transform.forward(points, spare);
-    return points;
-  };
-  const auto write = [&](Points<R>& points, const WindowOperand& operand, const Window<int64_t>& window,
-                         bool add) {
-    transform.inverse(points, spare);
-    visit_window<R>(p, operand, window, [&]<class T>(T& element, int64_t position) {
-      element = from_real<T>(add ? to_real(element) + points[position] : points[position]);
-    });
-  };
+class Task {
+ public:
+  Task(const ProductParams& p, const Transform<R>& transform, int task)
+      : p_(p),
+        transform_(transform),
+        index_(p.splits.quotient(task)),
+        split_(p.splits.remainder(task)),
+        half_(int64_t{1} << p.log_size),
+        spare_(2 * half_) {}
 
-  const int index = p.splits.quotient(task);
-  const int split = p.splits.remainder(task);
-  const bool has_output = p.output.data != nullptr;
-  const bool has_gradient = p.grad_filter.data != nullptr;
-  const Points<R> filter =
-      has_output ? spectrum_of(p.filter, p.filter_window<int64_t>(p.filter, index)) : Points<R>{};
-  Points<R> gradient(has_gradient ? size : 0);
-  for (int item = split; item < p.items(); item += p.splits.value) {
-    const auto window_of = [&](const WindowOperand& operand) {
-      return p.signal_window<int64_t>(operand, index, item);
-    };
-    const Points<R> input = spectrum_of(p.input, window_of(p.input));
-    if (has_gradient) add_product(input, spectrum_of(p.partner, window_of(p.partner)), true, gradient);
-    if (has_output) {
-      Points<R> output(size);
-      add_product(input, filter, p.correlate, output);
-      write(output, p.output, window_of(p.output), false);
+  void run() {
+    const bool has_output = p_.output.data != nullptr;
+    const bool has_gradient = p_.grad_filter.data != nullptr;
+    const Points<R> filter = has_output ? spectrum(read(p_.filter, plain(p_.filter, 0))) : Points<R>{};
+    Points<R> gradient(has_gradient ? 2 * half_ : 0);
+    for (int item = split_; item < p_.items(); item += p_.splits.value) {
+      const Points<R> input = spectrum(read_input(item));
+      if (has_gradient)
+        add_product(input, spectrum(read(p_.partner, signal(p_.partner, item))), true, gradient);
+      if (!has_output) continue;
+      Points<R> output(2 * half_);
+      add_product(input, filter, p_.correlate, output);
+      transform_.inverse(output, spare_);
+      join(output, p_.output_remainder, item);
+      write(output, p_.output,
+            p_.form == WindowForm::kFolded ? plain(p_.output, item) : signal(p_.output, item), false);
+    }
+    if (!has_gradient) return;
+    transform_.inverse(gradient, spare_);
+    if (split_ == 0) join(gradient, p_.gradient_remainder, 0);
+    write(gradient, p_.grad_filter, plain(p_.grad_filter, split_), p_.accumulate);
+  }
+
+ private:
+  Window<int64_t> plain(const WindowOperand& operand, int item) const {
+    return p_.plain_window<int64_t>(operand, index_, item);
+  }
+  Window<int64_t> signal(const WindowOperand& operand, int item) const {
+    return p_.signal_window<int64_t>(operand, index_, item);
+  }
+
+  Points<R> read(const WindowOperand& operand, const Window<int64_t>& window) const {
+    Points<R> points(2 * half_);
+    visit_window<R>(p_, operand, window, [&](auto& element, int64_t position) {
+      if (position < 2 * half_) {
+        points[position] = to_real(element);
+      } else {
+        points[position - 2 * half_] -= to_real(element);
+      }
+    });
+    return points;
+  }
+
+  Points<R> read_input(int item) const {
+    Points<R> points = read(p_.input, signal(p_.input, item));
+    if (p_.form == WindowForm::kJoined && p_.correlate) {
+      for (int64_t i = 0; i < half_; ++i) spread_gradient(points[i], points[half_ + i]);
+    }
+    return points;
+  }
+
+  Points<R> spectrum(Points<R> points) {
+    transform_.forward(points, spare_);
+    return points;
+  }
+
+  void join(Points<R>& points, const WindowOperand& remainder, int item) const {
+    if (p_.form != WindowForm::kJoined) return;
+    const R* values = static_cast<const R*>(remainder.data) + plain(remainder, item).offset;
+    for (int64_t i = 0; i < half_; ++i) {
+      p_.correlate ? join_correlation(points[i], points[half_ + i], values[i])
+                   : join_convolution(points[i], points[half_ + i], values[i]);
     }
   }
-  if (has_gradient)
-    write(gradient, p.grad_filter, p.filter_window<int64_t>(p.grad_filter, index, split), p.accumulate);
-}
+
+  void write(const Points<R>& points, const WindowOperand& operand, const Window<int64_t>& window,
+             bool add) const {
+    visit_window<R>(p_, operand, window, [&]<class T>(T& element, int64_t position) {
+      element = from_real<T>(add ? to_real(element) + points[position] : points[position]);
+    });
+  }
+
+  const ProductParams& p_;
+  const Transform<R>& transform_;
+  int index_;
+  int split_;
+  int64_t half_;
+  Points<R> spare_;
+};
 
 template <class R>
 void run_tasks(const ProductParams& p) {
   const Transform<R> transform(p.log_size);
-  cpu::parallel_for(p.tasks(), [&](int64_t task) { run_task(p, transform, static_cast<int>(task)); });
+  cpu::parallel_for(p.tasks(), [&](int64_t task) { Task<R>(p, transform, static_cast<int>(task)).run(); });
 }
 
 }  // namespace

@@ -1,69 +1,56 @@
 #include <algorithm>
+#include <array>
 
 #include "ops/fft_conv/product_backends.h"
 
 namespace ng::ops {
 namespace {
 
-constexpr int64_t kRegistersPerMultiprocessor = 65536;
 constexpr int64_t kReservedSharedMemory = 1024;  // By the driver, for each block.
 constexpr int kMostThreadsLog = 9;
+// On a multiprocessor. More would not have the registers to keep their spectra in.
+constexpr int kResidentThreads = 256;
 
 // How a kernel shares out a multiprocessor.
 struct Shape {
   int team;
   int threads;
-  int64_t spectrum_bytes;  // Of the block's teams together.
-  int64_t exchange_bytes;  // For one part of it.
-  int stashes = 0;
-  bool in_parts = false;
-  int64_t blocks = 1;
-
-  Shape(int log_size, DType dtype) {
-    const auto real_bytes = static_cast<int>(size_of(accumulator_of(dtype)));
-    const int radix = 1 << fft_radix_log(log_size, real_bytes);
-    team = (1 << log_size) / radix;
-    threads = std::max(team, 32);
-    spectrum_bytes = int64_t{2} * threads * radix * real_bytes;
-    exchange_bytes = int64_t{threads} * (radix + 1) * real_bytes;
-  }
-
-  int64_t shared_memory() const { return stashes * spectrum_bytes + exchange_bytes * (in_parts ? 1 : 2); }
+  bool in_parts;
+  int64_t shared_memory;
+  int64_t blocks;
 };
 
-Shape choose_shape(const Target& target, const Product& product) {
-  Shape shape(product.windows.log_size, product.input.tensor.dtype);
-  const int spectra = (product.output ? 1 : 0) + (product.grad_filter ? 1 : 0);
-  const int registers = product.grad_filter ? 255 : 128;
-  shape.stashes = spectra;
-  shape.in_parts = !product.grad_filter;
-  if (shape.shared_memory() > target.shared_memory) shape.in_parts = true;
-  while (shape.shared_memory() > target.shared_memory) --shape.stashes;
-  shape.blocks = std::clamp<int64_t>(
-      kRegistersPerMultiprocessor / (int64_t{registers} * shape.threads), 1,
-      (target.shared_memory + kReservedSharedMemory) / (shape.shared_memory() + kReservedSharedMemory));
-  return shape;
+Shape shape_of(const Target& target, int log_size, DType dtype, bool has_gradient) {
+  const auto real_bytes = static_cast<int>(size_of(accumulator_of(dtype)));
+  const int radix = 1 << fft_radix_log(log_size, real_bytes);
+  const int team = (1 << log_size) / radix;
+  const int threads = std::max(team, 32);
+  const int64_t stash = has_gradient ? int64_t{2} * threads * radix * real_bytes : 0;
+  const int64_t one_part = int64_t{threads} * (radix + 1) * real_bytes;
+  const bool in_parts = stash + 2 * one_part > target.shared_memory;
+  const int64_t shared_memory = stash + one_part * (in_parts ? 1 : 2);
+  const int64_t by_memory =
+      (target.shared_memory + kReservedSharedMemory) / (shared_memory + kReservedSharedMemory);
+  const int64_t by_registers = kResidentThreads / threads;
+  return {team, threads, in_parts, shared_memory, std::max<int64_t>(std::min(by_memory, by_registers), 1)};
 }
 
-const char* form_of(const Product& product) {
-  const auto is_contiguous = [](const Windowed& signal) { return !signal || signal.tensor.stride(4) == 1; };
-  if (product.windows.log_pitch > 0 || !is_contiguous(product.input) || !is_contiguous(product.output) ||
-      !is_contiguous(product.partner)) {
-    return "kStrided";
-  }
-  return product.windows.lower_half ? "kLowerHalf" : "kWhole";
+const char* name_of(WindowForm form) {
+  constexpr std::array kNames{"kLowerHalf", "kWhole", "kStrided", "kFolded", "kJoined"};
+  return kNames.at(static_cast<size_t>(form));
 }
 
 }  // namespace
 
 int most_kernel_log(const Target& target, DType dtype) {
   const int most = kMostThreadsLog + (dtype == DType::kFloat64 ? 4 : 5);
-  const Shape shape(most, dtype);
-  return shape.spectrum_bytes + shape.exchange_bytes <= target.shared_memory ? most : most - 1;
+  return !target.cuda || shape_of(target, most, dtype, true).shared_memory <= target.shared_memory ? most
+                                                                                                   : most - 1;
 }
 
 void multiply_in_kernel(Program& program, const Product& product) {
-  const Shape shape = choose_shape(program.target(), product);
+  const Shape shape = shape_of(program.target(), product.windows.log_size, product.input.tensor.dtype,
+                               static_cast<bool>(product.grad_filter));
   if (product.output && product.grad_filter && shape.threads == 1 << kMostThreadsLog) {
     // Four spectra of this size do not fit the chip, so each result gets a kernel. The output comes second,
     // since it may overwrite the input.
@@ -78,13 +65,13 @@ void multiply_in_kernel(Program& program, const Product& product) {
   const int64_t resident = program.target().multiprocessors * shape.blocks;
   run_in_tasks(program, product, resident * teams_per_block, [&](const Arguments<ProductParams>& args) {
     const std::string kernel = format(
-        "ng::multiply_windows<{}, {}, {}, {}, ng::WindowForm::{}, {}, {}, {}, {}>",
+        "ng::multiply_windows<{}, {}, {}, {}, ng::WindowForm::{}, {}, {}, {}>",
         kernel_type(product.input.tensor), kernel_type(product.output ? product.filter.tensor : Tensor{}),
         product.grad_filter ? kernel_type(args->grad_filter.dtype) : kernel_type(Tensor{}), args->log_size,
-        form_of(product), shape.stashes, shape.in_parts, shape.threads, shape.blocks);
+        name_of(args->form), shape.in_parts, shape.threads, shape.blocks);
     program.launch(
         {"ops/fft_conv/product.cu", kernel, std::min(resident, ceil_div(args->tasks(), teams_per_block)),
-         shape.threads, shape.shared_memory()},
+         shape.threads, shape.shared_memory},
         {args});
   });
 }

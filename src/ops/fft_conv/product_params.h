@@ -11,6 +11,8 @@ enum class WindowForm : uint8_t {
   kLowerHalf,  // Contiguous samples, and every operand ends before the middle of its window.
   kWhole,      // Contiguous samples.
   kStrided,    // Images, and anything else.
+  kFolded,     // Contiguous, and what lies past the window wraps around. The output is a remainder.
+  kJoined,     // Contiguous, and the results are joined with the remainders of a folded product.
 };
 
 // A thread holds 2^radix_log points of a transform of 2^log_size.
@@ -49,6 +51,7 @@ struct Window {
 };
 
 struct ProductParams {
+  WindowForm form;
   int log_size;
   int log_pitch;
   int filters;
@@ -67,16 +70,18 @@ struct ProductParams {
   WindowOperand output;
   WindowOperand partner;
   WindowOperand grad_filter;  // Its outer items are the splits.
+  WindowOperand output_remainder;
+  WindowOperand gradient_remainder;
 
   NG_PORTABLE int tasks() const { return filters * splits.value; }
   NG_PORTABLE int items() const {
     return (segment_count == nullptr ? outer_items : *segment_count) * inner_items.value * chunks.value;
   }
 
-  // For `filter` and `grad_filter`.
+  // For filters, their gradients and remainders.
   template <class Index>
-  NG_PORTABLE Window<Index> filter_window(const WindowOperand& operand, int index, int split = 0) const {
-    return {filter_offset(operand, index) + split * operand.item_strides[0], 0,
+  NG_PORTABLE Window<Index> plain_window(const WindowOperand& operand, int index, int item = 0) const {
+    return {filter_offset(operand, index) + item * operand.item_strides[0], 0,
             static_cast<Index>(operand.rows)};
   }
 
@@ -105,6 +110,22 @@ struct ProductParams {
   }
 };
 
+// Point by point, the steps that make a whole product of the two remainders: see product.h.
+template <class R>
+NG_PORTABLE void join_convolution(R& lower, R upper, R remainder) {
+  lower = (lower + upper + remainder) / 2;
+}
+template <class R>
+NG_PORTABLE void spread_gradient(R& lower, R& upper) {
+  lower /= 2;
+  upper += lower;
+}
+template <class R>
+NG_PORTABLE void join_correlation(R& lower, R& upper, R remainder) {
+  lower += remainder / 2;
+  upper -= remainder / 2;
+}
+
 inline constexpr int kSplitSumThreads = 256;
 
 // Adds up the splits' shares of a filter's gradient, [splits, filters, rows, cols], into `grad_filter`.
@@ -114,7 +135,7 @@ NG_PORTABLE void sum_splits_at(const ProductParams& p, const Real<T>* shares, in
   const int64_t taps = sum.rows * sum.cols;
   const int64_t tap = element % taps;
   T& destination =
-      static_cast<T*>(sum.data)[p.filter_window<int64_t>(sum, static_cast<int>(element / taps)).offset +
+      static_cast<T*>(sum.data)[p.plain_window<int64_t>(sum, static_cast<int>(element / taps)).offset +
                                 tap / sum.cols * sum.row_stride + tap % sum.cols * sum.col_stride];
   Real<T> total = p.accumulate ? to_real(destination) : 0;
   for (int split = 0; split < p.splits.value; ++split) total += shares[split * taps * p.filters + element];

@@ -10,14 +10,35 @@
 namespace ng::ops {
 namespace {
 
-int ceil_log2(int64_t value) { return std::bit_width(static_cast<uint64_t>(value - 1)); }
+int ceil_log2(int64_t value) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(value - 1))); }
 
-// The time of a transform: its levels, and its share of loads and stores. Past 2^13 points spectra no longer
-// fit on the chip, and past 2^14 windows cross memory several times.
-double transform_cost(int log_size) {
-  const double points = static_cast<double>(int64_t{1} << log_size);
-  if (log_size > 14) return points * (log_size + 30);
+// Joining pays for its second kernel from this size on, and costs this much more than its transforms.
+constexpr int kLeastJoinedLog = 12;
+constexpr double kJoinedCost = 1.1;
+
+// The time of a transform: its levels, and its share of loads and stores. At 2^14 points spectra no longer
+// fit on the chip, and past `most_log` windows cross memory several times.
+double transform_cost(int log_size, int most_log) {
+  const auto points = static_cast<double>(int64_t{1} << log_size);
+  if (log_size > most_log) return points * (log_size + 30);
   return points * (log_size + (log_size == 14 ? 10 : 6));
+}
+
+// Plans the folded product of a joined one, and hands its results over.
+void add_remainders(Program& program, Product& product) {
+  const Tensor& input = product.input.tensor;
+  const auto remainder = [&](const Windowed& result, int64_t items) {
+    const Dims shape{input.size(0), input.size(1), items, 1, int64_t{1} << product.windows.log_size, 1};
+    return Windowed{result ? program.temporary(accumulator_of(input.dtype), shape) : Tensor{}};
+  };
+  Product folded = product;
+  folded.windows.form = WindowForm::kFolded;
+  --folded.windows.log_size;
+  folded.input.own_rows = !product.correlate;  // All of x is folded, and of grad_y only what fits is read.
+  folded.output = product.output_remainder = remainder(product.output, product.items());
+  folded.grad_filter = product.gradient_remainder = remainder(product.grad_filter, 1);
+  folded.accumulate = false;
+  multiply(program, folded);
 }
 
 Tensor contiguous_stand_in(Program& program, const Tensor& signal) {
@@ -26,23 +47,31 @@ Tensor contiguous_stand_in(Program& program, const Tensor& signal) {
 
 }  // namespace
 
-Tiling choose_tiling(const ConvAxis& rows, const ConvAxis& cols, int64_t signals) {
+Tiling choose_tiling(const ConvAxis& rows, const ConvAxis& cols, int64_t signals, int most_log) {
   const int log_pitch = ceil_log2(cols.period());
+  const bool is_causal = log_pitch == 0 && rows.shift == 0;
+  const WindowForm whole = log_pitch == 0 ? WindowForm::kWhole : WindowForm::kStrided;
   Tiling best{.cost = std::numeric_limits<double>::infinity()};
+  const auto consider = [&](WindowForm form, int log_size, int64_t hop, double transforms) {
+    const int64_t chunks = ceil_div(rows.length, hop);
+    const double cost = transforms * (2 * static_cast<double>(signals * chunks) + 1);
+    if (cost < best.cost) best = {rows, cols, {log_size, log_pitch, hop, chunks, form}, chunks > 1, cost};
+  };
   for (int log_size = kLeastFftLog;; ++log_size) {
     // A thread's points must be whole rows apart.
     if (log_size - fft_radix_log(log_size, sizeof(float)) < log_pitch) continue;
     const int64_t height = int64_t{2} << (log_size - log_pitch);
-    if (height < rows.taps) continue;
-    const bool chunked = height < rows.period();
-    const int64_t hop = chunked ? height - rows.taps + 1 : rows.length;
-    const int64_t chunks = ceil_div(rows.length, hop);
-    const double cost = transform_cost(log_size) * (2 * static_cast<double>(signals * chunks) + 1);
-    if (cost < best.cost) {
-      const bool lower_half = !chunked && log_pitch == 0 && rows.shift == 0 && 2 * rows.length <= height;
-      best = {rows, cols, {log_size, log_pitch, hop, chunks, lower_half}, chunked, cost};
+    const double cost = transform_cost(log_size, most_log);
+    if (height >= rows.period()) {
+      consider(is_causal && 2 * rows.length <= height ? WindowForm::kLowerHalf : whole, log_size, rows.length,
+               cost);
+      return best;
     }
-    if (!chunked) return best;
+    if (height >= rows.taps) consider(whole, log_size, height - rows.taps + 1, cost);
+    if (is_causal && 4 * rows.length <= 3 * height && log_size >= kLeastJoinedLog && log_size <= most_log) {
+      consider(WindowForm::kJoined, log_size, rows.length,
+               kJoinedCost * (cost + transform_cost(log_size - 1, most_log)));
+    }
   }
 }
 
@@ -72,6 +101,12 @@ void convolve(Program& program, std::string_view op, const Tiling& tiling, const
          "the channels.",
          op, product.filters(), product.items(), kMostCount);
   }
+
+  // An image of one column is tiled as a sequence is, but its rows need not be neighbours.
+  for (const Tensor& signal : {product.input.tensor, product.output.tensor, product.partner.tensor}) {
+    if (signal && signal.size(4) > 1 && signal.stride(4) != 1) product.windows.form = WindowForm::kStrided;
+  }
+  if (product.windows.form == WindowForm::kJoined) add_remainders(program, product);
   multiply(program, product);
 }
 

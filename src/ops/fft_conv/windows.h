@@ -27,8 +27,9 @@ struct Tiling {
   double cost = 0;  // Of one filter, in arbitrary units.
 };
 
-// The cheapest, for filters that each serve `signals` signals. Every tap reaches some output.
-Tiling choose_tiling(const ConvAxis& rows, const ConvAxis& cols, int64_t signals);
+// The cheapest, for filters that each serve `signals` signals. Every tap reaches some output. `most_log` is
+// that of most_kernel_log().
+Tiling choose_tiling(const ConvAxis& rows, const ConvAxis& cols, int64_t signals, int most_log);
 
 // The tensors of one pass, with the six axes of a Windowed. Backward has grad_y, and forward has y.
 struct ConvOperands {

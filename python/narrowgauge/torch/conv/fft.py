@@ -10,7 +10,7 @@ from narrowgauge import _arguments
 from narrowgauge._specs.fft_conv import CausalFftConvPass, CentredFftConvPass, PackedFftConvPass
 from narrowgauge.torch._call import Call, refuse_transforms
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch.conv._offsets import checked_offsets
+from narrowgauge.torch.conv._offsets import checked_offsets, checking_offsets
 from narrowgauge.torch.conv._options import TapOrder, is_correlation
 
 __all__ = ["fft_causal_conv1d", "fft_conv1d", "fft_conv2d", "packed_fft_causal_conv1d"]
@@ -38,21 +38,28 @@ def packed_fft_causal_conv1d(
 ) -> torch.Tensor:
     """`fft_causal_conv1d` of each sequence of `x`, [channels, tokens] or [1, channels, tokens], by itself.
 
-    `cu_seqlens` holds 0 and then the end of each sequence, as int32 or int64. It is checked on the host, so keeping
-    it on the CPU spares a wait for the GPU. `max_seqlen` bounds the lengths, and is checked too. In a CUDA graph it
-    spares the work of allowing for longer sequences, and offsets that fail the checks make every result NaN.
+    `cu_seqlens` holds 0 and then the end of each sequence, as int32 or int64. `max_seqlen` bounds the lengths. Both
+    are checked on the host, so offsets on a GPU cost a wait for it, which `max_seqlen` hides behind the convolution.
+    A CUDA graph cannot raise: there, offsets that fail the checks make every result NaN.
     """
     op = "packed_fft_causal_conv1d"
     call = Call(op, "x", x)
     correlation = is_correlation(op, tap_order)
-    most_length = None if max_seqlen is None else _arguments.count(op, "max_seqlen", max_seqlen)
     refuse_transforms(op)
-    if x.dim() == 2 or (x.dim() == 3 and len(x) == 1):  # The pass refuses any other.
-        cu_seqlens, longest = checked_offsets(op, cu_seqlens, x, most_length)
-        if most_length is None and longest is not None:
-            most_length = 1 << max(longest - 1, 0).bit_length()  # Rounded, so that batches share a plan.
-    slots = call.add("weight", weight), call.add("cu_seqlens", cu_seqlens)
-    return call(PackedFftConvPass(0, *slots, most_length, correlation))
+
+    def run(offsets: torch.Tensor, most_length: int | None) -> torch.Tensor:
+        slots = call.add("weight", weight), call.add("cu_seqlens", offsets)
+        return call(PackedFftConvPass(0, *slots, most_length, correlation))
+
+    if x.dim() != 2 and (x.dim() != 3 or len(x) != 1):
+        return run(cu_seqlens, None)  # Which refuses x, before its offsets can be blamed.
+    if max_seqlen is None:
+        offsets, longest = checked_offsets(op, cu_seqlens, x)
+        # Rounded up to a power of two, so that batches share a plan.
+        return run(offsets, None if longest is None else 1 << max(longest - 1, 0).bit_length())
+    most_length = _arguments.count(op, "max_seqlen", max_seqlen)
+    with checking_offsets(op, cu_seqlens, x, most_length) as offsets:
+        return run(offsets, most_length)
 
 
 @not_compiled
