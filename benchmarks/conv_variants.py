@@ -39,7 +39,7 @@ class Op:
 
 
 def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5
+    return torch.randn(shape, device=DEVICE).div(shape[-1] ** 0.5)
 
 
 def plain(taps: int) -> Op:
@@ -87,7 +87,7 @@ VARIANTS: dict[str, Callable[[Signal], Signal]] = {
 
 
 def median_ms(step: Step, calls: int) -> float:
-    rounds = []
+    rounds: list[float] = []
     for _ in range(3):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         step()
