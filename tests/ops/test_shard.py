@@ -123,6 +123,17 @@ def test_one_scale_for_the_matrix(dtype, scaling, ng):
         assert_same_bits(scale_inv, 1 / torch.tensor([scale]))
 
 
+def test_a_shard_beyond_2_to_the_32_elements(ng):
+    x, kind = blocks.uneven(2, 256, torch.float32), blocks.SQUARES
+    shard = Shard(values=x.flatten(), start=2**25 * 256, rows=2**25 + 2, cols=256)
+    quantizer = Quantizer(scaling=BLOCK, square_blocks=1, power_of_two=1)
+    block_amax, codes, scale_inv = blank([2**18 + 1, 2]), blank([512], kind.dtype), blank([2**18 + 1, 2])
+    ng.partial_amax(shard, quantizer, block_amax)
+    ng.partial_cast(shard, quantizer, block_amax, codes, scale_inv)
+    blocks.assert_quantizes(x, blocks.Codes(kind, codes.view(2, 256), scale_inv[-1:]), None)
+    assert not block_amax[:-1].any()
+
+
 @pytest.mark.parametrize(
     ("shard", "quantizer", "arguments", "message"),
     [

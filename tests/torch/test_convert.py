@@ -101,9 +101,8 @@ def test_on_the_meta_device(name):
 def test_hugging_faces_activation_checkpointing_as_documented(device):
     models, tokens = [converted(MODELS["llama"]()).to(device)], torch.randint(50, (2, 9), device=device)
     models.append(copy.deepcopy(models[0]))
-    models[1].activation_checkpointing_enable(
-        {"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), ng.autocast(recipe=CURRENT))}
-    )
+    enable = getattr(models[1], "activation_checkpointing_enable", None) or models[1].gradient_checkpointing_enable
+    enable({"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), ng.autocast(recipe=CURRENT))})
     for model in models:
         with ng.autocast(recipe=CURRENT):
             loss = model.train()(tokens, labels=tokens, use_cache=False).loss
