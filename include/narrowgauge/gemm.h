@@ -20,7 +20,7 @@ typedef struct ng_gemm_options {
 } ng_gemm_options;
 
 // out = a * b^T + bias + addend, summed in FP32 and rounded once. For some shapes and scalings,
-// cuBLASLt also rounds before it adds the bias.
+// cuBLASLt also rounds before it adds the bias, or an addend that is `out`.
 //
 // a is [m, k] and b is [n, k]; they are both codes, in any formats and scalings, or both of one wide dtype.
 // `out` is wide, [m, n] or [..., n] with m rows. Strides express a transpose. `options` is optional.

@@ -35,7 +35,8 @@ def check(ng, a, b, out, bias=None, addend=None, operands=None):
     on_hopper = ng.device == "cuda" and a.kind.scaling == b.kind.scaling == BLOCK
     error = (2.0**-11 if on_hopper else (length + 4) * U) * magnitude
     terms = [term.double() for term in (addend, bias) if term is not None]
-    if ng.device == "cuda" and bias is not None:  # Some of cuBLASLt's kernels round before they add the bias.
+    # Some of cuBLASLt's kernels round before they add the bias, or add to `out` in place.
+    if ng.device == "cuda" and (bias is not None or addend is out):
         error = rounded(exact + sum(terms[:-1]), error, out.dtype)
     exact, error = exact + sum(terms), error + 2 * U * sum(term.abs() for term in terms)
     ng.gemm(*(operands or (a.operand(), b.operand())), GemmOptions(bias=bias, addend=addend), out)

@@ -1,4 +1,5 @@
-// out = a * b^T + bias + addend, summed in FP32 and rounded once.
+// out = a * b^T + bias + addend, summed in FP32 and rounded once. Some of cuBLASLt's kernels also
+// round before they add the bias, or an addend that is out itself.
 //
 // Quantized operands run on tensor cores for their format where the GPU has them. Elsewhere they are widened,
 // which is exact, and multiplied in the wider type; so every recipe runs on every device, from the same
