@@ -1,6 +1,5 @@
 """The direct convolutions' C entries and benchmark rows, and tensors past 2^32 elements."""
 
-from ctypes import c_int64
 from functools import partial
 
 import pytest
@@ -9,16 +8,12 @@ import torch
 import narrowgauge.torch as ng
 from narrowgauge.cli.bench import conv_rows
 from support.bounds import assert_same_bits
-from support.c_api import Api, ApiError, pointers, struct
+from support.c_api import Api, ApiError, B2bTensors, ConvOptions, ConvTensors, ConvUpdateOptions
 from support.direct_conv import BOUNDS, REAL, assert_rows_close, differentiate, exact_b2b, exact_conv, normal
 from support.layouts import LAYOUTS, blank, laid_out, state
 
 BF16, F16, F32, F64 = REAL
 FIR, CORRELATION = 1, 2
-ConvTensors = struct(**pointers("x weight bias initial_state"))
-ConvOptions = struct(silu=c_int64, **pointers("seq_idx cu_seqlens"))
-UpdateOptions = struct(silu=c_int64, **pointers("bias positions state_indices"))
-B2bTensors = struct(**pointers("x projection_weight mixer_weight skip initial_state"))
 
 CASES = {
     "causal_conv1d": (ConvTensors, partial(exact_conv, activation="silu"), {"weight": (6, 4), "bias": (6,)}, 3),
@@ -57,7 +52,7 @@ def test_entries_write_their_outputs_in_any_layout(device, entry, layout):
 def test_the_update_entry(device):
     x, weight, bias, ring = normal(F32, 1, 6, 2), normal(F32, 6, 4), normal(F32, 6), normal(F32, 2, 6, 4)
     pool, y = state(ring, "strided"), blank(x.shape)
-    options = UpdateOptions(silu=1, bias=bias, positions=torch.tensor([3]), state_indices=torch.tensor([1]))
+    options = ConvUpdateOptions(silu=1, bias=bias, positions=torch.tensor([3]), state_indices=torch.tensor([1]))
     Api(device).causal_conv1d_update(x, pool, weight, FIR, options, y)
     expected = exact_conv(x.double(), weight.double(), bias.double(), ring[1:, :, :3].double(), "silu")
     assert_rows_close(y, expected, BOUNDS[F32])
