@@ -34,7 +34,7 @@ class Column {
 
   __device__ bool is_needed() const { return pass_.items.remainder(matrix_) < p_.items(); }
 
-  __device__ Comb<T, kRadix, kLowerHalf> comb() const {
+  __device__ Comb<T, kRadix, kLowerHalf ? kRadix : 2 * kRadix> comb() const {
     const int index = pass_.items.quotient(matrix_);
     const Window<int64_t> window =
         pass_.is_filter ? p_.plain_window<int64_t>(pass_.operand, index)

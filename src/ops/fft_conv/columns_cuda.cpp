@@ -6,9 +6,9 @@
 namespace ng::ops {
 namespace {
 
-constexpr int kBestRowLog = 10;
+constexpr int kBestRowLog = 9;
 // Filters are taken in batches whose rows hold about this many points, which bounds the workspace.
-constexpr int64_t kBatchPoints = int64_t{1} << 25;
+constexpr int64_t kBatchPoints = int64_t{1} << 26;
 
 class Passes {
  public:
@@ -34,7 +34,10 @@ class Passes {
     }
     if (product_.grad_filter) {
       rows.partner = to_rows(product_.partner, false);
-      rows.grad_filter = allocate(true);
+      // In one kernel, a filter's gradient is written after its last use.
+      const bool in_place = rows.filter && log_width_ < most_kernel_log(program_.target(), real_);
+      rows.grad_filter = in_place ? rows.filter : allocate(true);
+      rows.prefetch = false;  // Memory is the limit here, and prefetching slows it.
     }
     multiply(program_, rows);
     if (rows.output) launch("rows_to_columns", product_.output, false, rows.output);

@@ -7,12 +7,13 @@
 
 namespace ng {
 
-// A thread's share of a window: 2 * kRadix teeth, evenly spaced by whole rows, so that they are one pointer,
-// one step and a mask. The first half are real parts. A step of kUsualStep elements makes the offsets
-// immediates, and kContiguous promises one.
-template <class T, int kRadix, bool kLowerHalf, int kUsualStep = 0, bool kContiguous = false>
+// A thread's share of a window: kTeeth teeth, evenly spaced by whole rows, so that they are one pointer, one
+// step and masks. They come in runs of kRadix: real parts, imaginary parts, and real parts that wrap around.
+// A step of kUsualStep elements makes the offsets immediates, and kContiguous promises one.
+template <class T, int kRadix, int kTeeth, int kUsualStep = 0, bool kContiguous = false>
 class Comb {
   using R = Real<T>;
+  static constexpr int kRuns = (kTeeth + kRadix - 1) / kRadix;
   static constexpr uint32_t kAll = ~0U >> (32 - kRadix);
 
  public:
@@ -23,9 +24,10 @@ class Comb {
     const Index row = position >> log_pitch;
     const int log_rows = log_spacing - log_pitch;
     const auto teeth_before = [&](Index bound) {
-      return static_cast<int>(min((bound - row + (Index{1} << log_rows) - 1) >> log_rows, Index{2 * kRadix}));
+      return static_cast<int>(min((bound - row + (Index{1} << log_rows) - 1) >> log_rows, Index{kTeeth}));
     };
-    const int begin = kLowerHalf ? 0 : teeth_before(window.begin);
+    // Only whole windows start before their operands.
+    const int begin = kTeeth == 2 * kRadix ? teeth_before(window.begin) : 0;
     int end = teeth_before(window.end);
     first_ = static_cast<T*>(operand.data) + window.offset;
     if constexpr (kContiguous) {
@@ -37,21 +39,26 @@ class Comb {
       first_ += row * operand.row_stride + col * operand.col_stride;
       step_ = operand.row_stride << log_rows;
     }
-    masks_[0] = low_bits(end) & ~low_bits(begin) & kAll;
-    masks_[1] = kLowerHalf ? 0 : low_bits(end - kRadix) & ~low_bits(begin - kRadix) & kAll;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      masks_[run] = low_bits(end - run * kRadix) & ~low_bits(begin - run * kRadix) & kAll;
   }
 
   // Teeth outside the operand give zero.
   __device__ void load(Points<R, kRadix>& v) const {
-    T raw[2][kRadix] = {};
-    for_each_tooth([&](int half, int i, T* element) { raw[half][i] = *element; });
+    T raw[3][kRadix] = {};
+    for_each_tooth([&](int run, int i, T* element) { raw[run][i] = *element; });
 #pragma unroll
-    for (int i = 0; i < kRadix; ++i) v[i] = {load_real<T>(raw[0], i), load_real<T>(raw[1], i)};
+    for (int i = 0; i < kRadix; ++i) {
+      v[i] = {load_real<T>(raw[0], i), load_real<T>(raw[1], i)};
+      if constexpr (kRuns == 3) v[i].re -= load_real<T>(raw[2], i);
+    }
   }
 
   __device__ void store(const Points<R, kRadix>& v) const {
+    static_assert(kRuns <= 2);
     for_each_tooth(
-        [&](int half, int i, T* element) { store_real<T>(element, 0, half == 0 ? v[i].re : v[i].im); });
+        [&](int run, int i, T* element) { store_real<T>(element, 0, run == 0 ? v[i].re : v[i].im); });
   }
 
   __device__ void add_to(Points<R, kRadix>& v) const {
@@ -65,9 +72,9 @@ class Comb {
   __device__ void prefetch() const {
     const int i = threadIdx.x % kRadix;
 #pragma unroll
-    for (int half = 0; half < (kLowerHalf ? 1 : 2); ++half) {
-      if ((masks_[half] >> i & 1) != 0) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(tooth(half * kRadix + i))));
+    for (int run = 0; run < kRuns; ++run) {
+      if ((masks_[run] >> i & 1) != 0) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(tooth(run * kRadix + i))));
       }
     }
   }
@@ -79,16 +86,17 @@ class Comb {
   template <class Visit>
   __device__ void for_each_tooth(Visit visit) const {
 #pragma unroll
-    for (int half = 0; half < (kLowerHalf ? 1 : 2); ++half) {
-      if (kUsualStep != 0 && step_ == kUsualStep && masks_[half] == kAll) {
+    for (int run = 0; run < kRuns; ++run) {
+      const int teeth = kTeeth - run * kRadix < kRadix ? kTeeth - run * kRadix : kRadix;
+      if (kUsualStep != 0 && teeth == kRadix && step_ == kUsualStep && masks_[run] == kAll) {
 #pragma unroll
-        for (int i = 0; i < kRadix; ++i) visit(half, i, first_ + (half * kRadix + i) * kUsualStep);
-      } else if (masks_[half] != 0) {
-        size_t address = __cvta_generic_to_global(tooth(half * kRadix));
+        for (int i = 0; i < kRadix; ++i) visit(run, i, first_ + (run * kRadix + i) * kUsualStep);
+      } else if (masks_[run] != 0) {
+        size_t address = __cvta_generic_to_global(tooth(run * kRadix));
 #pragma unroll
         for (int i = 0; i < kRadix; ++i) {
-          if ((masks_[half] >> i & 1) != 0)
-            visit(half, i, static_cast<T*>(__cvta_global_to_generic(address)));
+          if (i < teeth && (masks_[run] >> i & 1) != 0)
+            visit(run, i, static_cast<T*>(__cvta_global_to_generic(address)));
           address += step_ * sizeof(T);
           // Keeps this a running sum. Otherwise every multiple of the step is hoisted, and spilled.
           if constexpr (!kContiguous) asm volatile("" : "+l"(address));
@@ -99,7 +107,7 @@ class Comb {
 
   T* first_;
   int64_t step_;
-  uint32_t masks_[2];
+  uint32_t masks_[kRuns];
 };
 
 }  // namespace ng

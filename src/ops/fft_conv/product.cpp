@@ -70,6 +70,7 @@ Arguments<ProductParams> product_arguments(const Product& product) {
   args.bind(args->segment_count, windows.segment_count);
   args->correlate = product.correlate;
   args->accumulate = product.accumulate;
+  args->prefetch = product.prefetch;
   bind_operand(args, args->filter, product.filter);
   bind_operand(args, args->input, product.input);
   bind_operand(args, args->output, product.output);

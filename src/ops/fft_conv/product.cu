@@ -74,9 +74,9 @@ class Walk {
   // Loads this stage's window, moves on, and prefetches the next.
   __device__ void take(Registers& v) {
     if (!kPresent<W> || stage_ != Stage::kFilter) {
-      load<T, !kStrided>(signal(), window_, v);
+      signal_comb<T, kTeethRead>(signal(), window_).load(v);
     } else if constexpr (kPresent<W>) {
-      load<W, false>(p_.filter, p_.plain_window<int>(p_.filter, filter_), v);
+      filter_comb<W, kTeethRead>(p_.filter, filter_).load(v);
     }
     if (stage_ == Stage::kInput) {
       if constexpr (kJoined) prepare_to_join(v);
@@ -85,96 +85,97 @@ class Walk {
     stage_ = stage_ == Stage::kPartner ? Stage::kInput : item_ < items_ ? kItemStart : Stage::kGradient;
     if (stage_ != Stage::kGradient) {
       window_ = p_.signal_window<int>(signal(), filter_, item_);
-      prefetch<T, !kStrided>(signal(), window_);
-    } else if constexpr (kPresent<W>) {
-      if (next_task_ < p_.tasks())
-        prefetch<W, false>(p_.filter, p_.plain_window<int>(p_.filter, p_.splits.quotient(next_task_)));
+      if (p_.prefetch) signal_comb<T, kTeethRead>(signal(), window_).prefetch();
+    } else if (p_.prefetch) {
+      prefetch_after_items();
     }
   }
 
   // For the input that was taken last.
-  __device__ void store_output(Registers& v) const {
+  __device__ void store_output(Registers& v) {
     const int item = item_ - p_.splits.value;
-    if constexpr (kJoined) join(v, p_.output_remainder, item);
+    if constexpr (kJoined) {
+      if (!kLoadsRemainderEarly) remainder_comb(p_.output_remainder, item).load(remainder_);
+      join(v);
+    }
     if constexpr (kFolded) {
-      comb<R, true>(p_.output, p_.plain_window<int>(p_.output, filter_, item)).store(v);
+      signal_comb<R, kTeethWritten>(p_.output, p_.plain_window<int>(p_.output, filter_, item)).store(v);
     } else {
-      comb<T, !kStrided>(p_.output, p_.signal_window<int>(p_.output, filter_, item)).store(v);
+      signal_comb<T, kTeethWritten>(p_.output, p_.signal_window<int>(p_.output, filter_, item)).store(v);
     }
   }
 
-  __device__ void store_gradient(Registers& v) const {
-    if (kJoined && split_ == 0) join(v, p_.gradient_remainder, 0);
-    const auto gradient =
-        comb<G, false>(p_.grad_filter, p_.plain_window<int>(p_.grad_filter, filter_, split_));
-    if (kSame<G, R> && !kFolded && p_.accumulate) gradient.add_to(v);
+  __device__ void store_gradient(Registers& v) {
+    if (kJoined && split_ == 0) {
+      remainder_comb(p_.gradient_remainder, 0).load(remainder_);
+      join(v);
+    }
+    const auto gradient = filter_comb<G, kTeethWritten>(p_.grad_filter, filter_, split_);
+    if (accumulates()) gradient.add_to(v);
     gradient.store(v);
   }
 
  private:
   using R = Real<T>;
-  static constexpr int kRadix = Transform::kRadix;
   static constexpr bool kStrided = kForm == WindowForm::kStrided;
   static constexpr bool kFolded = kForm == WindowForm::kFolded;
   static constexpr bool kJoined = kForm == WindowForm::kJoined;
+  static constexpr int kRadix = Transform::kRadix;
+  static constexpr int kTeethWritten = kForm == WindowForm::kLowerHalf ? kRadix
+                                       : kJoined                       ? kRadix + kRadix / 2
+                                                                       : 2 * kRadix;
+  static constexpr int kTeethRead = kFolded ? 3 * kRadix : kTeethWritten;
+  // Where there are registers to hold it in during the transforms.
+  static constexpr bool kLoadsRemainderEarly = !kPresent<G> && Transform::kTeam < 512;
 
   __device__ const WindowOperand& signal() const {
     return kPresent<G> && stage_ == Stage::kPartner ? p_.partner : p_.input;
   }
   __device__ bool correlates() const { return kPresent<G> || p_.correlate; }
+  __device__ bool accumulates() const { return kSame<G, R> && !kFolded && p_.accumulate; }
 
-  template <class V, bool kContiguous, bool kLowerHalf = kForm == WindowForm::kLowerHalf>
-  __device__ auto comb(const WindowOperand& operand, const Window<int>& window) const {
-    return Comb<V, kRadix, kLowerHalf, kStrided ? 0 : Transform::kTeam, kContiguous>(
+  template <class V, int kTeeth, bool kContiguous = !kStrided>
+  __device__ auto signal_comb(const WindowOperand& operand, const Window<int>& window) const {
+    return Comb<V, kRadix, kTeeth, kStrided ? 0 : Transform::kTeam, kContiguous>(
         operand, window, static_cast<int>(threadIdx.x % Transform::kTeam), Transform::kTeamLog,
         kStrided ? p_.log_pitch : 0);
   }
-
-  // What lies past a folded window.
-  template <class V, bool kContiguous>
-  __device__ auto overhang(const WindowOperand& operand, const Window<int>& window) const {
-    constexpr int kRows = 2 * kRadix * Transform::kTeam;
-    return comb<V, kContiguous, true>(operand,
-                                      {window.offset + kRows * operand.row_stride, 0, window.end - kRows});
+  template <class V, int kTeeth>
+  __device__ auto filter_comb(const WindowOperand& operand, int filter, int split = 0) const {
+    return signal_comb<V, kTeeth, false>(operand, p_.plain_window<int>(operand, filter, split));
+  }
+  __device__ auto remainder_comb(const WindowOperand& operand, int item) const {
+    return signal_comb<R, kRadix>(operand, p_.plain_window<int>(operand, filter_, item));
   }
 
-  __device__ auto remainder(const WindowOperand& operand, int item) const {
-    return comb<R, true, true>(operand, p_.plain_window<int>(operand, filter_, item));
-  }
-
-  template <class V, bool kContiguous>
-  __device__ void load(const WindowOperand& operand, const Window<int>& window, Registers& v) const {
-    comb<V, kContiguous>(operand, window).load(v);
-    if constexpr (kFolded) {
-      Registers beyond;
-      overhang<V, kContiguous>(operand, window).load(beyond);
-#pragma unroll
-      for (int i = 0; i < kRadix; ++i) v[i].re -= beyond[i].re;
+  __device__ void prefetch_after_items() const {
+    if constexpr (kPresent<G>) {
+      if (kJoined && split_ == 0) remainder_comb(p_.gradient_remainder, 0).prefetch();
+      if (accumulates()) filter_comb<G, kTeethWritten>(p_.grad_filter, filter_, split_).prefetch();
+    }
+    if constexpr (kPresent<W>) {
+      if (next_task_ < p_.tasks())
+        filter_comb<W, kTeethRead>(p_.filter, p_.splits.quotient(next_task_)).prefetch();
     }
   }
 
-  template <class V, bool kContiguous>
-  __device__ void prefetch(const WindowOperand& operand, const Window<int>& window) const {
-    comb<V, kContiguous>(operand, window).prefetch();
-    if constexpr (kFolded) overhang<V, kContiguous>(operand, window).prefetch();
-  }
-
-  __device__ void prepare_to_join(Registers& input) const {
-    if constexpr (kPresent<W>) remainder(p_.output_remainder, item_).prefetch();
+  __device__ void prepare_to_join(Registers& input) {
+    if constexpr (kPresent<W>) {
+      const auto comb = remainder_comb(p_.output_remainder, item_);
+      kLoadsRemainderEarly ? comb.load(remainder_) : comb.prefetch();
+    }
     if (!correlates()) return;
 #pragma unroll
     for (int i = 0; i < kRadix; ++i) spread_gradient(input[i].re, input[i].im);
   }
 
-  __device__ void join(Registers& v, const WindowOperand& operand, int item) const {
-    Registers other;
-    remainder(operand, item).load(other);
+  __device__ void join(Registers& v) const {
     if (correlates()) {
 #pragma unroll
-      for (int i = 0; i < kRadix; ++i) join_correlation(v[i].re, v[i].im, other[i].re);
+      for (int i = 0; i < kRadix; ++i) join_correlation(v[i].re, v[i].im, remainder_[i].re);
     } else {
 #pragma unroll
-      for (int i = 0; i < kRadix; ++i) join_convolution(v[i].re, v[i].im, other[i].re);
+      for (int i = 0; i < kRadix; ++i) join_convolution(v[i].re, v[i].im, remainder_[i].re);
     }
   }
 
@@ -186,6 +187,7 @@ class Walk {
   int item_;
   Stage stage_;
   Window<int> window_{};
+  Registers remainder_;
 };
 
 template <class T, class W, class G, int kLog, WindowForm kForm, bool kInParts, int kThreads, int kBlocks>

@@ -48,7 +48,8 @@ struct Windowed {
 
 // output = input * filter, or their correlation, for each item of each filter; and
 // grad_filter = the sum over a filter's items of the correlation of input with partner.
-// Either result may be absent. Both together need `correlate`. The output may be the input's memory.
+// Either result may be absent. Both together need `correlate`. The output may be the input's memory, and
+// below the largest size of one kernel the gradient may be the filter's.
 struct Product {
   Windows windows;
   Windowed filter;
@@ -61,6 +62,7 @@ struct Product {
   Windowed gradient_remainder;
   bool correlate = false;
   bool accumulate = false;  // Adds to grad_filter.
+  bool prefetch = true;
 
   int64_t filters() const { return input.tensor.size(0) * input.tensor.size(1); }
   // Of each filter.

@@ -65,6 +65,7 @@ struct ProductParams {
   const int* segment_count;
   bool correlate;
   bool accumulate;
+  bool prefetch;
   WindowOperand filter;
   WindowOperand input;
   WindowOperand output;
