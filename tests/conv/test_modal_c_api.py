@@ -22,6 +22,10 @@ from support.modal import (
 FIR, CORRELATION = 1, 2
 
 
+def tensors(history=None, modes=None, **others):
+    return ModalMixerTensors(initial_history=history, initial_modes=modes, **others)
+
+
 def blanks(tensors, layout="dense"):
     return [blank(tensor.shape, tensor.dtype, layout) for tensor in tensors]
 
@@ -32,13 +36,11 @@ def check_mixer(device, inputs, layout, order=FIR):
     if order == CORRELATION:
         inputs = inputs | {"projection_weight": inputs["projection_weight"].flip(-1)}
         exact[1]["projection_weight"] = exact[1]["projection_weight"].flip(-1)
-    given = ModalMixerTensors(**{name: laid_out(tensor, layout) for name, tensor in inputs.items()})
+    given = tensors(**{name: laid_out(tensor, layout) for name, tensor in inputs.items()})
     results = blanks(upstream, layout)
     gradients = dict(zip(inputs, blanks(inputs.values(), layout), strict=True))
     Api(device).modal_mixer(given, order, *results)
-    Api(device).modal_mixer_backward(
-        *(laid_out(grad, layout) for grad in upstream), given, order, ModalMixerTensors(**gradients)
-    )
+    Api(device).modal_mixer_backward(*(laid_out(grad, layout) for grad in upstream), given, order, tensors(**gradients))
     assert_mixer_near((results, gradients), exact, inputs["x"].dtype)
 
 
@@ -59,10 +61,8 @@ def test_mixer_with_all_that_is_optional_left_out(device, length):
     inputs = dict(list(make_inputs(torch.float32, length).items())[:4])
     grad_y = upstream_for(inputs)[0]
     y, grad_residues = blanks([grad_y, inputs["residues"]])
-    Api(device).modal_mixer(ModalMixerTensors(**inputs), FIR, y, None, None)
-    Api(device).modal_mixer_backward(
-        grad_y, None, None, ModalMixerTensors(**inputs), FIR, ModalMixerTensors(residues=grad_residues)
-    )
+    Api(device).modal_mixer(tensors(**inputs), FIR, y, None, None)
+    Api(device).modal_mixer_backward(grad_y, None, None, tensors(**inputs), FIR, tensors(residues=grad_residues))
     exact = differentiate(exact_mixer, in_float64(inputs), [grad_y])
     assert_mixer_near(([y], {"residues": grad_residues}), exact, torch.float32)
 
@@ -84,8 +84,8 @@ def test_filter(device, dtype, layout):
 
 def test_bad_input_is_named():
     ng, inputs = Api("cpu"), make_inputs(torch.float32, 5)
-    given, (y, history, modes) = ModalMixerTensors(**inputs), blanks(upstream_for(inputs))
-    no_skip = ModalMixerTensors(**inputs | {"skip": None})
+    given, (y, history, modes) = tensors(**inputs), blanks(upstream_for(inputs))
+    no_skip = tensors(**inputs | {"skip": None})
     grad_y = torch.zeros(y.shape)
     cases = {
         "ng_modal_mixer: tap_order is 0": lambda: ng.modal_mixer(given, 0, y, None, None),
@@ -96,10 +96,10 @@ def test_bad_input_is_named():
             given, FIR, y, None, inputs["modes"]
         ),
         "ng_modal_mixer_backward: grad_x has shape": lambda: ng.modal_mixer_backward(
-            grad_y, None, None, given, FIR, ModalMixerTensors(x=y)
+            grad_y, None, None, given, FIR, tensors(x=y)
         ),
         "ng_modal_mixer_backward: .*skip": lambda: ng.modal_mixer_backward(
-            grad_y, None, None, no_skip, FIR, ModalMixerTensors(skip=blank([2]))
+            grad_y, None, None, no_skip, FIR, tensors(skip=blank([2]))
         ),
         r"ng_implicit_filter: h has shape \[3, 9\]": lambda: ng.implicit_filter(*make_modes(2, 4), blank((3, 9))),
         "ng_implicit_filter_backward: grad_residues has shape": lambda: ng.implicit_filter_backward(

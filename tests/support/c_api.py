@@ -95,7 +95,7 @@ ConvTensors = struct(**pointers("x weight bias initial_state"))
 ConvOptions = struct(silu=c_int64, **pointers("seq_idx cu_seqlens"))
 ConvUpdateOptions = struct(silu=c_int64, **pointers("bias positions state_indices"))
 B2bTensors = struct(**pointers("x projection_weight mixer_weight skip initial_state"))
-ModalMixerTensors = struct(**pointers("x projection_weight log_poles residues skip history modes"))
+ModalMixerTensors = struct(**pointers("x projection_weight log_poles residues skip initial_history initial_modes"))
 
 
 @dataclass
