@@ -1,12 +1,13 @@
 // Tries a block-scaled product before any result depends on it.
+#include "ops/gemm/self_check.h"
+
 #include <cmath>
 #include <iostream>
-#include <limits>
 #include <random>
 #include <vector>
 
+#include "ops/copy/copy.h"
 #include "ops/gemm/gemm_backends.h"
-#include "runtime/cache.h"
 #include "runtime/cuda/driver.h"
 
 namespace ng::ops {
@@ -16,7 +17,7 @@ namespace {
 constexpr int64_t kM = 200;
 constexpr int64_t kN = 272;
 constexpr int64_t kK = 416;
-// Relative L2 error. Results are BF16, and a misplaced scale is wrong by a factor of two or more.
+// Relative L2 error. Results are read as BF16, and a misplaced scale is wrong by a factor of two or more.
 constexpr double kTolerance = 1e-2;
 
 // A stream with memory, which disturbs no capture that the caller has begun.
@@ -76,71 +77,107 @@ std::vector<bf16> uneven_values(int64_t count) {
   return values;
 }
 
-Quantizer quantizer_for(TensorCores cores) {
-  if (cores == TensorCores::kFp8Blocks) return {.scaling = Scaling::kBlock, .power_of_two = true};
-  return {.scaling = cores == TensorCores::kMx ? Scaling::kMx : Scaling::kNvfp4};
+std::vector<Trial> trials_for(TensorCores cores) {
+  switch (cores) {
+    case TensorCores::kFp8Blocks:
+      return {{.scaling = Scaling::kBlock, .square = true}};
+    case TensorCores::kMx:  // The scales of blocks of 128 are expanded for these.
+      return {{Scaling::kMx},
+              {Scaling::kMx, DType::kE5M2, DType::kFloat32},
+              {.scaling = Scaling::kBlock, .square = true},
+              {Scaling::kBlock, DType::kE5M2, DType::kFloat32}};
+    case TensorCores::kNvfp4:
+      return {{Scaling::kNvfp4}, {.scaling = Scaling::kNvfp4, .result = DType::kFloat32}};
+    default:
+      return {};
+  }
 }
 
-// How far the cores' product is from the portable one.
-double relative_error(const Target& target, TensorCores cores) {
+TrialResults multiply_on_device(const Target& target, TensorCores cores, const Trial& trial) {
   constexpr int64_t kInputs = (kM + kN) * kK;
   constexpr int64_t kCount = kInputs + 2 * kM * kN;
   Program program(target);
   const Tensor memory = program.argument(DType::kBFloat16, {kCount}, {1}, kVectorBytes);
   const Tensor inputs = memory.slice(0, 0, kInputs).view({kM + kN, kK});
   const Tensor results = memory.slice(0, kInputs, 2 * kM * kN).view({2, kM, kN});
-  const auto operand = [&](int64_t first_row, int64_t rows, bool square) {
-    Quantizer quantizer = quantizer_for(cores);
-    quantizer.square = square && cores == TensorCores::kFp8Blocks;
+  const auto operand = [&](int64_t first_row, int64_t rows, DType codes, bool square) {
+    Quantizer quantizer{
+        .scaling = trial.scaling, .format = codes, .power_of_two = trial.scaling == Scaling::kBlock};
+    quantizer.square = square;
     return quantize(program, identity(program, inputs.slice(0, first_row, rows)), quantizer,
                     {.rowwise = true})
         .rowwise;
   };
-  GemmProblem problem{operand(0, kM, false), operand(kM, kN, true), results.select(0, 0)};
-  problem.options.bias = inputs.select(0, 0).slice(0, 0, kN);
-  problem.options.addend = inputs.slice(0, 0, kM).slice(1, 0, kN);
+  const bool wide = trial.result != results.dtype;
+  const Tensor outs = wide ? program.temporary(trial.result, results.shape) : results;
+  GemmProblem problem{operand(0, kM, trial.format, false), operand(kM, kN, DType::kE4M3, trial.square),
+                      outs.select(0, 0)};
+  const Tensor addend = inputs.slice(0, 0, kM).slice(1, 0, kN);
+  problem.options.addend = wide ? program.temporary(trial.result, addend.shape) : addend;
+  if (wide) {
+    copy(program, addend, problem.options.addend);
+  } else {  // With a bias, cuBLASLt would not write an FP32 result itself.
+    problem.options.bias = inputs.select(0, 0).slice(0, 0, kN);
+  }
   gemm_portable(program, problem);
-  problem.out = results.select(0, 1);
+  problem.out = outs.select(0, 1);
   ensure(gemm_on_cores(program, problem, cores), "the self-check's product suits tensor cores");
+  if (wide) copy(program, outs, results);
   program.finish();
 
   std::vector<bf16> values = uneven_values(kCount);
   Sandbox(target.device).run(program, values);
+  TrialResults both;
+  for (int64_t i = kInputs; i < kInputs + kM * kN; ++i) {
+    both.portable.push_back(values[i].decode());
+    both.on_cores.push_back(values[i + kM * kN].decode());
+  }
+  return both;
+}
+
+double relative_error(const TrialResults& results) {
   double error = 0;
   double size = 0;
-  for (int64_t i = kInputs; i < kInputs + kM * kN; ++i) {
-    error += std::pow(values[i + kM * kN].decode() - values[i].decode(), 2);
-    size += std::pow(values[i].decode(), 2);
+  for (size_t i = 0; i < results.portable.size(); ++i) {
+    error += std::pow(results.on_cores.at(i) - results.portable[i], 2);
+    size += std::pow(results.portable[i], 2);
   }
   return std::sqrt(error / size);
 }
 
-std::string find_fault(const Target& target, TensorCores cores) {
+}  // namespace
+
+std::string SelfCheck::find_fault(const Target& target, TensorCores cores) const {
   try {
-    const double error = relative_error(target, cores);
-    return error <= kTolerance ? ""
-                               : format("it differs from the portable path by {}, in relative L2.", error);
+    for (const Trial& trial : trials_for(cores)) {
+      const double error = relative_error(multiply_(target, cores, trial));
+      if (std::isnan(error) || error > kTolerance)
+        return format("it differs from the portable path by {}, in relative L2.", error);
+    }
+    return "";
   } catch (const Error& error) {
     if (error.fault() != Fault::kRuntime) throw;
     return error.what();
   }
 }
 
-}  // namespace
-
-std::string self_check(const Target& target, TensorCores cores) {
-  if (!target.has_device() || cores == TensorCores::kNone || cores == TensorCores::kFp8) return "";
-  static Cache<std::string> verdicts(std::numeric_limits<size_t>::max());
-  return *verdicts.get(format("{} {}", target.device, static_cast<int>(cores)), [&] {
+std::string SelfCheck::verdict(const Target& target, TensorCores cores) {
+  return *verdicts_.get(format("{} {}", target.device, static_cast<int>(cores)), [&] {
     auto fault = std::make_shared<std::string>(find_fault(target, cores));
     if (fault->empty()) return fault;
     constexpr std::array kNames{"", "", "FP8 block-scaled", "MXFP8", "NVFP4"};
     *fault = format("cuBLASLt's {} product failed its self-check: {}", kNames.at(static_cast<size_t>(cores)),
                     *fault);
-    std::cerr << format("narrowgauge: warning: on GPU {}, {} The slower, portable path runs instead.\n",
-                        target.device, *fault);
+    *warnings_ << format("narrowgauge: warning: on GPU {}, {} The slower, portable path runs instead.\n",
+                         target.device, *fault);
     return fault;
   });
+}
+
+std::string self_check(const Target& target, TensorCores cores) {
+  if (!target.has_device() || cores == TensorCores::kNone || cores == TensorCores::kFp8) return "";
+  static SelfCheck check(multiply_on_device, std::cerr);
+  return check.verdict(target, cores);
 }
 
 }  // namespace ng::ops
