@@ -161,10 +161,10 @@ def test_small_layers_are_left_alone_unless_asked():
         model = nn.Sequential(nn.Linear(8192, 8192), nn.Linear(100_000, 64), nn.Linear(300, 600))
     assert [row.converted for row in ng.convert(model)] == [True, False, False]
     assert str(ng.convert(model, min_size=400)).splitlines() == [
-        "layer  in      out   converted  reason",
-        "0      8192    8192  no         it is a narrowgauge layer already",
-        "1      100000  64    no         size 128 is below min_size 400",
-        "2      300     600   yes        size 400 reaches min_size 400",
+        "layer  in      out   converted  quantized  reason",
+        "0      8192    8192  no         no         it is a narrowgauge layer already",
+        "1      100000  64    no         no         size 128 is below min_size 400",
+        "2      300     600   yes        no         size 400 reaches min_size 400",
         "1 of 3 linear layers converted",
     ]
     assert type(model[1]) is nn.Linear
@@ -224,3 +224,10 @@ def test_bad_arguments_are_named_and_change_nothing(options, error, message):
     with pytest.raises(error, match=message):
         ng.convert(**{"model": model, "min_size": 0} | options)
     assert [type(layer) for layer in model] == [nn.Linear, nn.Linear]
+
+
+@pytest.mark.parametrize(("kind", "keyword"), [("Linear", "input"), ("Conv1D", "x")])
+def test_the_input_keeps_its_keyword(kind, keyword):
+    layer, arguments = LAYERS[kind](), {keyword: noise((5, 64), 1)}
+    expected = layer(**arguments)
+    torch.testing.assert_close(converted(layer)(**arguments), expected)

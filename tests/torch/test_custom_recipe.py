@@ -235,3 +235,19 @@ class WithProduct(ng.Quantizer):
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         step(build("Linear", "cpu"), noise(SHAPE, 1), make())
+
+
+@pytest.mark.parametrize("rows", [32, 50])
+def test_a_subclass_may_use_the_hadamard_transform(rows):
+    class Subclass(ng.NVFP4Quantizer):
+        pass
+
+    def run(kind):
+        recipe = CustomRecipe(lambda role: kind(with_rht=role != "linear_weight", with_post_rht_amax=True))
+        return step(module, noise((rows, 48), 1), recipe, gradient=noise((rows, 40), 2))
+
+    module = ng.Linear(48, 40, device="cpu")
+    actual, expected = run(Subclass), run(ng.NVFP4Quantizer)
+    # A ragged last block loses the rounding errors that undoing the transform puts in its padding.
+    assert_within({"weight": actual.pop("weight")}, {"weight": expected.pop("weight")}, 0.02 if rows % 16 else 1e-5)
+    assert_within(actual, expected, 1e-5)

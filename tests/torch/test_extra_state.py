@@ -78,7 +78,7 @@ def test_scales_are_loaded_and_used(encoding, theirs, device):
     subject = Subject("Linear", device)
     load(subject.module, ENCODINGS[encoding](state))
 
-    assert_same_bits({name: subject.module.state_dict()[f"fp8_meta.{name}"].cpu() for name in TENSORS}, TENSORS)
+    assert_same_bits({name: subject.module.state_dict()[f"fp8_meta_{name}"].cpu() for name in TENSORS}, TENSORS)
     assert subject.module.fp8_meta["scaling_fwd"].scale.device.type == device
     assert subject.module.fp8_meta["recipe"] == DelayedScaling(1, Format.E4M3, 4)
     subject.check(DELAYED)

@@ -109,7 +109,7 @@ def test_a_useless_stored_scale_is_refused(linear, x, scale):
     with ng.autocast(recipe=ng.recipe.DelayedScaling()):
         linear(x)
     with pytest.raises(RuntimeError, match="positive and finite"):
-        linear.load_state_dict(linear.state_dict() | {"fp8_meta.scale_fwd": torch.full((3,), scale)})
+        linear.load_state_dict(linear.state_dict() | {"fp8_meta_scale_fwd": torch.full((3,), scale)})
 
 
 def test_an_amax_algorithm_must_keep_the_slots_apart(linear, x):

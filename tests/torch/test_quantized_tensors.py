@@ -153,7 +153,7 @@ def test_make_empty_then_quantize_into_it(device):
     assert not out.any()
     assert MX.quantize(x, out=out) is out
     assert out.dtype == torch.bfloat16
-    assert_holds(out, rounded(x, blocks.MX))
+    assert_holds(out, rounded(x.to(out.dtype), blocks.MX))
 
 
 def test_a_layer_takes_a_quantized_input(device):
@@ -202,3 +202,9 @@ X = torch.ones(4, 32)
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, torch.nan, torch.inf])
+def test_a_useless_scale_is_refused(scale):
+    with pytest.raises(ValueError, match=f"Float8Quantizer: scale is {scale}. Pass one that is positive"):
+        ng.Float8Quantizer(torch.tensor([scale]), torch.zeros(1), torch.float8_e4m3fn)

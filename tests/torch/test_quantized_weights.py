@@ -22,11 +22,10 @@ from layer_harness import (
     quantizing,
     step,
 )
-from quantized_harness import E4M3, QUANTIZERS, RECIPES, WEIGHT_KINDS, assert_holds, bytes_of, rounded
+from quantized_harness import QUANTIZERS, RECIPES, WEIGHT_KINDS, assert_holds, bytes_of, rounded
 from test_state_dicts import FORMATS
 
 import narrowgauge.torch as ng
-from support import fp8
 
 each_recipe = pytest.mark.parametrize("name", RECIPES)
 
@@ -144,13 +143,36 @@ def test_an_optimizers_step_is_quantized_and_seen_by_the_next_pass(device):
     torch.testing.assert_close(twin(x).cpu().double(), x.cpu().double() @ expected.T, rtol=1e-4, atol=1e-3)
 
 
-def test_a_change_between_forward_and_backward_is_refused(device):
-    _, twin = quantized_twin("Linear", CURRENT, device)
-    with quantizing(CURRENT):
+CHANGES = {
+    "quantize_": lambda module: module.weight.quantize_(torch.ones_like(module.weight)),
+    "mul_": lambda module: module.weight.mul_(3),
+    "view": lambda module: module.weight[1].zero_(),
+    "optimizer": lambda module: torch.optim.SGD(module.parameters(), lr=1).step(),
+    "load": lambda module: module.load_state_dict(torch.nn.Linear(HIDDEN, FFN).state_dict()),
+}
+
+
+@each_recipe
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_forward_and_backward_is_refused(name, change, device):
+    _, twin = quantized_twin("Linear", RECIPES[name], device)
+    with quantizing(RECIPES[name]):
         y = twin(noise(SHAPE, 1, device=device).requires_grad_())
-    twin.weight.quantize_(torch.ones(FFN, HIDDEN, device=device))
+    twin.weight.grad = torch.ones(FFN, HIDDEN, device=device)
+    with torch.no_grad():
+        CHANGES[change](twin)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@each_recipe
+def test_a_master_weight_is_rounded_to_the_weights_dtype_first(name, device):
+    twin, restored = (quantized_twin("Linear", RECIPES[name], device, torch.bfloat16)[1] for _ in range(2))
+    master = torch.randn(FFN, HIDDEN, generator=torch.Generator().manual_seed(1)).to(device)
+    twin.weight.quantize_(master)
+    assert_holds(twin.weight, rounded(master.bfloat16(), WEIGHT_KINDS[name]))
+    restored.load_state_dict(twin.state_dict())
+    assert torch.equal(restored.weight.float(), twin.weight.float())
 
 
 @each_recipe
@@ -183,22 +205,33 @@ def test_training_resumes_exactly(name, device):
         assert_same_bits(train(restored, seed), train(original, seed))
 
 
-@pytest.mark.parametrize("margin", [0, 3])
-def test_a_calibrated_checkpoint_quantizes_the_weights_with_its_scales(margin, device):
-    """Reported against Transformer Engine."""
-    recipe, x = ng.recipe.DelayedScaling(margin), noise(SHAPE, 1, torch.bfloat16, device)
-    calibrated, twin = quantized_twin("Linear", recipe, device, torch.bfloat16, out_features=64)
-    with quantizing(recipe), ng.autocast(enabled=False, calibrating=True, recipe=recipe):
-        calibrated(x)
+@pytest.mark.parametrize(
+    ("name", "reach", "used"), [("delayed", 470, True), ("delayed", 490, False), ("current", 300, False)]
+)
+def test_a_checkpoints_scale_serves_only_a_delayed_weight_that_it_does_not_clip(name, reach, used, device):
+    plain, twin = quantized_twin("Linear", RECIPES[name], device)
+    step(plain, noise(SHAPE, 1, device=device), DELAYED)
+    amax = plain.weight.abs().max().item()
+    twin.load_state_dict(plain.state_dict() | {"fp8_meta_scale_fwd": torch.full((3,), reach / amax)})
+    assert twin.weight._scale_inv.item() == pytest.approx(amax / (reach if used else 448))
 
-    twin.load_state_dict(calibrated.state_dict())
 
-    weight = calibrated.weight.detach().cpu()
-    scale = fp8.current_scale(fp8.amax_of(weight), E4M3) / 2**margin
-    assert twin.weight._scale_inv.item() == 1 / scale
-    assert torch.equal(twin.weight._data.cpu(), fp8.encode(weight, scale, E4M3).view(torch.uint8))
-    with torch.no_grad(), quantizing(recipe):
-        assert torch.equal(twin(x), calibrated(x))
+class Counting(ng.Quantizer):
+    def __init__(self, calls, most):
+        super().__init__()
+        self.calls, self.most = calls, most
+
+    def quantize_impl(self, tensor):
+        self.calls.append(tensor.shape)
+        if len(self.calls) > self.most:
+            raise ArithmeticError
+        return tensor.round()
+
+
+def test_a_load_quantizes_once():
+    calls = []
+    quantized_twin("Linear", ng.recipe.CustomRecipe(lambda _: Counting(calls, 9)), "cpu")
+    assert len(calls) == 2  # The first was its initializer's.
 
 
 def test_a_scale_that_was_never_set_is_not_used():
@@ -214,11 +247,11 @@ def test_a_refused_checkpoint_leaves_the_codes():
     step(plain, noise(SHAPE, 1), DELAYED)
     before = twin.weight._data.clone()
     with pytest.raises(RuntimeError, match="version is 2"):
-        twin.load_state_dict(plain.state_dict() | {"weight": -plain.weight, "fp8_meta.version": torch.tensor(2)})
+        twin.load_state_dict(plain.state_dict() | {"weight": -plain.weight, "fp8_meta_version": torch.tensor(2)})
     assert torch.equal(twin.weight._data, before)
 
 
-@pytest.mark.parametrize("way", ["assign", "to_empty", "reset"])
+@pytest.mark.parametrize("way", ["assign", "to_empty", "initializer", "reset"])
 def test_a_weight_on_the_meta_device_is_quantized_when_it_gets_values(way, device):
     source = build("Linear", device)
     with ng.quantized_model_init(recipe=RECIPES["mxfp8"]):
@@ -229,12 +262,33 @@ def test_a_weight_on_the_meta_device_is_quantized_when_it_gets_values(way, devic
         held = module.to_empty(device=device).weight
         module.load_state_dict(source.state_dict())
         assert module.weight is held
+    elif way == "initializer":
+        held = module.to_empty(device=device).weight
+        held.data.copy_(source.weight)
+        x = noise(SHAPE, 1, device=device)
+        torch.func.functional_call(module, {"weight": source.weight}, x)
+        with torch.inference_mode():
+            module(x)
+        assert module.weight is held
+        assert step(module, x, RECIPES["mxfp8"])["weight"].any()
     else:
         with torch.device(device):
             module.reset_parameters()
     assert type(source.weight) is torch.nn.Parameter
     assert (type(module.weight), module.weight.requires_grad) == (ng.MXFP8Tensor, True)
     assert_holds(module.weight, rounded(source.weight, WEIGHT_KINDS["mxfp8"]))
+
+
+def test_a_first_pass_that_cannot_quantize_gives_the_remedy():
+    with ng.quantized_model_init():
+        module = ng.Linear(4, 4, bias=False, device="meta")
+    view = torch.nn.init.ones_(module.to_empty(device="cpu").weight).T
+    with pytest.raises(RuntimeError, match=r"Linear: weight .* not quantized yet.*load_state_dict"):
+        module(torch.ones(4))
+    del view
+    module.load_state_dict(module.state_dict())
+    assert type(module.weight) is ng.Float8Tensor
+    assert module(torch.ones(4)).tolist() == pytest.approx([4] * 4)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
@@ -290,6 +344,47 @@ def test_convert_quantizes_the_weights_that_are_not_tied(name, make, device):
     x = noise(SHAPE, 1, device=device)
     assert_same_bits(step(model[0], x, RECIPES[name]), step(plain, x, RECIPES[name]))
     assert calls == ["gradient", "accumulated"]
+
+
+def test_a_later_convert_quantizes_and_says_so():
+    model = torch.nn.ModuleList([torch.nn.Linear(4, 9), torch.nn.Linear(4, 9), torch.nn.Embedding(9, 4)])
+    model.append(ng.Linear(4, 9, device="cpu"))
+    model[1].weight = model[2].weight
+    expected = rounded(model[0].weight, None)
+    assert not any(row.quantized for row in ng.convert(model, min_size=0))
+    model[0](torch.ones(4))
+    with ng.quantized_model_init(recipe=CURRENT):
+        table = ng.convert(model, min_size=0)
+    assert [row.quantized for row in table] == [True, False, True]
+    assert "its weight is tied" in table[1].reason
+    assert [isinstance(module.weight, ng.QuantizedTensor) for module in model] == [True, False, False, True]
+    model[0].bias = None
+    assert_holds(model[0](torch.eye(4)).T, expected)
+
+
+@pytest.mark.parametrize("failing", ["factory", "quantizer"])
+def test_a_custom_recipe_that_fails_leaves_the_model_unconverted(failing):
+    model, calls = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), []
+
+    def factory(_):
+        if calls and failing == "factory":
+            raise ArithmeticError
+        return Counting(calls, 1)
+
+    with pytest.raises(ArithmeticError), ng.quantized_model_init(recipe=ng.recipe.CustomRecipe(factory)):
+        ng.convert(model, min_size=0)
+    assert [(type(layer), type(layer.weight)) for layer in model] == [(torch.nn.Linear, torch.nn.Parameter)] * 2
+
+
+def test_a_converted_layers_reset_renews_the_initial_value():
+    layer, plain = torch.nn.Linear(HIDDEN, FFN), torch.nn.Linear(HIDDEN, FFN)
+    with ng.quantized_model_init(recipe=CURRENT, preserve_high_precision_init_val=True):
+        ng.convert(layer, min_size=0)
+    for module in (layer, plain):
+        torch.manual_seed(5)
+        module.reset_parameters()
+    assert torch.equal(layer.weight.get_high_precision_init_val(), plain.weight)
+    assert_holds(layer.weight, rounded(plain.weight, None))
 
 
 @pytest.mark.parametrize("hold", [lambda model: model(torch.ones(4)), lambda model: model[1].weight.T])

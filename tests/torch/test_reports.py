@@ -20,6 +20,7 @@ from layer_harness import (
 
 import narrowgauge.torch as ng
 from narrowgauge.recipe import DelayedScaling
+from support import fp8
 
 
 def test_a_cached_weight_keeps_its_scale_over_microbatches(device):
@@ -60,8 +61,28 @@ def test_recomputation_never_uses_newer_scales(training, reentrant, device):
         y.sum().backward()
 
 
-def test_a_calibrated_checkpoint_quantizes_with_its_scales(device):
+@pytest.mark.parametrize("margin", [0, 3])
+def test_a_calibrated_checkpoint_quantizes_fp8_weights_with_its_scales(margin, device):
     """Reported against Transformer Engine: weights were not quantized with the scales of the loaded checkpoint."""
+    recipe, x = DelayedScaling(margin), noise((16, 64), 1, torch.bfloat16, device)
+    calibrated = ng.Linear(64, 64, device=device, params_dtype=torch.bfloat16)
+    with ng.quantized_model_init(recipe=recipe):
+        loaded = ng.Linear(64, 64, device=device, params_dtype=torch.bfloat16)
+    with quantizing(recipe), ng.autocast(enabled=False, calibrating=True, recipe=recipe):
+        calibrated(x)
+
+    loaded.load_state_dict(calibrated.state_dict())
+
+    weight, e4m3 = calibrated.weight.detach().cpu(), torch.float8_e4m3fn
+    scale = fp8.current_scale(fp8.amax_of(weight), e4m3) / 2**margin
+    assert loaded.weight._scale_inv.item() == 1 / scale
+    assert torch.equal(loaded.weight._data.cpu(), fp8.encode(weight, scale, e4m3).view(torch.uint8))
+    with torch.no_grad(), quantizing(recipe):
+        assert torch.equal(loaded(x), calibrated(x))
+
+
+def test_a_calibrated_checkpoint_replaces_a_cached_weight(device):
+    """The same report, for weights that are quantized by a pass."""
     calibrated = build("Linear", device, torch.bfloat16, out_features=64)
     subject = Subject("Linear", device, torch.bfloat16, out_features=64)
     with quantizing(DELAYED), ng.autocast(enabled=False, calibrating=True, recipe=DELAYED):

@@ -31,7 +31,7 @@ from layer_harness import (
 import narrowgauge.torch as ng
 
 FP8_KEYS = [
-    f"fp8_meta.{name}" for name in ("version", "scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+    f"fp8_meta_{name}" for name in ("version", "scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 ]
 
 
@@ -99,9 +99,9 @@ def test_delayed_scaling_adds_five_plain_tensors_that_plain_state_dict_drops(dev
     module = trained("Linear", device)
     state = module.state_dict()
     assert list(state) == ["weight", "bias", *FP8_KEYS]
-    assert state["fp8_meta.version"].item() == 1
+    assert state["fp8_meta_version"].item() == 1
     assert [state[key].shape for key in FP8_KEYS[1:]] == [(3,), (4, 3), (2,), (4, 2)]
-    assert torch.equal(state["fp8_meta.scale_bwd"], module.fp8_meta["scaling_bwd"].scale)
+    assert torch.equal(state["fp8_meta_scale_bwd"], module.fp8_meta["scaling_bwd"].scale)
     theirs = torch.nn.Sequential(torch.nn.Linear(HIDDEN, FFN, device=device))
     theirs.load_state_dict(ng.plain_state_dict(torch.nn.Sequential(module).state_dict()))
     assert_same_bits(theirs[0].state_dict(), ng.plain_state_dict(state))
@@ -155,16 +155,29 @@ def test_weights_alone_load_strictly_and_leave_the_scales(device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"fp8_meta.version": torch.tensor(2)}, r"version is 2.*Upgrade"),
-        ({"fp8_meta.version": 2}, r"version is 2"),
-        ({"fp8_meta.version": None}, "lacks fp8_meta.version"),
-        ({"fp8_meta.scale_bwd": None}, "lacks fp8_meta.scale_bwd"),
-        ({"fp8_meta.scale_bwd": torch.ones(4)}, r"scale_bwd.*\[4\].*needs \[2\]"),
-        ({"fp8_meta.amax_history_fwd": torch.ones(0, 3)}, r"amax_history_fwd.*\[0, 3\]"),
-        ({"fp8_meta.version": torch.tensor([1, 1])}, r"version is \[1, 1\].*Restore"),
-        ({"fp8_meta.scale_fwd": torch.tensor([1, torch.nan, 1])}, "scale_fwd is .*nan"),
-        ({"fp8_meta.scale_fwd": torch.ones(3, device="meta")}, "scale_fwd .*meta device"),
-        ({"fp8_meta.amax_history_bwd": -torch.ones(4, 2)}, "amax_history_bwd holds -1"),
+        ({"fp8_meta_version": torch.tensor(2)}, r"version is 2.*Upgrade"),
+        ({"fp8_meta_version": 2}, r"version is 2"),
+        ({"fp8_meta_version": None}, "lacks fp8_meta_version"),
+        ({"fp8_meta_scale_bwd": None}, "lacks fp8_meta_scale_bwd"),
+        ({"fp8_meta_scale_bwd": torch.ones(4)}, r"scale_bwd.*\[4\].*needs \[2\]"),
+        ({"fp8_meta_amax_history_fwd": torch.ones(0, 3)}, r"amax_history_fwd.*\[0, 3\]"),
+        ({"fp8_meta_version": torch.tensor([1, 1])}, r"version is \[1, 1\].*Restore"),
+        ({"fp8_meta_scale_fwd": torch.tensor([1, torch.nan, 1])}, "scale_fwd is .*nan"),
+        ({"fp8_meta_scale_fwd": torch.ones(3, device="meta")}, "scale_fwd .*meta device"),
+        ({"fp8_meta_amax_history_bwd": -torch.ones(4, 2)}, "amax_history_bwd holds -1"),
+        ({"fp8_meta_amax_history_bwd": torch.full((4, 2), torch.nan)}, "amax_history_bwd holds nan"),
+        ({"fp8_meta_scale_fwd": torch.full((3,), 1e300, dtype=torch.float64)}, r"scale_fwd is \[1e\+300"),
+        ({"fp8_meta_scale_fwd": torch.full((3,), 1e-300, dtype=torch.float64)}, r"scale_fwd is \[1e-300"),
+        ({"fp8_meta_scale_fwd": torch.full((3,), 1e-42)}, "as their inverses are"),
+        ({"fp8_meta_scale_fwd": torch.ones(3).to_sparse()}, "scale_fwd has layout torch.sparse_coo"),
+        *(
+            ({"fp8_meta_scale_fwd": torch.ones(3).to(dtype)}, f"scale_fwd has dtype {dtype}")
+            for dtype in (torch.bool, torch.float8_e4m3fn, torch.complex64)
+        ),
+        ({"fp8_meta_version": torch.tensor(1, device="meta")}, "version is .*meta.*Restore"),
+        ({"fp8_meta_version": torch.tensor(True)}, "version is True"),
+        ({"weight": torch.ones(HIDDEN, HIDDEN).to(torch.float8_e4m3fn)}, "weight has dtype torch.float8_e4m3fn"),
+        ({"weight": torch.ones(HIDDEN, HIDDEN).to_sparse()}, "weight has layout torch.sparse_coo"),
         (dict.fromkeys(FP8_KEYS) | {"_extra_state": torch.ones(9, dtype=torch.uint8)}, "_extra_state cannot be read"),
         ({"bias": torch.ones(5)}, r"bias has shape \[5\], but this module needs \[\d+\]"),
         ({"bias": "text"}, "bias is of type str"),
@@ -190,11 +203,11 @@ def test_version_1_as_it_was_released():
     """Stored files depend on these names and meanings."""
     tensors = {
         "weight": torch.full((1, 1), 0.3),
-        "fp8_meta.version": torch.tensor(1),
-        "fp8_meta.scale_fwd": torch.tensor([1000.0, 2.0**-7, 1.0]),
-        "fp8_meta.amax_history_fwd": torch.zeros(4, 3),
-        "fp8_meta.scale_bwd": torch.tensor([2.0**17, 1.0]),
-        "fp8_meta.amax_history_bwd": torch.zeros(4, 2),
+        "fp8_meta_version": torch.tensor(1),
+        "fp8_meta_scale_fwd": torch.tensor([1000.0, 2.0**-7, 1.0]),
+        "fp8_meta_amax_history_fwd": torch.zeros(4, 3),
+        "fp8_meta_scale_bwd": torch.tensor([2.0**17, 1.0]),
+        "fp8_meta_amax_history_bwd": torch.zeros(4, 2),
     }
     module, one = ng.Linear(1, 1, bias=False, device="cpu"), torch.ones(1, 1)
     module.load_state_dict(tensors)
@@ -204,10 +217,39 @@ def test_version_1_as_it_was_released():
     assert [value.item() for value in results.values()] == pytest.approx([x * weight, gradient * weight, gradient * x])
 
 
+def test_a_run_that_met_a_nan_resumes_alike(device):
+    original, restored = trained("Linear", device), build("Linear", device)
+    x = noise((4, HIDDEN), 3, device=device)
+    step(original, x * torch.nan, DELAYED)
+    restored.load_state_dict(original.state_dict())
+    for factor in (2, 4, 8):
+        assert_same_bits(step(restored, factor * x, DELAYED), step(original, factor * x, DELAYED))
+
+
+def test_distributed_checkpoints_helpers_take_the_fp8_state():
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    original, restored = (torch.nn.Sequential(make("Linear", "cpu")) for make in (trained, build))
+    set_model_state_dict(restored, get_model_state_dict(original))
+    assert_same_bits(restored.state_dict(), original.state_dict())
+
+
+def test_a_functional_call_uses_the_scales_that_it_is_given():
+    module, one = ng.Linear(1, 1, bias=False, device="cpu"), torch.ones(1, 1)
+    step(module, one, DELAYED)
+    before = copy.deepcopy(module.state_dict())
+    state = copy.deepcopy(before) | {"weight": one, "fp8_meta_scale_fwd": torch.tensor([1000.0, 1.0, 1.0])}
+    with ng.autocast(recipe=DELAYED):
+        assert torch.func.functional_call(module, state, one).item() == pytest.approx(448 / 1000)
+        assert_same_bits(module.state_dict(), before)
+    with pytest.raises(ValueError, match="init_fp8_metadata"):
+        torch.func.functional_call(ng.Linear(1, 1, bias=False, device="cpu"), state, one)
+
+
 def test_an_unknown_fp8_entry_is_unexpected():
     module = trained("Linear", "cpu")
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*fp8_meta\.other"):
-        module.load_state_dict(module.state_dict() | {"fp8_meta.other": torch.ones(1)})
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*fp8_meta_other"):
+        module.load_state_dict(module.state_dict() | {"fp8_meta_other": torch.ones(1)})
 
 
 def test_a_hook_may_mend_an_entry_before_it_is_checked():

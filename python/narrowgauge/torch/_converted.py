@@ -11,7 +11,9 @@ from typing import Any, ClassVar
 import torch
 
 from narrowgauge import _specs
+from narrowgauge.torch import _model_init
 from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch.linear import Linear
 
 
@@ -26,6 +28,11 @@ def features(module: Any) -> tuple[int, int]:
     return (module.in_features, module.out_features) if hasattr(module, "in_features") else (module.nx, module.nf)
 
 
+def is_transposed(module: Any) -> bool:
+    """Whether the weight of such a module is [in_features, out_features]."""
+    return known_base(module) not in (None, torch.nn.Linear)
+
+
 class _Converted(Linear):
     """It keeps the conventions of `_original`: the layout of its weight, its initializer, and None for no bias."""
 
@@ -34,6 +41,14 @@ class _Converted(Linear):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         vars(self).update(vars(self._original(*args, **kwargs)))
         adopt(self)
+        if kept := _model_init.weight_format():
+            self._keep_quantized("weight", kept)
+
+    @not_compiled
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and (name := "x" if self._transposed else "input") in kwargs:  # The original's name for it.
+            args = kwargs.pop(name), *args
+        return super().forward(*args, **kwargs)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name == "bias":
@@ -41,13 +56,20 @@ class _Converted(Linear):
         super().register_parameter(name, param)
 
     def reset_parameters(self) -> None:
-        getattr(self._original, "reset_parameters", Linear.reset_parameters)(self)
-        if not self._quantized_weights():
-            self._quantize_weight()
-
-    def _quantize_weight(self) -> None:
-        if self._weight_formats:
-            values = self.get_parameter("weight").data
+        if not hasattr(self._original, "reset_parameters"):
+            Linear.reset_parameters(self)
+        elif "weight" not in self._quantized_weights():
+            self._original.reset_parameters(self)
+            if kept := self._weight_formats.get("weight"):
+                self._keep_quantized("weight", kept)
+        else:
+            # The initializer's values are preserved unrounded, and it may take several steps.
+            weight = self.get_parameter("weight")
+            values = self._parameters["weight"] = torch.nn.Parameter(weight.detach().dequantize())
+            try:
+                self._original.reset_parameters(self)
+            finally:
+                self._parameters["weight"] = weight
             self._set_weight("weight", values)
             self._preserve("weight", values)
 
@@ -70,15 +92,12 @@ def _blank(original: type) -> Any:
     return object.__new__(_converted_class(original))
 
 
-def adopt(module: Any, may_quantize: bool = True) -> None:
-    """Inside `quantized_model_init`, the weight is quantized too, unless `may_quantize` is False."""
+def adopt(module: Any) -> None:
     original: type = getattr(module, "_original", type(module))
-    ours = Linear(*features(module), bias=module.bias is not None, device="meta")
+    with _model_init.quantized_model_init(enabled=False):
+        ours = Linear(*features(module), bias=module.bias is not None, device="meta")
     for name, value in vars(ours).items():
         if not hasattr(module, name):
             vars(module)[name] = value
     module.__class__ = _converted_class(original)
-    module._transposed = known_base(module) is not torch.nn.Linear
-    if not may_quantize:
-        module._weight_formats.clear()
-    module._quantize_weight()
+    module._transposed = is_transposed(module)

@@ -1,5 +1,7 @@
 """Turns a `CustomRecipe` into the recipe of one product."""
 
+import copy
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch.utils.dlpack import from_dlpack
 
 from narrowgauge import _specs
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _plans, tensor
+from narrowgauge.torch import _plans, custom_recipes, tensor
 from narrowgauge.torch.tensor.quantized_tensor import Quantizer, as_storage, checked_values
 
 # These have no state, so a layer's own kernels can do their work. A subclass may do anything.
@@ -33,9 +35,22 @@ class _Callback:
         self._quantizer.set_usage(rowwise=rowwise is not None, columnwise=columnwise is not None)
         with torch.autocast(matrix.device.type, enabled=False):
             codes = as_storage(self._quantizer, self._quantizer.quantize(matrix))
-            for result, dequantize in ((rowwise, codes.dequantize), (columnwise, codes.dequantize_columnwise)):
+            read_columnwise: Any = codes.dequantize_columnwise
+            if isinstance(codes, tensor.NVFP4TensorStorage) and codes._spec.hadamard:
+                read_columnwise = functools.partial(_untransformed_columns, codes)
+            for result, dequantize in ((rowwise, codes.dequantize), (columnwise, read_columnwise)):
                 if result is not None:
                     from_dlpack(result).copy_(checked_values(codes, dequantize(dtype=torch.float32), matrix.shape))
+
+
+def _untransformed_columns(codes: tensor.NVFP4TensorStorage, *, dtype: torch.dtype) -> torch.Tensor:
+    """The Hadamard transform spreads the last rows over a whole block, so the padding is read too."""
+    rows, cols = codes._matrix_shape
+    padded = copy.copy(codes)
+    padded._spec, padded._shape = codes._spec._replace(hadamard=False), torch.Size((rows + -rows % 16, cols))
+    values = padded.dequantize_columnwise().unflatten(0, (-1, 16))
+    restored: torch.Tensor = custom_recipes._hadamard(values.device) @ values.double()
+    return restored.flatten(0, 1)[:rows].to(dtype)
 
 
 def make_quantizer(recipe: CustomRecipe, role: str) -> Quantizer | None:

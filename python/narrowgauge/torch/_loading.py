@@ -94,8 +94,8 @@ def _fault(stored: object, parameter: torch.Tensor, assigns: bool) -> str:
             f"has shape {list(stored.shape)}, but this module needs {list(parameter.shape)}. "
             "Load the state of a module of the same size."
         )
-    if not stored.is_floating_point():
-        return f"has dtype {stored.dtype}. Load floating-point values, and not their codes."
+    if fault := _stored_state.kind_fault(stored):
+        return fault
     if stored.is_meta and not (parameter.is_meta or assigns):
         return "is on the meta device. Load tensors that hold values."
     return ""

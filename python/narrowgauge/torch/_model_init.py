@@ -13,6 +13,7 @@ from narrowgauge.torch.tensor import Quantizer, quantizers
 class WeightFormat(NamedTuple):
     quantizer: Quantizer
     preserves_initial_value: bool
+    recipe: Recipe
 
 
 class quantized_model_init(ContextDecorator):
@@ -68,4 +69,4 @@ def weight_format() -> WeightFormat | None:
         return None
     quantizer = quantizer.copy()
     quantizer.internal = False
-    return WeightFormat(quantizer, _current.contexts[-1]._preserves)
+    return WeightFormat(quantizer, _current.contexts[-1]._preserves, recipe)

@@ -29,6 +29,12 @@ class ProductModule(WeightsModule, BlocksModule):
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
 
+    fp8_meta_version = _stored_state.Attribute()
+    fp8_meta_scale_fwd = _stored_state.Attribute()
+    fp8_meta_amax_history_fwd = _stored_state.Attribute()
+    fp8_meta_scale_bwd = _stored_state.Attribute()
+    fp8_meta_amax_history_bwd = _stored_state.Attribute()
+
     def __init__(
         self,
         products: int,
@@ -189,6 +195,7 @@ class ProductModule(WeightsModule, BlocksModule):
         mode = blocks.mode
         self._check_recomputation(mode)
         self._enter(mode, blocks.device)
+        self._quantize_materialized()
         own_recipe = (
             self._describe_custom(index, mode.recipe) if mode.spec and isinstance(mode.recipe, CustomRecipe) else None
         )

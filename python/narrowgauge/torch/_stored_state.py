@@ -1,7 +1,7 @@
 """Delayed scaling's state in a state dict.
 
-Ours is five plain tensors under `fp8_meta.`: `version`, and the four of `TENSOR_NAMES`. Transformer Engine's is
-a pickle under `_extra_state`, which is read and never written.
+Ours is five plain tensors whose keys are `fp8_meta_` and a name: `version`, and the four of `TENSOR_NAMES`.
+Transformer Engine's is a pickle under `_extra_state`, which is read and never written.
 """
 
 from collections import OrderedDict
@@ -14,16 +14,57 @@ from narrowgauge.torch import _extra_state
 
 VERSION = 1
 TENSOR_NAMES = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
-_PREFIX = "fp8_meta."
+_PREFIX = "fp8_meta_"
 _KEYS = ("_extra_state", *(_PREFIX + name for name in ("version", *TENSOR_NAMES)))
+_VALUE_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 # Any of TENSOR_NAMES, and "recipe".
 Fp8State = dict[str, Any]
 
 
+class Attribute:
+    """An entry as an attribute of its module: PyTorch's tools look up a state dict's keys so, and swap them."""
+
+    def __set_name__(self, owner: type, key: str) -> None:
+        self._key = key
+        self._field, _, self._way = key.removeprefix(_PREFIX).rpartition("_")
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        if "scaling_fwd" not in module.fp8_meta:
+            raise AttributeError(self._key)
+        if not self._field:
+            return torch.tensor(VERSION, device="cpu")
+        return getattr(module.fp8_meta["scaling_" + self._way], self._field)
+
+    def __set__(self, module: Any, value: torch.Tensor) -> None:
+        if "scaling_fwd" not in module.fp8_meta:
+            raise ValueError(
+                f"{module._op}: {self._key} is being set, but it has no state of delayed scaling yet. Call its "
+                "init_fp8_metadata() inside autocast first, or leave the entry out with plain_state_dict."
+            )
+        if self._field:
+            setattr(module.fp8_meta["scaling_" + self._way], self._field, value)
+        else:
+            _check_version(value)
+
+
 def write(tensors: dict[str, torch.Tensor], destination: dict[str, Any], prefix: str) -> None:
     destination[f"{prefix}{_PREFIX}version"] = torch.tensor(VERSION, device="cpu")
-    destination.update({prefix + _PREFIX + name: tensors[name] for name in TENSOR_NAMES})
+    for name in TENSOR_NAMES:
+        tensor = tensors[name]
+        # An overflow can leave a NaN amax. Infinity holds the scale just as it does, and is not taken for damage.
+        if name.startswith("amax") and not tensor.is_meta and (nans := tensor.isnan()).any():
+            tensor = tensor.masked_fill(nans, torch.inf)
+        destination[prefix + _PREFIX + name] = tensor
+
+
+def kind_fault(tensor: torch.Tensor) -> str:
+    """Why a stored tensor's elements cannot be taken as values, if they cannot."""
+    if tensor.dtype not in _VALUE_DTYPES:
+        return f"has dtype {tensor.dtype}. Load FP16, BF16, FP32 or FP64 values, and not their codes."
+    return "" if tensor.layout == torch.strided else f"has layout {tensor.layout}. Load a dense tensor."
 
 
 def split(state_dict: dict[str, Any], prefix: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -39,14 +80,19 @@ def read(stored: dict[str, Any]) -> Fp8State:
     ours = {key.removeprefix(_PREFIX): value for key, value in stored.items() if key.startswith(_PREFIX)}
     if not ours:
         return _extra_state.read(stored.get("_extra_state"))
-    version = ours.get("version", VERSION)
-    version = version.tolist() if isinstance(version, torch.Tensor) else version
-    if version != VERSION:
-        remedy = "Upgrade narrowgauge" if isinstance(version, int) and version > VERSION else "Restore it from a copy"
-        raise ValueError(f"fp8_meta.version is {version!r}, and this release reads version {VERSION}. {remedy}.")
+    _check_version(ours.get("version", VERSION))
     if missing := [_PREFIX + name for name in ("version", *TENSOR_NAMES) if name not in ours]:
         raise ValueError(f"the FP8 state lacks {', '.join(missing)}. Keep all fp8_meta entries of a module, or none.")
     return ours
+
+
+def _check_version(version: object) -> None:
+    if isinstance(version, torch.Tensor) and not version.is_meta and version.layout == torch.strided:
+        version = version.tolist()
+    if type(version) not in (int, float) or version != VERSION:
+        remedy = "Upgrade narrowgauge" if isinstance(version, int) and version > VERSION else "Restore it from a copy"
+        shown = " ".join(repr(version).split())
+        raise ValueError(f"{_PREFIX}version is {shown}, and this release reads version {VERSION}. {remedy}.")
 
 
 def has_scales(state: Fp8State) -> bool:
@@ -69,10 +115,16 @@ def check_scales(state: Fp8State, way: str, width: int) -> None:
         )
     if scale.is_meta or history.is_meta:
         raise ValueError(f"scale_{way} or amax_history_{way} is on the meta device. Load tensors that hold values.")
-    if not ((scale > 0) & scale.isfinite()).all():
-        raise ValueError(f"scale_{way} is {scale.tolist()}. Load scales that are positive and finite.")
-    if (history < 0).any():
-        raise ValueError(f"amax_history_{way} holds {history.min().item()}. Load magnitudes, which are not negative.")
+    for name, tensor in ((f"scale_{way}", scale), (f"amax_history_{way}", history)):
+        if fault := kind_fault(tensor):
+            raise ValueError(f"{name} {fault}")
+    kept = scale.float()
+    if not ((kept > 0) & kept.isfinite() & kept.reciprocal().isfinite()).all():
+        raise ValueError(
+            f"scale_{way} is {scale.tolist()}. Load scales that are positive and finite in FP32, as their inverses are."
+        )
+    if not (history >= 0).all():
+        raise ValueError(f"amax_history_{way} holds {history.min().item()}. Load magnitudes, neither negative nor NaN.")
 
 
 def plain_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:

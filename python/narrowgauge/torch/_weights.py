@@ -1,6 +1,8 @@
 """A module's weights, which `quantized_model_init` has it keep as quantized tensors."""
 
 import functools
+import math
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -24,7 +26,10 @@ class _InitialValue:
 
 
 class WeightsModule(Module):
-    """A weight that is on the meta device is quantized when it is given values, by a reset or by loading."""
+    """A weight that is on the meta device is quantized when it is given values, by a reset or by loading.
+
+    Values that an initializer writes after `to_empty` arrive unseen, so the first pass quantizes those.
+    """
 
     _transposed: bool = False  # Its weight is [in_features, out_features].
 
@@ -32,6 +37,7 @@ class WeightsModule(Module):
         super().__init__(device, dtype)
         self._weight_formats: dict[str, _model_init.WeightFormat] = {}  # Of the weights that are kept quantized.
         self._weight_products: dict[str, int] = {}
+        self._materialized: dict[str, torch.Tensor] = {}  # Those that have left the meta device unquantized.
 
     def _add_weight(self, name: str, shape: tuple[int, int], initializer: Initializer | None, product: int = 0) -> None:
         self._weight_products[name] = product
@@ -42,6 +48,7 @@ class WeightsModule(Module):
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if not self._is_renewing and self._parameters.get(name, param) is not param:
             self._weight_formats.pop(name, None)  # A caller's parameter, which may be tied, stays as it is given.
+        self._materialized.pop(name, None)
         super().register_parameter(name, param)
 
     @torch.no_grad()
@@ -54,20 +61,39 @@ class WeightsModule(Module):
         self._preserve(name, values)
 
     @torch.no_grad()
-    def _set_weight(self, name: str, values: torch.Tensor, scale: torch.Tensor | None = None) -> None:
-        """Quantizes `values` into the weight, if it is kept so. `scale` overrules per-tensor scaling's own."""
+    def _set_weight(self, name: str, values: torch.Tensor) -> None:
+        """Quantizes `values` into the weight, if it is kept so."""
         weight, kept = self._parameters.get(name), self._weight_formats.get(name)
-        if weight is None or weight.is_meta or not (kept or isinstance(weight, QuantizedTensor)):
-            return
-        values = values.detach().to(weight.device, weight.dtype)
-        if kept and not isinstance(weight, QuantizedTensor):
-            kept.quantizer.set_usage(rowwise=not self._transposed, columnwise=self._transposed)
-            _become(weight, kept.quantizer.quantize(values))
-        elif scale is None:
-            weight.copy_(values)
-        if scale is not None and isinstance(weight, Float8Tensor):
-            scale = scale.to(weight.device, torch.float32)
-            Float8Quantizer(scale, torch.zeros_like(scale), weight._fp8_dtype).update_quantized(values, weight)
+        if isinstance(weight, QuantizedTensor):
+            weight.quantize_(values.to(weight.device))
+        elif kept and weight is not None and not weight.is_meta:
+            _become(weight, quantize_weight(kept, values.to(weight.device, weight.dtype), self._transposed))
+
+    def _keep_quantized(
+        self, name: str, kept: _model_init.WeightFormat, quantized: QuantizedTensor | None = None
+    ) -> None:
+        """Quantizes a plain weight's own values, unless the caller has done so."""
+        self._weight_formats[name] = kept
+        weight = self.get_parameter(name)
+        if not weight.is_meta:
+            values = weight.data
+            _become(weight, quantize_weight(kept, values, self._transposed) if quantized is None else quantized)
+            self._preserve(name, values)
+
+    def _quantize_materialized(self) -> None:
+        for name, weight in list(self._materialized.items()):
+            if weight is not self._parameters.get(name):
+                continue  # `functional_call` has swapped in a caller's tensor.
+            if not isinstance(weight, QuantizedTensor):
+                with torch.inference_mode(weight.is_inference()):
+                    if is_held(weight):
+                        raise RuntimeError(
+                            f"{self._op}: {name} was made under quantized_model_init and is not quantized yet, but a "
+                            "view, an autograd graph or a wrapper such as DistributedDataParallel holds it. Call "
+                            "model.load_state_dict(model.state_dict()) right after you initialize it."
+                        )
+                    self._keep_quantized(name, self._weight_formats[name])
+            del self._materialized[name]
 
     def _preserve(self, name: str, values: torch.Tensor) -> None:
         weight, kept = self._quantized_weights().get(name), self._weight_formats.get(name)
@@ -107,14 +133,16 @@ class WeightsModule(Module):
                 continue  # A hook let it through, and PyTorch has reported it.
             if weight is values and name in self._weight_formats and not isinstance(weight, QuantizedTensor):
                 setattr(self, name, torch.nn.Parameter(values.detach(), values.requires_grad))  # It is the caller's.
-            self._set_weight(name, values)
+            if name not in self._quantized_weights():  # Otherwise PyTorch's copy has quantized it.
+                self._set_weight(name, values)
             initial_value = getattr(weight, "get_high_precision_init_val", None)
             if initial_value is None or initial_value() is not None:  # Unless it has been cleared.
                 self._preserve(name, values)
-            if "scale_fwd" in state and name in self._whole_float8_weights():
+            kept = self._weight_formats.get(name)
+            if "scale_fwd" in state and kept and kept.recipe.delayed() and name in self._whole_float8_weights():
                 scale, history = (state[key][..., self._weight_slot(name)] for key in ("scale_fwd", "amax_history_fwd"))
                 if scale != 1 or history[1:].any():  # Otherwise it has never been set.
-                    self._set_weight(name, values, scale)
+                    _rescale(self._quantized_weights()[name], values, scale)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -124,7 +152,34 @@ class WeightsModule(Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         result: Self = super()._apply(functools.partial(_keeping_codes, fn), recurse)  # type: ignore[no-untyped-call]
+        self._materialized = {
+            name: weight
+            for name in self._weight_formats
+            if type(weight := self._parameters.get(name)) is torch.nn.Parameter and not weight.is_meta
+        }
         return result
+
+
+def quantize_weight(kept: _model_init.WeightFormat, values: torch.Tensor, transposed: bool) -> QuantizedTensor:
+    """In the orientation that the forward product reads."""
+    kept.quantizer.set_usage(rowwise=not transposed, columnwise=transposed)
+    quantized: QuantizedTensor = kept.quantizer.quantize(values.detach())
+    return quantized
+
+
+def _rescale(weight: QuantizedTensor, values: torch.Tensor, scale: torch.Tensor) -> None:
+    """Quantizes by a checkpoint's scale, unless that clips by more than a rounding step: it may be long out of date."""
+    values, scale = values.detach().to(weight.device, weight.dtype), scale.to(weight.device, torch.float32)
+    limits = torch.finfo(weight._fp8_dtype)
+    last_step = limits.eps * 2 ** math.floor(math.log2(limits.max))
+    if values.numel() and values.abs().max().item() * scale.item() <= limits.max + last_step:
+        Float8Quantizer(scale, torch.zeros_like(scale), weight._fp8_dtype).update_quantized(values, weight)
+
+
+def is_held(weight: Any) -> bool:
+    """PyTorch lets a tensor change its kind only while nothing but its gradient's accumulator refers to it."""
+    accumulator = [torch.autograd.graph.get_gradient_edge(weight)] if weight.requires_grad else []
+    return bool(weight._use_count() > 1 + len(accumulator) or weakref.getweakrefcount(weight))
 
 
 def _become(weight: torch.Tensor, quantized: QuantizedTensor) -> None:

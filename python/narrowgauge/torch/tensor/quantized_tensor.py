@@ -37,7 +37,7 @@ class QuantizedTensor(Encoded):
         return self._codes.dequantize_columnwise(dtype=dtype or self.dtype)
 
     def quantize_(self, tensor: torch.Tensor) -> Self:
-        """Takes the values of `tensor`, straight from their own dtype."""
+        """Takes the values of `tensor`, after rounding them to its own dtype."""
         self._quantizer.update_quantized(tensor, self)
         return self
 
@@ -158,7 +158,7 @@ class Quantizer:
 
     @not_compiled
     def update_quantized(self, src: torch.Tensor, dst: QuantizedTensor) -> QuantizedTensor:
-        """Quantizes `src` into the memory of `dst`, in the orientations that `dst` has."""
+        """Quantizes `src`, rounded to the dtype of `dst`, into the memory and the orientations that `dst` has."""
         op = type(self).__name__
         self._check_input("src", src)
         if not isinstance(dst, QuantizedTensor) or dst._quantizer._format() != self._format():
@@ -172,8 +172,9 @@ class Quantizer:
             )
         writer = self if self is dst._quantizer else self.copy()
         writer.set_usage(rowwise=dst._quantizer.rowwise_usage, columnwise=dst._quantizer.columnwise_usage)
-        dst._codes._take(writer._encode(src))
-        torch.autograd.graph.increment_version(dst)
+        dst._codes._take(writer._encode(src.detach().to(dst.dtype)))
+        # A backward pass has saved the codes, whose versions no copy inside __torch_dispatch__ changes.
+        torch.autograd.graph.increment_version([dst, *dst._codes._tensors().values()])
         return dst
 
     def make_empty(

@@ -1,5 +1,6 @@
 """The quantizers of the recipes. They run the kernels that the layers do, and so give the same bits."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -78,6 +79,9 @@ class Float8Quantizer(_PerTensorQuantizer):
         for name, value in (("scale", scale), ("amax", amax)):
             if not isinstance(value, torch.Tensor) or value.numel() != 1 or value.dtype != torch.float32:
                 raise ValueError(f"Float8Quantizer: {name} is {_arguments.show(value)}. Pass a tensor of one float32.")
+        readable = not (scale.is_meta or (scale.is_cuda and torch.cuda.is_current_stream_capturing()))
+        if readable and not 0 < scale.item() < math.inf:
+            raise ValueError(f"Float8Quantizer: scale is {scale.item()}. Pass one that is positive and finite.")
         self.scale, self.amax = scale, amax
 
     def _spec(self) -> _specs.Quantizer:
