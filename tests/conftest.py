@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "huge: needs tens of gigabytes, or many seconds")
+    config.addinivalue_line("markers", "unsanitized: needs the caching allocator or the profiler")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(workers)))
     if cap := config.getoption("--cap"):
@@ -28,6 +29,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("unsanitized") and "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:
+        pytest.skip("cannot run under `make sanitize`")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -29,7 +29,7 @@ typedef struct ng_conv_options {
   // int32 [batch, length]. A tap counts only if its token's id is the current token's. A negative id gives 0.
   const DLTensor* seq_idx;
   // int32 or int64 offsets into a batch of 1, from 0 to its length and never falling. Others are
-  // NG_INVALID_ARGUMENT on the CPU; a GPU, which the call does not wait for, makes every result 0.
+  // NG_INVALID_ARGUMENT on the CPU; a GPU, which the call does not wait for, makes every result NaN.
   const DLTensor* cu_seqlens;
 } ng_conv_options;
 

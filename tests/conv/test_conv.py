@@ -8,19 +8,9 @@ import torch.nn.functional as F
 
 import narrowgauge.torch as ng
 from support.bounds import assert_same_bits
-from support.direct_conv import (
-    BOUNDS,
-    ORDERS,
-    REAL,
-    assert_rows_close,
-    check_elements,
-    check_rows,
-    differentiate,
-    exact_conv,
-    in_order,
-    normal,
-)
+from support.direct_conv import ORDERS, check_elements, check_rows, differentiate, exact_conv, in_order
 from support.layouts import LAYOUTS, laid_out
+from support.signals import BOUNDS, REAL, assert_rows_close, normal
 
 BF16, F16, F32, F64 = REAL
 # A step of runs, a tile of each type, and a span.
@@ -136,6 +126,19 @@ def test_chunks_of_any_size_give_one_pass(device, function, taps):
         y, state = function(chunk, weight.to(device), tap_order="fir", initial_state=state, return_state=True)
         pieces.append(y)
     assert_rows_close(torch.cat(pieces, -1), exact_conv(x.double(), weight.double()), BOUNDS[F32])
+
+
+@pytest.mark.parametrize("tap_order", ["fir", "correlation"])
+def test_taps_far_past_the_length_are_not_read(device, tap_order):
+    inputs = make(BF16, 3000, 100, bias=False)
+    expected, upstream = differentiate(exact_conv, {name: tensor.double() for name, tensor in inputs.items()}, {})
+    ordered = (lambda taps: taps) if tap_order == "fir" else (lambda taps: taps.flip(-1))
+    inputs["weight"][:, 256:] = torch.nan
+    inputs = {"x": inputs["x"].to(device), "weight": ordered(inputs["weight"]).to(device)}
+    actual, _ = differentiate(ng.causal_conv, inputs, {"tap_order": tap_order}, [upstream[0].to(device, BF16)])
+    actual["grad_weight"] = ordered(actual["grad_weight"])
+    for name, value in actual.items():
+        assert_rows_close(value, expected[name], BOUNDS[BF16], name)
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -6,17 +6,8 @@ import torch
 
 import narrowgauge.torch as ng
 from support.bounds import assert_same_bits
-from support.direct_conv import (
-    BOUNDS,
-    ORDERS,
-    REAL,
-    assert_rows_close,
-    check_rows,
-    differentiate,
-    exact_b2b,
-    in_order,
-    normal,
-)
+from support.direct_conv import ORDERS, check_rows, differentiate, exact_b2b, in_order
+from support.signals import BOUNDS, REAL, assert_rows_close, normal
 
 BF16, F16, F32, F64 = REAL
 

@@ -9,8 +9,9 @@ import narrowgauge.torch as ng
 from narrowgauge.cli.bench import conv_rows
 from support.bounds import assert_same_bits
 from support.c_api import Api, ApiError, B2bTensors, ConvOptions, ConvTensors, ConvUpdateOptions
-from support.direct_conv import BOUNDS, REAL, assert_rows_close, differentiate, exact_b2b, exact_conv, normal
+from support.direct_conv import differentiate, exact_b2b, exact_conv
 from support.layouts import LAYOUTS, blank, laid_out, state
+from support.signals import BOUNDS, REAL, assert_rows_close, normal
 
 BF16, F16, F32, F64 = REAL
 FIR, CORRELATION = 1, 2
@@ -75,7 +76,7 @@ def test_bad_arguments_of_the_entries(device):
             api.causal_conv1d(inputs, FIR, unsorted, y, None)
     else:
         api.causal_conv1d(inputs, FIR, unsorted, y, None)
-        assert not y.any()
+        assert y.isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import narrowgauge.torch as ng
 from support.bounds import assert_same_bits
-from support.direct_conv import BOUNDS, REAL, assert_rows_close, check_elements, exact_conv, in_order, normal
+from support.direct_conv import check_elements, exact_conv, in_order
+from support.signals import BOUNDS, REAL, assert_rows_close, normal
 
 BF16, F16, F32, F64 = REAL
 

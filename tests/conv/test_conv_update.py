@@ -5,7 +5,8 @@ import torch
 
 import narrowgauge.torch as ng
 from support.bounds import U, assert_same_bits, assert_within, rounded
-from support.direct_conv import REAL, exact_conv, in_order, normal
+from support.direct_conv import exact_conv, in_order
+from support.signals import REAL, normal
 
 BF16, F16, F32, F64 = REAL
 CHUNKS = [1, 1, 2, 9, 1, 30]
@@ -63,6 +64,31 @@ def test_a_row_past_the_end_changes_nothing(device):
     else:
         assert ng.causal_conv1d_update(2 * x, state, weight, **options).isnan().all()
     assert (state == 1).all()
+
+
+def test_an_input_inside_the_state_is_refused():
+    pool = torch.ones(2, 4, 3)
+    with pytest.raises(ValueError, match="x and state share memory"):
+        ng.causal_conv1d_update(pool[..., :1], pool, torch.ones(4, 4), tap_order="fir")
+    assert (ng.causal_conv1d_update(pool[1:, :, 0], pool[:1], torch.ones(4, 4), tap_order="fir") == 4).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_decoding_in_a_graph():
+    x, weight, bias = normal(BF16, 3, 130, 9), normal(BF16, 130, 4), normal(BF16, 130)
+    token, state = (torch.zeros(3, 130, slots, dtype=BF16, device="cuda") for slots in (1, 3))
+    positions, parameters = torch.zeros(3, dtype=torch.int32, device="cuda"), (weight.cuda(), bias.cuda())
+    graph, pieces = torch.cuda.CUDAGraph(), []
+    ng.causal_conv1d_update(token, state, *parameters, tap_order="fir", positions=positions)
+    with torch.cuda.graph(graph):
+        y = ng.causal_conv1d_update(token, state, *parameters, tap_order="fir", positions=positions)
+        positions += 1
+    for sample in x.split(1, -1):
+        token.copy_(sample)
+        graph.replay()
+        pieces.append(y.cpu())
+    assert_convolved(torch.cat(pieces, -1), x, weight, bias)
 
 
 def test_autograd_sees_that_the_state_changed():

@@ -10,7 +10,6 @@ import narrowgauge.torch as ng
 from narrowgauge.cli.bench import fft_conv_rows
 from support.bounds import assert_same_bits
 from support.fft_conv import (
-    REAL,
     assert_all_close,
     assert_rows_close,
     differentiate,
@@ -18,9 +17,10 @@ from support.fft_conv import (
     reference,
     scipy_reference,
 )
+from support.signals import REAL
 
 causal = partial(ng.fft_causal_conv1d, tap_order="fir")
-F64, F32, F16, BF16 = REAL
+BF16, F16, F32, F64 = REAL
 # A length and a filter for each path: one window, chunks, joined windows, and several passes.
 PATHS = [(200, 200), (3000, 70), (5000, 5000), (25000, 25000)]
 

@@ -9,7 +9,6 @@ import torch
 import narrowgauge.torch as ng
 from support.bounds import assert_same_bits
 from support.fft_conv import (
-    REAL,
     assert_all_close,
     assert_rows_close,
     differentiate,
@@ -18,8 +17,9 @@ from support.fft_conv import (
     reference,
     scipy_reference,
 )
+from support.signals import REAL
 
-F64, F32, F16, BF16 = REAL
+BF16, F16, F32, F64 = REAL
 
 
 def offsets_of(lengths):
@@ -157,6 +157,7 @@ def test_a_batch_of_two_is_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_graph_follows_its_offsets_and_gives_nan_for_wrong_ones():
     x, weight, grad_y = (tensor.cuda() for tensor in random_problem((2, 500), (2, 500)))
     op = packed([0, 250, 500], 400, device="cuda")

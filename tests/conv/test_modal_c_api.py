@@ -7,7 +7,6 @@ from support.c_api import Api, ApiError, ModalMixerTensors
 from support.layouts import LAYOUTS, blank, laid_out
 from support.modal import (
     BOUNDS,
-    REAL,
     assert_mixer_near,
     assert_near,
     differentiate,
@@ -18,6 +17,7 @@ from support.modal import (
     make_modes,
     upstream_for,
 )
+from support.signals import REAL
 
 FIR, CORRELATION = 1, 2
 

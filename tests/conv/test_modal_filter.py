@@ -6,7 +6,8 @@ import torch
 
 from narrowgauge.torch import implicit_filter
 from support.bounds import assert_same_bits
-from support.modal import BOUNDS, REAL, assert_near, differentiate, exact_filter, make_modes, powers
+from support.modal import BOUNDS, assert_near, differentiate, exact_filter, make_modes, powers
+from support.signals import REAL
 
 
 def run(device, log_poles, residues, grad):

@@ -11,7 +11,6 @@ from support.bounds import assert_same_bits
 from support.modal import (
     BOUNDS,
     NAMES,
-    REAL,
     accumulator,
     assert_mixer_near,
     assert_near,
@@ -21,6 +20,7 @@ from support.modal import (
     make_inputs,
     upstream_for,
 )
+from support.signals import REAL
 
 # One for each way to scan: on tensor cores, and lane by lane.
 SCANS = [torch.bfloat16, torch.float32]

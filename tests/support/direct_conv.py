@@ -4,16 +4,10 @@ import torch
 import torch.nn.functional as F
 
 from support.bounds import U, assert_within, rounded
+from support.signals import BOUNDS, assert_rows_close
 
-REAL = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
-# Relative L2 distance, row by row.
-BOUNDS = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5, torch.float64: 1e-13}
 # Memory orders, as the axes of [batch, channels, length] from the outermost.
 ORDERS = {"first": (0, 1, 2), "last": (0, 2, 1), "channel_major": (1, 0, 2), "time_major": (2, 0, 1)}
-
-
-def normal(dtype, *shape, scale=1.0):
-    return (scale * torch.randn(shape, dtype=torch.float64)).to(dtype)
 
 
 def in_order(signal, order):
@@ -79,15 +73,6 @@ def run_both(ours, exact, device, inputs, options):
     for name, value in actual.items():
         assert value.dtype == inputs.get(name.removeprefix("grad_"), inputs["x"]).dtype, name
     return actual, expected, upstream
-
-
-def assert_rows_close(actual, exact, bound, name="the result"):
-    """A few samples can cancel by chance, so rows with under 32 that are not zero are judged all together."""
-    assert actual.shape == exact.shape, f"{name} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
-    axis = -1 if ((exact != 0).sum(-1) >= 32).all() else None
-    error = torch.linalg.vector_norm(actual.detach().cpu().double() - exact, dim=axis)
-    size = torch.linalg.vector_norm(exact, dim=axis)
-    assert (error <= bound * size).all(), f"{name} uses {(error / size).max() / bound:.3g} times its error bound"
 
 
 def check_rows(ours, exact, device, inputs, **options):

@@ -1,4 +1,4 @@
-"""Float64 references for the FFT convolutions, and their bound: relative L2 error, row by row."""
+"""Float64 references for the FFT convolutions."""
 
 import itertools
 
@@ -6,8 +6,7 @@ import numpy as np
 import scipy.signal
 import torch
 
-REAL = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
-BOUNDS = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+from support import signals
 
 
 def direct_sum(a, b):
@@ -70,11 +69,7 @@ def differentiate(op, device, x, weight, grad_y):
 
 
 def assert_rows_close(actual, exact, name="the result", axes=1):
-    """NaN is never close."""
-    assert actual.shape == exact.shape, f"{name} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
-    error = (actual.cpu().double() - exact).flatten(-axes).norm(dim=-1)
-    allowed = BOUNDS[actual.dtype] * exact.flatten(-axes).norm(dim=-1)
-    assert (error <= allowed).all(), f"{name} uses {(error / allowed).max():.3g} times its error bound"
+    signals.assert_rows_close(actual.flatten(-axes), exact.flatten(-axes), signals.BOUNDS[actual.dtype], name, few=0)
 
 
 def assert_all_close(actual, exact, axes=1):

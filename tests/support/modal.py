@@ -4,9 +4,10 @@ import numpy as np
 import scipy.signal
 import torch
 
-REAL = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
-# Relative L2 distance, row by row.
-BOUNDS = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5, torch.float64: 1e-12}
+from support import signals
+from support.signals import assert_rows_close, normal
+
+BOUNDS = signals.BOUNDS | {torch.float64: 1e-12}  # A power of a pole is less exact than a tap.
 NAMES = ["x", "projection_weight", "log_poles", "residues", "skip", "history", "modes"]
 _LONGEST_DIRECT_SUM = 10_000
 
@@ -24,9 +25,6 @@ def make_modes(rows, modes, dtype=torch.float32, rates=(0.0037, 0.037)):
 def make_inputs(dtype, length, batch=2, channels=2, modes=16, taps=3, **rates):
     """All seven, by name."""
     real = accumulator(dtype)
-
-    def normal(dtype, *shape, scale=1.0):
-        return (scale * torch.randn(shape, dtype=torch.float64)).to(dtype)
 
     tensors = (
         normal(dtype, batch, 3 * channels, length),
@@ -117,14 +115,8 @@ def exact_filter(log_poles, residues, grad):
 
 
 def assert_near(actual, exact, bound, name, by_row=True):
-    """A row of a few elements can be small by chance, so such rows are judged together."""
     assert actual.shape == exact.shape, f"{name} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
-    if exact.numel() == 0:
-        return
-    axis = -1 if by_row and exact.shape[-1] > 16 else None
-    error = (actual.cpu().double() - exact).norm(dim=axis)
-    distance = torch.where(error == 0, 0.0, error / exact.norm(dim=axis)).max().item()
-    assert distance <= bound, f"{name} is {distance:.3g} from the exact one, and the bound is {bound:g}"
+    assert_rows_close(*((actual, exact) if by_row else (actual.flatten(), exact.flatten())), bound, name)
 
 
 def assert_mixer_near(actual, exact, dtype):

@@ -265,6 +265,7 @@ def test_microbatches_accumulate_in_main_grad(device):
 @pytest.mark.gpu
 @every_kind
 @pytest.mark.parametrize("recipe", [None, DELAYED], ids=["plain", "delayed"])
+@pytest.mark.unsanitized
 def test_no_kernel_rearranges_the_activations(kind, recipe):
     subject = Hyena(kind, "cuda", torch.bfloat16)
     x = subject.input(SHAPE)

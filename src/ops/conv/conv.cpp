@@ -4,6 +4,7 @@
 #include "ops/conv/combine.h"
 #include "ops/conv/conv_backends.h"
 #include "ops/conv/filter.h"
+#include "ops/conv/offsets.h"
 #include "ops/conv/operands.h"
 #include "ops/conv/sequences.h"
 #include "ops/conv/signal.h"
@@ -25,7 +26,7 @@ void check_state(std::string_view op, std::string_view name, const Conv& problem
 struct Prepared {
   ConvMethod method;
   UnitStride layout;
-  Tensor sequences;
+  Sequences sequences;
   Conv problem;
 
   Prepared(Program& program, std::string_view op, const Conv& given)
@@ -43,8 +44,8 @@ struct Prepared {
     bind(args, args->y.now, y);
     bind(args, args->weight, problem.weight, y.size(1));
     bind(args, args->bias, problem.bias, y.size(1));
-    args.bind(args->sequences, sequences);
-    args->sequences_stride = sequences ? sequences.stride(0) : 0;
+    args.bind(args->sequences, sequences.numbers);
+    args->sequences_stride = sequences.numbers ? sequences.numbers.stride(0) : 0;
     args->finish = finish;
     args->dtype = y.dtype;
     return args;
@@ -81,6 +82,17 @@ void plan_backward(Program& program, Prepared prepared, Tensor grad_y, const Con
   grad_weight.finish(program);
   grad_bias.finish(program);
   prepared.layout.finish();
+  for (const Tensor& gradient : {gradients.x, gradients.weight, as_filter(gradients.bias)}) {
+    poison_if_refused(program, prepared.sequences.refused, gradient);
+  }
+}
+
+// The problem without most of the taps that reach no sample. What is left takes the kernels of any long
+// filter.
+Conv cropped(Conv problem) {
+  const int64_t reach = round_up(problem.x.size(2), kMostTapsAtOnce);
+  if (!problem.state && problem.weight.size(1) > reach) problem.weight = problem.weight.slice(1, 0, reach);
+  return problem;
 }
 
 }  // namespace
@@ -97,7 +109,7 @@ Dims Conv::state_shape(std::string_view op) const {
 }
 
 void check_conv(std::string_view op, const Conv& problem, const Tensor& y, const Tensor& final_state) {
-  check_state(op, "the final state", problem, problem.state_shape(op), final_state);
+  check_state(op, "return_state or final_state", problem, problem.state_shape(op), final_state);
   Check(op, "y", y).present().like(problem.x);
 }
 
@@ -115,9 +127,10 @@ void causal_conv1d(Program& program, std::string_view op, const Conv& problem, c
                    const Tensor& final_state) {
   check_conv(op, problem, y, final_state);
   if (y.numel() > 0) {
-    Prepared prepared(program, op, problem);
+    Prepared prepared(program, op, cropped(problem));
     prepared.forward(program, prepared.layout.output(y), problem.silu ? Finish::kSilu : Finish::kNone);
     prepared.layout.finish();
+    poison_if_refused(program, prepared.sequences.refused, y);
   }
   copy_tail(program, problem.state, problem.x, final_state);
 }
@@ -126,7 +139,13 @@ void causal_conv1d_backward(Program& program, std::string_view op, const Conv& p
                             const Tensor& grad_final_state, const ConvGradients& gradients) {
   check_conv_backward(op, problem, grad_y, grad_final_state, gradients);
   if (grad_y.numel() > 0) {
-    plan_backward(program, Prepared(program, op, problem), grad_y, gradients);
+    const Conv used = cropped(problem);
+    ConvGradients wanted = gradients;
+    if (const int64_t taps = used.weight.size(1); gradients.weight) {
+      wanted.weight = gradients.weight.slice(1, 0, taps);
+      fill_each_with_zero(program, {gradients.weight.slice(1, taps, gradients.weight.size(1) - taps)});
+    }
+    plan_backward(program, Prepared(program, op, used), grad_y, wanted);
   } else {
     fill_each_with_zero(program, {gradients.weight, gradients.bias, gradients.state});
   }

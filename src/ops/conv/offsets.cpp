@@ -51,4 +51,18 @@ void measure_sequences(Program& program, std::string_view op, const Tensor& offs
                [op = std::string(op)](const Params& p) { *p.longest = longest_sequence(op, p.offsets); });
 }
 
+void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result) {
+  if (!refused || !result || !program.target().cuda) return;
+  Arguments<PoisonParams> args;
+  *args = {.rows = result.rows(),
+           .cols = result.cols(),
+           .row_stride = result.stride(-2),
+           .col_stride = result.stride(-1)};
+  args.bind(args->refused, refused);
+  args.bind(args->data, result);
+  program.launch({"ops/conv/offsets.cu", format("ng::poison_if_refused<{}>", kernel_type(result)),
+                  std::min<int64_t>(args->rows, program.target().multiprocessors), kPoisonThreads},
+                 {args});
+}
+
 }  // namespace ng::ops

@@ -26,4 +26,8 @@ int64_t longest_sequence(std::string_view op, const Offsets& offsets);
 void measure_sequences(Program& program, std::string_view op, const Tensor& offsets, int64_t tokens,
                        int64_t most_length, const Tensor& longest);
 
+// A GPU is not waited for, so invalid offsets cannot throw there. A kernel sets `refused`, which is one
+// int32, and this then makes `result` NaN: a matrix, or a batch of one. Either may be absent.
+void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result);
+
 }  // namespace ng::ops

@@ -28,4 +28,15 @@ struct Offsets {
   }
 };
 
+inline constexpr int kPoisonThreads = 1024;
+
+struct PoisonParams {
+  const int* refused;
+  void* data;
+  int64_t rows;
+  int64_t cols;
+  int64_t row_stride;
+  int64_t col_stride;
+};
+
 }  // namespace ng

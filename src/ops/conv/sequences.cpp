@@ -18,14 +18,16 @@ void check_packing(std::string_view op, const Tensor& x, const Tensor& seq_idx, 
           op, x.shape);
 }
 
-Tensor number_sequences(Program& program, std::string_view op, const Tensor& x, const Tensor& seq_idx,
-                        const Tensor& cu_seqlens) {
+Sequences number_sequences(Program& program, std::string_view op, const Tensor& x, const Tensor& seq_idx,
+                           const Tensor& cu_seqlens) {
   if (!seq_idx && !cu_seqlens) return {};
   Arguments<SequenceParams> args;
   args->batch = x.size(0);
   args->length = x.size(2);
   args->numbers_stride = round_up(args->length, kVectorBytes / 4);
-  Tensor numbers = program.temporary(DType::kInt32, {args->batch, args->numbers_stride});
+  const Tensor refused = cu_seqlens ? program.temporary(DType::kInt32, {1}) : Tensor{};
+  args.bind(args->refused, refused);
+  const Tensor numbers = program.temporary(DType::kInt32, {args->batch, args->numbers_stride});
   args.bind(args->numbers, numbers);
   if (seq_idx) {
     args.bind(args->ids, seq_idx);
@@ -38,7 +40,7 @@ Tensor number_sequences(Program& program, std::string_view op, const Tensor& x, 
     program.launch({"ops/conv/sequences.cu", "ng::number_sequences",
                     ceil_div(args->batch * args->length, kSequenceThreads), kSequenceThreads},
                    {args});
-    return numbers;
+    return {numbers, refused};
   }
   program.call(args, [op = std::string(op)](const SequenceParams& p) {
     if (p.ids == nullptr) longest_sequence(op, p.offsets);
@@ -48,7 +50,7 @@ Tensor number_sequences(Program& program, std::string_view op, const Tensor& x, 
       }
     }
   });
-  return numbers;
+  return {numbers, refused};
 }
 
 }  // namespace ng::ops

@@ -10,6 +10,7 @@ __global__ void __launch_bounds__(kSequenceThreads)
     for (int64_t i = threadIdx.x; i <= p.offsets.sequences; i += kSequenceThreads)
       valid &= p.offsets.is_valid_at(i);
     valid = __syncthreads_and(valid);
+    if (blockIdx.x == 0 && threadIdx.x == 0) *p.refused = !valid;
   }
   const int64_t token = int64_t{blockIdx.x} * kSequenceThreads + threadIdx.x;
   const int64_t batch = token / p.length;

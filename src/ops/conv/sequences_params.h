@@ -11,6 +11,7 @@ struct SequenceParams {
   int64_t ids_batch_stride;
   int64_t ids_time_stride;
   Offsets offsets;
+  int* refused;
   uint32_t* numbers;
   int64_t numbers_stride;
   int64_t batch;

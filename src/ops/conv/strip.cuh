@@ -136,15 +136,15 @@ __device__ __noinline__ void fetch_ragged(char* strip, const T* row, int64_t len
   const int end = byte_of(length);
   const int bytes = count * sizeof(T);
   const char* source = reinterpret_cast<const char*>(row + first);
-  if (is_aligned(row)) {
+  if (is_aligned(row) && end % 16 == 0) {
 #pragma unroll 1
     for (int at = 16 * lane(); at < bytes; at += 16 * kWarpSize) {
-      copy_async(strip + padded<kPadded>(at), source + at, at < begin ? 0 : max(0, min(end - at, 16)));
+      copy_async(strip + padded<kPadded>(at), source + at, at >= begin && at < end);
     }
-  } else if (is_aligned(row, 4)) {
+  } else if (is_aligned(row, 4) && end % 4 == 0) {
 #pragma unroll 4
     for (int at = 4 * lane(); at < bytes; at += 4 * kWarpSize) {
-      copy_async<4>(strip + padded<kPadded>(at), source + at, at < begin ? 0 : max(0, min(end - at, 4)));
+      copy_async<4>(strip + padded<kPadded>(at), source + at, at >= begin && at < end);
     }
   } else if constexpr (sizeof(T) == 2) {
     constexpr int kBatch = 12;
@@ -271,7 +271,7 @@ class Strip {
       if (first + kSweep > kAll * kSize && at >= kAll * kSize) break;
       const bool inside = (first >= kBefore * kSize || at >= begin) &&
                           (first + kSweep <= (kBefore + kSamples) * kSize || at < end);
-      copy_async<kWidth>(destination + padded<kPadded>(first), source + first, inside ? kWidth : 0);
+      copy_async<kWidth>(destination + padded<kPadded>(first), source + first, inside);
     }
   }
 

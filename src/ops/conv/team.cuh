@@ -61,8 +61,7 @@ class Strips {
 #pragma unroll
       for (int i = 0; i < 64; i += 16, source += 16 * row.signal.now.time_stride) {
         if (index + i >= kAll) break;
-        copy_async(raw_at(index + i) + lane() % 2 * 8, source,
-                   time + i >= 0 && time + i < row.length ? 16 : 0);
+        copy_async(raw_at(index + i) + lane() % 2 * 8, source, time + i >= 0 && time + i < row.length);
       }
     }
   }

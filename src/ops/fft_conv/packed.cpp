@@ -102,20 +102,6 @@ Tensor fill_buckets(Program& program, std::string_view op, const PackedFftConv& 
   return refused;
 }
 
-void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result) {
-  if (!result || !program.target().cuda) return;
-  Arguments<PoisonParams> args;
-  *args = {.rows = result.rows(),
-           .cols = result.cols(),
-           .row_stride = result.stride(-2),
-           .col_stride = result.stride(-1)};
-  args.bind(args->refused, refused);
-  args.bind(args->data, result);
-  program.launch({kFile, format("ng::poison_if_refused<{}>", kernel_type(result)),
-                  std::min<int64_t>(args->rows, program.target().multiprocessors), kBucketThreads},
-                 {args});
-}
-
 // Gives the operands their six axes. Every segment is an outer item, and finds its own place along the rows.
 ConvOperands arranged(const ConvOperands& operands, const Tiling& tiling) {
   const int64_t groups = operands.weight.size(0);

@@ -36,15 +36,4 @@ __global__ void __launch_bounds__(kThreads) fill_buckets(const __grid_constant__
   }
 }
 
-// A kernel cannot raise, so invalid offsets make every result NaN.
-template <class T>
-__global__ void __launch_bounds__(kBucketThreads) poison_if_refused(const __grid_constant__ PoisonParams p) {
-  if (*p.refused == 0) return;
-  for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
-    for (int64_t col = threadIdx.x; col < p.cols; col += kBucketThreads) {
-      store_real<T>(p.data, row * p.row_stride + col * p.col_stride, float_of(0x7FFFFFFFU));
-    }
-  }
-}
-
 }  // namespace ng

@@ -35,13 +35,4 @@ struct BucketParams {
   Bucket buckets[kMostBuckets];
 };
 
-struct PoisonParams {
-  const int* refused;
-  void* data;
-  int64_t rows;
-  int64_t cols;
-  int64_t row_stride;
-  int64_t col_stride;
-};
-
 }  // namespace ng

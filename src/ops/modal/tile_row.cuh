@@ -46,12 +46,12 @@ class alignas(128) TileRow {
     flush_in<Unit>(tile, kBytes);
   }
 
-  // The same for `count` samples, with zeros after them, in the widest moves that their address allows. If
+  // The same for `count` samples, with zeros after them, in the widest moves that address and size allow. If
   // these were inlined, their addresses would hold registers from tile to tile.
   __device__ __noinline__ void fetch(const T* tile, int count, bool with_past) {
     const int bytes = count * sizeof(T);
-    if (is_aligned(tile)) return fetch_in<uint4>(tile, bytes, with_past);
-    if (starts_at_word(tile)) return fetch_in<uint32_t>(tile, bytes, with_past);
+    if (is_aligned(tile) && bytes % 16 == 0) return fetch_in<uint4>(tile, bytes, with_past);
+    if (starts_at_word(tile) && bytes % 4 == 0) return fetch_in<uint32_t>(tile, bytes, with_past);
     // No asynchronous copy is as narrow as one of these samples.
     const T past = with_past && lane() < kModalRun ? tile[-1 - lane()] : T{};
     T samples[kModalTile / kWarpSize];
@@ -102,9 +102,8 @@ class alignas(128) TileRow {
   __device__ __forceinline__ void fetch_in(const T* tile, int bytes, bool with_past) {
     constexpr int kSize = sizeof(Unit);
     const Unit* source = reinterpret_cast<const Unit*>(tile) + lane();
-    for_each_unit<Unit>([&](int k, int byte, Unit& unit) {
-      copy_async<kSize>(&unit, source + k * kWarpSize, min(max(bytes - byte, 0), kSize));
-    });
+    for_each_unit<Unit>(
+        [&](int k, int byte, Unit& unit) { copy_async<kSize>(&unit, source + k * kWarpSize, byte < bytes); });
     if (with_past && lane() < kRunBytes / kSize)
       copy_async<kSize>(&at<Unit>(place(lane() * kSize - kRunBytes)), source - kRunBytes / kSize);
   }

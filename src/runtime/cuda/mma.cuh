@@ -62,13 +62,13 @@ __device__ inline uint32_t transpose_block(uint32_t block) {
   return result;
 }
 
-// Starts to fill kSize aligned bytes of shared memory, 4, 8 or 16: `bytes` of them from `source`, and the
-// rest with zeros.
+// Starts to fill kSize aligned bytes of shared memory, 4, 8 or 16: from `source` if `inside`, and otherwise
+// with zeros. The instruction could take a part, but compute-sanitizer counts that as a read of the whole.
 template <int kSize = 16>
-__device__ void copy_async(void* destination, const void* source, int bytes = kSize) {
+__device__ void copy_async(void* destination, const void* source, bool inside = true) {
 #define NG_CP_ASYNC(cache)                                                                                \
   asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(destination)), \
-               "l"(source), "n"(kSize), "r"(bytes)                                                        \
+               "l"(source), "n"(kSize), "r"(inside ? kSize : 0)                                           \
                : "memory")
   if constexpr (kSize == 16) {
     NG_CP_ASYNC("cg");

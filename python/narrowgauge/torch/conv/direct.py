@@ -29,6 +29,17 @@ def _is_silu(op: str, activation: str | None) -> bool:
     return activation in ("silu", "swish")
 
 
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def end(tensor: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    if a.layout != torch.strided or b.layout != torch.strided or a.is_meta:  # The pass refuses these by name.
+        return False
+    shared = a.untyped_storage() is b.untyped_storage() and a.numel() > 0 and b.numel() > 0
+    return shared and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
 def _run(call: Call, spec: ConvPass | B2bConvPass) -> _Results:
     return call.results(spec) if spec.return_state else call(spec)
 
@@ -50,7 +61,8 @@ def causal_conv1d(
 
     Packed sequences, which have no state, are given by one of two arguments. `seq_idx` is int32 [batch, length]: a tap
     counts only if its token's id is the current token's, and a negative id gives 0. `cu_seqlens` holds the offsets of
-    the sequences in a batch of 1; they are checked on the host, so passing them on the CPU spares a wait.
+    the sequences in a batch of 1; they are checked on the host, so passing them on the CPU spares a wait. In a
+    CUDA graph they cannot be, and invalid ones make every result NaN.
     """
     op = "causal_conv1d"
     call = Call(op, "x", x)
@@ -152,6 +164,8 @@ def causal_conv1d_update(
     )
     if state.is_neg() or (state.requires_grad and torch.is_grad_enabled()):
         raise ValueError(f"{op}: state is a negated view or requires a gradient, but is written. Pass a plain tensor.")
+    if _may_overlap(x, state):
+        raise ValueError(f"{op}: x and state share memory, and state is written. Pass x.clone().")
     with torch.no_grad():
         y = call(spec)
     if not state.is_inference():
