@@ -17,10 +17,12 @@ void plan_modal_mixer(Pass& pass, ops::ModalMixer mixer, ops::TapOrder order, bo
   Program& program = pass.program;
   mixer.projection = ops::in_fir_order(mixer.projection, order);
   ops::check_modal_mixer(pass.op, mixer);
-  const Tensor& x = mixer.x;
-  const bool differentiates =
-      keep_for_backward(pass, {x, mixer.projection, mixer.modes.log_poles, mixer.modes.residues, mixer.skip,
-                               mixer.initial.history, mixer.initial.modes});
+  const Tensor x = mixer.x;
+  // If x needs a transposing copy, backward gets that in its place.
+  mixer.x = ops::UnitStride(program, 2).input(x);
+  const std::vector<Tensor> others{mixer.projection, mixer.modes.log_poles, mixer.modes.residues,
+                                   mixer.skip,       mixer.initial.history, mixer.initial.modes};
+  const bool differentiates = pass.wants_gradient(x) || pass.wants_gradient(others);
   const Tensor y = new_result(pass, x, {x.size(0), x.size(1) / 3, x.size(2)});
   const ops::ModalState final = return_state ? ops::allocate_modal_state(program, mixer) : ops::ModalState{};
   const Tensor checkpoints = differentiates ? ops::allocate_modal_checkpoints(program, mixer) : Tensor{};
@@ -31,13 +33,15 @@ void plan_modal_mixer(Pass& pass, ops::ModalMixer mixer, ops::TapOrder order, bo
   }
 
   if (!differentiates) return;
+  for (const Tensor& tensor : others) program.keep(tensor);
+  program.keep(mixer.x);
   program.keep(checkpoints);
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
     const std::vector<Tensor>& grads = given.gradients;
     ops::modal_mixer_backward(
         later.program, later.op, mixer, checkpoints, grads.at(0),
         return_state ? ops::ModalState{grads.at(1), grads.at(2)} : ops::ModalState{},
-        {new_signal_gradient(later, mixer.x),
+        {new_signal_gradient(later, x),
          ops::in_fir_order(later.new_gradient(mixer.projection), order),
          new_gradients(later, mixer.modes),
          later.new_gradient(mixer.skip),
