@@ -99,7 +99,7 @@ def modal_mixer(
 def implicit_filter(log_poles: torch.Tensor, residues: torch.Tensor, length: int) -> torch.Tensor:
     """h[d, t] = sum over s of residues[d, s] * exp(log_poles[d, s] * t), for t from 0 to length - 1.
 
-    Both arguments are [channels, modes]. The result has their dtype, or float32 if their dtypes differ.
+    Both arguments are [channels, modes]. The result has their dtype, or float32 if they mix narrower ones.
     """
     op = "implicit_filter"
     call = Call(op, "log_poles", log_poles)
