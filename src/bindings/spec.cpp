@@ -17,7 +17,8 @@ PassKind::PassKind(const char* kind, Planner planner) noexcept { planners().empl
 void plan_forward(layers::Pass& pass, const Spec& spec) {
   const auto found = planners().find(spec.text("kind"));
   ensure(found != planners().end(), "a description is of a known kind");
-  found->second(pass, spec);
+  const PassKind::Planner plan = found->second;
+  plan(pass, spec);
 }
 
 }  // namespace ng::bindings

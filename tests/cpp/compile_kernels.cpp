@@ -72,7 +72,7 @@ void compile_all() {
 }  // namespace
 }  // namespace ng
 
-int main(int argc, char** argv) {
+int main(int argc, char* const* argv) {
   try {
     if (argc > 1) {
       ng::compile(90, argv[1]);

@@ -25,7 +25,7 @@ inline constexpr int kColumnThreads = 128;
 inline constexpr int kTeamChannels = 16;
 
 // Their shared memory: each warp has this many strips, one of them with a halo, each twice; and a filter.
-NG_PORTABLE constexpr int64_t team_shared_memory(int strips, int64_t taps) {
+NG_PORTABLE constexpr int64_t team_shared_memory(int64_t strips, int64_t taps) {
   return kTeamChannels * (2 * (strips * kConvTileBytes + 2 * taps) * 9 / 8 + strips * 128 + 2 * (taps + 16));
 }
 
