@@ -14,5 +14,6 @@ def unless_synchronizing(function: Callable[..., Any], arguments: Sequence[Any])
     iterators that one `next` drives, so no bytecode runs between them, and no thread can start synchronising.
     """
     frames = chain.from_iterable(map(dict.values, map(operator.call, [sys._current_frames])))
-    synchronizing = filter("synchronize".__eq__, map(operator.attrgetter("f_code.co_name"), frames))
+    # A frame's repr ends with its function's name. Reading `f_code` would run audit hooks, which are bytecode.
+    synchronizing = filter(operator.methodcaller("endswith", " code synchronize>"), map(repr, frames))
     return next(chain(map(operator.not_, synchronizing), starmap(function, [arguments])))

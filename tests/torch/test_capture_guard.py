@@ -1,6 +1,11 @@
+import operator
+import subprocess
 import sys
 import threading
 import time
+from itertools import starmap
+
+import pytest
 
 from narrowgauge._threads import unless_synchronizing
 
@@ -9,20 +14,17 @@ def test_calls_the_function_when_no_thread_synchronizes():
     assert unless_synchronizing(divmod, (7, 2)) == (3, 1)
 
 
-def test_never_calls_it_while_one_does():
-    """Like PyTorch's, this `synchronize` gives up the interpreter's lock, and the function looks for it."""
+def look_while_a_thread_synchronizes():
+    """Like PyTorch's, this `synchronize` makes one native call, which gives up the interpreter's lock."""
     inside, done = [], threading.Event()
 
     def synchronize():
-        inside.append(True)
-        time.sleep(1e-5)
-        inside.pop()
+        list(starmap(operator.call, [(inside.append, True), (time.sleep, 1e-5), (inside.pop,)]))
 
     def loop():
         while not done.wait(1e-5):
             synchronize()
 
-    interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     thread = threading.Thread(target=loop)
     thread.start()
@@ -33,5 +35,12 @@ def test_never_calls_it_while_one_does():
     finally:
         done.set()
         thread.join()
-        sys.setswitchinterval(interval)
     assert seen == {False, "[]"}
+
+
+@pytest.mark.parametrize("hook", ["", "sys.addaudithook(lambda *_: time.sleep(1e-5))"], ids=["plain", "audited"])
+def test_never_calls_it_while_one_does(hook):
+    """In a process of its own, since an audit hook cannot be removed."""
+    lines = ["import runpy, sys, time", f"sys.path = {sys.path}", f"test = runpy.run_path({__file__!r})", hook]
+    program = "\n".join([*lines, "test['look_while_a_thread_synchronizes']()"])
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
