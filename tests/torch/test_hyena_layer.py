@@ -275,4 +275,7 @@ def test_no_kernel_rearranges_the_activations(kind, recipe):
         torch.cuda.synchronize()
     kernels = [event.name for event in profile.events() if "ng::" in event.name]
     assert kernels
+    # A GPU without FP8 tensor cores widens the codes of every product.
+    widening = () if ng.is_fp8_available() else ("ng::copy<ng::e4m3, ng::bf16", "ng::copy<ng::e5m2, ng::bf16")
+    kernels = [name for name in kernels if not any(copy in name for copy in widening)]
     assert not [name for name in kernels if "ng::copy" in name or "ng::transpose" in name]
