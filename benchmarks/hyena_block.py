@@ -10,7 +10,6 @@ import gc
 import itertools
 import multiprocessing
 import statistics
-import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -24,6 +23,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import narrowgauge.torch as ng
+from narrowgauge.cli.bench.timing import seconds_per_call
 
 KINDS = "short", "medium", "long"
 ROUNDS = 3
@@ -68,16 +68,6 @@ def torch_block(x: Tensor, tensors: dict[str, Tensor]) -> Tensor:
     return x + functional.linear(
         functional.gelu(gate, approximate="tanh") * hidden, tensors["layernorm_mlp.fc2_weight"]
     )
-
-
-def seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
-    wait = torch.get_device_module(device).synchronize
-    wait(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    wait(device)
-    return (time.perf_counter() - start) / calls
 
 
 def check(ours: Step, baseline: Step) -> None:

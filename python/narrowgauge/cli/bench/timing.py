@@ -19,7 +19,7 @@ class Timing:
     spread: float  # The interquartile range over the median.
 
 
-def _seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
+def seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
     wait = torch.get_device_module(device).synchronize
     wait(device)
     start = time.perf_counter()
@@ -33,12 +33,12 @@ def time_in_turn(ours: Step, baseline: Step, device: torch.device) -> tuple[Timi
     """Wall time. Rounds alternate, because a GPU slows as it warms and a host's speed drifts."""
     steps = ours, baseline
     for step in steps:
-        _seconds_per_call(step, 3, device)
-    calls = [max(3, round(_ROUND_SECONDS / _seconds_per_call(step, 3, device))) for step in steps]
+        seconds_per_call(step, 3, device)
+    calls = [max(3, round(_ROUND_SECONDS / seconds_per_call(step, 3, device))) for step in steps]
     rounds: tuple[list[float], list[float]] = [], []
     for _ in range(_ROUNDS):
         for step, count, seconds in zip(steps, calls, rounds, strict=True):
-            seconds.append(_seconds_per_call(step, count, device))
+            seconds.append(seconds_per_call(step, count, device))
     return _summarize(rounds[0]), _summarize(rounds[1])
 
 
