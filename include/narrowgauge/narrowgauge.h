@@ -11,6 +11,7 @@
 #include "narrowgauge/fft_conv.h"
 #include "narrowgauge/filter.h"
 #include "narrowgauge/gemm.h"
+#include "narrowgauge/kv_cache.h"
 #include "narrowgauge/modal.h"
 #include "narrowgauge/norm.h"
 #include "narrowgauge/quantize.h"

@@ -39,6 +39,8 @@ inline constexpr size_t kFirstSize<ng_attention_options> = 40;
 template <>
 inline constexpr size_t kFirstSize<ng_cross_entropy_options> = 24;
 template <>
+inline constexpr size_t kFirstSize<ng_kv_cache_options> = 24;
+template <>
 inline constexpr size_t kFirstSize<ng_conv_tensors> = 40;
 template <>
 inline constexpr size_t kFirstSize<ng_conv_options> = 32;

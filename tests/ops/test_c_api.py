@@ -54,6 +54,7 @@ STRUCTS = {
     "ng_dropout_options": c_api.DropoutOptions,
     "ng_attention_options": c_api.AttentionOptions,
     "ng_cross_entropy_options": c_api.CrossEntropyOptions,
+    "ng_kv_cache_options": c_api.KvCacheOptions,
     "ng_conv_tensors": c_api.ConvTensors,
     "ng_conv_options": c_api.ConvOptions,
     "ng_conv_update_options": c_api.ConvUpdateOptions,

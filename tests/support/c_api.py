@@ -91,6 +91,7 @@ RopeOptions = struct(**integers("interleaved sequence_first kv_heads grouped"), 
 DropoutOptions = struct(probability=c_double, random_state=c_void_p)
 AttentionOptions = struct(**integers("mask deterministic"), scale=c_double, dropout=c_double, random_state=c_void_p)
 CrossEntropyOptions = struct(**integers("reduction reserved"), label_smoothing=c_double)
+KvCacheOptions = struct(**pointers("page_table starts"))
 ConvTensors = struct(**pointers("x weight bias initial_state"))
 ConvOptions = struct(silu=c_int64, **pointers("seq_idx cu_seqlens"))
 ConvUpdateOptions = struct(silu=c_int64, **pointers("bias positions state_indices"))
