@@ -39,7 +39,7 @@ ops::Rope read_rope(const Spec& spec) {
 
 ops::Attention read_attention(const Spec& spec) {
   const ops::Dropout dropout = optional_dropout(spec);
-  return {.mask = spec.flag("causal") ? ops::Mask::kCausal : ops::Mask::kNone,
+  return {.window = spec.flag("causal") ? ops::Window::causal() : ops::Window{},
           .scale = spec.number("scale"),
           .dropout = dropout.probability,
           .random_state = dropout.random_state,

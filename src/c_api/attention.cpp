@@ -10,17 +10,51 @@ using namespace ng::c_api;
 
 namespace {
 
+ops::Window read_window(const Call& call, const ng_attention_options& given) {
+  const ng_mask mask = call.choice("options.mask", given.mask, "NG_MASK_", NG_MASK_WINDOW);
+  const bool bottom_right = call.flag("options.bottom_right", given.bottom_right);
+  if (mask == NG_MASK_WINDOW) return {given.window_left, given.window_right, bottom_right};
+  require(
+      given.window_left == 0 && given.window_right == 0,
+      "{}: options.window_left and window_right are {} and {}, but options.mask is {}. Pass NG_MASK_WINDOW.",
+      call.op(), given.window_left, given.window_right, mask);
+  return {-1, mask == NG_MASK_CAUSAL ? 0 : -1, bottom_right};
+}
+
+ops::Extents read_extents(Call& call, const std::string& name, const ng_extents* extents) {
+  const auto given = call.read_optional(name, extents);
+  return {.lengths = call.optional_input(name + ".lengths", given.lengths),
+          .cumulative = call.optional_input(name + ".cumulative", given.cumulative),
+          .padding = call.optional_input(name + ".padding", given.padding),
+          .starts = call.optional_input(name + ".starts", given.starts),
+          .longest = given.longest};
+}
+
 ops::Attention read_attention(Call& call, const DLTensor* query, const DLTensor* key, const DLTensor* value,
                               const ng_attention_options* options) {
   const auto given = call.read_optional("options", options);
-  call.choice("options.mask", given.mask, "NG_MASK_", NG_MASK_CAUSAL);
-  ops::Attention attention{.query = call.input("query", query),
-                           .key = call.input("key", key),
-                           .value = call.input("value", value),
-                           .mask = given.mask == NG_MASK_CAUSAL ? ops::Mask::kCausal : ops::Mask::kNone,
-                           .dropout = static_cast<float>(given.dropout),
-                           .random_state = call.optional_input("options.random_state", given.random_state),
-                           .deterministic = call.flag("options.deterministic", given.deterministic)};
+  ops::Attention attention{
+      .query = call.input("query", query),
+      .key = call.input("key", key),
+      .value = call.input("value", value),
+      .window = read_window(call, given),
+      .query_extents = read_extents(call, "options.query_extents", given.query_extents),
+      .key_extents = read_extents(call, "options.key_extents", given.key_extents),
+      .page_table = call.optional_input("options.page_table", given.page_table),
+      .hidden = call.optional_input("options.hidden", given.hidden),
+      .bias = call.optional_input("options.bias", given.bias),
+      .bias_before_scale = call.flag("options.bias_before_scale", given.bias_before_scale),
+      .alibi = call.flag("options.alibi", given.alibi),
+      .alibi_slopes = call.optional_input("options.alibi_slopes", given.alibi_slopes),
+      .has_sink = call.flag("options.has_sink", given.has_sink),
+      .sink_logits = call.optional_input("options.sink_logits", given.sink_logits),
+      .dropout = static_cast<float>(given.dropout),
+      .random_state = call.optional_input("options.random_state", given.random_state),
+      .deterministic = call.flag("options.deterministic", given.deterministic),
+      .wants_max_logit = call.flag("options.wants_max_logit", given.wants_max_logit),
+      .splits = given.splits,
+      .backend = static_cast<ops::AttentionBackend>(
+          call.choice("options.backend", given.backend, "NG_BACKEND_", NG_BACKEND_TILED))};
   Check(call.op(), "query", attention.query).rank(4);
   const int64_t head_size = std::max<int64_t>(attention.query.cols(), 1);
   attention.scale = static_cast<float>(given.scale == 0 ? 1 / std::sqrt(head_size) : given.scale);
@@ -31,26 +65,42 @@ ops::Attention read_attention(Call& call, const DLTensor* query, const DLTensor*
 
 ng_status ng_attention(const DLTensor* query, const DLTensor* key, const DLTensor* value,
                        const ng_attention_options* options, const DLTensor* out, const DLTensor* log_sum_exp,
-                       ng_stream stream) {
+                       const DLTensor* max_logit, ng_stream stream) {
   return run(__func__, stream, [&](Call& call) {
     const ops::Attention attention = read_attention(call, query, key, value, options);
-    const Tensor result = call.output("out", out);
-    ops::attention(call.program(), call.op(), attention, result,
-                   call.optional_output("log_sum_exp", log_sum_exp));
+    const ops::AttentionResults results{call.output("out", out),
+                                        call.optional_output("log_sum_exp", log_sum_exp),
+                                        call.optional_output("max_logit", max_logit)};
+    ops::attention(call.program(), call.op(), attention, results);
   });
 }
 
 ng_status ng_attention_backward(const DLTensor* grad_out, const DLTensor* query, const DLTensor* key,
                                 const DLTensor* value, const DLTensor* out, const DLTensor* log_sum_exp,
                                 const ng_attention_options* options, const DLTensor* grad_query,
-                                const DLTensor* grad_key, const DLTensor* grad_value, ng_stream stream) {
+                                const DLTensor* grad_key, const DLTensor* grad_value,
+                                const DLTensor* grad_bias, const DLTensor* grad_sink_logits,
+                                ng_stream stream) {
   return run(__func__, stream, [&](Call& call) {
     const ops::Attention attention = read_attention(call, query, key, value, options);
-    const Tensor result = call.input("out", out);
-    const Tensor statistics = call.input("log_sum_exp", log_sum_exp);
+    const ops::AttentionResults results{call.input("out", out), call.input("log_sum_exp", log_sum_exp)};
     const Tensor gradient = call.input("grad_out", grad_out);
-    ops::attention_backward(call.program(), call.op(), attention, result, statistics, gradient,
-                            {call.output("grad_query", grad_query), call.output("grad_key", grad_key),
-                             call.output("grad_value", grad_value)});
+    ops::attention_backward(
+        call.program(), call.op(), attention, results, gradient,
+        {call.output("grad_query", grad_query), call.output("grad_key", grad_key),
+         call.output("grad_value", grad_value), call.optional_output("grad_bias", grad_bias),
+         call.optional_output("grad_sink_logits", grad_sink_logits)});
+  });
+}
+
+ng_status ng_attention_backend(const DLTensor* query, const DLTensor* key, const DLTensor* value,
+                               const ng_attention_options* options, int32_t backward, const char** text) {
+  return guarded(__func__, [&, op = __func__] {
+    thread_local std::string backend;
+    Call call(op);
+    const ops::Attention attention = read_attention(call, query, key, value, options);
+    call.require_pointer("text", static_cast<const void*>(text));
+    backend = ops::attention_backend(call.program().target(), attention, call.flag("backward", backward));
+    *text = backend.c_str();
   });
 }

@@ -35,7 +35,9 @@ inline constexpr size_t kFirstSize<ng_rope_options> = 32;
 template <>
 inline constexpr size_t kFirstSize<ng_dropout_options> = 24;
 template <>
-inline constexpr size_t kFirstSize<ng_attention_options> = 40;
+inline constexpr size_t kFirstSize<ng_extents> = 48;
+template <>
+inline constexpr size_t kFirstSize<ng_attention_options> = 144;
 template <>
 inline constexpr size_t kFirstSize<ng_cross_entropy_options> = 24;
 template <>

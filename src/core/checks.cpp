@@ -1,6 +1,12 @@
 #include "core/checks.h"
 
 namespace ng {
+namespace {
+
+// A caller's booleans are taken in as bytes.
+std::string given(DType dtype) { return format(dtype == DType::kUInt8 ? "{} or bool" : "{}", dtype); }
+
+}  // namespace
 
 const Check& Check::present() const {
   require(static_cast<bool>(tensor_), "{}: {} is missing. Pass a tensor for it.", op_, name_);
@@ -9,26 +15,28 @@ const Check& Check::present() const {
 
 const Check& Check::wide() const {
   require(!tensor_ || is_wide(tensor_.dtype),
-          "{}: {} has dtype {}. Convert it to float32, float16 or bfloat16.", op_, name_, tensor_.dtype);
+          "{}: {} has dtype {}. Convert it to float32, float16 or bfloat16.", op_, name_,
+          given(tensor_.dtype));
   return *this;
 }
 
 const Check& Check::real() const {
   require(!tensor_ || is_real(tensor_.dtype),
           "{}: {} has dtype {}. Convert it to float64, float32, float16 or bfloat16.", op_, name_,
-          tensor_.dtype);
+          given(tensor_.dtype));
   return *this;
 }
 
 const Check& Check::fp8() const {
   require(!tensor_ || is_fp8(tensor_.dtype),
-          "{}: {} has dtype {}. Pass a float8_e4m3fn or float8_e5m2 tensor.", op_, name_, tensor_.dtype);
+          "{}: {} has dtype {}. Pass a float8_e4m3fn or float8_e5m2 tensor.", op_, name_,
+          given(tensor_.dtype));
   return *this;
 }
 
 const Check& Check::dtype(DType expected) const {
   require(!tensor_ || tensor_.dtype == expected, "{}: {} has dtype {}. Convert it to {}.", op_, name_,
-          tensor_.dtype, expected);
+          given(tensor_.dtype), expected);
   return *this;
 }
 

@@ -47,26 +47,26 @@ ops::Producer SelfAttention::forward(Pass& pass, const Tensor& qkv, bool differe
   Tensor packed = qkv.view(packed_shape_);
   if (moves_heads())
     packed = ops::materialize(program, ops::rotate(program, pass.op, rope, packed)).view(packed_shape_);
-  const auto [query, key, value] = split(packed);
-  attention.query = query;
-  attention.key = key;
-  attention.value = value;
+  const ops::AttentionGradients parts = split(packed);
+  attention.query = parts.query;
+  attention.key = parts.key;
+  attention.value = parts.value;
   out_ = program.temporary(qkv.dtype, {qkv.size(0), qkv.size(1), heads, head_size});
   if (differentiates) {
-    log_sum_exp_ = program.temporary(DType::kFloat32, {query.size(0), heads, query.size(1)});
+    log_sum_exp_ = program.temporary(DType::kFloat32, {parts.query.size(0), heads, parts.query.size(1)});
     for (const Tensor& tensor :
          {packed, out_, log_sum_exp_, attention.random_state, rope.query_angles, rope.key_angles}) {
       program.keep(tensor);
     }
   }
-  ops::attention(program, pass.op, attention, batch_first(out_), log_sum_exp_);
+  ops::attention(program, pass.op, attention, {batch_first(out_), log_sum_exp_});
   return ops::identity(program, out_.view(qkv.shape.with_last(heads * head_size)));
 }
 
 ops::Producer SelfAttention::backward(Pass& pass, const Tensor& grad_out) const {
   Program& program = pass.program;
   const Tensor packed = program.temporary(out_.dtype, packed_shape_);
-  ops::attention_backward(program, pass.op, options_.attention, batch_first(out_), log_sum_exp_,
+  ops::attention_backward(program, pass.op, options_.attention, {batch_first(out_), log_sum_exp_},
                           batch_first(grad_out.view(out_.shape)), split(packed));
   if (moves_heads()) return ops::rotate_backward(program, pass.op, options_.rope, packed);
   return ops::identity(program, packed.view({grad_out.rows(), packed_shape_[2] * packed_shape_[3]}));

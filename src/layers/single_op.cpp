@@ -86,14 +86,14 @@ void plan_attention(Pass& pass, std::optional<DType> conversion, const ops::Atte
   const bool differentiates =
       keep_for(pass, {attention.query, attention.key, attention.value},
                {problem.query, problem.key, problem.value, problem.random_state, out, log_sum_exp});
-  ops::attention(program, pass.op, problem, reorder(out), differentiates ? log_sum_exp : Tensor{});
+  ops::attention(program, pass.op, problem, {reorder(out), differentiates ? log_sum_exp : Tensor{}});
   pass.add_result(out.view({out.size(0), out.size(1), out.size(2) * out.size(3)}));
 
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
     const Tensor query = later.program.temporary(dtype, attention.query.shape);
     const Tensor key = later.program.temporary(dtype, attention.key.shape);
     const Tensor value = later.program.temporary(dtype, attention.value.shape);
-    ops::attention_backward(later.program, later.op, problem, reorder(out), log_sum_exp,
+    ops::attention_backward(later.program, later.op, problem, {reorder(out), log_sum_exp},
                             reorder(reshape(later.program, given.gradients.at(0), out.shape)),
                             {reorder(query), reorder(key), reorder(value)});
     later.add_gradient(attention.query, query);

@@ -14,7 +14,7 @@ std::optional<DType> dtype_of(DLDataType type) {
     uint8_t bits;
     DType dtype;
   };
-  static constexpr std::array<Entry, 9> kEntries{{
+  static constexpr std::array<Entry, 10> kEntries{{
       {kDLBfloat, 16, DType::kBFloat16},
       {kDLFloat, 32, DType::kFloat32},
       {kDLUInt, 8, DType::kUInt8},
@@ -24,6 +24,7 @@ std::optional<DType> dtype_of(DLDataType type) {
       {kDLFloat8_e4m3fn, 8, DType::kE4M3},
       {kDLFloat8_e5m2, 8, DType::kE5M2},
       {kDLFloat, 64, DType::kFloat64},
+      {kDLBool, 8, DType::kUInt8},
   }};
   for (const Entry& entry : kEntries) {
     if (entry.code == type.code && entry.bits == type.bits && type.lanes == 1) return entry.dtype;

@@ -52,6 +52,7 @@ STRUCTS = {
     "ng_activation_options": c_api.ActivationOptions,
     "ng_rope_options": c_api.RopeOptions,
     "ng_dropout_options": c_api.DropoutOptions,
+    "ng_extents": c_api.Extents,
     "ng_attention_options": c_api.AttentionOptions,
     "ng_cross_entropy_options": c_api.CrossEntropyOptions,
     "ng_kv_cache_options": c_api.KvCacheOptions,
@@ -263,8 +264,8 @@ def test_attention(ng, options):
     grad_out, out, log_sum_exp = normal(2, 9, 4, 8), blank([2, 9, 4, 8]), blank([2, 4, 9])
     gradients = [blank(tensor.shape) for tensor in inputs]
 
-    ng.attention(*inputs, AttentionOptions(**options), out, log_sum_exp)
-    ng.attention_backward(grad_out, *inputs, out, log_sum_exp, AttentionOptions(**options), *gradients)
+    ng.attention(*inputs, AttentionOptions(**options), out, log_sum_exp, None)
+    ng.attention_backward(grad_out, *inputs, out, log_sum_exp, AttentionOptions(**options), *gradients, None, None)
 
     leaves = [leaf(tensor) for tensor in inputs]
     exact = F.scaled_dot_product_attention(
@@ -282,7 +283,7 @@ def test_attention_dropout(ng):
     # With equal scores and the identity for values, the result is the matrix of weights.
     zeros, out = torch.zeros(1, 16, 1, 16), blank([1, 16, 1, 16])
     options = AttentionOptions(dropout=0.5, random_state=torch.tensor([3, 4]))
-    ng.attention(zeros, zeros, torch.eye(16).view(1, 16, 1, 16), options, out, None)
+    ng.attention(zeros, zeros, torch.eye(16).view(1, 16, 1, 16), options, out, None, None)
     assert_within(out, (out > 0) / 8, WIRING)
     assert abs((out > 0).sum() - 128) < 32
 
@@ -309,10 +310,10 @@ def test_cross_entropy(ng, reduction):
 
 def test_bad_attention_and_cross_entropy_options(ng):
     x, targets = normal(1, 2, 1, 8), torch.zeros(1, 2, 1, dtype=torch.int64)
-    with pytest.raises(ApiError, match=r"ng_attention: options\.mask is 2"):
-        ng.attention(x, x, x, AttentionOptions(mask=2), blank(x.shape), None)
+    with pytest.raises(ApiError, match=r"ng_attention: options\.mask is 3"):
+        ng.attention(x, x, x, AttentionOptions(mask=3), blank(x.shape), None, None)
     with pytest.raises(ApiError, match="ng_attention: the softmax scale is inf"):
-        ng.attention(x, x, x, AttentionOptions(scale=math.inf), blank(x.shape), None)
+        ng.attention(x, x, x, AttentionOptions(scale=math.inf), blank(x.shape), None, None)
     with pytest.raises(ApiError, match=r"ng_cross_entropy: options\.reduction is 2"):
         ng.cross_entropy(x, targets, -1, CrossEntropyOptions(reduction=2), blank([]), None)
     with pytest.raises(ApiError, match=r"ng_cross_entropy: options\.reserved is 1"):

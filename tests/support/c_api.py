@@ -27,6 +27,7 @@ DLPACK_CODES = {
     torch.float32: 2,
     torch.float64: 2,
     torch.bfloat16: 4,
+    torch.bool: 6,
     torch.float8_e4m3fn: 10,
     torch.float8_e5m2: 12,
 }
@@ -89,7 +90,18 @@ NormOptions = struct(**integers("zero_centered_gamma sm_margin"))
 ActivationOptions = struct(limit=c_double, alpha=c_double)
 RopeOptions = struct(**integers("interleaved sequence_first kv_heads grouped"), key_angles=c_void_p)
 DropoutOptions = struct(probability=c_double, random_state=c_void_p)
-AttentionOptions = struct(**integers("mask deterministic"), scale=c_double, dropout=c_double, random_state=c_void_p)
+Extents = struct(**pointers("lengths cumulative padding starts"), longest=c_int64)
+AttentionOptions = struct(
+    **integers("mask deterministic"),
+    scale=c_double,
+    dropout=c_double,
+    random_state=c_void_p,
+    window_left=c_int64,
+    window_right=c_int64,
+    **pointers("query_extents key_extents page_table hidden bias alibi_slopes sink_logits"),
+    **integers("bottom_right bias_before_scale alibi has_sink wants_max_logit backend"),
+    splits=c_int64,
+)
 CrossEntropyOptions = struct(**integers("reduction reserved"), label_smoothing=c_double)
 KvCacheOptions = struct(**pointers("page_table starts"))
 ConvTensors = struct(**pointers("x weight bias initial_state"))

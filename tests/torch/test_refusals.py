@@ -223,7 +223,7 @@ BAD_INPUTS = {
     "scalar": (lambda x: x[0, 0, 0], r"the input has shape \[\]"),
     "double": (lambda x: x.double(), "the input has dtype float64"),
     "integer": (lambda x: x.long(), "the input has dtype int64"),
-    "bool": (lambda x: x.bool(), "the input has dtype bool"),
+    "bool": (lambda x: x.bool(), "the input has dtype uint8 or bool"),
     "complex": (lambda x: x.cfloat(), "the input has dtype complex64"),
     "fp8": (lambda x: x.to(torch.float8_e4m3fn), "the input has dtype float8_e4m3fn"),
     "meta": (lambda x: x.to("meta"), "the input is on device meta"),

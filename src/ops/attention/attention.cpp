@@ -1,85 +1,93 @@
 #include "ops/attention/attention.h"
 
-#include <cmath>
+#include <algorithm>
 #include <utility>
 
-#include "core/checks.h"
 #include "ops/attention/attention_backends.h"
+#include "ops/attention/attention_checks.h"
+#include "ops/attention/per_head.h"
+#include "ops/attention/spans.h"
 #include "ops/copy/copy.h"
 
 namespace ng::ops {
 namespace {
 
-void check(std::string_view op, const Attention& attention) {
-  const Tensor& query = attention.query;
-  const Tensor& key = attention.key;
-  const Tensor& value = attention.value;
-  Check(op, "query", query).present().wide().rank(4);
-  Check(op, "key", key).present().dtype(query.dtype).rank(4);
-  Check(op, "value", value).present().dtype(query.dtype).rank(4);
-  // These name the axis and not the shape, which a front end may have permuted.
-  const auto same = [&](const char* what, int axis, const char* name, const Tensor& tensor) {
-    require(tensor.size(axis) == key.size(axis),
-            "{}: the {} of {} is {}, but that of key is {}. Make them equal.", op, what, name,
-            tensor.size(axis), key.size(axis));
-  };
-  same("batch size", 0, "query", query);
-  same("head size", 3, "query", query);
-  same("batch size", 0, "value", value);
-  same("length", 1, "value", value);
-  same("number of heads", 2, "value", value);
-  require(key.size(2) == 0 ? query.size(2) == 0 : query.size(2) % key.size(2) == 0,
-          "{}: query has {} heads and key has {}. Make the first a multiple of the second.", op,
-          query.size(2), key.size(2));
-  require(std::isfinite(attention.scale), "{}: the softmax scale is {}. Pass a finite number.", op,
-          attention.scale);
-  check_probability(op, "attention_dropout", attention.dropout);
-  if (attention.dropout != 0) Check(op, "random_state", attention.random_state).present().random_state();
-}
-
-void check_results(std::string_view op, const Attention& attention, const Tensor& out,
-                   const Tensor& log_sum_exp) {
-  const Tensor& query = attention.query;
-  Check(op, "out", out).present().dtype(query.dtype).shape(query.shape.with_last(attention.value.cols()));
-  Check(op, "log_sum_exp", log_sum_exp)
-      .dtype(DType::kFloat32)
-      .shape({query.size(0), query.size(2), query.size(1)})
-      .contiguous();
-}
-
 Arguments<AttentionParams> arguments(const AttentionPass& pass) {
   Arguments<AttentionParams> args;
-  const auto bind = [&](HeadsRef& field, const Tensor& tensor) {
-    if (!tensor) return;
-    field = {{nullptr, tensor.stride(1), tensor.dtype}, tensor.stride(0), tensor.stride(2)};
-    args.bind(field.first.data, tensor);
-  };
-  args->batch = pass.query.size(0);
+  args->sequences = pass.sequences();
   args->query_heads = pass.query.size(2);
   args->key_heads = pass.key.size(2);
   args->group = args->key_heads == 0 ? 0 : args->query_heads / args->key_heads;
-  args->queries = pass.query.size(1);
-  args->keys = pass.key.size(1);
   args->key_size = pass.key.cols();
   args->value_size = pass.value.cols();
-  bind(args->query, pass.query);
-  bind(args->key, pass.key);
-  bind(args->value, pass.value);
-  bind(args->out, pass.out);
+  bind_side(args, args->queries, pass, SideOf::kQueries);
+  bind_side(args, args->keys, pass, SideOf::kKeys);
+
+  const auto bind_heads = [&](HeadsRef& field, const Tensor& tensor, const Side& side) {
+    if (!tensor) return;
+    field = {{nullptr, tensor.stride(1), tensor.dtype}, side.packed ? 0 : tensor.stride(0), tensor.stride(2)};
+    args.bind(field.first.data, tensor);
+  };
+  bind_heads(args->query, pass.query, args->queries);
+  bind_heads(args->key, pass.key, args->keys);
+  bind_heads(args->value, pass.value, args->keys);
+  bind_heads(args->out, pass.out, args->queries);
+  bind_heads(args->grad_out, pass.grad_out, args->queries);
+  bind_heads(args->grad_query, pass.gradients.query, args->queries);
+  bind_heads(args->grad_key, pass.gradients.key, args->keys);
+  bind_heads(args->grad_value, pass.gradients.value, args->keys);
   args.bind(args->log_sum_exp, pass.log_sum_exp);
+  args.bind(args->row_max, pass.row_max);
+
+  if (pass.page_table) {
+    args.bind(args->page_table, pass.page_table);
+    args->pages_each = pass.page_table.cols();
+    args->page_size = pass.key.size(1);
+    args->pages = pass.key.size(0);
+  }
+
+  const auto bind_scores = [&](ScoresRef& field, const Tensor& tensor) {
+    if (!tensor) return;
+    const auto stride = [&](int axis) { return tensor.size(axis) == 1 ? 0 : tensor.stride(axis); };
+    field = {nullptr, tensor.dtype, stride(0), stride(1), stride(2), stride(3)};
+    args.bind(field.data, tensor);
+  };
   args->scale = pass.scale;
-  args->causal = pass.mask == Mask::kCausal;
+  args->bias_scale = pass.bias_before_scale ? pass.scale : 1;
+  bind_scores(args->bias, pass.bias);
+  bind_scores(args->hidden, pass.hidden);
+  bind_scores(args->grad_bias, pass.gradients.bias);
+  args.bind(args->slopes, pass.alibi_slopes);
+  args->slopes_stride = pass.alibi_slopes.rank() == 2 ? args->query_heads : 0;
+  args.bind(args->sinks, pass.sink_logits);
+
+  const int64_t no_bound = args->queries.rows + args->keys.rows + 1;
+  const auto bound = [&](int64_t keys) { return keys < 0 ? no_bound : std::min(keys, no_bound); };
+  args->left = bound(pass.window.left);
+  args->right = bound(pass.window.right);
+  args->bottom_right = pass.window.bottom_right;
   if (pass.dropout != 0) args.bind(args->random_state, pass.random_state);
   args->rate = drop_rate(pass.dropout);
-  bind(args->grad_out, pass.grad_out);
-  bind(args->grad_query, pass.gradients.query);
-  bind(args->grad_key, pass.gradients.key);
-  bind(args->grad_value, pass.gradients.value);
   return args;
 }
 
+// Brings the small tensors to the form that AttentionPass promises. In their usual form that takes no launch.
+void complete(Program& program, AttentionPass& pass) {
+  const int64_t heads = pass.query.size(2);
+  pass.sink_logits = cast(program, pass.sink_logits, DType::kFloat32);
+  for (Tensor* tensor : {&pass.page_table, &pass.alibi_slopes, &pass.sink_logits}) {
+    if (!tensor->is_contiguous()) *tensor = dense(program, *tensor);
+  }
+  if (pass.alibi && !pass.alibi_slopes) pass.alibi_slopes = default_alibi_slopes(program, heads);
+  if (pass.has_sink && !pass.sink_logits) pass.sink_logits = program.zeros(DType::kFloat32, {heads});
+  if (pass.wants_max_logit && !pass.is_backward()) {
+    pass.row_max = program.temporary(DType::kFloat32, {pass.query.size(0), heads, pass.query.size(1)});
+  }
+  find_spans(program, pass);
+}
+
 // Runs the chosen back end, on contiguous copies of the tensors whose layout it does not take.
-void plan(Program& program, AttentionPass pass) {
+void plan(Program& program, AttentionPass pass, const Tensor& max_logit) {
   const AttentionChoice choice = choose_attention(program.target(), pass);
   const auto stand_in = [&](const Tensor& tensor) { return program.temporary(tensor.dtype, tensor.shape); };
   for (Tensor* input : pass.inputs()) {
@@ -93,44 +101,42 @@ void plan(Program& program, AttentionPass pass) {
     const Tensor given = std::exchange(*output, stand_in(*output));
     deliveries.emplace_back(*output, given);
   }
+  complete(program, pass);
 
+  const Arguments<AttentionParams> args = arguments(pass);
   if (choice.graph) {
     cudnn::append(program, choice.graph, pass);
   } else if (program.target().cuda) {
-    attention_cuda(program, pass, arguments(pass));
+    attention_cuda(program, pass, args);
   } else {
-    program.call(arguments(pass), pass.is_backward() ? attention_backward_cpu : attention_cpu);
+    attention_cpu(program, pass, args);
   }
+
+  clear_padding(program, pass);
+  if (max_logit) reduce_max_logit(program, args, max_logit);
+  if (pass.gradients.sink_logits) reduce_sink_gradient(program, args, pass.gradients.sink_logits);
   for (const auto& [written, wanted] : deliveries) copy(program, written, wanted);
 }
 
 }  // namespace
 
-void attention(Program& program, std::string_view op, const Attention& attention, const Tensor& out,
-               const Tensor& log_sum_exp) {
-  check(op, attention);
-  check_results(op, attention, out, log_sum_exp);
-  Check(op, "out", out).writable();
-  plan(program, {attention, out, log_sum_exp});
+void attention(Program& program, std::string_view op, const Attention& attention,
+               const AttentionResults& results) {
+  check_attention_forward(op, attention, results);
+  plan(program, {attention, results.out, results.log_sum_exp}, results.max_logit);
 }
 
-void attention_backward(Program& program, std::string_view op, const Attention& attention, const Tensor& out,
-                        const Tensor& log_sum_exp, const Tensor& grad_out,
+void attention_backward(Program& program, std::string_view op, const Attention& attention,
+                        const AttentionResults& results, const Tensor& grad_out,
                         const AttentionGradients& gradients) {
-  check(op, attention);
-  check_results(op, attention, out, log_sum_exp);
-  Check(op, "log_sum_exp", log_sum_exp).present();
-  Check(op, "grad_out", grad_out).present().like(out);
-  Check(op, "grad_query", gradients.query).present().like(attention.query).writable();
-  Check(op, "grad_key", gradients.key).present().like(attention.key).writable();
-  Check(op, "grad_value", gradients.value).present().like(attention.value).writable();
-  plan(program, {attention, out, log_sum_exp, grad_out, gradients});
+  check_attention_backward(op, attention, results, grad_out, gradients);
+  plan(program, {attention, results.out, results.log_sum_exp, grad_out, gradients}, {});
 }
 
 std::string attention_backend(const Target& target, const Attention& attention, bool backward) {
-  check("attention", attention);
-  if (!target.cuda) return "tiled CPU kernel";
+  check_attention("attention", attention);
   const AttentionChoice choice = choose_attention(target, AttentionPass::model(attention, backward));
+  if (!target.cuda) return "tiled CPU kernel";
   return choice.graph ? "cuDNN" : format("tiled CUDA kernel ({})", choice.reason);
 }
 

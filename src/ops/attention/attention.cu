@@ -16,9 +16,9 @@ __global__ void __launch_bounds__(kAttentionThreads, Tiles::kBlocks)
   using Rows = typename Tiles::Rows;
   __shared__ TileMemory memory;
   Tiles tiles(p, memory);
-  const Place at = Tiles::place(p.query_heads, p.queries, p.value_size, true);
+  const Place at = Tiles::place(p.query_heads, p.queries.rows, p.value_size, true);
   const int64_t key_head = at.head / p.group;
-  const Rows query(p.query, at.batch, at.head, at.row, p.queries, p.key_size);
+  const Rows query(p.query, at.batch, at.head, at.row, p.queries.rows, p.key_size);
 
   typename Tiles::Sums out{};
   Floats<kOwnRows> maximum;
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kAttentionThreads, Tiles::kBlocks)
       p.log_sum_exp[p.row_of(at.batch, at.head, at.row + own_row(i))] = maximum[i] + logf(total);
     }
   }
-  Tiles::write(Rows(p.out, at.batch, at.head, at.row, p.queries, p.value_size), at.col, out);
+  Tiles::write(Rows(p.out, at.batch, at.head, at.row, p.queries.rows, p.value_size), at.col, out);
 }
 
 }  // namespace ng

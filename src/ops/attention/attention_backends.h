@@ -16,9 +16,8 @@ struct AttentionChoice {
 
 AttentionChoice choose_attention(const Target& target, const AttentionPass& pass);
 
-void attention_cpu(const AttentionParams& p);
-void attention_backward_cpu(const AttentionParams& p);
 // Forward or backward.
+void attention_cpu(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args);
 void attention_cuda(Program& program, const AttentionPass& pass, Arguments<AttentionParams> args);
 
 }  // namespace ng::ops

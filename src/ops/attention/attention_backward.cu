@@ -17,10 +17,10 @@ template <class T>
 __global__ void __launch_bounds__(kAttentionThreads)
     attention_delta(const __grid_constant__ AttentionParams p) {
   const int64_t row = int64_t{blockIdx.x} * (kAttentionThreads / kWarpSize) + threadIdx.x / kWarpSize;
-  const int64_t position = row % p.queries;
-  const int64_t head = row / p.queries % p.query_heads;
-  const int64_t batch = row / p.queries / p.query_heads;
-  if (batch >= p.batch) return;
+  const int64_t position = row % p.queries.rows;
+  const int64_t head = row / p.queries.rows % p.query_heads;
+  const int64_t batch = row / p.queries.rows / p.query_heads;
+  if (batch >= p.sequences) return;
   const int64_t out = p.out.offset(batch, head, position);
   const int64_t grad_out = p.grad_out.offset(batch, head, position);
   float sum = 0;
@@ -42,10 +42,10 @@ __device__ void add_tile(const AttentionParams& p, Tiles& tiles, const Place& at
                          typename Tiles::Sums& gradient) {
   using Rows = typename Tiles::Rows;
   constexpr bool kByQuery = kOf == Of::kQuery;
-  const Rows query(p.query, at.batch, head, first_query, p.queries, p.key_size);
-  const Rows grad_out(p.grad_out, at.batch, head, first_query, p.queries, p.value_size);
-  const Rows key(p.key, at.batch, key_head, first_key, p.keys, p.key_size);
-  const Rows value(p.value, at.batch, key_head, first_key, p.keys, p.value_size);
+  const Rows query(p.query, at.batch, head, first_query, p.queries.rows, p.key_size);
+  const Rows grad_out(p.grad_out, at.batch, head, first_query, p.queries.rows, p.value_size);
+  const Rows key(p.key, at.batch, key_head, first_key, p.keys.rows, p.key_size);
+  const Rows value(p.value, at.batch, key_head, first_key, p.keys.rows, p.value_size);
 
   // Calls visit(weight, dot product, query, key) on the thread's elements of by_query * by_key^T.
   const auto for_dots = [&](const Rows& by_query, const Rows& by_key, auto visit) {
@@ -91,22 +91,23 @@ __global__ void __launch_bounds__(kAttentionThreads, Tiles::kBlocks)
   Tiles tiles(p, memory);
   typename Tiles::Sums gradient{};
   if constexpr (kOf == Of::kQuery) {
-    const Place at = Tiles::place(p.query_heads, p.queries, p.key_size, true);
+    const Place at = Tiles::place(p.query_heads, p.queries.rows, p.key_size, true);
     const int64_t key_head = at.head / p.group;
     for (int64_t first_key = 0; first_key < tiles.keys_end(at.row); first_key += kTile) {
       add_tile<kOf>(p, tiles, at, at.head, key_head, at.row, first_key, gradient);
     }
-    Tiles::write(Rows(p.grad_query, at.batch, at.head, at.row, p.queries, p.key_size), at.col, gradient);
+    Tiles::write(Rows(p.grad_query, at.batch, at.head, at.row, p.queries.rows, p.key_size), at.col, gradient);
   } else {
     const int64_t size = kOf == Of::kKey ? p.key_size : p.value_size;
-    const Place at = Tiles::place(p.key_heads, p.keys, size, false);
+    const Place at = Tiles::place(p.key_heads, p.keys.rows, size, false);
     for (int64_t head = at.head * p.group; head < (at.head + 1) * p.group; ++head) {
-      for (int64_t first_query = p.first_query(at.row); first_query < p.queries; first_query += kTile) {
+      for (int64_t first_query = at.row > p.right ? at.row - p.right : 0; first_query < p.queries.rows;
+           first_query += kTile) {
         add_tile<kOf>(p, tiles, at, head, at.head, first_query, at.row, gradient);
       }
     }
     const HeadsRef& result = kOf == Of::kKey ? p.grad_key : p.grad_value;
-    Tiles::write(Rows(result, at.batch, at.head, at.row, p.keys, size), at.col, gradient);
+    Tiles::write(Rows(result, at.batch, at.head, at.row, p.keys.rows, size), at.col, gradient);
   }
 }
 

@@ -39,6 +39,7 @@ const char* cudnn_limit(const Target& target, const AttentionPass& pass) {
   const int generation = target.capability / 10;
   const bool drops = pass.dropout != 0;
   if (query.dtype == DType::kFloat32) return "cuDNN has no float32 attention";
+  if (!pass.is_plain()) return "only a causal mask is passed to cuDNN";
   if (!target.has_device()) return "cuDNN needs the device in order to plan";
   if (query.numel() == 0 || pass.value.numel() == 0) return "a tensor is empty";
   if (query.cols() % 8 != 0 || pass.value.cols() % 8 != 0) return "a head size is not a multiple of 8";
@@ -51,7 +52,7 @@ const char* cudnn_limit(const Target& target, const AttentionPass& pass) {
     return "a tensor, or cuDNN's copy of it for each query head, has 2^31 elements or more";
   }
   if (pass.key.size(1) == 1) return "there is one key";
-  if (query.size(1) == 1 && (pass.mask != Mask::kNone || drops || pass.log_sum_exp)) {
+  if (query.size(1) == 1 && (pass.window.is_bounded() || drops || pass.log_sum_exp)) {
     return "cuDNN serves a single query only in unmasked inference";
   }
   if (pass.scale <= 0) return "the scale is not positive";
@@ -68,7 +69,7 @@ const char* cudnn_limit(const Target& target, const AttentionPass& pass) {
 // A known fault of this version that the pass would meet, or null.
 const char* cudnn_fault(int64_t version, const AttentionPass& pass) {
   if (version < 90501) return "cuDNN before 9.5.1 ignores the strides of grad_out";
-  if (version >= 91300 && version < 91500 && !pass.is_backward() && pass.mask == Mask::kNone) {
+  if (version >= 91300 && version < 91500 && !pass.is_backward() && !pass.window.is_bounded()) {
     return "cuDNN 9.13 and 9.14 give NaN without a causal mask";
   }
   if (version <= 91500 && pass.is_backward() &&
@@ -102,9 +103,7 @@ AttentionChoice try_cudnn(const Target& target, AttentionPass pass, LayoutTest t
   }
 }
 
-}  // namespace
-
-AttentionChoice choose_attention(const Target& target, const AttentionPass& pass) {
+AttentionChoice fastest(const Target& target, const AttentionPass& pass) {
   if (!target.cuda) return tiled("cuDNN needs a GPU");
   if (pass.dropout == 0) return try_cudnn(target, pass, cudnn_takes);
 
@@ -119,6 +118,18 @@ AttentionChoice choose_attention(const Target& target, const AttentionPass& pass
     fail(Fault::kUnsupported,
          "attention: cuDNN serves this dropout only in training ({}). Set the dropout to 0, or compute "
          "gradients.",
+         choice.reason);
+  }
+  return choice;
+}
+
+}  // namespace
+
+AttentionChoice choose_attention(const Target& target, const AttentionPass& pass) {
+  if (pass.backend == AttentionBackend::kTiled) return tiled("it was asked for");
+  AttentionChoice choice = fastest(target, pass);
+  if (pass.backend == AttentionBackend::kCudnn && !choice.graph) {
+    fail(Fault::kUnsupported, "attention: cuDNN was asked for, but {}. Let the library choose.",
          choice.reason);
   }
   return choice;

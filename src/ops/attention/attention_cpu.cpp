@@ -1,207 +1,83 @@
 // Attention on the CPU, one tile of scores at a time (Dao et al., FlashAttention, 2022).
 //
-// A tile has a row for each key and a column for each query. Softmax then reduces down the columns, so its
-// loops vectorise across queries and add in the same order at any vector width.
-#include <algorithm>
-#include <array>
+// Tiles lie on a grid that depends only on the positions, and are added in the order of that grid. So how
+// the work is cut into tasks changes no bit.
 #include <cmath>
-#include <vector>
+#include <utility>
 
-#include "core/math.h"
 #include "ops/attention/attention_backends.h"
-#include "runtime/cpu/blas.h"
+#include "ops/attention/cpu_tiles.h"
 #include "runtime/cpu/convert.h"
 #include "runtime/cpu/threads.h"
 
 namespace ng::ops {
 namespace {
 
-constexpr int64_t kTile = 64;
-constexpr int64_t kLanes = 8;
-static_assert(kTile % kKeysPerDraw == 0);
+using namespace cpu_tiles;
 
-using PerQuery = std::array<float, kTile>;
-struct alignas(64) Tile : std::array<PerQuery, kTile> {
-  float* values() { return front().data(); }
-};
+// A task takes this many positions: enough to repay its conversions to FP32.
+constexpr int64_t kTaskLength = 4 * kTile;
 
-// Positions of queries or keys.
-struct Range {
-  int64_t begin;
-  int64_t end;
+// Calls visit() on the parts into which the multiples of `step` cut `range`.
+template <class Visit>
+void for_parts(Range range, int64_t step, Visit visit) {
+  for (int64_t begin = range.begin; begin < range.end; begin = (begin / step + 1) * step) {
+    visit(Range{begin, std::min((begin / step + 1) * step, range.end)});
+  }
+}
 
-  int64_t size() const { return end - begin; }
-  // The tile of this range that starts at `first`.
-  Range tile(int64_t first) const { return {first, std::min(first + kTile, end)}; }
-};
-
-// Rows of one head in FP32.
-class Rows {
+// Moves one sequence's rows of a side between its tensors and FP32. Holes are read as zeros.
+class SideRows {
  public:
-  void clear(Range range, int64_t size) {
-    resize(range, size);
-    std::ranges::fill(values_, 0.0F);
+  static SideRows of_queries(const Sequence& sequence) {
+    return {sequence, sequence.p.queries, sequence.queries, false};
+  }
+  static SideRows of_keys(const Sequence& sequence) {
+    return {sequence, sequence.p.keys, sequence.keys, sequence.p.page_table != nullptr};
   }
 
-  void load(const HeadsRef& from, int64_t batch, int64_t head, Range range, int64_t size) {
-    resize(range, size);
+  void load(const HeadsRef& from, int64_t head, Range range, int64_t size, Rows& rows) const {
+    rows.resize(range, size);
     for (int64_t i = range.begin; i < range.end; ++i) {
-      cpu::load(from.first.data, from.first.dtype, from.offset(batch, head, i), size, row(i));
+      if (side_.is_hole(sequence_, first_ + i)) {
+        std::fill_n(rows.row(i), size, 0.0F);
+      } else {
+        cpu::load(from.first.data, from.first.dtype, offset(from, head, i), size, rows.row(i));
+      }
     }
   }
 
-  void store(const HeadsRef& to, int64_t batch, int64_t head) {
-    for (int64_t i = range_.begin; i < range_.end; ++i) {
-      cpu::store(to.first.data, to.first.dtype, to.offset(batch, head, i), size_, row(i));
+  void store(const HeadsRef& to, int64_t head, Range range, Rows& rows) const {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      if (side_.is_hole(sequence_, first_ + i)) std::fill_n(rows.row(i), rows.size(), 0.0F);
+      cpu::store(to.first.data, to.first.dtype, offset(to, head, i), rows.size(), rows.row(i));
     }
   }
-
-  float* row(int64_t position) { return values_.data() + (position - range_.begin) * size_; }
-  int64_t size() const { return size_; }
 
  private:
-  void resize(Range range, int64_t size) {
-    range_ = range;
-    size_ = size;
-    values_.resize(range.size() * size);
+  SideRows(const Sequence& sequence, const Side& side, Span span, bool paged)
+      : p_(sequence.p), side_(side), sequence_(sequence.index), first_(span.first), paged_(paged) {}
+
+  int64_t offset(const HeadsRef& tensor, int64_t head, int64_t position) const {
+    if (!paged_) return tensor.offset(sequence_, head, first_ + position);
+    const int64_t page = p_.page_table[sequence_ * p_.pages_each + position / p_.page_size];
+    return tensor.offset(clamped(page, 0, p_.pages - 1), head, position % p_.page_size);
   }
 
-  std::vector<float> values_;
-  Range range_{};
-  int64_t size_ = 0;
+  const AttentionParams& p_;
+  const Side& side_;
+  int64_t sequence_;
+  int64_t first_;
+  bool paged_;
 };
-
-// The three products that a tile takes part in.
-struct Block {
-  Range queries;
-  Range keys;
-
-  // tile = alpha * by_key * by_query^T.
-  void dots(float alpha, Rows& by_key, Rows& by_query, Tile& tile) const {
-    cpu::sgemm(keys.size(), queries.size(), by_key.size(), alpha, {by_key.row(keys.begin), by_key.size()},
-               {by_query.row(queries.begin), by_query.size(), true}, 0.0F, tile.values(), kTile);
-    // Loops run over whole rows, and leftovers could be subnormal, which is slow.
-    for (int64_t j = 0; j < keys.size(); ++j)
-      std::fill(tile[j].begin() + queries.size(), tile[j].end(), 0.0F);
-  }
-
-  // by_query += tile^T * by_key.
-  void add_to_queries(Tile& tile, Rows& by_key, Rows& by_query) const {
-    cpu::sgemm(queries.size(), by_key.size(), keys.size(), 1.0F, {tile.values(), kTile, true},
-               {by_key.row(keys.begin), by_key.size()}, 1.0F, by_query.row(queries.begin), by_query.size());
-  }
-
-  // by_key += tile * by_query.
-  void add_to_keys(Tile& tile, Rows& by_query, Rows& by_key) const {
-    cpu::sgemm(keys.size(), by_query.size(), queries.size(), 1.0F, {tile.values(), kTile},
-               {by_query.row(queries.begin), by_query.size()}, 1.0F, by_key.row(keys.begin), by_key.size());
-  }
-
-  // How many of the first queries do not see the key in row `j`.
-  int64_t hidden(const AttentionParams& p, int64_t j) const {
-    return std::clamp<int64_t>(p.first_query(keys.begin + j) - queries.begin, 0, kTile);
-  }
-};
-
-void mask(const AttentionParams& p, const Block& block, Tile& scores) {
-  for (int64_t j = 0; j < block.keys.size(); ++j) {
-    std::fill_n(scores[j].begin(), block.hidden(p, j), -float_of(kInfinityBits));
-  }
-}
-
-// scores = exp(scores - shift).
-NG_VECTORISED void exponentiate(const AttentionParams& p, const Block& block, PerQuery shift, Tile& scores) {
-  for (int64_t j = 0; j < block.keys.size(); ++j) {
-    const int64_t skipped = block.hidden(p, j) / kLanes * kLanes;
-    std::fill_n(scores[j].begin(), skipped, 0.0F);
-    for (int64_t i = skipped; i < kTile; ++i) scores[j][i] = fast_exp(scores[j][i] - shift[i]);
-  }
-}
-
-// What dropout multiplies each probability by. `first_row` is the row_of() the block's first query.
-NG_VECTORISED void draw_factors(const AttentionParams& p, const Block& block, int64_t first_row,
-                                Tile& factors) {
-  const float keep_scale = p.rate.keep_scale;
-  for (int64_t j = 0; j < block.keys.size(); j += kKeysPerDraw) {
-    std::array<RandomBits, kTile> draws;
-    for (int64_t i = 0; i < kTile; ++i) draws[i] = p.draws(first_row + i, block.keys.begin + j);
-    for (int k = 0; k < kKeysPerDraw; ++k) {
-      for (int64_t i = 0; i < kTile; ++i) factors[j + k][i] = p.keeps(draws[i].half(k)) ? keep_scale : 0.0F;
-    }
-  }
-}
-
-NG_VECTORISED void multiply(const Block& block, const Tile& factors, Tile& tile) {
-  for (int64_t j = 0; j < block.keys.size(); ++j) {
-    for (int64_t i = 0; i < kTile; ++i) tile[j][i] *= factors[j][i];
-  }
-}
-
-NG_VECTORISED void scale_rows(Range queries, const PerQuery& factors, Rows& rows) {
-  for (int64_t i = 0; i < queries.size(); ++i) {
-    float* row = rows.row(queries.begin + i);
-    const float factor = factors[i];
-    for (int64_t d = 0; d < rows.size(); ++d) row[d] *= factor;
-  }
-}
-
-// Each query's running maximum, and its sum of exp(score - maximum).
-struct Softmax {
-  PerQuery maximum;
-  PerQuery sum{};
-
-  Softmax() { maximum.fill(-kFloatMax); }
-};
-
-// Turns a tile of scores into weights, and returns the factors that bring earlier weights to their scale.
-NG_VECTORISED PerQuery advance(const AttentionParams& p, const Block& block, Softmax& softmax, Tile& scores) {
-  PerQuery maximum = softmax.maximum;
-  for (int64_t j = 0; j < block.keys.size(); ++j) {
-    for (int64_t i = 0; i < kTile; ++i) maximum[i] = scores[j][i] > maximum[i] ? scores[j][i] : maximum[i];
-  }
-  exponentiate(p, block, maximum, scores);
-  PerQuery sum{};
-  for (int64_t j = 0; j < block.keys.size(); ++j) {
-    for (int64_t i = 0; i < kTile; ++i) sum[i] += scores[j][i];
-  }
-  PerQuery decay;
-  for (int64_t i = 0; i < kTile; ++i) {
-    decay[i] = fast_exp(softmax.maximum[i] - maximum[i]);
-    softmax.sum[i] = softmax.sum[i] * decay[i] + sum[i];
-  }
-  softmax.maximum = maximum;
-  return decay;
-}
-
-// Turns the gradient of the probabilities into that of the unscaled scores.
-NG_VECTORISED void softmax_backward(const Block& block, float scale, PerQuery delta,
-                                    const Tile& probabilities, Tile& grad) {
-  for (int64_t j = 0; j < block.keys.size(); ++j) {
-    for (int64_t i = 0; i < kTile; ++i) grad[j][i] = probabilities[j][i] * (grad[j][i] - delta[i]) * scale;
-  }
-}
-
-NG_VECTORISED PerQuery row_dots(Range queries, Rows& a, Rows& b) {
-  PerQuery dots{};
-  for (int64_t i = 0; i < queries.size(); ++i) {
-    const float* x = a.row(queries.begin + i);
-    const float* y = b.row(queries.begin + i);
-    float dot = 0;
-#pragma omp simd reduction(+ : dot)
-    for (int64_t d = 0; d < a.size(); ++d) dot += x[d] * y[d];
-    dots[i] = dot;
-  }
-  return dots;
-}
 
 // A task's share of the scores of one key head, and its working memory.
 class Sweep {
  public:
-  Sweep(const AttentionParams& p, int64_t index, Range queries, Range keys)
-      : p_(p), batch_(index / p.key_heads), key_head_(index % p.key_heads), queries_(queries), keys_(keys) {
-    const Range seen{keys.begin, std::max(keys.begin, keys_end(queries))};
-    key_.load(p.key, batch_, key_head_, seen, p.key_size);
-    value_.load(p.value, batch_, key_head_, seen, p.value_size);
+  Sweep(const Sequence& sequence, int64_t key_head, Range queries, Range keys)
+      : p_(sequence.p), sequence_(sequence), key_head_(key_head), queries_(queries), keys_(keys) {
+    key_rows_.load(p_.key, key_head, keys_seen_by(queries), p_.key_size, key_);
+    key_rows_.load(p_.value, key_head, keys_seen_by(queries), p_.value_size, value_);
   }
 
   void forward() {
@@ -215,36 +91,66 @@ class Sweep {
       grad_value_.clear(keys_, p_.value_size);
     }
     for_query_tiles([&](int64_t head, Range queries) {
-      if (for_queries || keys_end(queries) > keys_.begin) backward_tile(head, queries, for_queries, for_keys);
+      if (for_queries) grad_query_.clear(queries, p_.key_size);
+      for_score_gradients(head, queries, [&](const Block& block, Tile& grad) {
+        if (for_queries) add_to_queries(block, p_.scale, grad, key_, grad_query_);
+        if (!for_keys) return;
+        add_to_keys(block, p_.scale, grad, query_, grad_key_);
+        drop(block, tile_);
+        add_to_keys(block, 1.0F, tile_, grad_out_, grad_value_);
+      });
+      if (for_queries) query_rows_.store(p_.grad_query, head, queries, grad_query_);
     });
     if (for_keys) {
-      grad_key_.store(p_.grad_key, batch_, key_head_);
-      grad_value_.store(p_.grad_value, batch_, key_head_);
+      key_rows_.store(p_.grad_key, key_head_, keys_, grad_key_);
+      key_rows_.store(p_.grad_value, key_head_, keys_, grad_value_);
     }
   }
 
+  // Calls visit(block, the gradient of its scores) along a tile of queries, with the probabilities in tile_.
+  template <class Visit>
+  void for_score_gradients(int64_t head, Range queries, Visit visit) {
+    if (keys_seen_by(queries).empty()) return;
+    query_rows_.load(p_.out, head, queries, p_.value_size, out_);
+    query_rows_.load(p_.grad_out, head, queries, p_.value_size, grad_out_);
+    const PerQuery delta = row_dots(queries, out_, grad_out_);
+    PerQuery log_sum_exp{};
+    std::copy_n(p_.log_sum_exp + first_row(head, queries), queries.size(), log_sum_exp.begin());
+    for_blocks(head, queries, [&](const Block& block) {
+      exponentiate(block, log_sum_exp, tile_);
+      dots(block, 1.0F, value_, grad_out_, grad_tile_);
+      drop(block, grad_tile_);
+      softmax_backward(block, delta, tile_, grad_tile_);
+      visit(block, grad_tile_);
+    });
+  }
+
  private:
-  int64_t keys_end(Range queries) const { return std::min(keys_.end, p_.keys_end(queries.end - 1)); }
+  Range keys_seen_by(Range queries) const { return sequence_.keys_seen_by(queries).within(keys_); }
+
+  // In log_sum_exp.
+  int64_t first_row(int64_t head, Range queries) const {
+    return p_.row_of(sequence_.index, head, sequence_.queries.first + queries.begin);
+  }
 
   template <class Visit>
   void for_query_tiles(Visit visit) {
     for (int64_t head = key_head_ * p_.group; head < (key_head_ + 1) * p_.group; ++head) {
-      for (int64_t i = queries_.begin; i < queries_.end; i += kTile) visit(head, queries_.tile(i));
+      for_parts(queries_, kTile, [&](Range queries) { visit(head, queries); });
     }
   }
 
-  // Visits the blocks that hold a visible score, with tile_ and factors_ filled in.
+  // Visits the blocks that meet the window, with the scores in tile_ and factors_ filled in.
   template <class Visit>
   void for_blocks(int64_t head, Range queries, Visit visit) {
-    query_.load(p_.query, batch_, head, queries, p_.key_size);
-    const Range keys{keys_.begin, keys_end(queries)};
-    for (int64_t j = keys.begin; j < keys.end; j += kTile) {
-      const Block block{queries, keys.tile(j)};
-      block.dots(p_.scale, key_, query_, tile_);
-      mask(p_, block, tile_);
-      if (has_dropout()) draw_factors(p_, block, p_.row_of(batch_, head, queries.begin), factors_);
+    query_rows_.load(p_.query, head, queries, p_.key_size, query_);
+    for_parts(keys_seen_by(queries), kTile, [&](Range keys) {
+      const Block block{sequence_, head, queries, keys};
+      dots(block, p_.scale, key_, query_, tile_);
+      finish_scores(block, tile_);
+      if (has_dropout()) draw_factors(block, factors_);
       visit(block);
-    }
+    });
   }
 
   bool has_dropout() const { return p_.random_state != nullptr; }
@@ -256,48 +162,40 @@ class Sweep {
   void forward_tile(int64_t head, Range queries) {
     Softmax softmax;
     out_.clear(queries, p_.value_size);
+    bool is_first = true;
     for_blocks(head, queries, [&](const Block& block) {
-      const PerQuery decay = advance(p_, block, softmax, tile_);
-      if (block.keys.begin > 0) scale_rows(queries, decay, out_);
+      const PerQuery decay = advance(block, softmax, tile_);
+      if (!std::exchange(is_first, false)) scale_rows(queries, decay, out_);
       drop(block, tile_);
-      block.add_to_queries(tile_, value_, out_);
+      add_to_queries(block, 1.0F, tile_, value_, out_);
     });
-    PerQuery inverse;
-    std::ranges::transform(softmax.sum, inverse.begin(), [](float sum) { return sum == 0 ? 0 : 1 / sum; });
-    scale_rows(queries, inverse, out_);
-    out_.store(p_.out, batch_, head);
-    for (int64_t i = 0; p_.log_sum_exp != nullptr && i < queries.size(); ++i) {
-      p_.log_sum_exp[p_.row_of(batch_, head, queries.begin + i)] =
-          softmax.maximum[i] + std::log(softmax.sum[i]);
-    }
-  }
 
-  void backward_tile(int64_t head, Range queries, bool for_queries, bool for_keys) {
-    out_.load(p_.out, batch_, head, queries, p_.value_size);
-    grad_out_.load(p_.grad_out, batch_, head, queries, p_.value_size);
-    const PerQuery delta = row_dots(queries, out_, grad_out_);
-    PerQuery log_sum_exp{};
-    std::copy_n(p_.log_sum_exp + p_.row_of(batch_, head, queries.begin), queries.size(), log_sum_exp.begin());
-    if (for_queries) grad_query_.clear(queries, p_.key_size);
-    for_blocks(head, queries, [&](const Block& block) {
-      exponentiate(p_, block, log_sum_exp, tile_);
-      block.dots(1.0F, value_, grad_out_, grad_tile_);
-      drop(block, grad_tile_);
-      softmax_backward(block, p_.scale, delta, tile_, grad_tile_);
-      if (for_queries) block.add_to_queries(grad_tile_, key_, grad_query_);
-      if (!for_keys) return;
-      block.add_to_keys(grad_tile_, query_, grad_key_);
-      drop(block, tile_);
-      block.add_to_keys(tile_, grad_out_, grad_value_);
-    });
-    if (for_queries) grad_query_.store(p_.grad_query, batch_, head);
+    const int64_t row = first_row(head, queries);
+    if (p_.row_max != nullptr) std::copy_n(softmax.maximum.begin(), queries.size(), p_.row_max + row);
+    PerQuery factors;
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      float maximum = softmax.maximum[i];
+      float sum = softmax.sum[i];
+      float decay = 1;
+      if (p_.sinks != nullptr) {
+        maximum = std::max(maximum, p_.sinks[head]);
+        decay = std::exp(softmax.maximum[i] - maximum);
+        sum = sum * decay + std::exp(p_.sinks[head] - maximum);
+      }
+      factors[i] = sum == 0 ? 0 : decay / sum;
+      if (p_.log_sum_exp != nullptr) p_.log_sum_exp[row + i] = maximum + std::log(sum);
+    }
+    scale_rows(queries, factors, out_);
+    query_rows_.store(p_.out, head, queries, out_);
   }
 
   Tile tile_;
   Tile grad_tile_;
   Tile factors_;
   const AttentionParams& p_;
-  int64_t batch_;
+  const Sequence& sequence_;
+  SideRows query_rows_ = SideRows::of_queries(sequence_);
+  SideRows key_rows_ = SideRows::of_keys(sequence_);
   int64_t key_head_;
   Range queries_;
   Range keys_;
@@ -305,38 +203,122 @@ class Sweep {
   Rows grad_query_, grad_key_, grad_value_, grad_out_;
 };
 
-// Calls task(key head, positions) on spans of a few tiles: enough to repay a sweep's conversions to FP32.
+// Calls task(sequence, key head, positions) for every position of `side`, side by side.
 template <class Task>
-void for_spans(const AttentionParams& p, int64_t length, Task task) {
-  constexpr int64_t kSpan = 4 * kTile;
-  const int64_t spans = ceil_div(length, kSpan);
-  cpu::parallel_for(p.batch * p.key_heads * spans, [&](int64_t index) {
-    const int64_t begin = index % spans * kSpan;
-    task(index / spans, Range{begin, std::min(begin + kSpan, length)});
+void for_tasks(const AttentionParams& p, const Side& side, Task task) {
+  std::vector<std::pair<int64_t, Range>> parts;
+  for (int64_t sequence = 0; sequence < p.sequences; ++sequence) {
+    for_parts({0, side.span(sequence).length}, kTaskLength,
+              [&](Range positions) { parts.emplace_back(sequence, positions); });
+  }
+  cpu::parallel_for(std::ssize(parts) * p.key_heads, [&](int64_t index) {
+    const auto& [sequence, positions] = parts[index / p.key_heads];
+    task(Sequence{p, sequence}, index % p.key_heads, positions);
   });
 }
 
-}  // namespace
-
-void attention_cpu(const AttentionParams& p) {
-  for_spans(p, p.queries,
-            [&](int64_t head, Range queries) { Sweep(p, head, queries, {0, p.keys}).forward(); });
+void forward(const AttentionParams& p) {
+  for_tasks(p, p.queries, [](const Sequence& sequence, int64_t key_head, Range queries) {
+    Sweep(sequence, key_head, queries, sequence.all_keys()).forward();
+  });
 }
 
 // One sweep for each key head does the least work. Where that would leave most threads idle, two rounds of
-// smaller sweeps compute the scores twice. Tiles are added in the same order, so the bits are the same.
-void attention_backward_cpu(const AttentionParams& p) {
-  const Range all_queries{0, p.queries};
-  const Range all_keys{0, p.keys};
-  const int64_t heads = p.batch * p.key_heads;
+// smaller sweeps compute the scores twice.
+void backward(const AttentionParams& p) {
+  const int64_t heads = p.sequences * p.key_heads;
   if (2 * heads > cpu::thread_count()) {
-    return cpu::parallel_for(
-        heads, [&](int64_t head) { Sweep(p, head, all_queries, all_keys).backward(true, true); });
+    return cpu::parallel_for(heads, [&](int64_t index) {
+      const Sequence sequence{p, index / p.key_heads};
+      Sweep(sequence, index % p.key_heads, sequence.all_queries(), sequence.all_keys()).backward(true, true);
+    });
   }
-  for_spans(p, p.queries,
-            [&](int64_t head, Range queries) { Sweep(p, head, queries, all_keys).backward(true, false); });
-  for_spans(p, p.keys,
-            [&](int64_t head, Range keys) { Sweep(p, head, all_queries, keys).backward(false, true); });
+  for_tasks(p, p.queries, [](const Sequence& sequence, int64_t key_head, Range queries) {
+    Sweep(sequence, key_head, queries, sequence.all_keys()).backward(true, false);
+  });
+  for_tasks(p, p.keys, [](const Sequence& sequence, int64_t key_head, Range keys) {
+    Sweep(sequence, key_head, sequence.all_queries(), keys).backward(false, true);
+  });
+}
+
+// A task's share of the bias's gradient: a patch of one of its matrices. It computes anew every score that
+// the patch is added to, so there are no partial sums in memory.
+class BiasPatch {
+ public:
+  BiasPatch(const AttentionParams& p, const Dims& shape, int64_t index) : p_(p), shape_(shape) {
+    for (int axis = 3; axis >= 0; --axis) {
+      const int64_t parts = ceil_div(shape[axis], kSides.at(axis));
+      const int64_t begin = index % parts * kSides.at(axis);
+      part_.at(axis) = {begin, std::min(begin + kSides.at(axis), shape[axis])};
+      index /= parts;
+    }
+    sums_.resize(part_[2].size() * part_[3].size());
+  }
+
+  static int64_t count(const Dims& shape) {
+    return shape[0] * shape[1] * ceil_div(shape[2], kSides[2]) * ceil_div(shape[3], kSides[3]);
+  }
+
+  void compute() {
+    const Range sequences = served(0, 0, {0, p_.sequences});
+    const Range heads = served(1, 0, {0, p_.query_heads});
+    for (int64_t sequence = sequences.begin; sequence < sequences.end; ++sequence) {
+      for (int64_t head = heads.begin; head < heads.end; ++head) add({p_, sequence}, head);
+    }
+    const ScoresRef& to = p_.grad_bias;
+    dispatch_float(to.dtype, [&]<class T>(T) {
+      for (int64_t i = part_[2].begin; i < part_[2].end; ++i) {
+        for (int64_t j = part_[3].begin; j < part_[3].end; ++j) {
+          static_cast<T*>(to.data)[to.offset(part_[0].begin, part_[1].begin, i, j)] =
+              from_float<T>(static_cast<float>(sum(i, j) * p_.bias_scale));
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr std::array<int64_t, 4> kSides{1, 1, kTaskLength, kTaskLength};
+
+  // Those of `all` that the patch is added to, along an axis that is indexed from `origin`.
+  Range served(int axis, int64_t origin, Range all) const {
+    return shape_[axis] == 1 ? all : part_.at(axis).shifted(-origin).within(all);
+  }
+
+  double& sum(int64_t query, int64_t key) {
+    const int64_t row = shape_[2] == 1 ? 0 : query - part_[2].begin;
+    return sums_[row * part_[3].size() + (shape_[3] == 1 ? 0 : key - part_[3].begin)];
+  }
+
+  void add(const Sequence& sequence, int64_t head) {
+    const int64_t query_origin = p_.queries.scores_origin(sequence.queries);
+    const int64_t key_origin = p_.keys.scores_origin(sequence.keys);
+    const Range queries = served(2, query_origin, sequence.all_queries());
+    Sweep sweep(sequence, head / p_.group, queries, served(3, key_origin, sequence.all_keys()));
+    for_parts(queries, kTile, [&](Range tile) {
+      sweep.for_score_gradients(head, tile, [&](const Block& block, const Tile& grad) {
+        for (int64_t i = 0; i < tile.size(); ++i) {
+          for (int64_t j = 0; j < block.keys.size(); ++j) {
+            sum(query_origin + tile.begin + i, key_origin + block.keys.begin + j) += grad[j][i];
+          }
+        }
+      });
+    });
+  }
+
+  const AttentionParams& p_;
+  const Dims& shape_;
+  std::array<Range, 4> part_{};
+  std::vector<double> sums_;
+};
+
+}  // namespace
+
+void attention_cpu(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args) {
+  program.call(args, pass.is_backward() ? backward : forward);
+  if (!pass.gradients.bias) return;
+  program.call(args, [shape = pass.bias.shape](const AttentionParams& p) {
+    cpu::parallel_for(BiasPatch::count(shape), [&](int64_t index) { BiasPatch(p, shape, index).compute(); });
+  });
 }
 
 }  // namespace ng::ops

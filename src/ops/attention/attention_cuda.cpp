@@ -5,6 +5,8 @@
 namespace ng::ops {
 namespace {
 
+constexpr int kAttentionThreads = 128;
+constexpr int kAttentionTile = 64;
 constexpr int64_t kWarps = kAttentionThreads / 32;
 
 // Whether the kernels can read the tensor four elements at a time.
@@ -29,6 +31,7 @@ Launch tile_launch(const char* file, const char* kernel, const AttentionPass& pa
 }  // namespace
 
 void attention_cuda(Program& program, const AttentionPass& pass, Arguments<AttentionParams> args) {
+  if (!pass.is_plain()) fail(Fault::kUnsupported, "attention: the CUDA kernels take only a causal mask.");
   if (!pass.is_backward()) {
     return program.launch(tile_launch("ops/attention/attention.cu", "ng::attention<", pass, pass.out),
                           {args});

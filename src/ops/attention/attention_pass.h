@@ -12,6 +12,11 @@ struct AttentionPass : Attention {
   Tensor log_sum_exp;
   Tensor grad_out;  // Absent in forward, as are the gradients.
   AttentionGradients gradients;
+  // The op adds these after the choice. It also makes `alibi_slopes` and `sink_logits` contiguous FP32, with
+  // their defaults filled in, and the page table and the extents contiguous.
+  Tensor query_spans;  // INT32 [sequences, 2], each a Span. Absent where Side::span() needs none.
+  Tensor key_spans;
+  Tensor row_max;  // Like log_sum_exp. Present in a forward pass that wants the largest score.
 
   // A pass of training whose other tensors are contiguous. They have no memory, so it can only be looked at.
   static AttentionPass model(const Attention& attention, bool backward) {
@@ -30,6 +35,11 @@ struct AttentionPass : Attention {
   }
 
   bool is_backward() const { return static_cast<bool>(grad_out); }
+  bool is_plain() const {
+    return window.left < 0 && window.right <= 0 && !(window.is_bounded() && window.bottom_right) &&
+           !query_extents && !key_extents && !page_table && !hidden && !bias && !alibi && !has_sink &&
+           !wants_max_logit;
+  }
 
   // The floating-point tensors that the pass reads, and those that it writes.
   std::vector<Tensor*> inputs() {

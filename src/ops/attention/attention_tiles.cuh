@@ -15,7 +15,8 @@
 
 namespace ng {
 
-inline constexpr int kTile = kAttentionTile;
+inline constexpr int kAttentionThreads = 128;
+inline constexpr int kTile = 64;
 inline constexpr int kLanes = 16;
 inline constexpr int kTeams = kAttentionThreads / kLanes;
 inline constexpr int kOwnRows = kTile / kTeams;
@@ -30,6 +31,10 @@ __device__ inline int own_col(int j) { return team_lane() + j * kLanes; }
 
 __device__ inline int at_most(int64_t count, int most) {
   return count < most ? static_cast<int>(count) : most;
+}
+
+__device__ inline int64_t keys_end(const AttentionParams& p, int64_t query) {
+  return min(query + p.right + 1, p.keys.rows);
 }
 
 // A thread's share of 64 rows.
@@ -104,7 +109,7 @@ class Tiling {
 
   // One past the last key that any query of a tile sees.
   __device__ int64_t keys_end(int64_t first_query) const {
-    return p_.keys_end(first_query + at_most(p_.queries - first_query, kTile) - 1);
+    return ng::keys_end(p_, first_query + at_most(p_.queries.rows - first_query, kTile) - 1);
   }
 
   // Finds the mask and the dropout of a tile. They can be read from the next dots() to the next accumulate().
@@ -113,7 +118,7 @@ class Tiling {
     const int query = threadIdx.x % kTile;
     const int word = threadIdx.x / kTile;
     const int64_t visible =
-        first_query + query < p_.queries ? p_.keys_end(first_query + query) - first_key : 0;
+        first_query + query < p_.queries.rows ? ng::keys_end(p_, first_query + query) - first_key : 0;
     if (word == 0) memory_.visible[query] = visible < 0 ? 0 : at_most(visible, kTile);
     if constexpr (kDropout) {
       uint32_t kept = 0;

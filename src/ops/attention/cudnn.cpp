@@ -154,7 +154,7 @@ void describe(const AttentionPass& pass, fe::graph::Graph& graph) {
   const auto output = [&](const Node& node, Port port) { lay_out(*node, port).set_output(true); };
   const auto with_options = [&](auto attributes) {
     attributes.set_name("attention").set_attn_scale(pass.scale);
-    if (pass.mask == Mask::kCausal) attributes.set_causal_mask(true);
+    if (pass.window.is_bounded()) attributes.set_causal_mask(true);
     if (pass.dropout != 0) attributes.set_dropout(pass.dropout, input(kSeed), input(kOffset));
     return attributes;
   };
@@ -179,9 +179,8 @@ void describe(const AttentionPass& pass, fe::graph::Graph& graph) {
 }
 
 std::string key_of(int device, const AttentionPass& pass) {
-  std::string key =
-      format("{} {} {} {} {}", device, static_cast<int>(pass.mask), std::bit_cast<uint32_t>(pass.scale),
-             std::bit_cast<uint32_t>(pass.dropout), pass.is_backward() && pass.deterministic);
+  std::string key = format("{} {} {} {} {}", device, pass.window.right, std::bit_cast<uint32_t>(pass.scale),
+                           std::bit_cast<uint32_t>(pass.dropout), pass.is_backward() && pass.deterministic);
   for (const Tensor& port : ports_of(pass))
     key += port ? format(" {}{}{}", port.dtype, port.shape, port.strides) : " -";
   return key;

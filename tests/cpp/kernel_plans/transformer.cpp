@@ -130,19 +130,19 @@ void plan_scale_updates(Program& program) {
   for (const size_t count : {1, 1000}) update_scales(program, kOp, {}, std::vector(count, state));
 }
 
-void plan_attention(Program& program, DType dtype, int64_t head_size, Mask mask, float dropout) {
+void plan_attention(Program& program, DType dtype, int64_t head_size, Window window, float dropout) {
   const Tensor query = program.temporary(dtype, {2, kRows, 4, head_size});
   const Tensor key = program.temporary(dtype, {2, kRows, 2, head_size});
   const Attention problem{.query = query,
                           .key = key,
                           .value = key,
-                          .mask = mask,
+                          .window = window,
                           .dropout = dropout,
                           .random_state = random_state(program)};
   const Tensor out = like(program, query);
   const Tensor log_sum_exp = program.temporary(kFloat32, {2, 4, kRows});
-  attention(program, kOp, problem, out, log_sum_exp);
-  attention_backward(program, kOp, problem, out, log_sum_exp, like(program, out),
+  attention(program, kOp, problem, {out, log_sum_exp});
+  attention_backward(program, kOp, problem, {out, log_sum_exp}, like(program, out),
                      {like(program, query), like(program, key), like(program, key)});
 }
 
@@ -165,8 +165,8 @@ void plan_transformer(Program& program) {
   plan_copies(program);
   plan_gemm(program);
   plan_scale_updates(program);
-  plan_attention(program, kFloat32, 64, Mask::kCausal, 0);
-  plan_attention(program, kBFloat16, 130, Mask::kNone, 0.1F);
+  plan_attention(program, kFloat32, 64, Window::causal(), 0);
+  plan_attention(program, kBFloat16, 130, Window{}, 0.1F);
   plan_loss(program, kFloat16, 256);
   plan_loss(program, kFloat32, 1000);
   plan_loss(program, kBFloat16, 50257);
