@@ -195,7 +195,7 @@ def written(tensor):
     return tensor
 
 
-class _Mirror:
+class Mirror:
     """Copies, on one device, of the storages of a call's tensors."""
 
     def __init__(self, device):
@@ -249,9 +249,9 @@ class Api:
         return lambda *arguments: self._call(name, arguments)
 
     def _call(self, name, arguments):
-        results = _Mirror(self.device).run(name, arguments)
+        results = Mirror(self.device).run(name, arguments)
         if self.same_as_cpu:
-            for (_, ours), (_, twins) in zip(results, _Mirror("cpu").run(name, arguments), strict=True):
+            for (_, ours), (_, twins) in zip(results, Mirror("cpu").run(name, arguments), strict=True):
                 assert torch.equal(ours, twins), f"ng_{name} is not its CPU twin in {(ours != twins).sum()} bytes"
         for storage, after in results:
             storage.copy_(after)
