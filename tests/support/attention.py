@@ -195,6 +195,7 @@ def blank_results(problem, layout="dense"):
 
 
 def c_options(problem, backend=FASTEST):
+    assert problem.scale != 0, "to the C API, a scale of 0 means the default"
     flags = "deterministic bottom_right bias_before_scale alibi has_sink wants_max_logit"
     others = "dropout page_table hidden bias alibi_slopes sink_logits splits"
     return c_api.AttentionOptions(
@@ -357,7 +358,7 @@ def _one_sequence(sequence, given_out, kept):
     tiny = max(info.smallest_normal * info.eps, 2.0**-110)
     q, k, v = (sequence.take(name).requires_grad_() for name in ("query", "key", "value"))
     (heads, queries, key_size), (_, keys, value_size) = q.shape, v.shape
-    scale = problem.scale or max(key_size, 1) ** -0.5
+    scale = max(key_size, 1) ** -0.5 if problem.scale is None else problem.scale
     bias_scale = scale if problem.bias_before_scale else 1.0
     visible = sequence.visible()
     keep = 1.0
