@@ -14,6 +14,7 @@
 #include "narrowgauge/kv_cache.h"
 #include "narrowgauge/modal.h"
 #include "narrowgauge/norm.h"
+#include "narrowgauge/qk_norm.h"
 #include "narrowgauge/quantize.h"
 #include "narrowgauge/rearrange.h"
 #include "narrowgauge/rope.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "bindings/rope_specs.h"
 #include "bindings/tensor_specs.h"
 #include "layers/block.h"
 #include "layers/single_op.h"
@@ -24,17 +25,14 @@ ops::ScaleState optional_state(const Spec& owner) {
 
 ops::Dropout optional_dropout(const Spec& owner) {
   if (!owner.has("dropout")) return {};
-  return {owner["dropout"].number("probability"), owner["dropout"].tensor("random_state")};
+  const Spec spec = owner["dropout"];
+  return {spec.number("probability"), spec.tensor("random_state"), spec.number("path_probability"),
+          spec.flag("sequence_first")};
 }
 
 ops::Norm read_norm(const Spec& spec) {
   return {spec.flag("rms"), spec.tensor("gamma"), spec.tensor("beta"), spec.number("epsilon"),
           spec.flag("zero_centered")};
-}
-
-ops::Rope read_rope(const Spec& spec) {
-  return {spec.tensor("query_angles"), spec.tensor("key_angles"), spec.flag("interleaved"),
-          spec.flag("sequence_first")};
 }
 
 ops::Attention read_attention(const Spec& spec) {
@@ -134,10 +132,6 @@ void plan_quantize(layers::Pass& pass, const Spec& spec) {
   layers::plan_quantize(pass, quantizer, spec.tensor("x"));
 }
 
-void plan_rope(layers::Pass& pass, const Spec& spec) {
-  layers::plan_rope(pass, read_rope(spec["rope"]), spec.tensor("x"));
-}
-
 void plan_bias_dropout_add(layers::Pass& pass, const Spec& spec) {
   layers::plan_bias_dropout_add(pass, spec.tensor("x"), spec.tensor("bias"), optional_dropout(spec),
                                 spec.tensor("residual"));
@@ -160,7 +154,6 @@ const PassKind kNorm("NormPass", plan_norm);
 const PassKind kAttention("AttentionPass", plan_attention);
 const PassKind kHyenaMixer("HyenaMixerPass", plan_hyena_mixer);
 const PassKind kQuantize("QuantizePass", plan_quantize);
-const PassKind kRope("RopePass", plan_rope);
 const PassKind kBiasDropoutAdd("BiasDropoutAddPass", plan_bias_dropout_add);
 const PassKind kCrossEntropy("CrossEntropyPass", plan_cross_entropy);
 const PassKind kScaleUpdate("ScaleUpdatePass", plan_scale_update);

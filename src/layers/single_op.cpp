@@ -102,16 +102,6 @@ void plan_attention(Pass& pass, std::optional<DType> conversion, const ops::Atte
   };
 }
 
-void plan_rope(Pass& pass, const ops::Rope& rope, const Tensor& x) {
-  refuse_angle_gradients(pass, rope);
-  pass.add_result(ops::materialize(pass.program, ops::rotate(pass.program, pass.op, rope, x)).view(x.shape));
-  keep_for(pass, {x}, {rope.query_angles});
-  pass.follower = [=](Pass& later, const BackwardArguments& given) {
-    later.add_gradient(x, ops::materialize(later.program, ops::rotate_backward(later.program, later.op, rope,
-                                                                               given.gradients.at(0))));
-  };
-}
-
 void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem) {
   Program& program = pass.program;
   Check(pass.op, "inp", problem.logits).present().min_rank(1);

@@ -7,7 +7,6 @@
 #include "ops/loss/cross_entropy.h"
 #include "ops/norm/norm.h"
 #include "ops/quantize/quantize.h"
-#include "ops/rope/rope.h"
 
 namespace ng::layers {
 
@@ -18,8 +17,6 @@ void plan_norm(Pass& pass, DType dtype, const ops::Norm& norm, int backward_sm_m
 // `conversion` is the type that the framework's autocast asks for, if it is on.
 void plan_attention(Pass& pass, std::optional<DType> conversion, const ops::Attention& attention,
                     bool sequence_first);
-
-void plan_rope(Pass& pass, const ops::Rope& rope, const Tensor& x);
 
 void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem);
 

@@ -114,7 +114,7 @@ def test_fused_blocks(ng, kind, head_size):
         ((2, 5, 6, 8), (5, 7), {}, "has 7 channels"),
         ((2, 5, 6, 8), (5, 10), {}, "has 10 channels"),
         ((2, 5, 6, 8), (5, 2, 1, 8), {}, r"has shape \[5, 2, 1, 8\]"),
-        ((2, 5, 6, 8), (5, 8), {"kv_heads": 3}, "kv_heads is 3, and the input has 6 heads"),
+        ((2, 5, 6, 8), (5, 8), {"kv_heads": 4}, "kv_heads is 4, and the input has 6 heads"),
         ((2, 5, 6, 8), (5, 8), {"kv_heads": -1}, "kv_heads is -1"),
         ((2, 5, 6, 8), (5, 8), {"grouped": 1}, "grouped, but kv_heads is 0"),
         ((2, 5, 7, 8), (5, 8), {"grouped": 1, "kv_heads": 2}, "7 heads are grouped, but kv_heads is 2"),

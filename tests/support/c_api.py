@@ -88,8 +88,14 @@ ScaleUpdateOptions = struct(**integers("format amax_rule"), margin=c_double)
 GemmOptions = struct(**pointers("bias addend"), **integers("fast_accumulation tf32"))
 NormOptions = struct(**integers("zero_centered_gamma sm_margin"))
 ActivationOptions = struct(limit=c_double, alpha=c_double)
-RopeOptions = struct(**integers("interleaved sequence_first kv_heads grouped"), key_angles=c_void_p)
-DropoutOptions = struct(probability=c_double, random_state=c_void_p)
+RopeOptions = struct(
+    **integers("interleaved sequence_first kv_heads grouped"),
+    **pointers("key_angles start_positions cu_seqlens cu_lengths"),
+    **integers("cp_size cp_rank"),
+)
+QkNormTensors = struct(**pointers("query_gamma query_beta key_gamma key_beta"))
+QkNormOptions = struct(**integers("norm zero_centered_gamma"), before_rope=c_int64, **pointers("parameters rope"))
+DropoutOptions = struct(probability=c_double, random_state=c_void_p, path_probability=c_double, sequence_first=c_int64)
 Extents = struct(**pointers("lengths cumulative padding starts"), longest=c_int64)
 AttentionOptions = struct(
     **integers("mask deterministic"),

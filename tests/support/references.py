@@ -148,7 +148,7 @@ def _rotate(x, angles, interleaved):
     return torch.cat([part * angles.cos() + turned * angles.sin(), x[..., channels:]], dim=-1)
 
 
-def _rope(x, angles, interleaved=0, sequence_first=0, kv_heads=0, grouped=0, key_angles=None):
+def rotate_heads(x, angles, interleaved=0, sequence_first=0, kv_heads=0, grouped=0, key_angles=None):
     x = x.transpose(0, 1) if sequence_first else x
     if grouped:
         groups = x.unflatten(2, (kv_heads, -1))
@@ -165,7 +165,7 @@ def rope(x, angles, backward=False, **options):
 
     def apply(values, angles, **changes):
         wide = leaf(values)
-        y = _rope(wide, angles, **options | changes)
+        y = rotate_heads(wide, angles, **options | changes)
         return torch.autograd.grad(y, wide, values.double())[0] if backward else y.detach()
 
     # Sines and cosines are within 1e-6. An angle of zero finds each element, and a right angle its partner.

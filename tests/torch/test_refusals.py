@@ -108,10 +108,6 @@ def test_forward_refuses_what_is_not_implemented(kind):
             module(*inputs, **{name: value})
 
 
-def rope(**options):
-    return ng.apply_rotary_pos_emb(torch.ones(2, 1, 1, 4), torch.ones(2, 1, 1, 4), **options)
-
-
 def autocast(**options):
     with ng.autocast(**options):
         pass
@@ -120,11 +116,6 @@ def autocast(**options):
 @pytest.mark.parametrize(
     ("function", "name", "value"),
     [
-        (rope, "tensor_format", "thd"),
-        (rope, "start_positions", SOME),
-        (rope, "cu_seqlens", SOME),
-        (rope, "cp_size", 2),
-        (rope, "cp_rank", 1),
         (autocast, "amax_reduction_group", "world"),
         (autocast, "_graph", True),
         (DelayedScaling, "fp8_dpa", True),

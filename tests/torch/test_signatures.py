@@ -107,6 +107,11 @@ SIGNATURES = {
         t, freqs, tensor_format="sbhd", start_positions=None, interleaved=False, fused=False, cu_seqlens=None,
         cp_size=1, cp_rank=0
     """,
+    "apply_fused_qkv_rotary_pos_emb": """
+        qkv, q_freqs, k_freqs, qkv_split_arg_list, tensor_format="sbhd", start_positions=None, interleaved=False,
+        cu_seqlens=None, cp_size=1, cp_rank=0
+    """,
+    "L2Normalization": "eps=1e-6",
     "RotaryPositionEmbedding.forward": "max_seq_len, offset=0",
     "LayerNorm": """
         normalized_shape=None, eps=1e-5, sequence_parallel=None, params_dtype=None, zero_centered_gamma=False,

@@ -41,6 +41,8 @@ class ScaleState(NamedTuple):
 class Dropout(NamedTuple):
     probability: float
     random_state: Slot
+    path_probability: float = 0.0  # That of dropping a whole sample,
+    sequence_first: bool = False  # of which the second axis then counts, and otherwise the first.
 
 
 class Norm(NamedTuple):
@@ -96,11 +98,33 @@ class Activation(NamedTuple):
     alpha: float = 1.702
 
 
+class Positions(NamedTuple):
+    """See src/ops/rope/positions.h."""
+
+    starts: Slot | None = None
+    offsets: Slot | None = None
+    cu_lengths: Slot | None = None
+    cp_size: int = 1
+    cp_rank: int = 0
+
+
 class Rope(NamedTuple):
     query_angles: Slot | None
     key_angles: Slot | None
     interleaved: bool
     sequence_first: bool
+    positions: Positions = Positions()
+
+
+class QkNorm(NamedTuple):
+    type: str  # "L2Normalization", "RMSNorm" or "LayerNorm"
+    epsilon: float
+    before_rope: bool
+    zero_centered: bool = False
+    query_gamma: Slot | None = None
+    query_beta: Slot | None = None
+    key_gamma: Slot | None = None
+    key_beta: Slot | None = None
 
 
 class Attention(NamedTuple):
@@ -175,6 +199,19 @@ class HyenaMixerPass(NamedTuple):
 class RopePass(NamedTuple):
     x: Slot
     rope: Rope
+
+
+class QkvRopePass(NamedTuple):
+    qkv: Slot
+    rope: Rope
+    query_channels: int
+    key_channels: int
+    value_channels: int
+
+
+class L2NormPass(NamedTuple):
+    x: Slot
+    epsilon: float
 
 
 class BiasDropoutAddPass(NamedTuple):

@@ -19,6 +19,7 @@ from narrowgauge.torch.attention import (
     DotProductAttention,
     MultiheadAttention,
     RotaryPositionEmbedding,
+    apply_fused_qkv_rotary_pos_emb,
     apply_rotary_pos_emb,
 )
 from narrowgauge.torch.conv.direct import b2b_causal_conv1d, causal_conv, causal_conv1d, causal_conv1d_update
@@ -30,7 +31,7 @@ from narrowgauge.torch.cross_entropy import parallel_cross_entropy
 from narrowgauge.torch.hyena import HyenaLayer
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear
-from narrowgauge.torch.norm import LayerNorm, RMSNorm
+from narrowgauge.torch.norm import L2Normalization, LayerNorm, RMSNorm
 from narrowgauge.torch.tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
@@ -63,6 +64,7 @@ __all__ = [
     "Float8Tensor",
     "Float8TensorStorage",
     "HyenaLayer",
+    "L2Normalization",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -80,6 +82,7 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "apply_fused_qkv_rotary_pos_emb",
     "apply_rotary_pos_emb",
     "autocast",
     "b2b_causal_conv1d",

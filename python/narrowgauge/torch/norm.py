@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm, RMSNorm and the L2 norm."""
 
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
@@ -8,9 +8,9 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call, autocast_dtype
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Module, refuse_parallelism
+from narrowgauge.torch._module import Device, Module, WatchedModule, refuse_parallelism
 
-__all__ = ["LayerNorm", "RMSNorm"]
+__all__ = ["L2Normalization", "LayerNorm", "RMSNorm"]
 
 _PHASES = ("forward", "backward", "inference")
 
@@ -82,3 +82,18 @@ class RMSNorm(_Norm):
     """`x / sqrt(mean(x**2) + eps) * weight`, with the options of `LayerNorm`."""
 
     _rms = True
+
+
+class L2Normalization(WatchedModule):
+    """`x / sqrt(sum(x**2) + eps)` over the last axis. It has no parameters, and keeps the input's dtype."""
+
+    def __init__(self, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.eps = _arguments.number("L2Normalization", "eps", eps, least=0)
+
+    @not_compiled
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return Call("L2Normalization", "the input", input)(_specs.L2NormPass(0, self.eps))
+
+    def extra_repr(self) -> str:
+        return f"eps={self.eps}"

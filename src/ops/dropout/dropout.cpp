@@ -1,6 +1,7 @@
 #include "ops/dropout/dropout.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/checks.h"
 #include "ops/copy/copy.h"
@@ -14,13 +15,34 @@ void bias_dropout_add_cpu(const DropoutParams& p, const Run& run) {
   float* y = run.values[0];
   cpu::load(p.x, run.row, run.col, run.count, y);
   cpu::accumulate(p.bias, 0, run.col, run.count, y);
-  for (int64_t first = 0; p.random_state != nullptr && first < run.count; first += kDrawsPerCall) {
+  for (int64_t first = 0; p.drops_elements && first < run.count; first += kDrawsPerCall) {
     const RandomBits draws = draws_at(p, run.row, run.col + first);
     for (int i = 0; i < std::min<int64_t>(kDrawsPerCall, run.count - first); ++i) {
       y[first + i] = drop(p.rate, draws.half(i), y[first + i]);
     }
   }
+  if (p.drops_samples) {
+    const uint32_t draw = path_draw_at(p, run.row);
+    for (int64_t i = 0; i < run.count; ++i) y[i] = drop(p.path_rate, draw, y[i]);
+  }
   cpu::accumulate(p.residual, run.row, run.col, run.count, y);
+}
+
+void plan_drop_path(std::string_view op, const Dropout& dropout, const Tensor& x, DropoutParams& p) {
+  require(
+      x.rank() >= 3,
+      "{}: drop path draws once for each sample, but the input has shape {}. Pass one with axes for batch, "
+      "sequence and channels.",
+      op, x.shape);
+  if (x.rows() > std::numeric_limits<int32_t>::max()) {
+    fail(Fault::kUnsupported,
+         "{}: the input has shape {}. For drop path, split it into fewer than 2^31 rows.", op, x.shape);
+  }
+  const auto batch = x.shape.begin() + (dropout.sequence_first ? 1 : 0);
+  p.drops_samples = true;
+  p.path_rate = drop_rate(dropout.path_probability);
+  p.rows_per_sample = Divisor::of(Dims(batch + 1, x.shape.end() - 1).product());
+  p.batch = Divisor::of(*batch);
 }
 
 }  // namespace
@@ -31,6 +53,7 @@ Producer bias_dropout_add(Program& program, std::string_view op, const Tensor& x
   Check(op, "bias", bias).wide().shape({x.cols()});
   Check(op, "residual", residual).wide().shape(x.shape);
   check_probability(op, "dropout", dropout.probability);
+  check_probability(op, "drop_path_rate", dropout.path_probability);
   if (dropout) Check(op, "random_state", dropout.random_state).present().random_state();
   if (!bias && !dropout && !residual) return identity(program, x);
 
@@ -42,14 +65,16 @@ Producer bias_dropout_add(Program& program, std::string_view op, const Tensor& x
   args.bind(args->residual, residual_matrix);
   if (dropout) args.bind(args->random_state, dropout.random_state);
   args->calls_per_row = ceil_div(x.cols(), kDrawsPerCall);
+  args->drops_elements = dropout.probability != 0;
   args->rate = drop_rate(dropout.probability);
+  if (dropout.path_probability != 0) plan_drop_path(op, dropout, x, *args);
   Producer producer{
       .rows = x.rows(),
       .cols = x.cols(),
       .dtype = x.dtype,
       .file = "ops/dropout/dropout.cu",
-      .template_prefix = format("ng::BiasDropoutAdd<{}, {}, {}, {}", kernel_type(x), kernel_type(bias),
-                                static_cast<bool>(dropout), kernel_type(residual)),
+      .template_prefix = format("ng::BiasDropoutAdd<{}, {}, {}, {}, {}", kernel_type(x), kernel_type(bias),
+                                args->drops_elements, args->drops_samples, kernel_type(residual)),
       .aligned = x_matrix.has_aligned_rows() && residual_matrix.has_aligned_rows()};
   producer.bind(args, bias_dropout_add_cpu);
   return producer;

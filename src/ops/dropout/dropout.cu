@@ -1,10 +1,10 @@
-// The producer of residual + dropout(x + bias).
+// The producer of residual + drop_path(dropout(x + bias)).
 #include "ops/dropout/dropout_params.h"
 #include "ops/quantize/tile.cuh"
 
 namespace ng {
 
-template <class T, class Bias, bool kDropout, class Residual, int V>
+template <class T, class Bias, bool kDropout, bool kDropPath, class Residual, int V>
 struct BiasDropoutAdd {
   using Params = DropoutParams;
   static constexpr int kWidth = V;
@@ -39,6 +39,11 @@ struct BiasDropoutAdd {
       for (int i = 0; i < kDrawsPerCall; ++i) {
         if (V > 1 || i == col % kDrawsPerCall) y[i % V] = drop(p.rate, draws.half(i), y[i % V]);
       }
+    }
+    if constexpr (kDropPath) {
+      const uint32_t draw = path_draw_at(p, row);
+#pragma unroll
+      for (int i = 0; i < V; ++i) y[i] = drop(p.path_rate, draw, y[i]);
     }
     if constexpr (kPresent<Residual>) y += unpack(loaded.residual);
   }

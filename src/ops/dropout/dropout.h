@@ -1,7 +1,7 @@
-// y = residual + dropout(x + bias), with each of the three steps optional.
+// y = residual + drop_path(dropout(x + bias)), with each of the four steps optional.
 //
-// The mask is a function of the random state and the element's index, the same on every device, and is never
-// stored: the gradient of x is this op again, on the gradient of y, without bias and residual.
+// The masks are functions of the random state and the element's index, the same on every device, and are
+// never stored: the gradient of x is this op again, on the gradient of y, without bias and residual.
 #pragma once
 
 #include <string_view>
@@ -12,9 +12,13 @@ namespace ng::ops {
 
 struct Dropout {
   float probability = 0;
-  Tensor random_state;  // Needed unless the probability is zero.
+  Tensor random_state;  // Needed unless both probabilities are zero.
+  // Drop path: that of dropping a whole sample. x, and its gradient, must then keep their axes: they are
+  // [length, batch, ..., cols] if `sequence_first`, and otherwise [batch, length, ..., cols].
+  float path_probability = 0;
+  bool sequence_first = false;
 
-  explicit operator bool() const { return probability != 0; }
+  explicit operator bool() const { return probability != 0 || path_probability != 0; }
 };
 
 // `op` is the name for messages. The three tensors may differ in dtype; the result has that of x.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/divisor.h"
 #include "core/philox.h"
 
 namespace ng {
@@ -11,13 +12,24 @@ struct DropoutParams {
   MatrixRef x;
   MatrixRef bias;
   MatrixRef residual;
-  const int64_t* random_state;  // Null without dropout.
+  const int64_t* random_state;  // Null if nothing is dropped.
   int64_t calls_per_row;
+  bool drops_elements;
+  bool drops_samples;
   DropRate rate;
+  DropRate path_rate;
+  Divisor rows_per_sample;
+  Divisor batch;
 };
 
 NG_PORTABLE RandomBits draws_at(const DropoutParams& p, int64_t row, int64_t col) {
   return philox(p.random_state, row * p.calls_per_row + col / kDrawsPerCall);
+}
+
+// The draw of a row's sample. Those of elements never reach the upper half of the counters.
+NG_PORTABLE uint32_t path_draw_at(const DropoutParams& p, int64_t row) {
+  const int sample = p.batch.remainder(p.rows_per_sample.quotient(static_cast<int>(row)));
+  return philox(p.random_state, (uint64_t{1} << 63) + sample).half(0);
 }
 
 NG_PORTABLE float drop(const DropRate& rate, uint32_t draw, float value) {

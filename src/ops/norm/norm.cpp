@@ -30,7 +30,7 @@ Arguments<NormParams> arguments(Program& program, const Norm& norm, const Tensor
   args->cols = matrix.cols();
   args.bind(args->x, matrix);
   args.bind(args->gamma, dense(program, norm.gamma));
-  args->gamma_offset = norm.zero_centered ? 1.0F : 0.0F;
+  args->gamma_offset = norm.zero_centered ? norm.center : 0.0F;
   if (!norm.rms) args.bind(args->mean, statistics.mean);
   args.bind(args->inverse_deviation, statistics.inverse_deviation);
   return args;

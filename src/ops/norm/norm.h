@@ -12,8 +12,9 @@ struct Norm {
   Tensor gamma;  // [cols], of any high-precision type.
   Tensor beta;   // Optional, of gamma's type. RMSNorm has none.
   float epsilon = 1e-5F;
-  bool zero_centered = false;  // The factor is 1 + gamma.
-  int sm_margin = 0;           // Multiprocessors that the grids leave out of account.
+  bool zero_centered = false;  // The factor is center + gamma.
+  float center = 1;
+  int sm_margin = 0;  // Multiprocessors that the grids leave out of account.
 };
 
 // Contiguous FP32 [rows]. RMSNorm has no mean.

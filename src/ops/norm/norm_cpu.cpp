@@ -6,29 +6,15 @@
 #include "ops/norm/norm_backends.h"
 #include "ops/quantize/quantize_backends.h"
 #include "runtime/cpu/convert.h"
+#include "runtime/cpu/sums.h"
 #include "runtime/cpu/threads.h"
 
 namespace ng::ops {
 namespace {
 
-// The mean of term(0) to term(count - 1). Lanes and FP64 block totals keep it vectorised, in one order on
-// every machine, and accurate at any width.
 template <class Term>
 float mean_of(int64_t count, Term term) {
-  constexpr int64_t kLanes = 16;
-  constexpr int64_t kBlock = 64 * kLanes;
-  double total = 0;
-  int64_t i = 0;
-  while (i + kLanes <= count) {
-    std::array<float, kLanes> lanes{};
-    for (const int64_t end = std::min(count, i + kBlock); i + kLanes <= end; i += kLanes) {
-#pragma omp simd
-      for (int64_t lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
-    }
-    for (const float lane : lanes) total += lane;
-  }
-  for (; i < count; ++i) total += term(i);
-  return static_cast<float>(total / static_cast<double>(count));
+  return static_cast<float>(cpu::sum_of(count, term) / static_cast<double>(count));
 }
 
 float row_mean(const NormParams& p, int64_t row) { return p.mean == nullptr ? 0.0F : p.mean[row]; }

@@ -5,17 +5,11 @@
 //   do not straddle tiles; otherwise it is loaded, and in backward its angle is too.
 // Limits: within 1e-6 of the exact sine for angles up to 2^24.
 #include "ops/quantize/tile.cuh"
-#include "ops/rope/rope_params.h"
+#include "ops/rope/angles.cuh"
 
 namespace ng {
 
-// The equivalent angle near [-pi, pi], where the special-function unit is accurate.
-__device__ inline float reduce_angle(float angle) {
-  const float turns = nearest_integer(angle * 0.159154943F);
-  return fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
-}
-
-template <class T, bool kInterleaved, bool kHeadsFitTiles, bool kBackward, int V>
+template <class T, bool kInterleaved, bool kHeadsFitTiles, bool kBackward, bool kShifted, int V>
 struct Rope {
   using Params = RopeParams;
   static constexpr int kWidth = V;
@@ -45,13 +39,18 @@ struct Rope {
     angle_stride = p.angles[source.kind % 2].stride;
   }
 
-  __device__ Packed<float, V> load_angles(int64_t row, int offset) const {
-    return to_partner == 0 ? Packed<float, V>{}
-                           : load<float, V>(angles, position_of(p, row) * angle_stride + offset);
+  __device__ Packed<float, V> angles_of(int64_t row, int offset) const {
+    if (to_partner == 0) return {};
+    const TokenPositions& positions = p.positions;
+    if constexpr (kShifted) {  // produce() is also called past the last row.
+      const int token = static_cast<int>(min(row, int64_t{positions.grid.rows() - 1}));
+      return load_angles<V>(angles + offset, angle_stride, positions[token]);
+    }
+    return load<float, V>(angles, positions.grid.time(static_cast<int>(row)) * angle_stride + offset);
   }
 
   __device__ Loaded fetch(int64_t row) const {
-    Loaded loaded{{load<T, V>(p.x, row, source_col)}, load_angles(row, 0)};
+    Loaded loaded{{load<T, V>(p.x, row, source_col)}, angles_of(row, 0)};
     if constexpr (kLoadsPartners) loaded.runs[1] = load<T, V>(p.x, row, source_col + to_partner);
     return loaded;
   }
@@ -74,7 +73,7 @@ struct Rope {
       if constexpr (kBackward) offered[i] *= __sinf(own[i]);
     }
     Floats<V> taken = unpack(loaded.runs[kLoadsPartners]);
-    const Floats<V> other = kLoadsPartners && kBackward ? unpack(load_angles(row, to_partner)) : own;
+    const Floats<V> other = kLoadsPartners && kBackward ? unpack(angles_of(row, to_partner)) : own;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       if constexpr (!kLoadsPartners) taken[i] = from_partner(offered, i);

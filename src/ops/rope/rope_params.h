@@ -2,14 +2,14 @@
 
 #include "core/divisor.h"
 #include "core/math.h"
+#include "ops/rope/positions_params.h"
 
 namespace ng {
 
 struct RopeParams {
   MatrixRef x;
   MatrixRef angles[2];  // For queries and for keys.
-  Divisor rows_per_position;
-  Divisor length;
+  TokenPositions positions;
   Divisor head_size;
   int rotated;  // Channels of each head.
   int query_heads;
@@ -21,15 +21,18 @@ struct RopeParams {
   bool backward;
 };
 
-NG_PORTABLE int64_t position_of(const RopeParams& p, int64_t row) {
-  return p.length.remainder(p.rows_per_position.quotient(static_cast<int>(row)));
-}
-
 // Where one head of the result comes from.
 struct HeadSource {
   int head;
   int kind;  // 0 for a query, 1 for a key, 2 for a value.
 };
+
+// Where x holds query, key or value number `index`.
+NG_PORTABLE int packed_head(const RopeParams& p, int kind, int index) {
+  if (kind == 0) return p.grouped ? index + 2 * p.group_queries.quotient(index) : index;
+  if (p.grouped) return index * p.group_heads.value + p.group_queries.value + kind - 1;
+  return p.query_heads + (kind - 1) * p.kv_heads.value + index;
+}
 
 NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
   const int queries = p.group_queries.value;
@@ -41,8 +44,7 @@ NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
   }
   const int kind = head < p.query_heads ? 0 : 1 + p.kv_heads.quotient(head - p.query_heads);
   if (!p.grouped) return {head, kind};
-  if (kind == 0) return {head + 2 * p.group_queries.quotient(head), 0};
-  return {p.kv_heads.remainder(head - p.query_heads) * p.group_heads.value + queries + kind - 1, kind};
+  return {packed_head(p, kind, kind == 0 ? head : p.kv_heads.remainder(head - p.query_heads)), kind};
 }
 
 // The other channel of a pair. The lower of the two takes its partner with a minus sign.

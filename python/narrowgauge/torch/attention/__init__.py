@@ -2,6 +2,16 @@
 
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.multi_head_attention import MultiheadAttention
-from narrowgauge.torch.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
+from narrowgauge.torch.attention.rope import (
+    RotaryPositionEmbedding,
+    apply_fused_qkv_rotary_pos_emb,
+    apply_rotary_pos_emb,
+)
 
-__all__ = ["DotProductAttention", "MultiheadAttention", "RotaryPositionEmbedding", "apply_rotary_pos_emb"]
+__all__ = [
+    "DotProductAttention",
+    "MultiheadAttention",
+    "RotaryPositionEmbedding",
+    "apply_fused_qkv_rotary_pos_emb",
+    "apply_rotary_pos_emb",
+]

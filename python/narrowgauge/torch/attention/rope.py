@@ -1,6 +1,6 @@
 """Rotary position embeddings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -9,9 +9,8 @@ from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import resolve_device
-from narrowgauge.torch.attention import _options
 
-__all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
+__all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
 
 
 class RotaryPositionEmbedding(torch.nn.Module):
@@ -88,11 +87,70 @@ def apply_rotary_pos_emb(
     cp_size: int = 1,
     cp_rank: int = 0,
 ) -> torch.Tensor:
-    """Rotates the heads of `t` by the angles `freqs`, in FP32. One kernel serves both values of `fused`."""
-    op = "apply_rotary_pos_emb"
-    _arguments.refuse(op, start_positions=start_positions, cu_seqlens=cu_seqlens)
-    _arguments.only(op, "cp_size", cp_size, 1)
-    _arguments.only(op, "cp_rank", cp_rank, 0)
-    call = Call(op, "t", t)
-    sequence_first = _options.is_sequence_first(op, "tensor_format", tensor_format)
-    return call(_specs.RopePass(0, _specs.Rope(call.add("freqs", freqs), None, bool(interleaved), sequence_first)))
+    """Rotates the heads of `t` by the angles `freqs`, in FP32. One kernel serves both values of `fused`.
+
+    `start_positions` shifts each sequence. With "thd", positions restart at each of `cu_seqlens`, which are the
+    padded offsets if there is padding. With `cp_size` ranks, `t` holds chunk `cp_rank` of the `2 * cp_size` of each
+    sequence, and its mirror image. A position that `freqs` lacks raises on the CPU; a GPU is not waited for, so
+    there the token's rotated channels are NaN.
+    """
+    call = Call("apply_rotary_pos_emb", "t", t)
+    positions = _positions(call, t, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    rope = _specs.Rope(call.add("freqs", freqs), None, bool(interleaved), tensor_format == "sbhd", positions)
+    return call(_specs.RopePass(0, rope))
+
+
+@not_compiled
+def apply_fused_qkv_rotary_pos_emb(
+    qkv: torch.Tensor,
+    q_freqs: torch.Tensor,
+    k_freqs: torch.Tensor,
+    qkv_split_arg_list: Sequence[int],
+    tensor_format: str = "sbhd",
+    start_positions: torch.Tensor | None = None,
+    interleaved: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Splits `qkv` into contiguous queries, keys and values, and rotates the first two, in one trip through memory.
+
+    The last two axes of `qkv` are the key heads and each one's group of channels. `qkv_split_arg_list` says how
+    many of those are its queries, its key and its value. The other options are those of `apply_rotary_pos_emb`.
+    """
+    op = "apply_fused_qkv_rotary_pos_emb"
+    if not isinstance(qkv_split_arg_list, Sequence) or len(qkv_split_arg_list) != 3:
+        raise ValueError(f"{op}: qkv_split_arg_list is {_arguments.show(qkv_split_arg_list)}. Pass three sizes.")
+    split = [_arguments.count(op, "a size in qkv_split_arg_list", size) for size in qkv_split_arg_list]
+    call = Call(op, "qkv", qkv)
+    positions = _positions(call, qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    angles = call.add("q_freqs", q_freqs), call.add("k_freqs", k_freqs)
+    rope = _specs.Rope(*angles, bool(interleaved), tensor_format == "sbhd", positions)
+    query, key, value = call.results(_specs.QkvRopePass(0, rope, *split))
+    return query, key, value
+
+
+def _positions(
+    call: Call,
+    x: torch.Tensor,
+    tensor_format: str,
+    start_positions: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None,
+    cp_size: int,
+    cp_rank: int,
+) -> _specs.Positions:
+    op = call.op
+    _arguments.choose(op, "tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
+    if (tensor_format == "thd") != (cu_seqlens is not None):
+        raise ValueError(
+            f"{op}: tensor_format is {tensor_format!r} and cu_seqlens is {_arguments.show(cu_seqlens)}. "
+            "Pass cu_seqlens with 'thd', and only then."
+        )
+    if tensor_format == "thd" and x.dim() != 3:
+        raise ValueError(f"{op}: the input has shape {list(x.shape)}. For 'thd', pass [tokens, heads, channels].")
+    return _specs.Positions(
+        starts=call.add_optional("start_positions", start_positions),
+        offsets=call.add_optional("cu_seqlens", cu_seqlens),
+        cp_size=_arguments.count(op, "cp_size", cp_size, least=1),
+        cp_rank=_arguments.count(op, "cp_rank", cp_rank),
+    )
