@@ -91,13 +91,13 @@ void plan(Program& program, AttentionPass pass, const Tensor& max_logit) {
   const AttentionChoice choice = choose_attention(program.target(), pass);
   const auto stand_in = [&](const Tensor& tensor) { return program.temporary(tensor.dtype, tensor.shape); };
   for (Tensor* input : pass.inputs()) {
-    if (choice.takes(*input)) continue;
+    if (choice.layouts.reads(*input)) continue;
     const Tensor given = std::exchange(*input, stand_in(*input));
     copy(program, given, *input);
   }
   std::vector<std::pair<Tensor, Tensor>> deliveries;
   for (Tensor* output : pass.outputs()) {
-    if (choice.takes(*output)) continue;
+    if (choice.layouts.writes(*output)) continue;
     const Tensor given = std::exchange(*output, stand_in(*output));
     deliveries.emplace_back(*output, given);
   }
@@ -105,7 +105,8 @@ void plan(Program& program, AttentionPass pass, const Tensor& max_logit) {
 
   const Arguments<AttentionParams> args = arguments(pass);
   if (choice.graph) {
-    cudnn::append(program, choice.graph, pass);
+    cudnn::plan(program, pass, args, choice.form,
+                [&](const cudnn::Problem& problem) { cudnn::append(program, choice.graph, problem); });
   } else if (program.target().cuda) {
     attention_cuda(program, pass, args);
   } else {
@@ -139,5 +140,7 @@ std::string attention_backend(const Target& target, const Attention& attention, 
   if (!target.cuda) return "tiled CPU kernel";
   return choice.graph ? "cuDNN" : format("tiled CUDA kernel ({})", choice.reason);
 }
+
+LibraryInfo cudnn_info() { return cudnn::info(); }
 
 }  // namespace ng::ops

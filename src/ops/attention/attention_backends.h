@@ -2,16 +2,15 @@
 
 #include "ops/attention/attention_params.h"
 #include "ops/attention/attention_pass.h"
-#include "ops/attention/cudnn.h"
+#include "ops/attention/cudnn_rules.h"
 
 namespace ng::ops {
 
-using LayoutTest = bool (*)(const Tensor&);
-
 struct AttentionChoice {
-  LayoutTest takes;                           // Other tensors reach the back end as contiguous copies.
+  cudnn::Layouts layouts;                     // Other tensors reach the back end as contiguous copies.
   std::shared_ptr<const cudnn::Graph> graph;  // Null for the tiled kernels.
-  std::string reason;                         // Why there is no graph.
+  cudnn::Form form;
+  std::string reason;  // Why there is no graph.
 };
 
 AttentionChoice choose_attention(const Target& target, const AttentionPass& pass);

@@ -92,7 +92,9 @@ void clear_padding(Program& program, const AttentionPass& pass) {
   int64_t blocks = 0;
   bool has_vectors = true;
   const auto add = [&](const Tensor& tensor, SideOf of) {
-    if (!(of == SideOf::kQueries ? pass.query_extents : pass.key_extents) || tensor.numel() == 0) return;
+    const bool has_spans =
+        of == SideOf::kQueries ? pass.query_extents || pass.query_spans : pass.key_extents || pass.key_spans;
+    if (!has_spans || tensor.numel() == 0) return;
     const int64_t size = size_of(tensor.dtype);
     Cleared& cleared = args->tensors[count++];
     cleared = {.rows = tensor.size(0) * tensor.size(1),
