@@ -126,7 +126,7 @@ def test_a_gradient_is_like_its_input(name, shape, message, device):
 
 def test_a_length_past_the_limit(device):
     key = torch.zeros(1, 1, 2, 8).expand(2, 2**30, 2, 8)
-    with pytest.raises(ApiError, match="key has a length of 1073741824. The limit is 1073741823"):
+    with pytest.raises(ApiError, match=r"key has a length of 1073741824\. The limit is 1073741823"):
         attention.forward(Problem.random(SHAPE, torch.float32, key=key, value=key, grad_out=None), device)
 
 
