@@ -17,6 +17,6 @@ AttentionChoice choose_attention(const Target& target, const AttentionPass& pass
 
 // Forward or backward.
 void attention_cpu(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args);
-void attention_cuda(Program& program, const AttentionPass& pass, Arguments<AttentionParams> args);
+void attention_cuda(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args);
 
 }  // namespace ng::ops

@@ -1,52 +1,203 @@
+// Lays out the grids of the tiled CUDA kernels, and launches them.
 #include <algorithm>
+#include <limits>
 
 #include "ops/attention/attention_backends.h"
+#include "ops/attention/attention_tiling.h"
 
 namespace ng::ops {
 namespace {
 
-constexpr int kAttentionThreads = 128;
-constexpr int kAttentionTile = 64;
-constexpr int64_t kWarps = kAttentionThreads / 32;
+using namespace tiled;
 
-// Whether the kernels can read the tensor four elements at a time.
-bool has_whole_runs(const Tensor& tensor) {
-  return !tensor || (tensor.cols() % 4 == 0 && tensor.row_alignment() >= 4 * size_of(tensor.dtype));
+constexpr int64_t kIntMax = std::numeric_limits<int>::max();
+constexpr int64_t kSectionBytes = int64_t{16} << 20;  // Stays in most L2 caches.
+constexpr int64_t kMostDecodedQueries = 128;          // Sequences with more are not split unasked.
+constexpr int64_t kMostBalancedSequences = 1024;      // Each block reads all their lengths.
+constexpr int64_t kLeastPartKeys = 128;
+
+int narrow(int64_t count) {
+  require(count <= kIntMax, "attention: a launch would take {} blocks, and the most is {}. Split the batch.",
+          count, kIntMax);
+  return static_cast<int>(count);
 }
 
-// A kernel that writes `result`, with one block for each tile of its rows and slice of its columns. `kernel`
-// is the start of its name, which ng::Tiling in attention_tiles.cuh completes.
-Launch tile_launch(const char* file, const char* kernel, const AttentionPass& pass, const Tensor& result) {
-  const int64_t width = result.cols() <= 64 ? round_up(std::max<int64_t>(result.cols(), 1), 32) : 128;
-  const int64_t slices = std::max<int64_t>(ceil_div(result.cols(), width), 1);
-  const bool runs = has_whole_runs(pass.query) && has_whole_runs(pass.key) && has_whole_runs(pass.value) &&
-                    has_whole_runs(pass.grad_out);
-  return {file,
-          format("{}ng::Tiling<{}, {}, {}, {}>>", kernel, kernel_type(result), runs ? 4 : 1, width,
-                 pass.dropout != 0),
-          result.size(0) * result.size(2) * ceil_div(result.size(1), kAttentionTile) * slices,
-          kAttentionThreads};
+int64_t usual_length(const AttentionParams& p, const Side& side) {
+  return side.packed ? ceil_div(side.rows, p.sequences) : side.rows;
 }
+
+// Kernels count a tile's rows in 32 bits.
+int64_t fold_of(const AttentionParams& p) { return p.queries.rows * p.group < kIntMax / 2 ? p.group : 1; }
+
+// The blocks of one kernel, whose rows are queries, or keys if it is `transposed`.
+class Grid {
+ public:
+  Grid(const AttentionParams& p, const AttentionTiling& tiling, bool transposed, int64_t slices)
+      : p_(p), side_(transposed ? p.keys : p.queries), tiling_(tiling) {
+    const int64_t fold = transposed ? 1 : fold_of(p);
+    const int64_t heads = transposed ? p.key_heads : p.query_heads / fold;
+    const int64_t rows = tiling.shape.rows();
+    schedule->fold = Divisor::of(fold);
+    schedule->heads = narrow(heads);
+    schedule->lanes = narrow(side_.packed ? heads : p.sequences * heads);
+    schedule->slots =
+        narrow(side_.packed ? side_.rows * fold / rows + p.sequences : ceil_div(side_.rows * fold, rows));
+    schedule->slices = narrow(std::max<int64_t>(slices, 1));
+    schedule->page_size = Divisor::of(p.page_size);
+    const int64_t streamed = transposed ? usual_length(p, p.queries) * p.group : usual_length(p, p.keys);
+    const int64_t bytes =
+        std::max<int64_t>(streamed * (p.key_size + p.value_size) * size_of(tiling.dtype), 1);
+    // With one tile to a sequence nothing is read twice, and neighbouring heads are neighbours in memory.
+    const bool one_tile = usual_length(p, side_) * fold <= rows;
+    schedule->section =
+        one_tile ? schedule->lanes : narrow(std::clamp<int64_t>(kSectionBytes / bytes, 1, schedule->lanes));
+  }
+
+  int64_t blocks() const { return narrow(int64_t{schedule->lanes} * schedule->slots * schedule->slices); }
+
+  // Gives each tile's keys to `wanted` blocks, or for 0 to as many as keep the device busy. Returns whether
+  // any tile may have more than one.
+  bool split(Program& program, int64_t wanted, bool uneven) {
+    const int64_t rows = std::min<int64_t>(tiling_.shape.rows(), side_.rows * schedule->fold.value);
+    const int64_t keys = std::min(p_.keys.rows, p_.left + p_.right + side_.rows);
+    const int64_t least_keys = std::max(kLeastPartKeys, 4 * rows);  // Their bytes outweigh those of the sums.
+    if (wanted != 0) {
+      schedule->splits = narrow(std::clamp<int64_t>(ceil_div(keys, tiling_.shape.columns), 1, wanted));
+    } else {
+      if (usual_length(p_, side_) > kMostDecodedQueries || keys <= least_keys) return false;
+      // One wave of blocks that all end together is best. Failing that, the last of many matters little.
+      const int64_t resident = tiling_.resident_blocks;
+      const int64_t room = 2 * blocks() <= resident ? resident : blocks() + 2 * resident;
+      if (uneven && p_.sequences <= kMostBalancedSequences) {
+        const int64_t tiles = int64_t{schedule->slots} * (schedule->lanes / schedule->heads);
+        const int64_t slots =
+            std::min(room / schedule->heads / schedule->slices, tiles * (keys / least_keys + 2));
+        schedule->shares = narrow(std::max<int64_t>(slots - tiles, 1));
+        schedule->least_keys = narrow(least_keys);
+        schedule->slots = narrow(tiles + schedule->shares);
+        schedule->lanes = schedule->heads;
+      }
+      schedule->splits =
+          schedule->shares != 0 ? 1 : narrow(std::clamp<int64_t>(room / blocks(), 1, keys / least_keys));
+    }
+    if (schedule->splits == 1 && schedule->shares == 0) return false;
+    schedule->slots = narrow(int64_t{schedule->slots} * schedule->splits);
+    schedule->section = schedule->lanes;
+    schedule->partial_rows = narrow(rows);
+    schedule->partial_width = narrow(kTotalsWidth + round_up(std::max<int64_t>(p_.value_size, 1), 4));
+    schedule.bind(schedule->partials, program.temporary(DType::kFloat32, {schedule->slots, schedule->lanes,
+                                                                          rows, schedule->partial_width}));
+    return true;
+  }
+
+  Arguments<Schedule> schedule;
+
+ private:
+  const AttentionParams& p_;
+  const Side& side_;
+  const AttentionTiling& tiling_;
+};
+
+void forward(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args) {
+  const AttentionParams& p = *args;
+  if (p.queries.rows == 0 || p.query_heads == 0) return;
+  AttentionTiling tiling = forward_tiling(program.target(), pass, usual_length(p, p.queries) * fold_of(p));
+  Grid grid(p, tiling, false, ceil_div(p.value_size, tiling.shape.value_width));
+  const bool splits = grid.split(program, pass.splits, static_cast<bool>(pass.key_extents));
+  if (splits) tiling.features |= kSplit;
+
+  const char* file = "ops/attention/attention.cu";
+  program.launch({file, format("ng::tiled::attention<{}>", tiling.name()), grid.blocks(),
+                  tiling.shape.threads(), tiling.shared_memory},
+                 {args, grid.schedule});
+  if (!splits) return;
+  program.launch({file, format("ng::tiled::merge_parts<{}>", tiling.name()), grid.blocks(), kMergeThreads},
+                 {args, grid.schedule});
+}
+
+class Backward {
+ public:
+  Backward(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args)
+      : program_(program), pass_(pass), args_(args) {
+    statistics_ =
+        program.temporary(DType::kFloat32, {pass.log_sum_exp.numel(), sizeof(RowStatistics) / sizeof(float)});
+    const Tensor& bias = pass.gradients.bias;
+    if (!bias || (bias.size(2) != 1 && bias.size(3) != 1)) return;
+    summed_by_ = bias.size(3) == 1 ? kOfQuery : kOfKey;
+    const Side& side = summed_by_ == kOfQuery ? args->queries : args->keys;
+    bias_sums_ =
+        program.zeros(DType::kFloat32, {side.packed ? 1 : args->sequences, args->query_heads, side.rows});
+  }
+
+  void plan() {
+    if (args_->sequences != 0 && args_->key_heads != 0) {
+      if (args_->group != 0) add_gradients(kOfQuery);
+      if (joins_key_and_value(pass_)) {
+        add_gradients(kOfKey | kOfValue);
+      } else {
+        add_gradients(kOfKey);
+        add_gradients(kOfValue);
+      }
+    }
+    if (pass_.gradients.bias) add_bias_gradient();
+  }
+
+ private:
+  void bind(Arguments<Schedule>& schedule) const {
+    schedule.bind(schedule->statistics, statistics_);
+    schedule.bind(schedule->bias_sums, bias_sums_);
+  }
+
+  void add_gradients(uint32_t gradients) {
+    const AttentionParams& p = *args_;
+    AttentionTiling tiling = backward_tiling(program_.target(), pass_, gradients);
+    if ((gradients & summed_by_) != 0) tiling.features |= kBiasSums;
+    const int64_t key_slices = gradients != kOfValue ? ceil_div(p.key_size, tiling.shape.key_width) : 0;
+    const int64_t value_slices =
+        (gradients & kOfValue) != 0 ? ceil_div(p.value_size, tiling.shape.value_width) : 0;
+    Grid grid(p, tiling, gradients != kOfQuery, std::max(key_slices, value_slices));
+    bind(grid.schedule);
+    program_.launch({"ops/attention/attention_backward.cu",
+                     format("ng::tiled::attention_backward<{}, {}>", tiling.name(), gradients), grid.blocks(),
+                     tiling.shape.threads(), tiling.shared_memory},
+                    {args_, grid.schedule});
+  }
+
+  void add_bias_gradient() {
+    const char* file = "ops/attention/attention_bias.cu";
+    const Tensor& bias = pass_.gradients.bias;
+    Arguments<Schedule> schedule;
+    bind(schedule);
+    Arguments<BiasShape> shape;
+    *shape = {narrow(bias.size(0)), narrow(bias.size(1)), narrow(bias.size(2)), narrow(bias.size(3))};
+    if (bias_sums_) {
+      return program_.launch({file, format("ng::tiled::add_bias_sums<{}>", kernel_type(bias)),
+                              ceil_div(bias.numel(), kSumThreads / 32), kSumThreads},
+                             {args_, schedule, shape});
+    }
+    const AttentionTiling tiling = bias_gradient_tiling(pass_);
+    const int64_t tiles =
+        ceil_div(bias.size(2), tiling.shape.rows()) * ceil_div(bias.size(3), tiling.shape.columns);
+    program_.launch({file, format("ng::tiled::bias_gradient<{}>", tiling.name()),
+                     bias.size(0) * bias.size(1) * tiles, tiling.shape.threads()},
+                    {args_, schedule, shape});
+  }
+
+  Program& program_;
+  const AttentionPass& pass_;
+  const Arguments<AttentionParams>& args_;
+  Tensor statistics_;
+  // For a bias that is broadcast over queries or keys: the gradient whose kernel sums its rows, and those
+  // sums.
+  uint32_t summed_by_ = 0;
+  Tensor bias_sums_;
+};
 
 }  // namespace
 
-void attention_cuda(Program& program, const AttentionPass& pass, Arguments<AttentionParams> args) {
-  if (!pass.is_plain()) fail(Fault::kUnsupported, "attention: the CUDA kernels take only a causal mask.");
-  if (!pass.is_backward()) {
-    return program.launch(tile_launch("ops/attention/attention.cu", "ng::attention<", pass, pass.out),
-                          {args});
-  }
-  const char* file = "ops/attention/attention_backward.cu";
-  args.bind(args->delta, program.temporary(DType::kFloat32, pass.log_sum_exp.shape));
-  program.launch({file, format("ng::attention_delta<{}>", kernel_type(pass.out)),
-                  ceil_div(pass.log_sum_exp.numel(), kWarps), kAttentionThreads},
-                 {args});
-  program.launch(tile_launch(file, "ng::attention_gradient<ng::Of::kQuery, ", pass, pass.gradients.query),
-                 {args});
-  program.launch(tile_launch(file, "ng::attention_gradient<ng::Of::kKey, ", pass, pass.gradients.key),
-                 {args});
-  program.launch(tile_launch(file, "ng::attention_gradient<ng::Of::kValue, ", pass, pass.gradients.value),
-                 {args});
+void attention_cuda(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args) {
+  if (pass.is_backward()) return Backward(program, pass, args).plan();
+  if (args->sequences != 0) forward(program, pass, args);
 }
 
 }  // namespace ng::ops

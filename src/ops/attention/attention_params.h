@@ -107,7 +107,6 @@ struct AttentionParams {
   HeadsRef grad_key;
   HeadsRef grad_value;
   ScoresRef grad_bias;  // Summed over the broadcast axes in a fixed order. The back end writes all of it.
-  float* delta;  // On the GPU, each query's dot product of out and grad_out, laid out like log_sum_exp.
 
   // The index in log_sum_exp of a query's row, which is its span's first row plus its position.
   NG_PORTABLE int64_t row_of(int64_t sequence, int64_t head, int64_t row) const {

@@ -1,273 +1,229 @@
-// The two products that attention and its gradients are made of, on tiles in FP32.
-//
-// A block owns 64 rows of one head of a result, and a slice of up to 128 of their columns, in registers. It
-// walks along the other sequence 64 rows at a time: dots() gives a square tile of scores, the kernel turns
-// them into weights, and accumulate() adds the weighted rows to the result. Both stream their operands
-// through one small buffer, so that any head size fits in 40 KB of shared memory, and several blocks on a
-// multiprocessor hide each other's loads.
-//
-// Threads form 8 teams of 16. A team owns every eighth row, and its lanes interleave along the columns.
+// Where attention's matrices lie: rows in global memory, tiles in shared memory, and fragments in registers.
 #pragma once
 
-#include "core/math.h"
 #include "ops/attention/attention_params.h"
+#include "ops/attention/attention_tiling_params.h"
 #include "runtime/cuda/reduce.cuh"
+#include "runtime/cuda/wgmma.cuh"
 
-namespace ng {
+namespace ng::tiled {
 
-inline constexpr int kAttentionThreads = 128;
-inline constexpr int kTile = 64;
-inline constexpr int kLanes = 16;
-inline constexpr int kTeams = kAttentionThreads / kLanes;
-inline constexpr int kOwnRows = kTile / kTeams;
-inline constexpr int kOwnCols = kTile / kLanes;
-inline constexpr int kDepth = 32;  // Terms of a product that are staged at once.
-inline constexpr int kWidestSlice = 128;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
+inline constexpr int kQuad = 4;  // The lanes that share a row of a fragment.
 
-__device__ inline int team_lane() { return threadIdx.x % kLanes; }
-// The row and the column of a tile that a thread's element (i, j) stands for.
-__device__ inline int own_row(int i) { return threadIdx.x / kLanes + i * kTeams; }
-__device__ inline int own_col(int j) { return team_lane() + j * kLanes; }
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+__device__ inline int warp() { return threadIdx.x / kWarpSize; }
+__device__ inline int quad_lane() { return threadIdx.x % kQuad; }
 
-__device__ inline int at_most(int64_t count, int most) {
-  return count < most ? static_cast<int>(count) : most;
-}
+// All that a kernel is specialised on. The numbers are a TileShape.
+template <class T, class BiasType, uint32_t kFeatures, int... kNumbers>
+struct Tiling {
+  using Element = T;
+  using Bias = BiasType;
 
-__device__ inline int64_t keys_end(const AttentionParams& p, int64_t query) {
-  return min(query + p.right + 1, p.keys.rows);
-}
+  static constexpr TileShape kShape{kNumbers...};
+  static constexpr int kWarps = kShape.warps;
+  static constexpr int kStrips = kShape.strips;
+  static constexpr int kColumns = kShape.columns;
+  static constexpr int kStages = kShape.stages;
+  static constexpr int kKeyWidth = kShape.key_width;
+  static constexpr int kValueWidth = kShape.value_width;
+  static constexpr int kLeastBlocks = kShape.least_blocks;
+  static constexpr int kThreads = kShape.threads();
+  static constexpr int kRows = kShape.rows();
+  static constexpr int kOwnRows = 2 * kStrips;
+  static constexpr int kChunk = kChunkBytes / sizeof(T);  // In elements.
 
-// A thread's share of 64 rows.
-template <int kCols>
+  __device__ static constexpr bool has(Feature feature) { return (kFeatures & feature) != 0; }
+
+  // The first row of this warp's strip, and the row that a thread's row `i` of a Fragment stands for.
+  __device__ static int strip_row(int strip) { return (strip * kWarps + warp()) * kStripRows; }
+  __device__ static int own_row(int i) { return strip_row(i / 2) + i % 2 * 8 + lane() / kQuad; }
+
+  // Eight threads copy a row of a panel. A thread's copy `i` is of this row.
+  static constexpr int kCopyStep = kThreads / kPanelChunks;
+  __device__ static int copied_row(int i) { return threadIdx.x / kPanelChunks + i * kCopyStep; }
+};
+
+// The column that a thread's column `j` of a Fragment stands for is 2 * quad_lane() plus this.
+__device__ constexpr int column_step(int j) { return j / 2 * 8 + j % 2; }
+__device__ inline int own_column(int j) { return 2 * quad_lane() + column_step(j); }
+
+// A thread's share of a matrix with the block's rows, as tensor cores hold their sums.
+template <class C, int kWidth>
 struct Fragment {
-  Floats<kCols> rows[kOwnRows];
+  static constexpr int kBlocks = kWidth / 8;
+  static constexpr int kOwnColumns = kWidth / kQuad;
 
-  __device__ Floats<kCols>& operator[](int i) { return rows[i]; }
-};
+  Floats<4> blocks[C::kStrips][kBlocks];
 
-// The padding spreads what a warp reads or writes at once over all banks.
-struct alignas(16) TileMemory {
-  union {
-    float factors[2][kTile][kDepth + 4];  // Of dots().
-    float terms[kDepth][kWidestSlice];    // Of accumulate().
-  };
-  float weights[kTile][kTile + kLanes];
-  // The mask and the dropout of the tile, by query.
-  int visible[kTile];  // The first this many keys.
-  uint32_t kept[kTile][kTile / 32];
-};
+  __device__ float& operator()(int i, int j) { return blocks[i / 2][j / 2][i % 2 * 2 + j % 2]; }
 
-// Where a block's share of a result starts.
-struct Place {
-  int64_t batch;
-  int64_t head;
-  int64_t row;
-  int64_t col;
-};
-
-// kRun is the elements in a load: 4 if every row is aligned to that and is a multiple of it, or else 1.
-// kWidth is the columns in a slice.
-template <class T, int kRun, int kWidth, bool kDropout>
-class Tiling {
-  static_assert(kWidth % (2 * kLanes) == 0 && kWidth <= kWidestSlice);
-  static constexpr int kSumCols = kWidth / kLanes;
-  static constexpr int kSumRun = kSumCols < 4 ? kSumCols : 4;  // Neighbouring columns that a thread owns.
-
- public:
-  static constexpr int kBlocks = kRun == 4 ? 3 : 2;  // That a multiprocessor's registers should hold.
-
-  using Scores = Fragment<kOwnCols>;
-  using Sums = Fragment<kSumCols>;
-
-  // Up to a tile of one head's rows.
-  struct Rows {
-    T* data;
-    int64_t stride;
-    int count;
-    int64_t size;
-
-    __device__ Rows(const HeadsRef& tensor, int64_t batch, int64_t head, int64_t first, int64_t length,
-                    int64_t head_size)
-        : data(static_cast<T*>(tensor.first.data) + tensor.offset(batch, head, first)),
-          stride(tensor.first.stride),
-          count(at_most(length - first, kTile)),
-          size(head_size) {}
-  };
-
-  __device__ Tiling(const AttentionParams& p, TileMemory& memory) : p_(p), memory_(memory) {}
-
-  // In a result of this shape. Under a causal mask the last queries and the first keys have the most work,
-  // and should start first.
-  __device__ static Place place(int64_t heads, int64_t length, int64_t size, bool last_first) {
-    const auto slices = static_cast<uint32_t>(size == 0 ? 1 : ceil_div(size, kWidth));
-    const auto tiles = static_cast<uint32_t>(ceil_div(length, kTile));
-    const uint32_t tile = blockIdx.x / slices % tiles;
-    const uint32_t head = blockIdx.x / slices / tiles;
-    return {head / static_cast<uint32_t>(heads), head % static_cast<uint32_t>(heads),
-            int64_t{last_first ? tiles - 1 - tile : tile} * kTile, int64_t{blockIdx.x % slices} * kWidth};
-  }
-
-  // One past the last key that any query of a tile sees.
-  __device__ int64_t keys_end(int64_t first_query) const {
-    return ng::keys_end(p_, first_query + at_most(p_.queries.rows - first_query, kTile) - 1);
-  }
-
-  // Finds the mask and the dropout of a tile. They can be read from the next dots() to the next accumulate().
-  __device__ void enter(int64_t batch, int64_t head, int64_t first_query, int64_t first_key) {
-    static_assert(kAttentionThreads == kTile * (kTile / 32));
-    const int query = threadIdx.x % kTile;
-    const int word = threadIdx.x / kTile;
-    const int64_t visible =
-        first_query + query < p_.queries.rows ? ng::keys_end(p_, first_query + query) - first_key : 0;
-    if (word == 0) memory_.visible[query] = visible < 0 ? 0 : at_most(visible, kTile);
-    if constexpr (kDropout) {
-      uint32_t kept = 0;
-#pragma unroll 1
-      for (int bit = 0; bit < 32; bit += kKeysPerDraw) {
-        const RandomBits draws =
-            p_.draws(p_.row_of(batch, head, first_query + query), first_key + word * 32 + bit);
+  // Calls visit(element, i, j).
+  template <class Visit>
+  __device__ void for_each(Visit visit) {
 #pragma unroll
-        for (int k = 0; k < kKeysPerDraw; ++k) kept |= uint32_t{p_.keeps(draws.half(k))} << (bit + k);
+    for (int i = 0; i < C::kOwnRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kOwnColumns; ++j) visit((*this)(i, j), i, j);
+    }
+  }
+};
+
+template <class C>
+using Scores = Fragment<C, C::kColumns>;
+
+// Given an `if`, the compiler branches around each store, and works out its address anew.
+__device__ inline void store_if(bool wanted, void* global, uint32_t low, uint32_t high) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(uint32_t{wanted}),
+      "l"(global), "r"(low), "r"(high)
+      : "memory");
+}
+
+// A row of one head. One that is not real reads as zeros, and its memory is never touched.
+template <class C>
+struct Row {
+  using T = typename C::Element;
+
+  T* data;
+  bool real;
+
+  __device__ Row(const HeadsRef& tensor, uint32_t batch, uint32_t head, uint32_t row, bool is_real)
+      : data(static_cast<T*>(tensor.first.data) + tensor.offset(batch, head, row)), real(is_real) {}
+
+  // The 16 bytes from column `col` on, with zeros from column `size` on.
+  __device__ Packed<T, C::kChunk> chunk(int col, int size) const {
+    if constexpr (C::has(kAligned)) {
+      return real && col < size ? load<T, C::kChunk>(data, col) : Packed<T, C::kChunk>{};
+    } else {
+      constexpr int kPerWord = 4 / sizeof(T);
+      const int count = real ? size - col : 0;
+      Packed<T, C::kChunk> packed{};
+#pragma unroll
+      for (int k = 0; k < C::kChunk; ++k) {
+        if (k < count) packed.words[k / kPerWord] |= bits(data[col + k]) << k % kPerWord * 16;
       }
-      memory_.kept[query][word] = kept;
+      return packed;
     }
   }
 
-  // These count from the tile's corner.
-  __device__ bool sees(int query, int key) const { return key < memory_.visible[query]; }
-  __device__ float drop(int query, int key, float value) const {
-    if constexpr (kDropout)
-      value *= (memory_.kept[query][key / 32] >> key % 32 & 1) != 0 ? p_.rate.keep_scale : 0.0F;
-    return value;
-  }
-
-  // a * b^T, which is zero past the rows that they have. Always passes a barrier.
-  __device__ Scores dots(const Rows& a, const Rows& b) {
-    Scores scores{};
-    int64_t col = 0;
-    do {
-      const Patch<kTile, kDepth> a_patch(a, 0, col);
-      const Patch<kTile, kDepth> b_patch(b, 0, col);
-      __syncthreads();
-      a_patch.put(memory_.factors[0]);
-      b_patch.put(memory_.factors[1]);
-      __syncthreads();
-      const int depth = at_most(a.size - col, kDepth);
-#pragma unroll 1
-      for (int k = 0; k < depth; k += 4) {
-        Floats<4> y[kOwnCols];
+  // Writes row `i` of `sums`, times `factor`, from column `first` on. The whole warp must call.
+  template <int kWidth>
+  __device__ void write(Fragment<C, kWidth>& sums, int i, float factor, int first, int size) const {
+    // The sums of a hole can be NaN.
+    const auto value = [&](int j) { return C::has(kHoles) && factor == 0 ? 0.0F : sums(i, j) * factor; };
+    // With 16-bit elements, neighbours trade pairs, so that a quad writes a whole sector.
+    const bool odd = C::has(kAligned) && sizeof(T) == 2 && lane() % 2 != 0;
+    const int start = first + own_column(0) + (odd ? 6 : 0);
+    const int count = real ? size - start : 0;
+    T* to = data + start;
 #pragma unroll
-        for (int j = 0; j < kOwnCols; ++j) y[j] = read<4>(memory_.factors[1][own_col(j)], k);
+    for (int j = 0; j < sums.kOwnColumns; j += 4) {
+      if constexpr (!C::has(kAligned)) {
 #pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) {
-          const Floats<4> x = read<4>(memory_.factors[0][own_row(i)], k);
-#pragma unroll
-          for (int n = 0; n < 4 * kOwnCols; ++n) {
-            scores[i][n % kOwnCols] =
-                fmaf(x[n / kOwnCols], y[n % kOwnCols][n / kOwnCols], scores[i][n % kOwnCols]);
-          }
+        for (int k = j; k < j + 4; ++k) {
+          if (column_step(k) < count) store_one<T>(to, column_step(k), value(k));
         }
-      }
-      col += kDepth;
-    } while (col < a.size);
-    return scores;
-  }
-
-  // A thread may write its weights from the end of dots() to the next accumulate().
-  __device__ float& weight(int i, int j) { return memory_.weights[own_row(i)][own_col(j)]; }
-
-  // sums += weights * the slice of `b` that starts at column `col`.
-  __device__ void accumulate(const Rows& b, int64_t col, Sums& sums) {
-#pragma unroll 1
-    for (int row = 0; row < b.count; row += kDepth) {
-      const Patch<kDepth, kWidth> patch(b, row, col);
-      __syncthreads();
-      patch.put(memory_.terms);
-      __syncthreads();
-#pragma unroll 1
-      for (int k = 0; k < kDepth; k += 4) {
-        Floats<4> x[kOwnRows];
+      } else if constexpr (sizeof(T) == 4) {
 #pragma unroll
-        for (int i = 0; i < kOwnRows; ++i) x[i] = read<4>(memory_.weights[own_row(i)], row + k);
-#pragma unroll
-        for (int n = 0; n < 4; ++n) {
-#pragma unroll
-          for (int c = 0; c < kSumCols; c += kSumRun) {
-            const Floats<kSumRun> y = read<kSumRun>(memory_.terms[k + n], sum_col(c));
-#pragma unroll
-            for (int i = 0; i < kOwnRows; ++i) {
-#pragma unroll
-              for (int r = 0; r < kSumRun; ++r) sums[i][c + r] = fmaf(x[i][n], y[r], sums[i][c + r]);
-            }
-          }
+        for (int k = j; k < j + 4; k += 2) {
+          store_if(column_step(k) < count, to + column_step(k), bits_of(value(k)), bits_of(value(k + 1)));
         }
-      }
-    }
-  }
-
-  __device__ static void scale(Floats<kSumCols>& row, float factor) {
-#pragma unroll
-    for (int c = 0; c < kSumCols; ++c) row[c] *= factor;
-  }
-
-  __device__ static void write(const Rows& to, int64_t col, Sums& sums) {
-    const int cols = at_most(to.size - col, kWidth);
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-#pragma unroll
-      for (int c = 0; c < kSumCols; ++c) {
-        if (own_row(i) < to.count && sum_col(c) < cols) {
-          store_one<T>(to.data + own_row(i) * to.stride + col, sum_col(c), sums[i][c]);
-        }
+      } else {
+        const uint32_t left = pack_pair<T>(value(j), value(j + 1));
+        const uint32_t right = pack_pair<T>(value(j + 2), value(j + 3));
+        const uint32_t got = __shfl_xor_sync(kWholeWarp, odd ? left : right, 1);
+        store_if(column_step(j) < count, to + column_step(j), odd ? got : left, odd ? right : got);
       }
     }
   }
 
  private:
-  // A rectangle of Rows on its way to shared memory, padded with zeros. Its loads are all in flight while the
-  // block waits for the buffer to be free.
-  template <int kRows, int kCols>
-  class Patch {
-    static constexpr int kThreadsPerRow = kCols / kRun;
-    static constexpr int kRowStep = kAttentionThreads / kThreadsPerRow;
-
-   public:
-    __device__ Patch(const Rows& from, int row, int64_t col) {
-      const int rows = col + first_col() < from.size ? from.count - row - first_row() : 0;
-      const T* source = from.data + (row + first_row()) * from.stride + col + first_col();
-#pragma unroll
-      for (int i = 0; i < kRows / kRowStep; ++i, source += kRowStep * from.stride) {
-        runs_[i] = i * kRowStep < rows ? load<T, kRun>(source, 0) : Packed<T, kRun>{};
-      }
+  __device__ static uint32_t bits(T element) {
+    if constexpr (sizeof(T) == 4) {
+      return bits_of(element);
+    } else {
+      return element.bits;
     }
-
-    template <int kPitch>
-    __device__ void put(float (&to)[kRows][kPitch]) const {
-#pragma unroll
-      for (int i = 0; i < kRows / kRowStep; ++i) {
-        store(to[first_row() + i * kRowStep], first_col(), pack<float>(unpack(runs_[i])));
-      }
-    }
-
-   private:
-    __device__ static int first_row() { return threadIdx.x / kThreadsPerRow; }
-    __device__ static int first_col() { return threadIdx.x % kThreadsPerRow * kRun; }
-
-    Packed<T, kRun> runs_[kRows / kRowStep];
-  };
-
-  template <int N>
-  __device__ static Floats<N> read(const float* row, int col) {
-    return unpack(load<float, N>(row, col));
   }
-
-  // The column of the slice that a thread's element `c` stands for.
-  __device__ static int sum_col(int c) {
-    return (c / kSumRun * kLanes + team_lane()) * kSumRun + c % kSumRun;
-  }
-
-  const AttentionParams& p_;
-  TileMemory& memory_;
 };
 
-}  // namespace ng
+// A matrix in shared memory, in the swizzled panels that wgmma.cuh describes. They also keep ldmatrix, and
+// the copies that fill them, free of bank conflicts.
+template <class C, int kRows, int kWidth>
+struct Tile {
+  static constexpr int kChunks = kWidth / C::kChunk;
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kBytes = ceil_div(kChunks, kPanelChunks) * kPanelBytes;
+  static constexpr int kCopies = ceil_div(kRows, C::kCopyStep);
+
+  char* data;
+
+  __device__ static constexpr int offset(int row, int chunk) {
+    return chunk / kPanelChunks * kPanelBytes + row * kPanelRowBytes +
+           (chunk ^ row) % kPanelChunks * kChunkBytes;
+  }
+
+  // The address so many rows and chunks from the offset `start`, whose own row and chunk have other bits.
+  // All but a few values of the swizzle thus become constants in the instructions.
+  __device__ char* at(int start, int rows, int chunks) const {
+    const int step = offset(rows, chunks);
+    return data + (start ^ step % kPanelRowBytes) + (step - step % kPanelRowBytes);
+  }
+
+  // Starts to fill the tile with columns `first` on of the rows that source(i) gives for C::copied_row(i).
+  template <class Source>
+  __device__ void fill(Source source, int first, int size) const {
+    const int own_chunk = threadIdx.x % kPanelChunks;
+    const int start = offset(C::copied_row(0), own_chunk);
+#pragma unroll(C::has(kAligned) ? kCopies : 1)
+    for (int i = 0; i < kCopies; ++i) {
+      if (kRows % C::kCopyStep != 0 && C::copied_row(i) >= kRows) break;
+      const Row<C> row = source(i);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; chunk += kPanelChunks) {
+        char* to = at(start, i * C::kCopyStep, chunk);
+        const int col = first + own_chunk * C::kChunk;
+        if constexpr (C::has(kAligned)) {
+          copy_async(to, row.data + col + chunk * C::kChunk, row.real && col + chunk * C::kChunk < size);
+        } else {
+          store(to, 0, row.chunk(col + chunk * C::kChunk, size));
+        }
+      }
+    }
+  }
+};
+
+__device__ inline char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+// Passes `steps` tiles through the C::kStages buffers of a ring, with one barrier a step. fill(stage) starts
+// the copies of the next tile. use(step, stage, refill) must call refill() once, and be done with the tile
+// when it returns. Copies that began before the call arrive with the first tile.
+template <class C, class Fill, class Use>
+__device__ void stream_tiles(int steps, Fill fill, Use use) {
+  static_assert(C::kStages >= 2);
+  const auto refill = [&](int step, int stage) {
+    if (step < steps) fill(stage);
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int step = 0; step < C::kStages - 1; ++step) refill(step, step);
+
+  int stage = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    wait_for_copies<C::kStages - 2>();
+    if constexpr (C::has(kWarpgroups)) publish_to_products();
+    __syncthreads();
+    use(step, stage, [&] { refill(step + C::kStages - 1, stage == 0 ? C::kStages - 1 : stage - 1); });
+    stage = stage == C::kStages - 1 ? 0 : stage + 1;
+  }
+  wait_for_copies();
+}
+
+}  // namespace ng::tiled

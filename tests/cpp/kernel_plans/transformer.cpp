@@ -1,7 +1,6 @@
 #include <vector>
 
 #include "ops/activation/activation.h"
-#include "ops/attention/attention.h"
 #include "ops/copy/copy.h"
 #include "ops/dropout/dropout.h"
 #include "ops/gemm/gemm.h"
@@ -130,22 +129,6 @@ void plan_scale_updates(Program& program) {
   for (const size_t count : {1, 1000}) update_scales(program, kOp, {}, std::vector(count, state));
 }
 
-void plan_attention(Program& program, DType dtype, int64_t head_size, Window window, float dropout) {
-  const Tensor query = program.temporary(dtype, {2, kRows, 4, head_size});
-  const Tensor key = program.temporary(dtype, {2, kRows, 2, head_size});
-  const Attention problem{.query = query,
-                          .key = key,
-                          .value = key,
-                          .window = window,
-                          .dropout = dropout,
-                          .random_state = random_state(program)};
-  const Tensor out = like(program, query);
-  const Tensor log_sum_exp = program.temporary(kFloat32, {2, 4, kRows});
-  attention(program, kOp, problem, {out, log_sum_exp});
-  attention_backward(program, kOp, problem, {out, log_sum_exp}, like(program, out),
-                     {like(program, query), like(program, key), like(program, key)});
-}
-
 void plan_loss(Program& program, DType dtype, int64_t classes) {
   const CrossEntropy problem{.logits = program.temporary(dtype, {kRows, classes}),
                              .targets = program.temporary(kInt64, {kRows}),
@@ -165,8 +148,6 @@ void plan_transformer(Program& program) {
   plan_copies(program);
   plan_gemm(program);
   plan_scale_updates(program);
-  plan_attention(program, kFloat32, 64, Window::causal(), 0);
-  plan_attention(program, kBFloat16, 130, Window{}, 0.1F);
   plan_loss(program, kFloat16, 256);
   plan_loss(program, kFloat32, 1000);
   plan_loss(program, kBFloat16, 50257);

@@ -1,0 +1,154 @@
+#include "ops/attention/attention_tiling.h"
+
+#include <algorithm>
+#include <optional>
+#include <span>
+
+namespace ng::ops {
+namespace {
+
+using namespace tiled;
+
+constexpr int64_t kWidestBytes = 512;  // Of a head in a tile.
+constexpr int64_t kRegisters = 65536;  // Of a multiprocessor.
+constexpr int64_t kMostRegisters = 256;
+constexpr int64_t kReservedBytes = 1024;  // The shared memory that the driver takes for each block.
+constexpr int kEnoughWarps = 8;           // With fewer on a multiprocessor, its tensor cores idle.
+// These take registers, and much code for each score.
+constexpr uint32_t kHeavy = kSliced | kAdjusted | kHidden | kDropout;
+
+struct Candidate {
+  int warps;
+  int strips;
+  int columns;
+  int stages = 2;
+};
+
+// The fastest first. Two strips halve the shared memory that a product reads.
+constexpr Candidate kCandidates[] = {{4, 2, 64}, {4, 2, 32}, {4, 1, 64}, {8, 1, 64},
+                                     {4, 1, 32}, {8, 1, 32}, {4, 1, 16}};
+constexpr Candidate kWarpgroupCandidates[] = {{4, 2, 64}, {4, 1, 64}, {8, 1, 64}, {4, 1, 32}, {8, 1, 32}};
+
+// What a kernel holds besides its streamed tiles of keys and values, or their counterparts.
+struct Needs {
+  int sums;    // The columns of the results, in registers.
+  int scores;  // Tiles of them, in registers.
+  bool backward;
+};
+
+bool is_vectors(const Tensor& tensor) {
+  return tensor.has_aligned_rows() && (!tensor || tensor.cols() * size_of(tensor.dtype) % kVectorBytes == 0);
+}
+
+int width_of(const Tensor& tensor) {
+  const int64_t size = size_of(tensor.dtype);
+  const int64_t panel = kPanelRowBytes / size;
+  return static_cast<int>(std::clamp(round_up(tensor.cols(), panel), panel, kWidestBytes / size));
+}
+
+// All but the division of the scores.
+AttentionTiling untiled(const AttentionPass& pass) {
+  const bool aligned = std::ranges::all_of(
+      std::initializer_list<const Tensor*>{&pass.query, &pass.key, &pass.value, &pass.out, &pass.grad_out,
+                                           &pass.gradients.query, &pass.gradients.key, &pass.gradients.value},
+      [](const Tensor* tensor) { return is_vectors(*tensor); });
+  const TileShape shape{.key_width = width_of(pass.key), .value_width = width_of(pass.value)};
+  uint32_t features = 0;
+  if (aligned) features |= kAligned;
+  if (pass.key.cols() > shape.key_width || pass.value.cols() > shape.value_width) features |= kSliced;
+  if (pass.bias || pass.alibi || pass.scale <= 0 || pass.query.dtype == DType::kFloat32)
+    features |= kAdjusted;
+  if (pass.hidden) features |= kHidden;
+  if (pass.query_extents.padding || pass.key_extents.padding) features |= kHoles;
+  if (pass.dropout != 0) features |= kDropout;
+  if (pass.page_table) features |= kPaged;
+  return {pass.query.dtype, kernel_type(pass.bias), features, shape};
+}
+
+// Nothing if the tiles do not fit.
+std::optional<AttentionTiling> fit(const Target& target, AttentionTiling tiling, const Needs& needs,
+                                   const Candidate& candidate) {
+  TileShape& shape = tiling.shape;
+  shape = {candidate.warps,  candidate.strips, candidate.columns,
+           candidate.stages, shape.key_width,  shape.value_width};
+  const int64_t key_bytes = shape.key_width * size_of(tiling.dtype);
+  const int64_t both_bytes = key_bytes + shape.value_width * size_of(tiling.dtype);
+  const int64_t column_bytes = both_bytes + (needs.backward ? int64_t{sizeof(RowStatistics)} : 0);
+  tiling.shared_memory =
+      shape.rows() * (needs.backward ? both_bytes : key_bytes) + column_bytes * shape.columns * shape.stages;
+
+  const bool heavy = (tiling.features & kHeavy) != 0 || (tiling.features & kAligned) == 0;
+  const int64_t registers =
+      shape.strips * (needs.sums + needs.scores * shape.columns) / 2 + (heavy ? 96 : 64);
+  if (tiling.shared_memory > target.shared_memory || registers > kMostRegisters) return std::nullopt;
+  if (heavy && shape.strips > 1) return std::nullopt;
+  const int64_t blocks =
+      std::min((target.shared_memory + kReservedBytes) / (tiling.shared_memory + kReservedBytes),
+               kRegisters / (registers * shape.threads()));
+  shape.least_blocks = static_cast<int>(blocks);
+  tiling.resident_blocks = blocks * target.multiprocessors;
+  return tiling;
+}
+
+// The first that keeps a multiprocessor busy, or else the first that fits.
+std::optional<AttentionTiling> best_of(const Target& target, const AttentionTiling& tiling,
+                                       const Needs& needs, std::span<const Candidate> candidates) {
+  std::optional<AttentionTiling> first;
+  for (const Candidate& candidate : candidates) {
+    const std::optional<AttentionTiling> fitted = fit(target, tiling, needs, candidate);
+    if (fitted && fitted->shape.least_blocks * candidate.warps >= kEnoughWarps) return fitted;
+    if (!first) first = fitted;
+  }
+  return first;
+}
+
+AttentionTiling for_many_rows(const Target& target, const AttentionTiling& tiling, const Needs& needs) {
+  if (target.architecture == 90 && target.capability == 90 && tiling.dtype != DType::kFloat32) {
+    AttentionTiling on_hopper = tiling;
+    on_hopper.features |= kWarpgroups;
+    if (const auto found = best_of(target, on_hopper, needs, kWarpgroupCandidates)) return *found;
+  }
+  const auto found = best_of(target, tiling, needs, kCandidates);
+  if (!found)
+    fail(Fault::kRuntime, "attention: no tile fits in {} bytes of shared memory.", target.shared_memory);
+  return *found;
+}
+
+}  // namespace
+
+std::string AttentionTiling::name() const {
+  return format("ng::tiled::Tiling<{}, {}, {}, {}, {}, {}, {}, {}, {}, {}>", kernel_type(dtype), bias_type,
+                features, shape.warps, shape.strips, shape.columns, shape.stages, shape.key_width,
+                shape.value_width, shape.least_blocks);
+}
+
+AttentionTiling forward_tiling(const Target& target, const AttentionPass& pass, int64_t rows) {
+  const AttentionTiling tiling = untiled(pass);
+  const Needs needs{tiling.shape.value_width, 1, false};
+  // Decoding waits for memory alone. Small blocks, many to a multiprocessor, keep the most of it in flight.
+  for (const int warps : {1, 2, 4}) {
+    if (rows > int64_t{warps} * kStripRows) continue;
+    if (const auto found = fit(target, tiling, needs, {warps, 1, 32})) return *found;
+  }
+  return for_many_rows(target, tiling, needs);
+}
+
+AttentionTiling backward_tiling(const Target& target, const AttentionPass& pass, uint32_t gradients) {
+  const AttentionTiling tiling = untiled(pass);
+  const int sums = (gradients != kOfValue ? tiling.shape.key_width : 0) +
+                   ((gradients & kOfValue) != 0 ? tiling.shape.value_width : 0);
+  return for_many_rows(target, tiling, {sums, gradients == kOfValue ? 1 : 2, true});
+}
+
+AttentionTiling bias_gradient_tiling(const AttentionPass& pass) {
+  AttentionTiling tiling = untiled(pass);
+  tiling.features &= ~kSliced;  // It reads whole heads from global memory.
+  tiling.shape = {.warps = 4, .strips = 1, .columns = 32, .least_blocks = 4};
+  return tiling;
+}
+
+bool joins_key_and_value(const AttentionPass& pass) {
+  return width_of(pass.key) + width_of(pass.value) <= 256;
+}
+
+}  // namespace ng::ops

@@ -1,0 +1,94 @@
+// Hopper's asynchronous products of 16-bit matrices, which four warps issue together. They need sm_90a.
+//
+// Each warp holds 16 of the 64 rows of the sums, in the registers that mma() would use. A matrix in shared
+// memory is made of panels whose rows have 128 bytes; chunk c of row r lies at chunk c ^ (r % 8), and a panel
+// is aligned to 1024 bytes.
+#pragma once
+
+#include "runtime/cuda/mma.cuh"
+
+namespace ng {
+
+// A matrix in shared memory, as the instructions name it.
+struct Panels {
+  uint32_t low;
+
+  __device__ Panels(const void* first, int panel_bytes)
+      : low(shared_address(first) % (1U << 18) / 16 | panel_bytes / 16 << 16) {}
+  // `bytes` leads to a row that is a multiple of 8, and to a chunk that is even.
+  __device__ uint64_t at(int bytes) const {
+    constexpr uint64_t kEightRowsApart = 1024 / 16;
+    constexpr uint64_t kSwizzled = 1;
+    return kSwizzled << 62 | kEightRowsApart << 32 | (low + bytes / 16);
+  }
+};
+
+// Lets products read what this thread has written to shared memory. A barrier must follow.
+__device__ inline void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Comes before products whose registers other instructions have touched.
+__device__ inline void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the last kPending groups.
+template <int kPending = 0>
+__device__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a register's uses across the functions above.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+#define NG_SUMS_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define NG_SUMS_32(i) NG_SUMS_8(i), NG_SUMS_8(i + 1), NG_SUMS_8(i + 2), NG_SUMS_8(i + 3)
+#define NG_SUMS_64(i) NG_SUMS_32(i), NG_SUMS_32(i + 4)
+#define NG_SUMS_128(i) NG_SUMS_64(i), NG_SUMS_64(i + 8)
+#define NG_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NG_NAMES_64 \
+  NG_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NG_NAMES_128                                                                 \
+  NG_NAMES_64                                                                        \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NG_WGMMA_OF(type, n, operands, ...)                                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NG_NAMES_##n \
+               "}, " operands ";"                                                                \
+               : NG_SUMS_##n(0)                                                                  \
+               : __VA_ARGS__)
+#define NG_WGMMA(n, ...)                   \
+  if constexpr (kColumns == n) {           \
+    if constexpr (kSame<T, bf16>) {        \
+      NG_WGMMA_OF("bf16", n, __VA_ARGS__); \
+    } else {                               \
+      NG_WGMMA_OF("f16", n, __VA_ARGS__);  \
+    }                                      \
+  }
+
+// Starts c[64 x kColumns] = a[64 x 16] * b[kColumns x 16]^T, plus c if kAdds.
+template <class T, int kColumns, bool kAdds>
+__device__ void wgmma(Floats<4>* c, uint64_t a, uint64_t b) {
+  static_assert(sizeof(T) == 2 && (kColumns == 32 || kColumns == 64 || kColumns == 128));
+  NG_WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAdds}))
+  NG_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAdds}))
+  NG_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAdds}))
+}
+
+// Starts c[64 x kColumns] += a[64 x 16] * b[16 x kColumns], with `a` in registers.
+template <class T, int kColumns>
+__device__ void wgmma(Floats<4>* c, const Blocks<4>& a, uint64_t b) {
+  static_assert(sizeof(T) == 2 && (kColumns == 64 || kColumns == 128));
+  NG_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  NG_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+#undef NG_WGMMA
+#undef NG_WGMMA_OF
+#undef NG_NAMES_128
+#undef NG_NAMES_64
+#undef NG_NAMES_32
+#undef NG_SUMS_128
+#undef NG_SUMS_64
+#undef NG_SUMS_32
+#undef NG_SUMS_8
+
+}  // namespace ng
