@@ -73,6 +73,16 @@ bool record(const Plan& plan, ffi::PackedArgs tensors) {
   return read_addresses(plan, tensors, addresses) && plan.replayer.record(plan.pass.program, addresses);
 }
 
+// A (forward, backward) pair of names for each attention.
+List attention_backends(const Plan& plan, ffi::PackedArgs /*none*/) {
+  List pairs;
+  for (const auto& name_of : plan.pass.attention_backends) {
+    const std::string backward = name_of(true);
+    pairs.push_back(List{name_of(false), backward.empty() ? ffi::Any() : ffi::Any(backward)});
+  }
+  return pairs;
+}
+
 std::span<const Tensor> declare(Plan& plan, const ffi::Array<ffi::String>& names, ffi::PackedArgs tensors) {
   for (int i = 0; i < tensors.size(); ++i) {
     plan.slots.push_back(declare_argument(plan.pass.program, plan.pass.op, std::string(names[i]),
@@ -139,11 +149,13 @@ Fields describe(Plan planned) {
   }
   return {{"allocations", allocations},
           {"results", list_of(pass.results)},
+          {"reports", list_of(pass.reports)},
           {"weight_caches", list_of(pass.weight_caches)},
           {"gradients", gradients},
           {"kept_slots", list_of(pass.program.kept_slots())},
           {"run", bind(plan, run)},
           {"record", bind(plan, record)},
+          {"attention_backends", bind(plan, attention_backends)},
           {"plan_follower", pass.follower ? ffi::Any(bind(plan, plan_follower)) : ffi::Any()}};
 }
 

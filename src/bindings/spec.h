@@ -6,6 +6,7 @@
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
 
+#include <algorithm>
 #include <span>
 
 #include "layers/pass.h"
@@ -43,6 +44,14 @@ class Spec {
     for (const Fields& item : fields_.at(key).cast<ffi::Array<Fields>>())
       result.push_back(read({item, arguments_}));
     return result;
+  }
+
+  // The enumerator whose place among `names` is that of the text.
+  template <class Enum>
+  Enum choice(const char* key, std::initializer_list<std::string_view> names) const {
+    const auto found = std::ranges::find(names, text(key));
+    ensure(found != names.end(), "a choice has a known name");
+    return static_cast<Enum>(found - names.begin());
   }
 
   // The floating-point type of that name, or `otherwise` for None.

@@ -1,9 +1,6 @@
 #include "bindings/specs.h"
 
-#include <algorithm>
-#include <array>
-
-#include "bindings/rope_specs.h"
+#include "bindings/attention_specs.h"
 #include "bindings/tensor_specs.h"
 #include "layers/block.h"
 #include "layers/single_op.h"
@@ -23,25 +20,9 @@ ops::ScaleState optional_state(const Spec& owner) {
   return owner.has("state") ? read_state(owner["state"]) : ops::ScaleState{};
 }
 
-ops::Dropout optional_dropout(const Spec& owner) {
-  if (!owner.has("dropout")) return {};
-  const Spec spec = owner["dropout"];
-  return {spec.number("probability"), spec.tensor("random_state"), spec.number("path_probability"),
-          spec.flag("sequence_first")};
-}
-
 ops::Norm read_norm(const Spec& spec) {
   return {spec.flag("rms"), spec.tensor("gamma"), spec.tensor("beta"), spec.number("epsilon"),
           spec.flag("zero_centered")};
-}
-
-ops::Attention read_attention(const Spec& spec) {
-  const ops::Dropout dropout = optional_dropout(spec);
-  return {.window = spec.flag("causal") ? ops::Window::causal() : ops::Window{},
-          .scale = spec.number("scale"),
-          .dropout = dropout.probability,
-          .random_state = dropout.random_state,
-          .deterministic = spec.flag("deterministic")};
 }
 
 layers::LinearOptions read_linear(const Spec& spec) {
@@ -73,20 +54,17 @@ layers::BlockOptions read_block(const Spec& spec) {
   layers::BlockOptions block{.return_norm_output = spec.flag("return_norm_output"),
                              .linears = spec.each("linears", read_linear),
                              .dropout = optional_dropout(spec),
-                             .residual = spec.flag("residual")};
+                             .residual = spec.flag("residual"),
+                             .residual_after_norm = spec.flag("residual_after_norm"),
+                             .parallel = spec.flag("parallel")};
   if (spec.has("norm")) block.norm = read_norm(spec["norm"]);
   if (spec.has("activation")) {
     auto activation = ops::Activation::named("LayerNormMLP", spec["activation"].text("name"));
     activation.limit = spec["activation"].number("limit");
     activation.alpha = spec["activation"].number("alpha");
     block.middle = activation;
-  } else if (spec.has("self_attention")) {
-    const Spec inner = spec["self_attention"];
-    layers::SelfAttentionOptions options{inner.integer("heads"), inner.integer("head_size"),
-                                         read_rope(inner["rope"]), read_attention(inner["attention"])};
-    options.rope.kv_heads = inner.integer("kv_heads");
-    options.rope.grouped = inner.flag("grouped");
-    block.middle = options;
+  } else if (spec.has("attention")) {
+    block.middle = read_multi_head_attention(spec["attention"]);
   } else if (spec.has("hyena_mixer")) {
     block.middle = read_hyena_mixer(spec["hyena_mixer"]);
   }
@@ -110,15 +88,6 @@ void plan_norm(layers::Pass& pass, const Spec& spec) {
   norm.sm_margin = static_cast<int>(spec.integer("forward_sm_margin"));
   layers::plan_norm(pass, spec.dtype("dtype", norm.gamma.dtype), norm,
                     static_cast<int>(spec.integer("backward_sm_margin")), spec.tensor("x"));
-}
-
-void plan_attention(layers::Pass& pass, const Spec& spec) {
-  ops::Attention attention = read_attention(spec["attention"]);
-  attention.query = spec.tensor("query");
-  attention.key = spec.tensor("key");
-  attention.value = spec.tensor("value");
-  layers::plan_attention(pass, spec.has("dtype") ? std::optional(spec.dtype("dtype")) : std::nullopt,
-                         attention, spec.flag("sequence_first"));
 }
 
 void plan_hyena_mixer(layers::Pass& pass, const Spec& spec) {
@@ -151,7 +120,6 @@ void plan_scale_update(layers::Pass& pass, const Spec& spec) {
 
 const PassKind kBlocks("BlocksPass", plan_blocks);
 const PassKind kNorm("NormPass", plan_norm);
-const PassKind kAttention("AttentionPass", plan_attention);
 const PassKind kHyenaMixer("HyenaMixerPass", plan_hyena_mixer);
 const PassKind kQuantize("QuantizePass", plan_quantize);
 const PassKind kBiasDropoutAdd("BiasDropoutAddPass", plan_bias_dropout_add);
@@ -160,11 +128,16 @@ const PassKind kScaleUpdate("ScaleUpdatePass", plan_scale_update);
 
 }  // namespace
 
+ops::Dropout optional_dropout(const Spec& owner) {
+  if (!owner.has("dropout")) return {};
+  const Spec spec = owner["dropout"];
+  return {spec.number("probability"), spec.tensor("random_state"), spec.number("path_probability"),
+          spec.flag("sequence_first"), spec.tensor("starts")};
+}
+
 ops::Quantizer read_quantizer(const Spec& spec) {
-  constexpr std::array kNames{"none", "delayed", "current", "block", "mxfp8", "nvfp4"};  // As in Scaling.
-  const auto index = std::ranges::find(kNames, spec.text("scaling")) - kNames.begin();
-  ensure(index < std::ssize(kNames), "a scaling has a known name");
-  const auto scaling = static_cast<ops::Scaling>(index);
+  const auto scaling =
+      spec.choice<ops::Scaling>("scaling", {"none", "delayed", "current", "block", "mxfp8", "nvfp4"});
   return {.scaling = scaling,
           .format = scaling == ops::Scaling::kNvfp4 ? DType::kE4M3 : spec.dtype("format"),
           .power_of_two = spec.flag("power_of_two"),

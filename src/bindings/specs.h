@@ -2,10 +2,13 @@
 #pragma once
 
 #include "bindings/spec.h"
+#include "ops/dropout/dropout.h"
 #include "ops/quantize/quantize.h"
 
 namespace ng::bindings {
 
+// That which `owner` holds under "dropout", or none.
+ops::Dropout optional_dropout(const Spec& owner);
 ops::Quantizer read_quantizer(const Spec& spec);
 layers::BackwardArguments read_backward(const Spec& spec);
 

@@ -11,41 +11,67 @@
 namespace ng::layers {
 namespace {
 
+// A matrix, and whether a gradient has to reach it.
+struct Value {
+  Tensor matrix;
+  bool wants_gradient = false;
+};
+
 class Block {
  public:
-  Block(Pass& pass, const Precision& precision, const BlockOptions& options) : options_(options) {
+  Block(Pass& pass, const Precision& precision, const BlockOptions& options)
+      : options_(options), precision_(precision) {
     for (const LinearOptions& linear : options.linears) linears_.emplace_back(pass, precision, linear);
-    if (const auto* attention = std::get_if<SelfAttentionOptions>(&options.middle))
+    if (const auto* attention = std::get_if<MultiHeadAttentionOptions>(&options.middle))
       attention_.emplace(*attention);
     if (const auto* mixer = std::get_if<HyenaMixerOptions>(&options.middle)) mixer_.emplace(*mixer);
-    ensure(linears_.size() == (options.middle.index() == 0 ? 1U : 2U),
-           "a middle stage lies between two linears");
+    const size_t around_middle = encoder_output() ? 3 : 2;
+    ensure(options.middle.index() == 0 ? linears_.size() <= 1 : linears_.size() == around_middle,
+           "a middle stage lies between linears");
+    ensure(!linears_.empty() || options.norm, "a block does something");
+    ensure(!options.residual_after_norm || (options.norm && !options.return_norm_output && !options.parallel),
+           "a norm's output that is the residual is nothing else");
   }
 
-  // x is a matrix, and `shape` its shape as the caller sees it.
-  Tensor forward(Pass& pass, const Tensor& x, const Dims& shape, bool input_wants_gradient);
-  // Returns the gradient of x, if it is wanted. `grad_further` are those of further_results().
-  Tensor backward(Pass& pass, const Tensor& grad_out, std::span<const Tensor> grad_further,
-                  std::span<const LinearBackwardArguments> arguments);
+  // `shape` is that of x as the caller sees it. `previous` is the output of the block before, or x.
+  Value forward(Pass& pass, const Value& x, const Value& previous, const Dims& shape);
+  // Returns the gradient of x, if it is wanted. A residual adds `grad_residual` to it. `grad_further` are the
+  // gradients of further_results().
+  Tensor backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_residual,
+                  std::span<const Tensor> grad_further, std::span<const LinearBackwardArguments> arguments);
 
-  bool differentiates() const { return linears_.back().differentiates(); }
+  bool is_parallel() const { return options_.parallel; }
   const std::vector<Tensor>& further_results() const { return further_results_; }
   const std::vector<Linear>& linears() const { return linears_; }
 
  private:
+  Tensor encoder_output() const { return attention_ ? attention_->encoder_output() : Tensor{}; }
   ops::Producer normalize(Pass& pass, const ops::Norm& norm, const Tensor& x, bool differentiates);
   Tensor normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
                             const Tensor& grad_residual) const;
+  ops::Producer attend(Pass& pass, const Dims& shape);
+  // The gradient of the middle stage's input, if it is wanted.
+  std::optional<ops::Producer> middle_backward(Pass& pass, const Tensor& grad,
+                                               std::span<const Tensor> grad_further,
+                                               std::span<const LinearBackwardArguments> arguments);
+  // Drop path tells samples apart by their axes.
+  Tensor with_axes(Program& program, const Tensor& matrix) const {
+    if (!matrix || options_.dropout.path_probability == 0) return matrix;
+    return ops::reshape(program, matrix, shape_.with_last(matrix.cols()));
+  }
 
   BlockOptions options_;
+  Precision precision_;
   std::vector<Linear> linears_;
-  std::optional<SelfAttention> attention_;
+  std::optional<MultiHeadAttention> attention_;
   std::optional<HyenaMixer> mixer_;
   bool input_wants_gradient_ = false;
+  bool differentiates_ = false;
+  Dims shape_;
   Tensor input_;
   ops::NormStatistics statistics_;
   Tensor norm_output_;
-  Tensor hidden_;                        // The activation's input.
+  Tensor hidden_;                        // The first linear's output.
   std::vector<Tensor> further_results_;  // The norm's output and the mixer's state, where they are asked for.
 };
 
@@ -53,7 +79,8 @@ ops::Producer Block::normalize(Pass& pass, const ops::Norm& norm, const Tensor& 
   Program& program = pass.program;
   input_ = x;
   statistics_ = ops::NormStatistics::allocate(program, norm, x.rows());
-  if (options_.return_norm_output) norm_output_ = program.temporary(x.dtype, x.shape);
+  if (options_.return_norm_output || options_.residual_after_norm)
+    norm_output_ = program.temporary(x.dtype, x.shape);
   if (differentiates) {
     for (const Tensor& tensor : {x, norm.gamma, statistics_.mean, statistics_.inverse_deviation})
       program.keep(tensor);
@@ -61,27 +88,51 @@ ops::Producer Block::normalize(Pass& pass, const ops::Norm& norm, const Tensor& 
   return ops::normalize(program, pass.op, norm, x, statistics_);
 }
 
-Tensor Block::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input_wants_gradient) {
+ops::Producer Block::attend(Pass& pass, const Dims& shape) {
   Program& program = pass.program;
-  linears_.front().check_input(pass, shape);
+  std::vector<MultiHeadAttention::Projection> projections{
+      {hidden_.view(shape.with_last(hidden_.cols())), linears_.front().differentiates()}};
+  if (const Tensor context = encoder_output()) {
+    Linear& linear = linears_[1];
+    linear.check_input(pass, context.shape, "encoder_output");
+    if (!precision_.converts) Check(pass.op, "encoder_output", context).dtype(precision_.dtype);
+    const Tensor matrix = ops::as_matrix(program, ops::cast(program, context, precision_.dtype));
+    const Tensor key_value =
+        linear.forward(pass, ops::identity(program, matrix), pass.wants_gradient(context), {});
+    projections.push_back(
+        {key_value.view(context.shape.with_last(key_value.cols())), linear.differentiates()});
+  }
+  return attention_->forward(pass, projections);
+}
+
+Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Dims& shape) {
+  Program& program = pass.program;
+  if (!linears_.empty()) linears_.front().check_input(pass, shape);
+  if (attention_) attention_->check_input(pass, shape);
   require(
-      !(attention_ || mixer_) || shape.size() == 3,
+      !mixer_ || shape.size() == 3,
       "{}: the input has shape {}. Pass three dimensions: sequence, batch and hidden, in the layer's order.",
       pass.op, shape);
-  input_wants_gradient_ = input_wants_gradient;
+  input_wants_gradient_ = x.wants_gradient;
+  shape_ = shape;
 
   const std::optional<ops::Norm>& norm = options_.norm;
   bool wanted =
-      input_wants_gradient || (norm && (pass.wants_gradient(norm->gamma) || pass.wants_gradient(norm->beta)));
-  ops::Producer next = norm ? normalize(pass, *norm, x, wanted) : ops::identity(program, x);
+      x.wants_gradient || (norm && (pass.wants_gradient(norm->gamma) || pass.wants_gradient(norm->beta)));
+  ops::Producer next = norm ? normalize(pass, *norm, x.matrix, wanted) : ops::identity(program, x.matrix);
+  if (linears_.empty()) {
+    differentiates_ = wanted;
+    return {ops::materialize(program, next), wanted};
+  }
   Linear::Extras extras{.plain_input = norm_output_, .transposed_output = mixer_.has_value()};
-  if (norm_output_) further_results_.push_back(norm_output_.view(shape));
+  if (options_.return_norm_output) further_results_.push_back(norm_output_.view(shape));
 
-  if (linears_.size() == 2) {
+  if (linears_.size() > 1) {
     hidden_ = linears_.front().forward(pass, next, wanted, std::exchange(extras, {}));
     wanted = linears_.front().differentiates();
     if (attention_) {
-      next = attention_->forward(pass, hidden_.view(shape.with_last(hidden_.cols())), wanted);
+      next = attend(pass, shape);
+      wanted = attention_->differentiates();
     } else if (mixer_) {
       next = mixer_->forward(pass, hidden_, shape, wanted);
       wanted = mixer_->differentiates();
@@ -93,13 +144,20 @@ Tensor Block::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input
     }
   }
 
-  const Tensor residual = options_.residual ? x : Tensor{};
+  Tensor residual;
+  if (options_.residual) residual = options_.residual_after_norm ? norm_output_ : previous.matrix;
   if (!options_.dropout) extras.addend = residual;
   Tensor y = linears_.back().forward(pass, next, wanted, extras);
-  if (!options_.dropout) return y;
-  if (differentiates()) program.keep(options_.dropout.random_state);
-  return ops::materialize(program,
-                          ops::bias_dropout_add(program, pass.op, y, {}, options_.dropout, residual));
+  differentiates_ = linears_.back().differentiates();
+  if (options_.dropout) {
+    if (differentiates_) {
+      program.keep(options_.dropout.random_state);
+      program.keep(options_.dropout.starts);
+    }
+    y = ops::materialize(program, ops::bias_dropout_add(program, pass.op, with_axes(program, y), {},
+                                                        options_.dropout, with_axes(program, residual)));
+  }
+  return {y, differentiates_ || previous.wants_gradient};
 }
 
 Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
@@ -116,30 +174,51 @@ Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor
   return gradients.x;
 }
 
-Tensor Block::backward(Pass& pass, const Tensor& grad_out, std::span<const Tensor> grad_further,
+std::optional<ops::Producer> Block::middle_backward(Pass& pass, const Tensor& grad,
+                                                    std::span<const Tensor> grad_further,
+                                                    std::span<const LinearBackwardArguments> arguments) {
+  Program& program = pass.program;
+  if (attention_) {
+    const std::vector<ops::Producer> gradients = attention_->backward(pass, grad);
+    if (const Tensor context = encoder_output(); context && linears_[1].differentiates())
+      pass.add_gradient(context, linears_[1].backward(pass, gradients.back(), arguments[1], {}));
+    return linears_.front().differentiates() ? std::optional(gradients.front()) : std::nullopt;
+  }
+  if (mixer_) {
+    const Tensor grad_hidden =
+        mixer_->backward(pass, grad, grad_further.subspan(options_.return_norm_output ? 1 : 0));
+    return grad_hidden ? std::optional(ops::identity(program, grad_hidden)) : std::nullopt;
+  }
+  return ops::activate_backward(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_, grad);
+}
+
+Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_residual,
+                       std::span<const Tensor> grad_further,
                        std::span<const LinearBackwardArguments> arguments) {
   Program& program = pass.program;
-  if (!differentiates()) return {};
-  const Tensor grad_norm_output = norm_output_ ? ops::as_matrix(program, grad_further.front()) : Tensor{};
-  ops::Producer next = ops::bias_dropout_add(program, pass.op, grad_out, {}, options_.dropout, {});
-  if (linears_.size() == 2) {
-    const Tensor grad = linears_.back().backward(pass, next, arguments.back(), {});
-    if (!grad) return {};
-    if (attention_) {
-      next = attention_->backward(pass, grad);
-    } else if (mixer_) {
-      const Tensor grad_hidden = mixer_->backward(pass, grad, grad_further.subspan(norm_output_ ? 1 : 0));
-      if (!grad_hidden) return {};
-      next = ops::identity(program, grad_hidden);
-    } else {
-      next =
-          ops::activate_backward(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_, grad);
-    }
+  const std::optional<ops::Norm>& norm = options_.norm;
+  if (!differentiates_) return {};
+  if (norm && linears_.empty()) return normalize_backward(pass, *norm, grad_out, {});
+  std::optional<ops::Producer> next =
+      ops::bias_dropout_add(program, pass.op, with_axes(program, grad_out), {}, options_.dropout, {});
+  if (linears_.size() > 1) {
+    const Tensor grad = linears_.back().backward(pass, *next, arguments.back(), {});
+    next = grad ? middle_backward(pass, grad, grad_further, arguments) : std::nullopt;
   }
-  const Tensor grad_residual = options_.residual && input_wants_gradient_ ? grad_out : Tensor{};
-  const Tensor grad = linears_.front().backward(pass, next, arguments.front(),
-                                                options_.norm ? grad_norm_output : grad_residual);
-  return grad && options_.norm ? normalize_backward(pass, *options_.norm, grad, grad_residual) : grad;
+  if (!next) return {};
+
+  // What reaches the norm's output, and the input, other than through the linears.
+  Tensor to_norm_output =
+      options_.return_norm_output ? ops::as_matrix(program, grad_further.front()) : Tensor{};
+  Tensor to_input;
+  if (options_.residual && options_.residual_after_norm) {
+    to_norm_output = grad_residual;
+  } else if (options_.residual && input_wants_gradient_) {
+    to_input = grad_residual;
+  }
+  const Tensor grad =
+      linears_.front().backward(pass, *next, arguments.front(), norm ? to_norm_output : to_input);
+  return grad && norm ? normalize_backward(pass, *norm, grad, to_input) : grad;
 }
 
 void plan_weight_gradients(Pass& pass, const BackwardArguments& arguments,
@@ -154,12 +233,16 @@ void plan_backward(Pass& pass, const BackwardArguments& arguments, const Tensor&
                    std::vector<Block> blocks) {
   std::span<const Tensor> gradients = arguments.gradients;
   Tensor grad = ops::as_matrix(pass.program, gradients.front());
+  Tensor grad_residual = grad;
   std::span<const LinearBackwardArguments> unused = arguments.linears;
   std::vector<Linear> linears;
   for (Block& block : std::views::reverse(blocks)) {
     ensure(unused.size() >= block.linears().size(), "each linear stage has backward arguments");
     const size_t further = block.further_results().size();
-    grad = block.backward(pass, grad, gradients.last(further), unused.last(block.linears().size()));
+    grad_residual = block.backward(pass, grad, grad_residual, gradients.last(further),
+                                   unused.last(block.linears().size()));
+    // Blocks in parallel have the same gradient of the output, and sum those of the input.
+    if (!block.is_parallel()) grad = grad_residual;
     gradients = gradients.first(gradients.size() - further);
     unused = unused.first(unused.size() - block.linears().size());
     linears.insert(linears.begin(), block.linears().begin(), block.linears().end());
@@ -176,15 +259,17 @@ void plan_backward(Pass& pass, const BackwardArguments& arguments, const Tensor&
 void plan_blocks(Pass& pass, const Precision& precision, const Tensor& x,
                  const std::vector<BlockOptions>& options) {
   Check(pass.op, "the input", x).present().wide().min_rank(1);
-  Tensor matrix = ops::as_matrix(pass.program, ops::cast(pass.program, x, precision.dtype));
-  bool wanted = pass.wants_gradient(x);
+  Value input;
+  Value output{ops::as_matrix(pass.program, ops::cast(pass.program, x, precision.dtype)),
+               pass.wants_gradient(x)};
   std::vector<Block> blocks;
   for (const BlockOptions& block_options : options) {
+    ensure(!block_options.parallel || !blocks.empty(), "a parallel block has one before it");
+    if (!block_options.parallel) input = output;
     Block& block = blocks.emplace_back(pass, precision, block_options);
-    matrix = block.forward(pass, matrix, x.shape.with_last(matrix.cols()), wanted);
-    wanted = block.differentiates();
+    output = block.forward(pass, input, output, x.shape.with_last(input.matrix.cols()));
   }
-  pass.add_result(matrix.view(x.shape.with_last(matrix.cols())));
+  pass.add_result(output.matrix.view(x.shape.with_last(output.matrix.cols())));
   for (const Block& block : blocks) {
     for (const Tensor& result : block.further_results()) pass.add_result(result);
   }

@@ -1,8 +1,8 @@
 // The one shape that Linear, LayerNormLinear, LayerNormMLP, MultiheadAttention and a Hyena operator share:
 //
-//   [norm] -> linear -> [activation, self-attention or Hyena mixer -> linear] -> [dropout] -> [+ input]
+//   [norm] -> linear -> [activation, attention or Hyena mixer -> linear] -> [dropout] -> [+ input]
 //
-// A Transformer or Hyena layer is two such blocks in one pass.
+// A Transformer or Hyena layer is a chain of such blocks in one pass.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,7 @@
 
 #include "layers/hyena_mixer.h"
 #include "layers/linear.h"
-#include "layers/self_attention.h"
+#include "layers/multi_head_attention.h"
 #include "ops/activation/activation.h"
 #include "ops/dropout/dropout.h"
 #include "ops/norm/norm.h"
@@ -21,11 +21,16 @@ namespace ng::layers {
 struct BlockOptions {
   std::optional<ops::Norm> norm;
   bool return_norm_output = false;  // As a further result of the pass.
+  // Cross-attention has three: of queries, of keys and values, and of the output. With none, the block is its
+  // norm alone.
   std::vector<LinearOptions> linears;
-  // Between two linears.
-  std::variant<std::monostate, ops::Activation, SelfAttentionOptions, HyenaMixerOptions> middle;
+  // Before the last linear.
+  std::variant<std::monostate, ops::Activation, MultiHeadAttentionOptions, HyenaMixerOptions> middle;
   ops::Dropout dropout;
   bool residual = false;
+  bool residual_after_norm = false;  // What is added is the norm's output.
+  // It reads the input of the block before, and its residual is that block's output. Both have residuals.
+  bool parallel = false;
 };
 
 // The first result is the last block's output. Each block's norm output and mixer state follow, if asked for.

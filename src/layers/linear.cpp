@@ -83,10 +83,10 @@ Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
   if (recipe.input.custom || recipe.weight.custom || recipe.grad_output.custom) pass.calls_back = true;
 }
 
-void Linear::check_input(const Pass& pass, const Dims& shape) const {
+void Linear::check_input(const Pass& pass, const Dims& shape, const char* name) const {
   require(!shape.empty() && shape.back() == weight_.in_features(),
-          "{}: the input has shape {}, but weight has shape {}. Make the input's last dimension {}.", pass.op,
-          shape, weight_.shape(), weight_.in_features());
+          "{}: {} has shape {}, but weight has shape {}. Make {}'s last dimension {}.", pass.op, name, shape,
+          weight_.shape(), name, weight_.in_features());
 }
 
 ops::Quantizer Linear::forward_quantizer(const Pass& pass, int role) const {

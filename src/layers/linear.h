@@ -35,7 +35,7 @@ class Linear {
   Linear(Pass& pass, const Precision& precision, LinearOptions options);
 
   int64_t out_features() const { return weight_.out_features(); }
-  void check_input(const Pass& pass, const Dims& shape) const;
+  void check_input(const Pass& pass, const Dims& shape, const char* name = "the input") const;
   // Whether backward() has anything to do. Known after forward().
   bool differentiates() const {
     return input_wants_gradient_ || weight_wants_gradient_ || bias_wants_gradient_;

@@ -51,6 +51,7 @@ class Pass {
 
   // Each takes a whole temporary, and makes it an output.
   void add_result(const Tensor& value) { results.push_back(program.publish(value)); }
+  void add_report(const Tensor& value) { reports.push_back(program.publish(value)); }
   void add_weight_cache(const Tensor& storage) { weight_caches.push_back(program.publish(storage)); }
   // Does nothing unless the gradient is wanted; converts it to the argument's type and shape.
   void add_gradient(const Tensor& argument, const Tensor& value);
@@ -62,11 +63,15 @@ class Pass {
   std::string op;  // The name for messages.
   Program program;
   std::vector<int> results;
+  std::vector<int> reports;        // Results that have no gradient.
   std::vector<int> weight_caches;  // In the order of the linear stages that fill one.
   std::vector<Gradient> gradients;
   // Plans the backward pass after a forward one, and delayed weight gradients after that. Empty if there is
   // none.
   Follower follower;
+  // For each attention, names its back end in the forward or the backward pass. Empty if there is no such
+  // pass.
+  std::vector<std::function<std::string(bool backward)>> attention_backends;
   // Its steps may call the framework, and so other passes. No graph can replay that.
   bool calls_back = false;
 

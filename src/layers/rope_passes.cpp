@@ -1,7 +1,7 @@
 #include "layers/rope_passes.h"
 
 #include "core/checks.h"
-#include "layers/self_attention.h"
+#include "layers/projected_heads.h"
 #include "ops/copy/copy.h"
 #include "ops/qk_norm/l2_norm.h"
 #include "ops/qk_norm/qk_norm.h"

@@ -3,17 +3,10 @@
 #include <algorithm>
 
 #include "core/checks.h"
-#include "layers/self_attention.h"
 #include "ops/copy/copy.h"
 
 namespace ng::layers {
 namespace {
-
-// A view if the strides allow one, and otherwise a copy.
-Tensor reshape(Program& program, const Tensor& tensor, const Dims& shape) {
-  if (!tensor) return tensor;
-  return (tensor.try_view(shape) ? tensor : ops::dense(program, tensor)).view(shape);
-}
 
 // Keeps `kept` for backward, and says so, if any of `arguments` wants a gradient.
 bool keep_for(Pass& pass, const std::vector<Tensor>& arguments, const std::vector<Tensor>& kept) {
@@ -41,10 +34,10 @@ void plan_norm(Pass& pass, DType dtype, const ops::Norm& norm, int backward_sm_m
       x.shape, trailing);
   const Dims leading(x.shape.begin(), x.shape.end() - std::ssize(trailing));
   const Tensor matrix = ops::as_matrix(
-      program, reshape(program, ops::cast(program, x, dtype), {leading.product(), trailing.product()}));
+      program, ops::reshape(program, ops::cast(program, x, dtype), {leading.product(), trailing.product()}));
   ops::Norm flat = norm;
-  flat.gamma = reshape(program, norm.gamma, {trailing.product()});
-  flat.beta = reshape(program, norm.beta, {trailing.product()});
+  flat.gamma = ops::reshape(program, norm.gamma, {trailing.product()});
+  flat.beta = ops::reshape(program, norm.beta, {trailing.product()});
   const auto statistics = ops::NormStatistics::allocate(program, flat, matrix.rows());
   pass.add_result(
       ops::materialize(program, ops::normalize(program, pass.op, flat, matrix, statistics)).view(x.shape));
@@ -58,47 +51,10 @@ void plan_norm(Pass& pass, DType dtype, const ops::Norm& norm, int backward_sm_m
                                        gradient_for(later, norm.gamma, flat.gamma),
                                        gradient_for(later, norm.beta, flat.beta)};
     ops::normalize_backward(later.program, later.op, flat, matrix, statistics,
-                            reshape(later.program, given.gradients.at(0), matrix.shape), {}, gradients);
+                            ops::reshape(later.program, given.gradients.at(0), matrix.shape), {}, gradients);
     later.add_gradient(x, gradients.x);
     later.add_gradient(norm.gamma, gradients.gamma);
     later.add_gradient(norm.beta, gradients.beta);
-  };
-}
-
-void plan_attention(Pass& pass, std::optional<DType> conversion, const ops::Attention& attention,
-                    bool sequence_first) {
-  Program& program = pass.program;
-  const auto reorder = [sequence_first](const Tensor& tensor) {
-    return sequence_first ? tensor.transposed(0, 1) : tensor;
-  };
-  const DType dtype = conversion.value_or(attention.query.dtype);
-  const auto prepare = [&](const char* name, const Tensor& tensor) {
-    Check(pass.op, name, tensor).present().wide().rank(4);
-    return reorder(conversion ? ops::cast(program, tensor, dtype) : tensor);
-  };
-  ops::Attention problem = attention;
-  problem.query = prepare("query_layer", attention.query);
-  problem.key = prepare("key_layer", attention.key);
-  problem.value = prepare("value_layer", attention.value);
-  const Tensor out = program.temporary(dtype, attention.query.shape.with_last(attention.value.cols()));
-  const Tensor log_sum_exp =
-      program.temporary(DType::kFloat32, {problem.query.size(0), out.size(2), problem.query.size(1)});
-  const bool differentiates =
-      keep_for(pass, {attention.query, attention.key, attention.value},
-               {problem.query, problem.key, problem.value, problem.random_state, out, log_sum_exp});
-  ops::attention(program, pass.op, problem, {reorder(out), differentiates ? log_sum_exp : Tensor{}});
-  pass.add_result(out.view({out.size(0), out.size(1), out.size(2) * out.size(3)}));
-
-  pass.follower = [=](Pass& later, const BackwardArguments& given) {
-    const Tensor query = later.program.temporary(dtype, attention.query.shape);
-    const Tensor key = later.program.temporary(dtype, attention.key.shape);
-    const Tensor value = later.program.temporary(dtype, attention.value.shape);
-    ops::attention_backward(later.program, later.op, problem, {reorder(out), log_sum_exp},
-                            reorder(reshape(later.program, given.gradients.at(0), out.shape)),
-                            {reorder(query), reorder(key), reorder(value)});
-    later.add_gradient(attention.query, query);
-    later.add_gradient(attention.key, key);
-    later.add_gradient(attention.value, value);
   };
 }
 
@@ -122,7 +78,7 @@ void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, cons
                            const Tensor& residual) {
   const ops::Producer sum = ops::bias_dropout_add(pass.program, pass.op, x, bias, dropout, residual);
   pass.add_result(ops::materialize(pass.program, sum).view(x.shape));
-  keep_for(pass, {x, bias, residual}, {dropout.random_state});
+  keep_for(pass, {x, bias, residual}, {dropout.random_state, dropout.starts});
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
     const Tensor& grad = given.gradients.at(0);
     const ops::Outputs gradients{.plain = gradient_for(later, x, x),

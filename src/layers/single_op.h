@@ -2,7 +2,6 @@
 #pragma once
 
 #include "layers/pass.h"
-#include "ops/attention/attention.h"
 #include "ops/dropout/dropout.h"
 #include "ops/loss/cross_entropy.h"
 #include "ops/norm/norm.h"
@@ -12,11 +11,6 @@ namespace ng::layers {
 
 // Normalizes over as many trailing axes as gamma has. The result has type `dtype`.
 void plan_norm(Pass& pass, DType dtype, const ops::Norm& norm, int backward_sm_margin, const Tensor& x);
-
-// The tensors are [length, batch, heads, head size] if `sequence_first`. The result has its heads merged.
-// `conversion` is the type that the framework's autocast asks for, if it is on.
-void plan_attention(Pass& pass, std::optional<DType> conversion, const ops::Attention& attention,
-                    bool sequence_first);
 
 void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem);
 

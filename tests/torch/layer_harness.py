@@ -73,9 +73,8 @@ def relative_error(actual, expected, floor=1e-30):
 def errors(actual, expected):
     assert actual.keys() == expected.keys()
     # A key's bias shifts all of a query's scores alike, so its exact gradient may be zero.
-    floors = {
-        name: expected.get(name.replace("key_bias", "value_bias"), t).norm().item() for name, t in expected.items()
-    }
+    peers = {name: name.replace("key_bias", "value_bias").replace("k_norm.bias", "q_norm.bias") for name in expected}
+    floors = {name: expected.get(peers[name], t).norm().item() for name, t in expected.items()}
     return {name: relative_error(actual[name], expected[name], max(floors[name], 1e-30)) for name in expected}
 
 
@@ -141,14 +140,24 @@ def _backward(outputs, leaves, gradient, dtype):
     return results | {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
 
+def fresh_leaves(keywords, convert=lambda tensor: tensor):
+    """Copies of the keywords that want gradients, with none yet."""
+    trained = {name: value for name, value in keywords.items() if getattr(value, "requires_grad", False)}
+    return {name: convert(value.detach()).requires_grad_() for name, value in trained.items()}
+
+
+def exactly(tensor):
+    return tensor.cpu().double()
+
+
 def step(module, x, recipe=None, *, gradient=None, autocast=None, train_input=True, through=None, **keywords):
     """One forward and backward pass from cleared gradients. `through` is called in place of the module."""
     module.zero_grad()
-    x = x.detach().requires_grad_(train_input)
+    x, trained = x.detach().requires_grad_(train_input), fresh_leaves(keywords)
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None), quantizing(recipe):
-        outputs = (module if through is None else through)(x, **keywords)
+        outputs = (module if through is None else through)(x, **keywords | trained)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    return _backward(outputs, {"input": x, **dict(module.named_parameters())}, gradient, autocast or x.dtype)
+    return _backward(outputs, {"input": x, **trained, **dict(module.named_parameters())}, gradient, autocast or x.dtype)
 
 
 class Subject:
@@ -175,8 +184,9 @@ class Subject:
         buffers = {name: buffer.cpu().double() for name, buffer in self.module.named_buffers()}
         reference = self.reference(self.options, leaves | buffers, autocast or x.dtype, recipe, scales, masks, skipped)
         exact_x = x.detach().cpu().double().requires_grad_(train_input)
-        outputs = reference(self.kind, exact_x, **keywords)
-        return _backward(outputs, {"input": exact_x, **leaves}, gradient, reference.dtype), reference
+        trained = fresh_leaves(keywords, exactly)
+        outputs = reference(self.kind, exact_x, **keywords | trained)
+        return _backward(outputs, {"input": exact_x, **trained, **leaves}, gradient, reference.dtype), reference
 
     def bound(self, recipe, autocast=None):
         return bound_for(self.kind, autocast or self.dtype, recipe, self.device)

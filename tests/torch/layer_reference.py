@@ -5,6 +5,7 @@ numbers as the layer does.
 """
 
 import torch
+from attention_reference import attend, batch_first, sequences_of
 from torch.nn import functional
 
 from support import blocks
@@ -118,6 +119,17 @@ def rotate(x, angles, interleaved):
     return torch.cat((turned * angles.cos() + partner * angles.sin(), rest), -1)
 
 
+def rotate_sequences(x, angles, interleaved, layout, sequences):
+    """RoPE in any layout. Positions start again with each of the packed `sequences`."""
+    if layout != "thd":
+        axis = int(layout == "bshd")
+        return rotate(x.transpose(0, axis), angles, interleaved).transpose(0, axis)
+    y = x.clone()
+    for _, rows in sequences:
+        y[rows] = rotate(x[rows, None], angles, interleaved)[:, 0]
+    return y
+
+
 class Reference:
     """One pass of a module that has these constructor `options` and float64 `parameters`.
 
@@ -206,7 +218,7 @@ class Reference:
     def _input_norm(self, x, owner):
         """The norm's output, and a list that holds it if it is also a result."""
         y = self._norm(x, owner + "layer_norm_", self.options.get("normalization") == "RMSNorm")
-        if not self.options.get("return_layernorm_output"):
+        if not any(map(self.options.get, ("return_layernorm_output", "apply_residual_connection_post_layernorm"))):
             return y, []
         y = self._stored(y)
         return y, [y]
@@ -228,38 +240,86 @@ class Reference:
         hidden = activate(self.options.get("activation", "gelu"), hidden, self.options.get("activation_params", {}))
         return self._last_product(hidden, w2, b2, owner, 1, self.options.get("return_bias")) + extra
 
-    def _split_heads(self, packed):
-        heads = self.options["num_attention_heads"]
-        groups = self.options.get("num_gqa_groups", heads)
+    def _split_heads(self, packed, heads):
+        groups = self.options.get("num_gqa_groups", self.options["num_attention_heads"])
         size = packed.shape[-1] // (heads + 2 * groups)
         if self.options.get("fuse_qkv_params") and self.options.get("qkv_weight_interleaved", True):
             packed = packed.unflatten(-1, (groups, heads // groups + 2, size))
-            return packed[..., :-2, :].flatten(2, 3), packed[..., -2, :], packed[..., -1, :]
-        return packed.unflatten(-1, (heads + 2 * groups, size)).split((heads, groups, groups), 2)
+            return packed[..., :-2, :].flatten(-3, -2), packed[..., -2, :], packed[..., -1, :]
+        return packed.unflatten(-1, (heads + 2 * groups, size)).split((heads, groups, groups), -2)
 
-    def _attention(self, x, owner="", rotary_pos_emb=None, attn_mask_type=None):
-        options = self.options
-        has_norm = bool(owner or options.get("input_layernorm"))
-        packed, *extra = self._linear(x, owner + ("layernorm_qkv." if has_norm else "qkv."), has_norm)
-        batch_first = "bshd" in (options.get("qkv_format"), options.get("attn_input_format"))
-        query, key, value = self._split_heads(packed.transpose(0, 1) if batch_first else packed)
-        if rotary_pos_emb is not None:
-            tables = rotary_pos_emb if isinstance(rotary_pos_emb, tuple) else (rotary_pos_emb, rotary_pos_emb)
-            interleaved = options.get("rotary_pos_interleaved")
-            query, key = rotate(query, tables[0], interleaved), rotate(key, tables[1], interleaved)
-        query, key, value = map(self._stored, (query, key, value))
-        key, value = (tensor.repeat_interleave(query.shape[2] // key.shape[2], 2) for tensor in (key, value))
+    def _project_heads(self, x, owner, encoder_output):
+        """Queries, keys and values, and a list that holds the norm's output if it is a result."""
+        names = ("layernorm_qkv.", "qkv.") if encoder_output is None else ("layernorm_query.", "query_layer.")
+        has_norm, heads = owner + names[0] + "layer_norm_weight" in self.parameters, self.options["num_attention_heads"]
+        projected, *extra = self._linear(x, owner + names[not has_norm], has_norm)
+        if encoder_output is None:
+            return *self._split_heads(projected, heads), extra
+        (key_value,) = self._linear(self._stored(encoder_output), owner + "key_value.", False)
+        return projected.unflatten(-1, (heads, -1)), *self._split_heads(key_value, 0)[1:], extra
 
-        scores = torch.einsum("qbhd,kbhd->bhqk", query, key) / query.shape[-1] ** 0.5
-        if (attn_mask_type or options.get("attn_mask_type", options.get("self_attn_mask_type", "causal"))) == "causal":
-            scores = scores.masked_fill(torch.ones(scores.shape[2:], dtype=torch.bool).triu(1), -torch.inf)
-        weights = scores.softmax(-1) * self.masks.get("attention", 1)
-        context = self._stored(torch.einsum("bhqk,kbhd->qbhd", weights, value).flatten(2))
-        context = context.transpose(0, 1) if batch_first else context
-        return self._linear(context, owner + "proj.", False, options.get("return_bias")) + extra
+    def _head_norm(self, x, prefix, before_rope):
+        kind, eps = self.options.get("qk_norm_type"), self.options.get("qk_norm_eps", 1e-6)
+        if kind is None or before_rope != self.options.get("qk_norm_before_rope", False):
+            return x
+        if kind == "L2Normalization":
+            return x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()
+        gamma = self.parameters[prefix + "weight"]
+        if kind == "RMSNorm":
+            return functional.rms_norm(x, gamma.shape, gamma, eps)
+        return functional.layer_norm(x, gamma.shape, gamma, self.parameters[prefix + "bias"], eps)
 
-    def _layer(self, x, rotary_pos_emb=None, self_attn_mask_type=None):
-        (attended,) = self._attention(x, "self_attention.", rotary_pos_emb, self_attn_mask_type)
-        x = self._stored(x + attended * self.masks.get("first", 1))
-        (mixed,) = self._mlp(x, "layernorm_mlp.")
-        return [self._stored(x + mixed * self.masks.get("second", 1))]
+    def _option(self, keywords, name, default=None):
+        """A call's own, or else the module's."""
+        return keywords.get(name) or self.options.get(name) or default
+
+    def _attention(self, x, **keywords):
+        mask_type, window = self._option(keywords, "attn_mask_type", "causal"), self._option(keywords, "window_size")
+        return self._attention_block(x, "", mask_type, window, keywords)
+
+    def _attention_block(self, x, owner, mask_type, window, keywords):
+        options, encoder_output = self.options, keywords.get("encoder_output")
+        layout, cross = options.get("qkv_format", options.get("attn_input_format", "sbhd")), encoder_output is not None
+        query, key, value, extra = self._project_heads(x, owner, encoder_output)
+        sequences = sequences_of(batch_first(query, layout), batch_first(key, layout), layout, "", keywords, cross)
+        tables = keywords.get("rotary_pos_emb")
+        tables = tables if isinstance(tables, tuple) else (tables, tables)
+
+        def prepare(heads, side):
+            norm = owner + ("q_norm.", "k_norm.")[side]
+            heads = self._head_norm(heads, norm, before_rope=True)
+            if tables[side] is not None:
+                interleaved = options.get("rotary_pos_interleaved")
+                heads = rotate_sequences(heads, tables[side], interleaved, layout, sequences[side])
+            return self._stored(self._head_norm(heads, norm, before_rope=False))
+
+        sinks = self.parameters.get(owner + "core_attention.softmax_offset")
+        if options.get("softmax_type") == "off-by-one":
+            sinks = query.new_zeros(query.shape[-2])
+        heads = prepare(query, 0), prepare(key, 1), self._stored(value)
+        factors = self.masks.get("attention")
+        context, _ = attend(*heads, layout, mask_type, window, keywords, cross, sinks=sinks, factors=factors)
+        return self._linear(self._stored(context), owner + "proj.", False, options.get("return_bias")) + extra
+
+    def _add(self, x, results, mask):
+        """A child's `results` are its output, and its norm's if that is the residual."""
+        out, residual = (*results, x)[:2]
+        return self._stored(residual + out * self.masks.get(mask, 1))
+
+    def _layer(self, x, **keywords):
+        options, decodes = self.options, self.options.get("layer_type") == "decoder"
+        own = {name: value for name, value in keywords.items() if not (decodes and ("_kv" in name or "enc" in name))}
+        mask_type = self._option(keywords, "self_attn_mask_type", "causal")
+        attended = self._attention_block(x, "self_attention.", mask_type, self._option(keywords, "window_size"), own)
+        if options.get("parallel_attention_mlp"):
+            return [self._add(x, [attended[0] + self._mlp(x, "layernorm_mlp.")[0]], "first")]
+        x = self._add(x, attended, "first")
+        if decodes:
+            mask_type = self._option(keywords, "enc_dec_attn_mask_type", "no_mask")
+            window = self._option(keywords, "enc_dec_window_size")
+            keywords["attention_mask"] = keywords.get("enc_dec_attn_mask")
+            x = self._add(x, self._attention_block(x, "inter_attention.", mask_type, window, keywords), "cross")
+        x = self._add(x, self._mlp(x, "layernorm_mlp."), "second")
+        if options.get("output_layernorm"):
+            x = self._stored(self._norm(x, "layernorm.", options.get("normalization") == "RMSNorm"))
+        return [x]

@@ -35,44 +35,19 @@ SOME = torch.zeros(2)
 UNSUPPORTED = (
     dict.fromkeys(
         """
-        apply_residual_connection_post_layernorm checkpoint checkpoint_core_attention fp8_grad fp8_output
-        output_layernorm pad_between_seqs parallel_attention_mlp qk_norm_before_rope return_layernorm_output_gathered
-        return_max_logit sequence_parallel ub_bulk_dgrad ub_bulk_wgrad ub_overlap_ag ub_overlap_rs
-        ub_overlap_rs_dgrad ub_tp_comm_overlap
+        checkpoint checkpoint_core_attention fp8_grad fp8_output return_layernorm_output_gathered sequence_parallel
+        ub_bulk_dgrad ub_bulk_wgrad ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap
         """.split(),  # noqa: SIM905
         (True,),
     )
-    | dict.fromkeys(
-        """
-        alibi_slopes attention_mask core_attention_bias cu_seqlens_kv cu_seqlens_kv_padded cu_seqlens_q
-        cu_seqlens_q_padded enc_dec_attn_mask encoder_output
-        """.split(),  # noqa: SIM905
-        (SOME,),
-    )
     | dict.fromkeys(("cp_group", "cp_stream", "get_rng_state_tracker", "inference_params", "tp_group"), (object(),))
-    | dict.fromkeys(("max_seqlen_kv", "max_seqlen_q", "micro_batch_size", "num_splits", "seq_length", "tp_size"), (2,))
-    | dict.fromkeys(
-        ("attn_mask_type", "self_attn_mask_type"),
-        ("padding", "padding_causal", "causal_bottom_right", "padding_causal_bottom_right", "arbitrary"),
-    )
     | {
-        "attn_input_format": ["thd"],
-        "core_attention_bias_type": ["pre_scale_bias", "post_scale_bias", "alibi"],
         "cp_comm_type": ["a2a"],
         "cp_global_ranks": [[0, 1]],
-        "drop_path_rate": [0.1],
-        "enc_dec_attn_mask_type": ["padding"],
-        "enc_dec_window_size": [(4, 4)],
-        "fast_zero_fill": [False],
-        "layer_type": ["decoder"],
-        "qk_norm_eps": [1e-3],
-        "qk_norm_type": ["RMSNorm"],
-        "qkv_format": ["thd"],
         "rng_tracker_name": ["model"],
-        "softmax_type": ["off-by-one", "learnable"],
         "symmetric_ar_type": ["two_shot"],
+        "tp_size": [2],
         "ub_name": ["qkv"],
-        "window_size": [(4, 0)],
     }
 )
 
@@ -120,7 +95,6 @@ def autocast(**options):
         (autocast, "_graph", True),
         (DelayedScaling, "fp8_dpa", True),
         (Float8CurrentScaling, "fp8_mha", True),
-        (lambda **options: construct("MultiheadAttention", **options), "attention_type", "cross"),
     ],
 )
 def test_functions_refuse_what_is_not_implemented(function, name, value):
@@ -165,7 +139,17 @@ BAD_OPTIONS = {
     "output_layer_init_method": ["normal"],
     "attn_mask_type": ["upper"],
     "self_attn_mask_type": ["upper"],
-    "window_size": [4],
+    "window_size": [4, (-2, 0), (1.5, 0)],
+    "enc_dec_attn_mask_type": ["upper"],
+    "enc_dec_window_size": [4],
+    "attention_type": ["both"],
+    "layer_type": ["both"],
+    "softmax_type": ["sparse"],
+    "qk_norm_type": ["BatchNorm"],
+    "qk_norm_eps": [-1.0],
+    "drop_path_rate": [1.5],
+    "seq_length": [-1],
+    "micro_batch_size": [2.5],
     "qkv_format": ["bhsd"],
     "attn_input_format": ["bhsd"],
     "softmax_scale": ["1"],

@@ -43,6 +43,7 @@ class Dropout(NamedTuple):
     random_state: Slot
     path_probability: float = 0.0  # That of dropping a whole sample,
     sequence_first: bool = False  # of which the second axis then counts, and otherwise the first.
+    starts: Slot | None = None  # Of the samples, if they are packed sequences.
 
 
 class Norm(NamedTuple):
@@ -127,20 +128,58 @@ class QkNorm(NamedTuple):
     key_beta: Slot | None = None
 
 
+class Window(NamedTuple):
+    left: int
+    right: int
+    bottom_right: bool
+
+
+class Extents(NamedTuple):
+    lengths: Slot | None = None
+    cumulative: Slot | None = None
+    padding: Slot | None = None  # [batch, 1, 1, length]
+    starts: Slot | None = None
+    longest: int = 0
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+
+
 class Attention(NamedTuple):
-    causal: bool
-    scale: float
-    dropout: Dropout | None
-    deterministic: bool
+    layout: str  # "sbhd", "bshd" or "thd"
+    window: Window
+    query_extents: Extents | None = None
+    key_extents: Extents | None = None
+    page_table: Slot | None = None
+    mask_name: str = "attention_mask"  # For messages.
+    hidden: Slot | None = None
+    bias: Slot | None = None
+    bias_before_scale: bool = False
+    alibi: bool = False
+    alibi_slopes: Slot | None = None
+    deterministic: bool = False
+    splits: int = 0
+    # A call decides those above, and the module these.
+    heads: Heads | None = None
+    scale: float = 1.0
+    has_sink: bool = False
+    sink_logits: Slot | None = None
+    dropout: Dropout | None = None
+    wants_max_logit: bool = False
+    backend: str = "fastest"  # Or "cudnn" or "tiled".
 
 
-class SelfAttention(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_size: int
-    grouped: bool
-    rope: Rope
+class MultiHeadAttention(NamedTuple):
     attention: Attention
+    encoder_output: Slot | None = None
+    rope: Rope | None = None
+    # A call decides those above, and the module these.
+    grouped: bool = False
+    qk_norm: QkNorm | None = None
 
 
 class HyenaMixer(NamedTuple):
@@ -160,10 +199,12 @@ class Block(NamedTuple):
     norm: Norm | None = None
     return_norm_output: bool = False
     activation: Activation | None = None
-    self_attention: SelfAttention | None = None
+    attention: MultiHeadAttention | None = None
     dropout: Dropout | None = None
     residual: bool = False
     hyena_mixer: HyenaMixer | None = None
+    residual_after_norm: bool = False
+    parallel: bool = False
 
 
 class BlocksPass(NamedTuple):
@@ -187,7 +228,6 @@ class AttentionPass(NamedTuple):
     key: Slot
     value: Slot
     attention: Attention
-    sequence_first: bool
     dtype: str | None
 
 

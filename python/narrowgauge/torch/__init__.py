@@ -21,6 +21,8 @@ from narrowgauge.torch.attention import (
     RotaryPositionEmbedding,
     apply_fused_qkv_rotary_pos_emb,
     apply_rotary_pos_emb,
+    record_attention_backends,
+    set_attention_backend,
 )
 from narrowgauge.torch.conv.direct import b2b_causal_conv1d, causal_conv, causal_conv1d, causal_conv1d_update
 from narrowgauge.torch.conv.fft import fft_causal_conv1d, fft_conv1d, fft_conv2d, packed_fft_causal_conv1d
@@ -111,6 +113,8 @@ __all__ = [
     "quantized_model_init",
     "rearrange",
     "recipe",
+    "record_attention_backends",
     "restore_from_saved",
+    "set_attention_backend",
     "tensor",
 ]

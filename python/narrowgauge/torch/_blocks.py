@@ -19,7 +19,7 @@ from narrowgauge.torch._call import (
     refuse_transforms,
 )
 from narrowgauge.torch._module import WatchedModule
-from narrowgauge.torch._plans import Description, Plan, Slots, plain
+from narrowgauge.torch._plans import Description, Inputs, Plan, Slots
 from narrowgauge.torch._scaling import ScalingState
 
 
@@ -86,7 +86,7 @@ class Blocks(ForwardDescription):
         if product.store_cache:
             self._cache_stores.append(product.store_cache)
 
-    def __call__(self, inputs: Slots, differentiable: bool) -> tuple[torch.Tensor, ...]:
+    def __call__(self, inputs: Sequence[torch.Tensor], differentiable: bool) -> tuple[torch.Tensor, ...]:
         plan, slots = self.run(self.gather(inputs), differentiable)
         if self._cache_stores:
             for store, cache in zip(self._cache_stores, plan.weight_caches(slots), strict=True):
@@ -207,7 +207,6 @@ class BlocksModule(WatchedModule):
     """A module that runs as blocks. It describes them again only when something that they depend on has changed."""
 
     _op: str
-    _further_inputs = "rotary_pos_emb"  # The argument that a call's other tensors come from.
 
     def __init__(self) -> None:
         super().__init__()
@@ -216,16 +215,17 @@ class BlocksModule(WatchedModule):
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         raise NotImplementedError
 
+    def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
+        return _specs.BlocksPass(0, tuple(self._describe_blocks(blocks, *options)), blocks.mode.spec, dtype, tf32)
+
+    def _inputs(self, x: torch.Tensor) -> Inputs:
+        return Inputs(self._op, "the input", x)
+
     def _run_blocks(
-        self,
-        x: torch.Tensor,
-        is_first_microbatch: bool | None,
-        further: Slots = (),
-        options: Slots = (),
-        children: Slots = (),
+        self, inputs: Inputs, is_first_microbatch: bool | None, options: Slots = (), children: Slots = ()
     ) -> tuple[torch.Tensor, ...]:
         """`options` go to `_describe_blocks`, which may also read the attributes of this module and of `children`."""
-        x = plain(self._op, "the input", x)
+        x = inputs.tensors[0]
         dtype, differentiable = autocast_dtype(x), torch.is_grad_enabled()
         tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         refuse_transforms(self._op)
@@ -236,18 +236,17 @@ class BlocksModule(WatchedModule):
         is_first_microbatch = None if is_first_microbatch is None else bool(is_first_microbatch)
         blocks = self._blocks.get(is_first_microbatch)
         if blocks is None or blocks.conditions != (_native.generation, conditions):
-            inputs = ["the input"] + [self._further_inputs] * len(further)
-            blocks = Blocks(self._op, inputs, device, is_first_microbatch)
-            blocks.spec = _specs.BlocksPass(0, tuple(self._describe_blocks(blocks, *options)), mode.spec, dtype, tf32)
+            blocks = Blocks(self._op, inputs.names, device, is_first_microbatch)
+            blocks.spec = self._describe_pass(blocks, dtype, tf32, *options)
             # A later microbatch that has to fill a cache uses it the next time.
             if is_first_microbatch or not any(product.store_cache for product in blocks.products):
                 blocks.conditions = _native.generation, conditions
             self._blocks[is_first_microbatch] = blocks
         try:
-            return blocks((x, *further), differentiable)
+            return blocks(inputs.tensors, differentiable)
         except Outdated:
             blocks.conditions = None
-        return self._run_blocks(x, is_first_microbatch, further, options, children)
+        return self._run_blocks(inputs, is_first_microbatch, options, children)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_blocks": {}}  # type: ignore[no-untyped-call]

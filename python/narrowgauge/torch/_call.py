@@ -16,6 +16,9 @@ _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.floa
 # Takes the forward plan, what it kept, and the incoming gradients; returns the outgoing ones.
 Backward = Callable[[Plan, Slots, Slots], list[torch.Tensor | None]]
 
+# Each is shown the plan of every forward pass that runs.
+observers: list[Callable[[Plan], None]] = []
+
 
 def autocast_dtype(x: torch.Tensor) -> str | None:
     """That of PyTorch's autocast, if it is on for the device of `x`."""
@@ -50,10 +53,10 @@ def add_random_state(description: Description, device: torch.device) -> _specs.S
 class ForwardDescription(Description):
     device: torch.device
 
-    def dropout(self, probability: float, training: bool) -> _specs.Dropout | None:
-        if not training or probability == 0:
+    def dropout(self, probability: float, training: bool, path_probability: float = 0.0) -> _specs.Dropout | None:
+        if not training or probability == path_probability == 0:
             return None
-        return _specs.Dropout(float(probability), add_random_state(self, self.device))
+        return _specs.Dropout(float(probability), add_random_state(self, self.device), float(path_probability))
 
 
 def describe_backward(op: str, results: int) -> Description:
@@ -87,14 +90,19 @@ def _backward(op: str, earlier: Plan, kept: Slots, upstream: Slots) -> list[torc
 
 
 def connect(op: str, plan: Plan, slots: Slots, backward: Backward, arguments: Slots = ()) -> tuple[torch.Tensor, ...]:
-    """The results of a pass that has run. `backward` must hold no tensor: saved-tensor hooks would miss it.
+    """The results of a pass that has run, and then its reports, which have no gradient.
 
-    Gradients go to `arguments`, if some slots only stand in for those.
+    `backward` must hold no tensor: saved-tensor hooks would miss it. Gradients go to `arguments`, if some slots only
+    stand in for those.
     """
-    if not plan.differentiated:
-        return plan.results(slots)
-    results: tuple[torch.Tensor, ...] = _apply(((op, plan, backward), slots), *plan.leaves(arguments or slots))
-    return results
+    for observe in observers:
+        observe(plan)
+    results: tuple[torch.Tensor, ...]
+    if plan.differentiated:
+        results = _apply(((op, plan, backward), slots), *plan.leaves(arguments or slots))
+    else:
+        results = plan.results(slots)
+    return results + plan.reports(slots) if plan.reports else results
 
 
 class _Node(torch.autograd.Function):

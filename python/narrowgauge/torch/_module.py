@@ -50,6 +50,13 @@ def refuse_parallelism(op: str, options: Mapping[str, Any]) -> None:
     _arguments.refuse(op, **{name: options.get(name) for name in _PARALLEL_OPTIONS})
 
 
+def check_warm_up_shape(op: str, seq_length: int | None, micro_batch_size: int | None) -> None:
+    """Transformer Engine compiles for this shape in advance. No kernel of ours is compiled for a shape."""
+    for name, value in (("seq_length", seq_length), ("micro_batch_size", micro_batch_size)):
+        if value is not None:
+            _arguments.count(op, name, value)
+
+
 def is_fusable(child: torch.nn.Module, expected: type[torch.nn.Module]) -> bool:
     """Whether a parent may do this child's work in its own pass: nothing has replaced, wrapped or hooked it."""
     return type(child) is expected and not (

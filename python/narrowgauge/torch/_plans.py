@@ -52,10 +52,12 @@ class Plan:
         self.device = device
         self.differentiated = differentiated
         self.plan_follower = fields["plan_follower"]
+        self.attention_backends = fields["attention_backends"]
         self.followers: dict[Any, list[Plan]] = {}
 
         self.results = _picker([given + output for output in fields["results"]])
         self.weight_caches = _picker([given + output for output in fields["weight_caches"]])
+        self.reports = _picker([given + output for output in fields["reports"]]) if fields["reports"] else None
         self.kept = _picker(list(fields["kept_slots"]))
         self.leaves = _picker(differentiated)
         places = {argument: (given + output, first, rows) for argument, output, first, rows in fields["gradients"]}
@@ -85,6 +87,23 @@ class Plan:
         return gradients
 
 
+class Inputs:
+    """The tensors that a module is called with, and their names. They are the first slots of its pass."""
+
+    __slots__ = "names", "op", "tensors"
+
+    def __init__(self, op: str, name: str, first: torch.Tensor) -> None:
+        self.op, self.names, self.tensors = op, [name], [plain(op, name, first)]
+
+    def add(self, name: str, tensor: torch.Tensor) -> _specs.Slot:
+        self.tensors.append(plain(self.op, name, tensor))
+        self.names.append(name)
+        return len(self.names) - 1
+
+    def add_optional(self, name: str, tensor: torch.Tensor | None) -> _specs.Slot | None:
+        return None if tensor is None else self.add(name, tensor)
+
+
 class Description:
     """A pass, apart from its tensors, so that it can be run again and again.
 
@@ -112,7 +131,7 @@ class Description:
     def add_optional(self, name: str, tensor: torch.Tensor | None) -> _specs.Slot | None:
         return None if tensor is None else self.add(name, tensor)
 
-    def gather(self, inputs: Slots = ()) -> Slots:
+    def gather(self, inputs: Sequence[Any] = ()) -> Slots:
         return (*inputs, *map(getitem, self._holders, self._keys))
 
     def run(self, tensors: Slots, differentiable: bool = False) -> tuple[Plan, Slots]:

@@ -44,7 +44,6 @@ class HyenaLayer(BlocksModule):
     """
 
     _op = _OP
-    _further_inputs = "initial_state"
 
     @_arguments.on_behalf_of(_OP)
     def __init__(
@@ -114,8 +113,11 @@ class HyenaLayer(BlocksModule):
         if not self._fuses():
             return self._call_children(hidden_states, initial_state, return_state, is_first_microbatch)
         parts = self.mixer._state_parts(_OP, initial_state)
+        inputs = self._inputs(hidden_states)
+        for part in parts:
+            inputs.add("initial_state", part)
         options = len(parts), bool(return_state)
-        results = self._run_blocks(hidden_states, is_first_microbatch, parts, options, (*self._modules.values(),))
+        results = self._run_blocks(inputs, is_first_microbatch, options, (*self._modules.values(),))
         return (results[0], results[1:]) if return_state else results[0]
 
     def _fuses(self) -> bool:
@@ -131,7 +133,7 @@ class HyenaLayer(BlocksModule):
         mixer = self.mixer._describe(functools.partial(blocks.add_parameter, self.mixer), *options)
         mixer = mixer._replace(sequence_first=is_sequence_first(_OP, "input_format", self.input_format))
         first = _specs.Block(linears, self.layernorm_qkv._describe_layer_norm(blocks), residual=True, hyena_mixer=mixer)
-        return first, self.layernorm_mlp._describe(blocks, True, None, True)
+        return first, self.layernorm_mlp._describe(blocks, True)._replace(residual=True)
 
     def _call_children(
         self, x: torch.Tensor, initial_state: State | None, return_state: bool, is_first_microbatch: bool | None

@@ -8,7 +8,7 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Initializer, WatchedDict, refuse_parallelism
+from narrowgauge.torch._module import Device, Initializer, WatchedDict, check_warm_up_shape, refuse_parallelism
 from narrowgauge.torch._products import ProductModule, with_bias
 
 __all__ = ["LayerNormMLP"]
@@ -64,7 +64,8 @@ class LayerNormMLP(ProductModule):
         super().__init__(2, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
         op = self._op
         refuse_parallelism(op, locals())
-        _arguments.refuse(op, checkpoint=checkpoint, seq_length=seq_length, micro_batch_size=micro_batch_size)
+        _arguments.refuse(op, checkpoint=checkpoint)
+        check_warm_up_shape(op, seq_length, micro_batch_size)
         _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)
         _arguments.choose(op, "activation", activation, _PLAIN + _GATED)
         if activation_params and activation != "clamped_swiglu":
@@ -92,20 +93,20 @@ class LayerNormMLP(ProductModule):
         self._add_weight("fc2_weight", (hidden_size, ffn_hidden_size), output_layer_init_method, product=1)
         self._add_bias("fc2_bias", hidden_size, bias)
 
-    def _describe(
-        self, blocks: Blocks, add_bias: bool, dropout: _specs.Dropout | None = None, residual: bool = False
-    ) -> _specs.Block:
+    def _describe(self, blocks: Blocks, add_bias: bool) -> _specs.Block:
         linears = (
             self._describe_product(blocks, 0, ("fc1_weight",), ("fc1_bias",) if self.use_bias else ()),
             self._describe_product(blocks, 1, ("fc2_weight",), ("fc2_bias",) if self.use_bias and add_bias else ()),
         )
         activation = _specs.Activation(self.activation, **self.activation_params)
         norm = self._describe_layer_norm(blocks)
-        return _specs.Block(linears, norm, bool(self.return_layernorm_output), activation, None, dropout, residual)
+        return _specs.Block(linears, norm, bool(self.return_layernorm_output), activation)
 
     @not_compiled
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
-        return with_bias(self._run_blocks(inp, is_first_microbatch), self.fc2_bias if self.return_bias else None)
+        return with_bias(
+            self._run_blocks(self._inputs(inp), is_first_microbatch), self.fc2_bias if self.return_bias else None
+        )
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         return (self._describe(blocks, not self.return_bias),)

@@ -130,7 +130,7 @@ class Linear(_SingleProduct):
         """`is_first_microbatch=True` caches the quantized weight and overwrites `main_grad`; False reuses the cache."""
         if fp8_output or fp8_grad:
             _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        (out,) = self._run_blocks(inp, is_first_microbatch)
+        (out,) = self._run_blocks(self._inputs(inp), is_first_microbatch)
         return (out, self._whole_bias()) if self.return_bias else out
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
@@ -191,7 +191,9 @@ class LayerNormLinear(_SingleProduct):
         fp8_grad: bool = False,
     ) -> Any:
         _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
-        return with_bias(self._run_blocks(inp, is_first_microbatch), self._whole_bias() if self.return_bias else None)
+        return with_bias(
+            self._run_blocks(self._inputs(inp), is_first_microbatch), self._whole_bias() if self.return_bias else None
+        )
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         linear = self._describe(blocks, not self.return_bias)

@@ -1,14 +1,15 @@
 """LayerNorm, RMSNorm and the L2 norm."""
 
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import Call, autocast_dtype
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Module, WatchedModule, refuse_parallelism
+from narrowgauge.torch._module import Device, Module, WatchedModule, is_fusable, refuse_parallelism
 
 __all__ = ["L2Normalization", "LayerNorm", "RMSNorm"]
 
@@ -64,6 +65,12 @@ class _Norm(Module):
         margin = self._sm_margins["forward" if torch.is_grad_enabled() else "inference"]
         return call(_specs.NormPass(0, norm, autocast_dtype(input), margin, self._sm_margins["backward"]))
 
+    def _describe(self, blocks: Blocks) -> _specs.Norm:
+        """For a parent that does this module's work in its own pass."""
+        gamma = blocks.add_parameter(self, "weight")
+        beta = None if self.bias is None else blocks.add_parameter(self, "bias")
+        return _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma))
+
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}, zero_centered_gamma={self.zero_centered_gamma}"
 
@@ -97,3 +104,12 @@ class L2Normalization(WatchedModule):
 
     def extra_repr(self) -> str:
         return f"eps={self.eps}"
+
+
+def is_fusable_norm(child: Any) -> bool:
+    """Whether `child` is a norm over one axis that a parent may run as part of its own pass."""
+    return (
+        (is_fusable(child, LayerNorm) or is_fusable(child, RMSNorm))
+        and len(child.normalized_shape) == 1
+        and not any(child._sm_margins.values())
+    )

@@ -7,24 +7,52 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._call import ForwardDescription
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import _options
-from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention, angle_tables
+from narrowgauge.torch.attention._request import Request, read_request
+from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
+from narrowgauge.torch.norm import LayerNorm, RMSNorm, is_fusable_norm
 
 __all__ = ["TransformerLayer"]
 
 _OP = "TransformerLayer"
+_SELF_NAMES = _options.MaskNames("attention_mask", "self_attn_mask_type", "window_size")
+_CROSS_NAMES = _options.MaskNames("enc_dec_attn_mask", "enc_dec_attn_mask_type", "enc_dec_window_size")
+
+
+def _refuse_in_encoder(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(
+                f"{_OP}: {name} is {_arguments.show(value)}, but an encoder has no cross-attention. Leave it out, or "
+                "pass layer_type='decoder'."
+            )
+
+
+def _check_parallel(**contradictions: Any) -> None:
+    for name, value in contradictions.items():
+        if value and value != "encoder":
+            raise ValueError(
+                f"{_OP}: parallel_attention_mlp is True and {name} is {value!r}, but attention and the MLP are "
+                "parallel only in a pre-norm encoder layer. Leave one out."
+            )
 
 
 class TransformerLayer(BlocksModule):
-    """A pre-norm layer: `x += dropout(self_attention(x))`, then `x += dropout(layernorm_mlp(x))`.
+    """`x += dropout(self_attention(x))`, then `x += dropout(layernorm_mlp(x))`, where each child begins with a norm.
 
-    The input is [sequence, batch, hidden], or [batch, sequence, hidden] with `attn_input_format="bshd"`. The
-    options are those of `MultiheadAttention` and `LayerNormMLP`. The layer is one native pass and one autograd
-    node, unless a child is hooked or replaced, in which case it calls its children.
+    A decoder has `x += dropout(inter_attention(x, encoder_output))` between the two. With `parallel_attention_mlp`
+    both children read the layer's input. `apply_residual_connection_post_layernorm` adds each child's normalized
+    input in place of `x`, and `output_layernorm` moves the first norm to the layer's end. Drop path drops whole
+    samples of the self-attention's and the MLP's outputs.
+
+    The input is [sequence, batch, hidden], or what `attn_input_format` says: [batch, sequence, hidden] for "bshd" and
+    [tokens, hidden] for "thd". The other options are those of `MultiheadAttention` and `LayerNormMLP`. The layer is
+    one native pass and one autograd node, unless a child is hooked or replaced, in which case it calls its children.
     """
 
     _op = _OP
@@ -86,23 +114,31 @@ class TransformerLayer(BlocksModule):
         super().__init__()
         # The other ub_ options only choose what ub_tp_comm_overlap overlaps.
         refuse_parallelism(_OP, {name: value for name, value in locals().items() if not name.startswith("ub_")})
-        _arguments.refuse(
-            _OP,
-            ub_tp_comm_overlap=ub_tp_comm_overlap,
-            enc_dec_window_size=enc_dec_window_size,
-            apply_residual_connection_post_layernorm=apply_residual_connection_post_layernorm,
-            output_layernorm=output_layernorm,
-            parallel_attention_mlp=parallel_attention_mlp,
-        )
-        _arguments.choose(_OP, "layer_type", layer_type, ("encoder",), ("decoder",))
-        _arguments.only(_OP, "enc_dec_attn_mask_type", enc_dec_attn_mask_type, "no_mask")
-        _arguments.only(_OP, "drop_path_rate", drop_path_rate, 0.0)
-        _options.is_causal(_OP, "self_attn_mask_type", self_attn_mask_type, window_size)
-        _options.is_sequence_first(_OP, "attn_input_format", attn_input_format)
+        _arguments.refuse(_OP, ub_tp_comm_overlap=ub_tp_comm_overlap)
+        _arguments.choose(_OP, "layer_type", layer_type, ("encoder", "decoder"))
         self.name = name
         self.layer_number = layer_number
+        self.layer_type = layer_type
+        self.attn_input_format = _options.layout(_OP, "attn_input_format", attn_input_format)
         self.self_attn_mask_type = self_attn_mask_type
+        self.window_size = _options.window_size(_OP, _SELF_NAMES, self_attn_mask_type, window_size)
+        self.enc_dec_attn_mask_type = enc_dec_attn_mask_type
+        self.enc_dec_window_size = _options.window_size(_OP, _CROSS_NAMES, enc_dec_attn_mask_type, enc_dec_window_size)
         self.hidden_dropout = _arguments.probability(_OP, "hidden_dropout", hidden_dropout)
+        self.drop_path_rate = _arguments.probability(_OP, "drop_path_rate", drop_path_rate)
+        self.apply_residual_connection_post_layernorm = after_norm = apply_residual_connection_post_layernorm
+        self.output_layernorm = output_layernorm
+        self.parallel_attention_mlp = parallel_attention_mlp
+        if layer_type == "encoder":
+            mask_type = None if enc_dec_attn_mask_type == "no_mask" else enc_dec_attn_mask_type
+            window = None if self.enc_dec_window_size == _options.UNBOUNDED else enc_dec_window_size
+            _refuse_in_encoder(enc_dec_attn_mask_type=mask_type, enc_dec_window_size=window)
+        if parallel_attention_mlp:
+            _check_parallel(
+                layer_type=layer_type,
+                apply_residual_connection_post_layernorm=after_norm,
+                output_layernorm=output_layernorm,
+            )
 
         shared: dict[str, Any] = {
             "init_method": init_method,
@@ -112,40 +148,62 @@ class TransformerLayer(BlocksModule):
             "set_parallel_mode": set_parallel_mode,
             "zero_centered_gamma": zero_centered_gamma,
             "bias": bias,
-            "return_bias": True,
+            "return_bias": not parallel_attention_mlp,
             "normalization": normalization,
             "device": device,
             "seq_length": seq_length,
             "micro_batch_size": micro_batch_size,
         }
+        attention: dict[str, Any] = shared | {
+            "hidden_size": hidden_size,
+            "num_attention_heads": num_attention_heads,
+            "kv_channels": kv_channels,
+            "attention_dropout": attention_dropout,
+            "layernorm_epsilon": layernorm_epsilon,
+            "layer_number": layer_number,
+            "num_gqa_groups": num_gqa_groups,
+            "fuse_qkv_params": fuse_qkv_params,
+            "qkv_weight_interleaved": qkv_weight_interleaved,
+            "rotary_pos_interleaved": rotary_pos_interleaved,
+            "qkv_format": attn_input_format,
+            "qk_norm_type": qk_norm_type,
+            "qk_norm_eps": qk_norm_eps,
+            "qk_norm_before_rope": qk_norm_before_rope,
+            "softmax_type": softmax_type,
+        }
         self.self_attention = MultiheadAttention(
-            hidden_size,
-            num_attention_heads,
-            kv_channels,
-            attention_dropout,
-            layernorm_epsilon,
-            layer_number=layer_number,
             attn_mask_type=self_attn_mask_type,
-            num_gqa_groups=num_gqa_groups,
-            input_layernorm=True,
-            fuse_qkv_params=fuse_qkv_params,
-            qkv_weight_interleaved=qkv_weight_interleaved,
-            rotary_pos_interleaved=rotary_pos_interleaved,
-            qkv_format=attn_input_format,
-            qk_norm_type=qk_norm_type,
-            qk_norm_eps=qk_norm_eps,
-            qk_norm_before_rope=qk_norm_before_rope,
-            softmax_type=softmax_type,
-            **shared,
+            window_size=window_size,
+            input_layernorm=not output_layernorm,
+            return_layernorm_output=after_norm and not output_layernorm,
+            **attention,
         )
+        if layer_type == "decoder":
+            self.inter_attention = MultiheadAttention(
+                attn_mask_type=enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size,
+                input_layernorm=True,
+                return_layernorm_output=after_norm,
+                attention_type="cross",
+                **attention,
+            )
         self.layernorm_mlp = LayerNormMLP(
             hidden_size,
             ffn_hidden_size,
             layernorm_epsilon,
             activation=activation,
             activation_params=activation_params,
+            return_layernorm_output=after_norm,
             **shared,
         )
+        if output_layernorm:
+            self.layernorm = (RMSNorm if normalization == "RMSNorm" else LayerNorm)(
+                hidden_size,
+                layernorm_epsilon,
+                zero_centered_gamma=zero_centered_gamma,
+                device=device,
+                dtype=params_dtype,
+            )
 
     @not_compiled
     def forward(
@@ -174,32 +232,109 @@ class TransformerLayer(BlocksModule):
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
     ) -> torch.Tensor:
-        _options.check_forward(_OP, locals())
-        mask_type = self_attn_mask_type or self.self_attn_mask_type
-        causal = _options.is_causal(_OP, "self_attn_mask_type", mask_type, window_size)
-        attention, mlp = self.self_attention, self.layernorm_mlp
-        fuses = is_fusable(attention, MultiheadAttention) and attention._fuses()
-        if not (fuses and is_fusable(mlp, LayerNormMLP) and not mlp.delay_wgrad_compute):
-            out = attention(
-                hidden_states,
-                attn_mask_type=mask_type,
-                is_first_microbatch=is_first_microbatch,
-                rotary_pos_emb=rotary_pos_emb,
-            )
-            hidden_states = self._add_residual(out, hidden_states)
-            return self._add_residual(mlp(hidden_states, is_first_microbatch=is_first_microbatch), hidden_states)
+        arguments = locals()
+        request = read_request(arguments, _SELF_NAMES, self.self_attn_mask_type, self.window_size)
+        cross_request = None
+        if self.layer_type == "decoder":
+            if encoder_output is None:
+                raise ValueError(
+                    f"{_OP}: encoder_output is None, but layer_type is 'decoder'. Pass what it attends to."
+                )
+            cross_request = read_request(arguments, _CROSS_NAMES, self.enc_dec_attn_mask_type, self.enc_dec_window_size)
+            request = request.among_queries()
+        elif not (encoder_output is enc_dec_attn_mask is enc_dec_attn_mask_type is enc_dec_window_size is None):
+            _refuse_in_encoder(**{name: arguments[name] for name in ("encoder_output", *_CROSS_NAMES)})
+        if not self._fuses():
+            shared = {"is_first_microbatch": is_first_microbatch, "rotary_pos_emb": rotary_pos_emb}
+            return self._call_children(hidden_states, request, cross_request, encoder_output, shared)
 
-        tables = angle_tables(_OP, rotary_pos_emb)
-        options = len(tables), causal, torch.are_deterministic_algorithms_enabled()
-        children = attention, mlp, *attention._modules.values()
-        return self._run_blocks(hidden_states, is_first_microbatch, tables, options, children)[0]
+        modules: Any = self._modules
+        inputs, attention = self._inputs(hidden_states), modules["self_attention"]
+        calls: tuple[Any, ...] = (attention._describe_call(inputs, request, rotary_pos_emb, None),)
+        children = *modules.values(), *attention._modules.values()
+        if cross_request:
+            cross = modules["inter_attention"]
+            calls += (cross._describe_call(inputs, cross_request, rotary_pos_emb, encoder_output),)
+            children += (*cross._modules.values(),)
+        return self._run_blocks(inputs, is_first_microbatch, calls, children)[0]
 
-    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
-        first = self.self_attention._describe(blocks, True, *options)
-        first = first._replace(dropout=blocks.dropout(self.hidden_dropout, self.training), residual=True)
-        return first, self.layernorm_mlp._describe(
-            blocks, True, blocks.dropout(self.hidden_dropout, self.training), True
+    def _fuses(self) -> bool:
+        children: Any = self._modules
+        attention, cross, mlp = children["self_attention"], children.get("inter_attention"), children["layernorm_mlp"]
+        return (
+            is_fusable(attention, MultiheadAttention)
+            and attention._fuses()
+            and (cross is None or (is_fusable(cross, MultiheadAttention) and cross._fuses()))
+            and is_fusable(mlp, LayerNormMLP)
+            and not mlp.delay_wgrad_compute
+            and (not self.output_layernorm or is_fusable_norm(children["layernorm"]))
         )
 
-    def _add_residual(self, returned: Any, residual: torch.Tensor) -> torch.Tensor:
-        return add_residual(_OP, returned, residual, self.hidden_dropout, self.training)
+    def _dropout(self, description: ForwardDescription) -> _specs.Dropout | None:
+        return description.dropout(self.hidden_dropout, self.training)
+
+    def _dropout_and_path(self, description: ForwardDescription, starts: _specs.Slot | None) -> _specs.Dropout | None:
+        """`starts` are those of packed sequences."""
+        dropout = description.dropout(self.hidden_dropout, self.training, self.drop_path_rate)
+        if dropout is None or not dropout.path_probability:
+            return dropout
+        return dropout._replace(sequence_first=self.attn_input_format == "sbhd", starts=starts)
+
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        def with_residual(block: _specs.Block, dropout: _specs.Dropout | None) -> _specs.Block:
+            after_norm = bool(self.apply_residual_connection_post_layernorm and block.norm)
+            return block._replace(
+                return_norm_output=False, dropout=dropout, residual=True, residual_after_norm=after_norm
+            )
+
+        extents = options[0].attention.query_extents
+        starts = extents.starts if extents else None
+        attention = self.self_attention._describe(blocks, True, options[0])
+        chain = [with_residual(attention, self._dropout_and_path(blocks, starts))]
+        if self.layer_type == "decoder":
+            cross = self.inter_attention._describe(blocks, True, options[1])
+            chain.append(with_residual(cross, self._dropout(blocks)))
+        mlp = self.layernorm_mlp._describe(blocks, True)
+        if self.parallel_attention_mlp:  # One mask serves the sum of both.
+            chain.append(with_residual(mlp, chain[0].dropout)._replace(parallel=True))
+        else:
+            chain.append(with_residual(mlp, self._dropout_and_path(blocks, starts)))
+        if self.output_layernorm:
+            chain.append(_specs.Block((), self.layernorm._describe(blocks)))
+        return chain
+
+    def _call_children(
+        self,
+        x: torch.Tensor,
+        request: Request,
+        cross_request: Request | None,
+        encoder_output: torch.Tensor | None,
+        shared: dict[str, Any],
+    ) -> torch.Tensor:
+        """`shared` are the keywords that both attentions take."""
+
+        def dropout_and_path(call: ForwardDescription) -> _specs.Dropout | None:
+            packed = self.attn_input_format == "thd" and self.drop_path_rate
+            queries = request.sequences(_OP, "thd", False)[0] if packed else None
+            starts = call.add("cu_seqlens_q", queries.starts_on(_OP, call.device)) if queries else None
+            return self._dropout_and_path(call, starts)
+
+        after_norm, microbatch = self.apply_residual_connection_post_layernorm, shared["is_first_microbatch"]
+        returned = self.self_attention(x, **request.keywords(), **shared)
+        if self.parallel_attention_mlp:
+            both = add_residual(_OP, self.layernorm_mlp(x, is_first_microbatch=microbatch), returned)
+            return add_residual(_OP, both, x, dropout_and_path)
+        x = add_residual(_OP, *_with_residual(returned, x, after_norm and not self.output_layernorm), dropout_and_path)
+        if cross_request:
+            returned = self.inter_attention(x, encoder_output=encoder_output, **cross_request.keywords(), **shared)
+            x = add_residual(_OP, *_with_residual(returned, x, after_norm), self._dropout)
+        returned = self.layernorm_mlp(x, is_first_microbatch=microbatch)
+        x = add_residual(_OP, *_with_residual(returned, x, after_norm), dropout_and_path)
+        return self.layernorm(x) if self.output_layernorm else x
+
+
+def _with_residual(returned: Any, x: torch.Tensor, after_norm: bool) -> tuple[Any, torch.Tensor]:
+    """A child's output, and what is added to it: its input `x`, or its norm's output, which it `returned` last."""
+    if not after_norm:
+        return returned, x
+    return returned[:-1] if len(returned) > 2 else returned[0], returned[-1]

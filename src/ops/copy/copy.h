@@ -19,6 +19,11 @@ Tensor dense(Program& program, const Tensor& tensor, DType dtype);
 inline Tensor dense(Program& program, const Tensor& tensor) { return dense(program, tensor, tensor.dtype); }
 // Of type `dtype`, with any strides.
 Tensor cast(Program& program, const Tensor& tensor, DType dtype);
+// The same elements in another shape.
+inline Tensor reshape(Program& program, const Tensor& tensor, const Dims& shape) {
+  if (!tensor) return tensor;
+  return (tensor.try_view(shape) ? tensor : dense(program, tensor)).view(shape);
+}
 // Of shape [rows, cols], with contiguous rows.
 Tensor as_matrix(Program& program, const Tensor& tensor);
 

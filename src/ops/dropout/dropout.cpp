@@ -28,9 +28,10 @@ void bias_dropout_add_cpu(const DropoutParams& p, const Run& run) {
   cpu::accumulate(p.residual, run.row, run.col, run.count, y);
 }
 
-void plan_drop_path(std::string_view op, const Dropout& dropout, const Tensor& x, DropoutParams& p) {
+void plan_drop_path(Program& program, std::string_view op, const Dropout& dropout, const Tensor& x,
+                    Arguments<DropoutParams>& args) {
   require(
-      x.rank() >= 3,
+      dropout.starts || x.rank() >= 3,
       "{}: drop path draws once for each sample, but the input has shape {}. Pass one with axes for batch, "
       "sequence and channels.",
       op, x.shape);
@@ -38,9 +39,16 @@ void plan_drop_path(std::string_view op, const Dropout& dropout, const Tensor& x
     fail(Fault::kUnsupported,
          "{}: the input has shape {}. For drop path, split it into fewer than 2^31 rows.", op, x.shape);
   }
-  const auto batch = x.shape.begin() + (dropout.sequence_first ? 1 : 0);
+  DropoutParams& p = *args;
   p.drops_samples = true;
   p.path_rate = drop_rate(dropout.path_probability);
+  if (dropout.starts) {
+    Check(op, "cu_seqlens_q", dropout.starts).dtype(DType::kInt32).rank(1);
+    args.bind(p.starts, dense(program, dropout.starts));
+    p.sequences = static_cast<int>(dropout.starts.numel() - 1);
+    return;
+  }
+  const auto batch = x.shape.begin() + (dropout.sequence_first ? 1 : 0);
   p.rows_per_sample = Divisor::of(Dims(batch + 1, x.shape.end() - 1).product());
   p.batch = Divisor::of(*batch);
 }
@@ -67,7 +75,7 @@ Producer bias_dropout_add(Program& program, std::string_view op, const Tensor& x
   args->calls_per_row = ceil_div(x.cols(), kDrawsPerCall);
   args->drops_elements = dropout.probability != 0;
   args->rate = drop_rate(dropout.probability);
-  if (dropout.path_probability != 0) plan_drop_path(op, dropout, x, *args);
+  if (dropout.path_probability != 0) plan_drop_path(program, op, dropout, x, args);
   Producer producer{
       .rows = x.rows(),
       .cols = x.cols(),

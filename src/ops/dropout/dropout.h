@@ -17,6 +17,8 @@ struct Dropout {
   // [length, batch, ..., cols] if `sequence_first`, and otherwise [batch, length, ..., cols].
   float path_probability = 0;
   bool sequence_first = false;
+  // INT32 [sequences + 1], if x is packed sequences, [tokens, cols]: the row at which each starts.
+  Tensor starts;
 
   explicit operator bool() const { return probability != 0 || path_probability != 0; }
 };

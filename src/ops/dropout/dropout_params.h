@@ -20,15 +20,31 @@ struct DropoutParams {
   DropRate path_rate;
   Divisor rows_per_sample;
   Divisor batch;
+  const int32_t* starts;  // If set, the samples are this many packed sequences.
+  int sequences;
 };
 
 NG_PORTABLE RandomBits draws_at(const DropoutParams& p, int64_t row, int64_t col) {
   return philox(p.random_state, row * p.calls_per_row + col / kDrawsPerCall);
 }
 
+NG_PORTABLE int sample_of(const DropoutParams& p, int row) {
+  if (p.starts == nullptr) return p.batch.remainder(p.rows_per_sample.quotient(row));
+  int sample = 0;
+  for (int past = p.sequences; sample < past;) {  // Finds the first that ends after the row.
+    const int middle = sample + (past - sample) / 2;
+    if (p.starts[middle + 1] > row) {
+      past = middle;
+    } else {
+      sample = middle + 1;
+    }
+  }
+  return sample;
+}
+
 // The draw of a row's sample. Those of elements never reach the upper half of the counters.
 NG_PORTABLE uint32_t path_draw_at(const DropoutParams& p, int64_t row) {
-  const int sample = p.batch.remainder(p.rows_per_sample.quotient(static_cast<int>(row)));
+  const int sample = sample_of(p, static_cast<int>(row));
   return philox(p.random_state, (uint64_t{1} << 63) + sample).half(0);
 }
 

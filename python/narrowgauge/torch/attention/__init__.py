@@ -1,5 +1,6 @@
 """Attention and rotary embeddings."""
 
+from narrowgauge.torch.attention.backends import AttentionBackends, record_attention_backends, set_attention_backend
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.multi_head_attention import MultiheadAttention
 from narrowgauge.torch.attention.rope import (
@@ -9,9 +10,12 @@ from narrowgauge.torch.attention.rope import (
 )
 
 __all__ = [
+    "AttentionBackends",
     "DotProductAttention",
     "MultiheadAttention",
     "RotaryPositionEmbedding",
     "apply_fused_qkv_rotary_pos_emb",
     "apply_rotary_pos_emb",
+    "record_attention_backends",
+    "set_attention_backend",
 ]

@@ -1,60 +1,64 @@
-"""The options that every attention module takes, and which of their values are implemented."""
+"""The options that every attention module takes: mask types, windows, layouts and counts of heads."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from narrowgauge import _arguments
 
-_MASKS = ("causal", "no_mask")
-_OTHER_MASKS = ("padding", "padding_causal", "causal_bottom_right", "padding_causal_bottom_right", "arbitrary")
+WindowSize = tuple[int, int] | None
 
-# Arguments of `forward` that must be None or False.
-_UNSUPPORTED = (
-    "alibi_slopes",
-    "checkpoint_core_attention",
-    "core_attention_bias",
-    "cu_seqlens_kv",
-    "cu_seqlens_kv_padded",
-    "cu_seqlens_q",
-    "cu_seqlens_q_padded",
-    "enc_dec_attn_mask",
-    "enc_dec_attn_mask_type",
-    "enc_dec_window_size",
-    "encoder_output",
-    "fp8_output",
-    "inference_params",
-    "max_seqlen_kv",
-    "max_seqlen_q",
-    "pad_between_seqs",
-)
+UNBOUNDED = -1, -1
 
 
-def check_forward(op: str, arguments: Mapping[str, Any]) -> None:
-    """Refuses what is not implemented among the arguments of a `forward`."""
-    for name in _UNSUPPORTED:
-        if (value := arguments.get(name)) is not None and value is not False:
-            _arguments.refuse(op, **{name: value})
-    if (mask := arguments["attention_mask"]) is not None:
-        raise NotImplementedError(
-            f"{op}: attention_mask is {_arguments.show(mask)}, but the supported mask types, 'causal' and 'no_mask', "
-            "take none. Leave it out."
-        )
-    _arguments.only(op, "core_attention_bias_type", arguments["core_attention_bias_type"], "no_bias")
-    _arguments.only(op, "fast_zero_fill", arguments["fast_zero_fill"], True)
+class MaskNames(NamedTuple):
+    """What a module calls the three arguments that make up a mask."""
+
+    tensor: str = "attention_mask"
+    type: str = "attn_mask_type"
+    window: str = "window_size"
 
 
-def is_causal(op: str, name: str, mask_type: str, window_size: tuple[int, int] | None) -> bool:
-    if mask_type not in _MASKS:
-        _arguments.choose(op, name, mask_type, _MASKS, _OTHER_MASKS)
-    causal = mask_type == "causal"
-    if window_size is None:
-        return causal
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
-        raise ValueError(f"{op}: window_size is {_arguments.show(window_size)}. Pass a (left, right) pair.")
-    # A causal mask overrides the window's right side.
-    if tuple(window_size) not in ((-1, -1), (-1, 0 if causal else -1)):
-        _arguments.refuse(op, window_size=window_size)
-    return causal
+class MaskType(NamedTuple):
+    causal: bool = False
+    bottom_right: bool = True  # The corner in which the diagonal ends.
+    padding: bool = False
+    arbitrary: bool = False
+
+
+_MASK_TYPES = {
+    "no_mask": MaskType(),
+    "causal": MaskType(causal=True, bottom_right=False),
+    "causal_bottom_right": MaskType(causal=True),
+    "padding": MaskType(padding=True),
+    "padding_causal": MaskType(causal=True, bottom_right=False, padding=True),
+    "padding_causal_bottom_right": MaskType(causal=True, padding=True),
+    "arbitrary": MaskType(arbitrary=True),
+}
+
+
+def mask_type(op: str, name: str, value: Any) -> MaskType:
+    # Transformer Engine also takes these other spellings of "padding_causal".
+    if value in ("causal_padding", "padding,causal", "causal,padding"):
+        value = "padding_causal"
+    _arguments.choose(op, name, value, _MASK_TYPES)
+    return _MASK_TYPES[value]
+
+
+def window_size(op: str, names: MaskNames, type_name: str, window: Any) -> tuple[int, int]:
+    """What the window adds to the mask. A causal one sets the right side to 0."""
+    causal = mask_type(op, names.type, type_name).causal
+    if window is None:
+        return UNBOUNDED
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ValueError(f"{op}: {names.window} is {_arguments.show(window)}. Pass a (left, right) pair.")
+    left, right = (_arguments.count(op, f"{names.window}[{side}]", window[side], least=-1) for side in (0, 1))
+    if not causal:
+        return left, right
+    return UNBOUNDED if left == -1 else (left, 0)
+
+
+def layout(op: str, name: str, tensor_format: str) -> str:
+    _arguments.choose(op, name, tensor_format, ("sbhd", "bshd", "thd"))
+    return tensor_format
 
 
 def is_sequence_first(op: str, name: str, tensor_format: str) -> bool:

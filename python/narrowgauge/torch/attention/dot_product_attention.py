@@ -6,21 +6,31 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch._call import Call, ForwardDescription, autocast_dtype
+from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Module, refuse_parallelism
+from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch.attention import _options
+from narrowgauge.torch.attention._request import read_request
 
 __all__ = ["DotProductAttention"]
 
+BACKENDS = "fastest", "cudnn", "tiled"
+_NAMES = _options.MaskNames()
 
-class DotProductAttention(Module):
-    """`softmax(query @ key.T * softmax_scale) @ value`, in memory that is linear in the length.
 
-    Inputs are [sequence, batch, heads, size] ("sbhd") or [batch, sequence, heads, size] ("bshd"), with any
-    strides; the result has its heads merged. Keys and values have `num_gqa_groups` heads. `kv_channels` is the
-    head size, or a pair of those of keys and values. The mask is "causal" (top-left) or "no_mask".
+class DotProductAttention(Module, BlocksModule):
+    """`softmax(query @ key.T * softmax_scale + bias) @ value`, in memory that is linear in the length.
+
+    Inputs are [sequence, batch, heads, size] ("sbhd"), [batch, sequence, heads, size] ("bshd") or packed sequences,
+    [tokens, heads, size] ("thd"), with any strides; the result has its heads merged. Keys and values have
+    `num_gqa_groups` heads. `kv_channels` is the head size, or a pair of those of keys and values. Masks are True
+    where a key is hidden. Padding, and a query that sees no key, give zeros.
+
+    The attribute `backend` is "fastest", or forces "cudnn" or "tiled".
     """
+
+    softmax_offset: torch.Tensor | None
 
     def __init__(
         self,
@@ -49,11 +59,10 @@ class DotProductAttention(Module):
         op = self._op
         refuse_parallelism(op, locals())
         _arguments.only(op, "cp_comm_type", cp_comm_type, "p2p")
-        _arguments.refuse(op, return_max_logit=return_max_logit)
-        _arguments.choose(op, "softmax_type", softmax_type, ("vanilla",), ("off-by-one", "learnable"))
+        _arguments.choose(op, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         _arguments.choose(op, "attention_type", attention_type, ("self", "cross"))
-        _options.is_causal(op, "attn_mask_type", attn_mask_type, window_size)
-        _options.is_sequence_first(op, "qkv_format", qkv_format)
+        self.window_size = _options.window_size(op, _NAMES, attn_mask_type, window_size)
+        self.qkv_format = _options.layout(op, "qkv_format", qkv_format)
         self.num_gqa_groups = _options.kv_head_count(op, num_attention_heads, num_gqa_groups)
         self.num_attention_heads = int(num_attention_heads)
         sizes: Any = kv_channels
@@ -64,14 +73,33 @@ class DotProductAttention(Module):
         self.softmax_scale = (
             key_size**-0.5 if softmax_scale is None else _arguments.number(op, "softmax_scale", softmax_scale)
         )
-        self.qkv_format = qkv_format
         self.attn_mask_type = attn_mask_type
         self.attention_type = attention_type
         self.layer_number = layer_number
+        self.softmax_type = softmax_type
+        self.return_max_logit = return_max_logit
+        self.backend = "fastest"
+        if softmax_type == "learnable":
+            self._add_parameter("softmax_offset", (self.num_attention_heads,), torch.nn.init.zeros_)
+        else:
+            self.register_parameter("softmax_offset", None)
 
-    def _describe(self, description: ForwardDescription, causal: bool, deterministic: bool) -> _specs.Attention:
-        dropout = description.dropout(self.attention_dropout, self.training)
-        return _specs.Attention(causal, float(self.softmax_scale), dropout, deterministic)
+    def _describe(self, blocks: Blocks, attention: _specs.Attention) -> _specs.Attention:
+        """Adds the module's own options to those of a call."""
+        _arguments.choose(blocks.op, "backend", self.backend, BACKENDS)
+        sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
+        return attention._replace(
+            heads=_specs.Heads(self.num_attention_heads, self.num_gqa_groups, *sizes),
+            scale=float(self.softmax_scale),
+            has_sink=self.softmax_type != "vanilla",
+            sink_logits=blocks.add_parameter(self, "softmax_offset") if self.softmax_type == "learnable" else None,
+            dropout=blocks.dropout(self.attention_dropout, self.training),
+            wants_max_logit=bool(self.return_max_logit),
+            backend=self.backend,
+        )
+
+    def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
+        return _specs.AttentionPass(0, 1, 2, self._describe(blocks, *options), dtype)
 
     @not_compiled
     def forward(
@@ -98,26 +126,24 @@ class DotProductAttention(Module):
         pad_between_seqs: bool | None = None,
         fp8_output: bool = False,
         num_splits: int = 1,
-    ) -> torch.Tensor:
+    ) -> Any:
+        """With `return_max_logit`, the result is a pair whose second is each head's largest score.
+
+        `num_splits` above 1 sets into how many parts decoding splits the keys, which is otherwise chosen.
+        """
         op = self._op
-        _options.check_forward(op, locals())
-        _arguments.only(op, "num_splits", num_splits, 1)
-        causal = _options.is_causal(op, "attn_mask_type", attn_mask_type or self.attn_mask_type, window_size)
-        sequence_first = _options.is_sequence_first(op, "qkv_format", qkv_format or self.qkv_format)
-        call = Call(op, "query_layer", query_layer)
-        key, value = call.add("key_layer", key_layer), call.add("value_layer", value_layer)
-        for name, tensor, heads, size in (
-            ("query_layer", query_layer, self.num_attention_heads, self.hidden_size_per_attention_head_k),
-            ("key_layer", key_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_k),
-            ("value_layer", value_layer, self.num_gqa_groups, self.hidden_size_per_attention_head_v),
-        ):
-            if tensor.shape[2:] != (heads, size):
-                leading = "sequence, batch" if sequence_first else "batch, sequence"
-                raise ValueError(
-                    f"{op}: {name} has shape {list(tensor.shape)}. Pass one of [{leading}, {heads}, {size}]."
-                )
-        attention = self._describe(call, causal, torch.are_deterministic_algorithms_enabled())
-        return call(_specs.AttentionPass(0, key, value, attention, sequence_first, autocast_dtype(query_layer)))
+        request = read_request(locals(), _NAMES, self.attn_mask_type, self.window_size)
+        if fp8_output:
+            _arguments.refuse(op, fp8_output=fp8_output)
+        layout = self.qkv_format if qkv_format is None else _options.layout(op, "qkv_format", qkv_format)
+        inputs = Inputs(op, "query_layer", query_layer)
+        inputs.add("key_layer", key_layer)
+        inputs.add("value_layer", value_layer)
+        attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")
+        if num_splits != 1:
+            attention = attention._replace(splits=_arguments.count(op, "num_splits", num_splits))
+        results = self._run_blocks(inputs, None, (attention,))
+        return results if self.return_max_logit else results[0]
 
     def extra_repr(self) -> str:
         return f"heads={self.num_attention_heads}, groups={self.num_gqa_groups}, mask={self.attn_mask_type}"

@@ -8,10 +8,19 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
-from narrowgauge.torch._plans import plain
+from narrowgauge.torch._module import (
+    Device,
+    Initializer,
+    check_warm_up_shape,
+    is_fusable,
+    refuse_parallelism,
+    resolve_device,
+)
+from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch._products import with_bias
-from narrowgauge.torch.attention import _options
+from narrowgauge.torch.attention import _options, _qk_norm
+from narrowgauge.torch.attention._request import Request, read_request
+from narrowgauge.torch.attention._sequences import Sequences
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.rope import apply_rotary_pos_emb
 from narrowgauge.torch.linear import LayerNormLinear, Linear
@@ -20,6 +29,8 @@ __all__ = ["MultiheadAttention"]
 
 # One table of angles, or one for queries and one for keys.
 Angles = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
+
+_NAMES = _options.MaskNames()
 
 
 def _angle_pair(op: str, angles: Angles) -> tuple[Any, Any]:
@@ -32,20 +43,20 @@ def _angle_pair(op: str, angles: Angles) -> tuple[Any, Any]:
     return angles[0], angles[1]
 
 
-def angle_tables(op: str, angles: Angles) -> tuple[torch.Tensor, ...]:
-    """None, one for both queries and keys, or one for each."""
-    if angles is None:
-        return ()
-    query, key = _angle_pair(op, angles)
-    return tuple([plain(op, "rotary_pos_emb", table) for table in ((query,) if key is query else (query, key))])
+def _add_angles(inputs: Inputs, angles: Angles) -> tuple[_specs.Slot, _specs.Slot]:
+    query, key = _angle_pair(inputs.op, angles)
+    slot = inputs.add("rotary_pos_emb", query)
+    return slot, slot if key is query else inputs.add("rotary_pos_emb", key)
 
 
 class MultiheadAttention(BlocksModule):
-    """Self-attention: an optional norm, the QKV projection, RoPE, attention and the output projection.
+    """An optional norm, the projections of queries, keys and values, RoPE, attention and the output projection.
 
     With `fuse_qkv_params` there is one QKV weight. If `qkv_weight_interleaved`, it holds each key head's queries,
-    then that key, then its value; otherwise all queries, all keys and all values. The module is one native pass,
-    unless a child is hooked or replaced, in which case it calls its children.
+    then that key, then its value; otherwise all queries, all keys and all values. Cross-attention projects keys and
+    values from `encoder_output`, with a weight of their own. The options of attention itself are those of
+    `DotProductAttention`. The module is one native pass, unless a child is hooked or replaced, in which case it calls
+    its children.
     """
 
     _op = "MultiheadAttention"
@@ -99,17 +110,11 @@ class MultiheadAttention(BlocksModule):
         super().__init__()
         op = self._op
         refuse_parallelism(op, locals())
-        _arguments.refuse(
-            op,
-            qk_norm_type=qk_norm_type,
-            qk_norm_before_rope=qk_norm_before_rope,
-            seq_length=seq_length,
-            micro_batch_size=micro_batch_size,
-        )
-        _arguments.only(op, "qk_norm_eps", qk_norm_eps, 1e-6)
+        check_warm_up_shape(op, seq_length, micro_batch_size)
+        _qk_norm.check_options(op, qk_norm_type, qk_norm_eps, qk_norm_before_rope)
         _arguments.number(op, "layernorm_epsilon", layernorm_epsilon, least=0)
         _arguments.functions(op, output_layer_init_method=output_layer_init_method)
-        _arguments.choose(op, "attention_type", attention_type, ("self",), ("cross",))
+        _arguments.choose(op, "attention_type", attention_type, ("self", "cross"))
         _arguments.choose(op, "normalization", normalization, ("LayerNorm", "RMSNorm"))
         if return_layernorm_output and not input_layernorm:
             raise ValueError(f"{op}: return_layernorm_output is True, but there is no norm. Pass input_layernorm=True.")
@@ -125,12 +130,17 @@ class MultiheadAttention(BlocksModule):
         self.name = name
         self.layer_number = layer_number
         self.attn_mask_type = attn_mask_type
+        self.window_size = _options.window_size(op, _NAMES, attn_mask_type, window_size)
         self.qkv_format = qkv_format
+        self.attention_type = attention_type
         self.input_layernorm = input_layernorm
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
         self.qkv_weight_interleaved = qkv_weight_interleaved and fuse_qkv_params
         self.rotary_pos_interleaved = rotary_pos_interleaved
+        self.qk_norm_before_rope = qk_norm_before_rope
+        self.q_norm = _qk_norm.make(qk_norm_type, size, qk_norm_eps, device, params_dtype)
+        self.k_norm = _qk_norm.make(qk_norm_type, size, qk_norm_eps, device, params_dtype)
 
         shared: dict[str, Any] = {
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
@@ -138,41 +148,47 @@ class MultiheadAttention(BlocksModule):
             "params_dtype": params_dtype,
             "device": device,
         }
-        rows = {
-            "query": num_attention_heads * size,
-            "key": self.num_gqa_groups * size,
-            "value": self.num_gqa_groups * size,
-        }
-        qkv: dict[str, Any] = shared | {
-            "init_method": init_method,
-            "parameters_split": None if fuse_qkv_params else rows,
-            "parallel_mode": "column" if set_parallel_mode else None,
-        }
+        projection = shared | {"init_method": init_method, "parallel_mode": "column" if set_parallel_mode else None}
+        query_rows = {"query": num_attention_heads * size}
+        key_value_rows = dict.fromkeys(("key", "value"), self.num_gqa_groups * size)
+        cross = attention_type == "cross"
+        rows = query_rows if cross else query_rows | key_value_rows
+        first: torch.nn.Module
         if input_layernorm:
-            self.layernorm_qkv = LayerNormLinear(
+            first = LayerNormLinear(
                 hidden_size,
                 sum(rows.values()),
                 layernorm_epsilon,
                 normalization=normalization,
                 return_layernorm_output=return_layernorm_output,
+                parameters_split=None if fuse_qkv_params else rows,
                 zero_centered_gamma=zero_centered_gamma,
-                **qkv,
+                **projection,
             )
+            self._first = "layernorm_query" if cross else "layernorm_qkv"
         else:
-            self.qkv = Linear(hidden_size, sum(rows.values()), **qkv)
-        self.core_attention = DotProductAttention(
-            num_attention_heads,
-            size,
-            num_gqa_groups,
-            attention_dropout,
-            qkv_format,
-            attn_mask_type,
-            window_size,
-            layer_number=layer_number,
-            softmax_type=softmax_type,
-        )
+            parts = None if fuse_qkv_params or cross else rows
+            first = Linear(hidden_size, sum(rows.values()), parameters_split=parts, **projection)
+            self._first = "query_layer" if cross else "qkv"
+        self.add_module(self._first, first)
+        if cross:
+            parts = None if fuse_qkv_params else key_value_rows
+            self.key_value = Linear(hidden_size, sum(key_value_rows.values()), parameters_split=parts, **projection)
+        with resolve_device(device):  # That of a learnable sink.
+            self.core_attention = DotProductAttention(
+                num_attention_heads,
+                size,
+                num_gqa_groups,
+                attention_dropout,
+                qkv_format,
+                attn_mask_type,
+                window_size,
+                layer_number=layer_number,
+                attention_type=attention_type,
+                softmax_type=softmax_type,
+            )
         self.proj = Linear(
-            rows["query"],
+            query_rows["query"],
             hidden_size,
             init_method=output_layer_init_method,
             return_bias=return_bias,
@@ -181,34 +197,50 @@ class MultiheadAttention(BlocksModule):
         )
 
     def _fuses(self) -> bool:
-        first, kind = (self.layernorm_qkv, LayerNormLinear) if self.input_layernorm else (self.qkv, Linear)
-        proj = self.proj
+        children: Any = self._modules
+        first, proj = children[self._first], children["proj"]
+        key_value, query_norm, key_norm = children.get("key_value"), children.get("q_norm"), children.get("k_norm")
         return (
-            is_fusable(first, kind)
-            and is_fusable(self.core_attention, DotProductAttention)
+            is_fusable(first, LayerNormLinear if self.input_layernorm else Linear)
+            and is_fusable(children["core_attention"], DotProductAttention)
             and is_fusable(proj, Linear)
             # Each module pays its own delayed gradients.
             and not (first.delay_wgrad_compute or proj.delay_wgrad_compute)
+            and (key_value is None or (is_fusable(key_value, Linear) and not key_value.delay_wgrad_compute))
+            and (
+                query_norm is key_norm is None
+                or _qk_norm.fuse(query_norm, key_norm, self.hidden_size_per_attention_head)
+            )
         )
+
+    def _describe_call(
+        self, inputs: Inputs, request: Request, angles: Angles, encoder_output: torch.Tensor | None
+    ) -> _specs.MultiHeadAttention:
+        """Adds the call's tensors to `inputs`."""
+        context = None if encoder_output is None else inputs.add("encoder_output", encoder_output)
+        attention = request.describe(inputs, self.qkv_format, encoder_output, encoder_output is not None)
+        if angles is None:
+            return _specs.MultiHeadAttention(attention, context)
+        rope = _specs.Rope(*_add_angles(inputs, angles), bool(self.rotary_pos_interleaved), self.qkv_format == "sbhd")
+        return _specs.MultiHeadAttention(attention, context, rope)
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         return (self._describe(blocks, not self.return_bias, *options),)
 
-    def _describe(self, blocks: Blocks, add_bias: bool, tables: int, causal: bool, deterministic: bool) -> _specs.Block:
-        """The tables of angles are the inputs from slot 1 on."""
-        first = self.layernorm_qkv if self.input_layernorm else self.qkv
-        linears = first._describe(blocks), self.proj._describe(blocks, add_bias)
-        query_slot, key_slot = (1, tables) if tables else (None, None)
-        attention = _specs.SelfAttention(
-            self.num_attention_heads,
-            self.num_gqa_groups,
-            self.hidden_size_per_attention_head,
-            bool(self.qkv_weight_interleaved),
-            _specs.Rope(query_slot, key_slot, bool(self.rotary_pos_interleaved), self.qkv_format == "sbhd"),
-            self.core_attention._describe(blocks, causal, deterministic),
+    def _describe(self, blocks: Blocks, add_bias: bool, call: _specs.MultiHeadAttention) -> _specs.Block:
+        first = getattr(self, self._first)
+        projections = (first, self.key_value) if self.attention_type == "cross" else (first,)
+        linears = (*[linear._describe(blocks) for linear in projections], self.proj._describe(blocks, add_bias))
+        stage = call._replace(
+            # Only a hook could see the largest scores.
+            attention=self.core_attention._describe(blocks, call.attention)._replace(wants_max_logit=False),
+            grouped=bool(self.qkv_weight_interleaved),
         )
+        if self.q_norm is not None:
+            qk_norm = _qk_norm.describe(blocks, self.q_norm, self.k_norm, bool(self.qk_norm_before_rope))
+            stage = stage._replace(qk_norm=qk_norm)
         norm = first._describe_layer_norm(blocks) if self.input_layernorm else None
-        return _specs.Block(linears, norm, bool(self.return_layernorm_output), None, attention)
+        return _specs.Block(linears, norm, bool(self.return_layernorm_output), attention=stage)
 
     @not_compiled
     def forward(
@@ -235,38 +267,66 @@ class MultiheadAttention(BlocksModule):
         pad_between_seqs: bool | None = None,
     ) -> Any:
         """Returns the output, then the bias if `return_bias`, then the norm's output if that is asked for."""
-        op = self._op
-        _options.check_forward(op, locals())
-        mask_type = attn_mask_type or self.attn_mask_type
-        causal = _options.is_causal(op, "attn_mask_type", mask_type, window_size)
+        request = read_request(locals(), _NAMES, self.attn_mask_type, self.window_size)
+        if (encoder_output is None) == (self.attention_type == "cross"):
+            remedy = "Pass what keys and values come from" if encoder_output is None else "Leave it out"
+            raise ValueError(
+                f"{self._op}: encoder_output is {_arguments.show(encoder_output)}, but attention_type is "
+                f"'{self.attention_type}'. {remedy}."
+            )
         if not self._fuses():
-            return self._call_children(hidden_states, mask_type, is_first_microbatch, rotary_pos_emb)
-        tables = angle_tables(op, rotary_pos_emb)
-        options = len(tables), causal, torch.are_deterministic_algorithms_enabled()
-        results = self._run_blocks(hidden_states, is_first_microbatch, tables, options, (*self._modules.values(),))
+            return self._call_children(hidden_states, request, rotary_pos_emb, encoder_output, is_first_microbatch)
+        inputs = self._inputs(hidden_states)
+        call = self._describe_call(inputs, request, rotary_pos_emb, encoder_output)
+        results = self._run_blocks(inputs, is_first_microbatch, (call,), (*self._modules.values(),))
         return with_bias(results, self.proj._whole_bias() if self.return_bias else None)
 
-    def _call_children(self, x: torch.Tensor, mask_type: str, is_first_microbatch: bool | None, angles: Angles) -> Any:
-        first = self.layernorm_qkv if self.input_layernorm else self.qkv
+    def _call_children(
+        self,
+        x: torch.Tensor,
+        request: Request,
+        angles: Angles,
+        encoder_output: torch.Tensor | None,
+        is_first_microbatch: bool | None,
+    ) -> Any:
         # A replacement, such as a plain Linear, may not know this keyword.
         microbatch = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
-        packed = first(x, **microbatch)
-        packed, *norm_output = packed if self.return_layernorm_output else (packed,)
-        heads, groups, size = (self.num_attention_heads, self.num_gqa_groups, self.hidden_size_per_attention_head)
-        if self.qkv_weight_interleaved:
-            parts = packed.unflatten(-1, (groups, heads // groups + 2, size)).split((heads // groups, 1, 1), dim=-2)
-            query, key, value = (part.flatten(-3, -2) for part in parts)
+        projected = getattr(self, self._first)(x, **microbatch)
+        projected, *norm_output = projected if self.return_layernorm_output else (projected,)
+        if encoder_output is None:
+            query, key, value = self._split_heads(projected, self.num_attention_heads)
         else:
-            query, key, value = packed.unflatten(-1, (heads + 2 * groups, size)).split((heads, groups, groups), dim=-2)
-        if angles is not None:
-            query, key = (
-                apply_rotary_pos_emb(tensor, table, self.qkv_format, interleaved=self.rotary_pos_interleaved)
-                for tensor, table in zip((query, key), _angle_pair("MultiheadAttention", angles), strict=True)
-            )
-        context = self.core_attention(query, key, value, attn_mask_type=mask_type)
+            query = projected.unflatten(-1, (self.num_attention_heads, self.hidden_size_per_attention_head))
+            _, key, value = self._split_heads(self.key_value(encoder_output, **microbatch), 0)
+
+        query_angles, key_angles = _angle_pair(self._op, angles)
+        queries, keys = request.sequences(self._op, self.qkv_format, encoder_output is not None)
+        query = self._rotate_and_normalize(query, query_angles, queries, self.q_norm)
+        key = self._rotate_and_normalize(key, key_angles, keys, self.k_norm)
+        context = self.core_attention(query, key, value, qkv_format=self.qkv_format, **request.keywords())
         out = self.proj(context, **microbatch)
         if not self.return_bias:
             return with_bias((out, *norm_output), None)
         # A replacement that returns no bias has added its own.
         out, bias = (out, out.new_empty(0)) if isinstance(out, torch.Tensor) else out
         return with_bias((out, *norm_output), bias)
+
+    def _split_heads(self, packed: torch.Tensor, heads: int) -> list[torch.Tensor]:
+        """The queries, keys and values of a projection that has this many query heads."""
+        groups, size = self.num_gqa_groups, self.hidden_size_per_attention_head
+        if not self.qkv_weight_interleaved:
+            return [*packed.unflatten(-1, (heads + 2 * groups, size)).split_with_sizes((heads, groups, groups), -2)]
+        parts = packed.unflatten(-1, (groups, heads // groups + 2, size)).split_with_sizes((heads // groups, 1, 1), -2)
+        return [part.flatten(-3, -2) for part in parts]
+
+    def _rotate_and_normalize(
+        self, heads: torch.Tensor, angles: torch.Tensor | None, sequences: Sequences | None, norm: Any
+    ) -> torch.Tensor:
+        if norm is not None and self.qk_norm_before_rope:
+            heads = norm(heads)
+        if angles is not None:
+            offsets = sequences.starts_on(self._op, heads.device) if sequences and self.qkv_format == "thd" else None
+            heads = apply_rotary_pos_emb(
+                heads, angles, self.qkv_format, interleaved=self.rotary_pos_interleaved, cu_seqlens=offsets
+            )
+        return heads if norm is None or self.qk_norm_before_rope else norm(heads)

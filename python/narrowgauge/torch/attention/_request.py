@@ -1,0 +1,207 @@
+"""What one call asks of attention, in the keywords that layers hand down to DotProductAttention."""
+
+import functools
+from collections.abc import Mapping
+from operator import attrgetter, is_, itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.torch._plans import Inputs, plain
+from narrowgauge.torch.attention import _options
+from narrowgauge.torch.attention._options import MaskNames, MaskType
+from narrowgauge.torch.attention._sequences import Sequences
+
+_BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
+
+
+class Request(NamedTuple):
+    names: MaskNames
+    attn_mask_type: str
+    window_size: _options.WindowSize
+    attention_mask: Any = None
+    # Every attention module's `forward` has the rest under these names.
+    core_attention_bias_type: str = "no_bias"
+    core_attention_bias: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
+    cu_seqlens_q: torch.Tensor | None = None
+    cu_seqlens_kv: torch.Tensor | None = None
+    cu_seqlens_q_padded: torch.Tensor | None = None
+    cu_seqlens_kv_padded: torch.Tensor | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_kv: int | None = None
+    pad_between_seqs: bool | None = None
+    fast_zero_fill: bool = True
+    checkpoint_core_attention: bool = False
+    inference_params: Any = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For a child's `forward`. Defaults are left out, since a replacement may not know them."""
+        return {
+            name: value
+            for name, value in zip(self._fields[1:], self[1:], strict=True)
+            if value is not self._field_defaults.get(name, self)
+        }
+
+    def among_queries(self) -> "Request":
+        """For a decoder's self-attention, whose keys are not those that the `*_kv` arguments describe."""
+        return self._replace(cu_seqlens_kv=None, cu_seqlens_kv_padded=None, max_seqlen_kv=None)
+
+    def describe(self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool) -> _specs.Attention:
+        """Adds its tensors to `inputs`, whose first holds the queries' tokens. `keys` holds the keys', if others."""
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        op, names, mask_type, window = inputs.op, self.names, self.attn_mask_type, self.window_size
+        if window is _options.UNBOUNDED and layout != "thd" and type(mask_type) is str and self._has_only_defaults():
+            return _describe_plain(op, names, mask_type, layout, deterministic)
+        return self._describe_all(inputs, layout, keys, cross)._replace(deterministic=deterministic)
+
+    def _has_only_defaults(self) -> bool:
+        return all(map(is_, self[3:], _DEFAULTS))
+
+    def _describe_all(self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool) -> _specs.Attention:
+        op, names = inputs.op, self.names
+        _arguments.refuse(
+            op, checkpoint_core_attention=self.checkpoint_core_attention, inference_params=self.inference_params
+        )
+        # Padding is always zeroed, by the fastest means.
+        _arguments.choose(op, "fast_zero_fill", self.fast_zero_fill, (True, False))
+        mask = _options.mask_type(op, names.type, self.attn_mask_type)
+        self._check_mask(op, mask, layout)
+        sequences = self.sequences(op, layout, cross)
+        if mask.padding and self.attention_mask is not None:
+            extents = self._describe_padding(inputs, cross)
+        else:
+            extents = self._describe_sequences(inputs, layout, keys, *sequences)
+
+        bias_type = self._checked_bias_type(op)
+        left, right = _options.window_size(op, names, self.attn_mask_type, self.window_size)
+        right = 0 if mask.causal else right
+        has_diagonal = left >= 0 or right >= 0 or bias_type == "alibi"
+        return _specs.Attention(
+            layout,
+            _specs.Window(left, right, mask.bottom_right and has_diagonal),
+            *extents,
+            mask_name=names.tensor,
+            hidden=_add_mask(inputs, names.tensor, self.attention_mask) if mask.arbitrary else None,
+            bias=inputs.add_optional("core_attention_bias", self.core_attention_bias),
+            bias_before_scale=bias_type == "pre_scale_bias",
+            alibi=bias_type == "alibi",
+            alibi_slopes=inputs.add_optional("alibi_slopes", self.alibi_slopes),
+        )
+
+    def _check_mask(self, op: str, mask: MaskType, layout: str) -> None:
+        """The mask's type says which tensors must come with it."""
+        names, has_offsets = self.names, self.cu_seqlens_q is not None or self.cu_seqlens_kv is not None
+        said = f"{op}: {names.type} is '{self.attn_mask_type}'"
+        if self.attention_mask is None:
+            if mask.arbitrary:
+                raise ValueError(f"{said}, but {names.tensor} is None. Pass one that is True where a key is hidden.")
+            if mask.padding and not has_offsets and layout != "thd":
+                raise ValueError(
+                    f"{said}, but {names.tensor} and cu_seqlens_q are None. Pass one, to say where the padding is."
+                )
+        elif not (mask.padding or mask.arbitrary):
+            raise ValueError(
+                f"{op}: {names.tensor} is {_arguments.show(self.attention_mask)}, but {names.type} "
+                f"'{self.attn_mask_type}' takes none. Leave it out, or pass a 'padding' type or 'arbitrary'."
+            )
+        elif mask.padding and (has_offsets or layout == "thd"):
+            raise ValueError(
+                f"{op}: {names.tensor} is {_arguments.show(self.attention_mask)}, but cu_seqlens_q and cu_seqlens_kv "
+                f"say where the padding is{' in the format thd' if layout == 'thd' else ' too'}. Leave it out."
+            )
+
+    def _describe_padding(self, inputs: Inputs, cross: bool) -> tuple[_specs.Extents | None, ...]:
+        op, name, mask = inputs.op, self.names.tensor, self.attention_mask
+        is_pair = isinstance(mask, tuple | list)
+        if not (is_pair or cross):
+            return (_specs.Extents(padding=_add_mask(inputs, name, mask)),) * 2
+        if not is_pair or len(mask) != 2:
+            raise ValueError(
+                f"{op}: {name} is {f'a sequence of {len(mask)}' if is_pair else _arguments.show(mask)}. Pass a "
+                "(queries, keys) pair of masks, with None for a side that has no padding."
+            )
+        return tuple(None if side is None else _specs.Extents(padding=_add_mask(inputs, name, side)) for side in mask)
+
+    def sequences(self, op: str, layout: str, cross: bool) -> tuple[Sequences | None, Sequences | None]:
+        """Those of the queries and of the keys, where offsets describe them."""
+        _arguments.choose(op, "pad_between_seqs", self.pad_between_seqs, (None, True, False))
+        queries = self._sequences_of(op, "q", layout == "thd")
+        return queries, self._sequences_of(op, "kv", layout == "thd" and cross) or (None if cross else queries)
+
+    def _sequences_of(self, op: str, side: str, needed: bool) -> Sequences | None:
+        offsets, padded, longest = _SEQUENCE_FIELDS[side](self)
+        if longest is not None:
+            longest = _arguments.count(op, f"max_seqlen_{side}", longest)
+        if offsets is not None:
+            return Sequences(side, offsets, padded, longest, self.pad_between_seqs)
+        if needed or padded is not None or (self.pad_between_seqs and side == "q"):
+            reason = "the format is 'thd'" if needed else "padding between sequences is asked for"
+            raise ValueError(f"{op}: cu_seqlens_{side} is None, but {reason}. Pass the running sum of the lengths.")
+        return None
+
+    def _describe_sequences(
+        self,
+        inputs: Inputs,
+        layout: str,
+        key_tokens: torch.Tensor | None,
+        queries: Sequences | None,
+        keys: Sequences | None,
+    ) -> tuple[_specs.Extents | None, ...]:
+        op, tokens = inputs.op, inputs.tensors[0]
+        scores = {self.names.tensor: self.attention_mask, "core_attention_bias": self.core_attention_bias}
+        of_queries = queries and queries.describe(inputs, layout, queries.check(op, tokens, -2, layout, scores))
+        if keys is None:
+            return of_queries, None
+        longest = keys.check(op, tokens if key_tokens is None else key_tokens, -1, layout, scores)
+        return of_queries, of_queries if queries and keys.is_same(queries) else keys.describe(inputs, layout, longest)
+
+    def _checked_bias_type(self, op: str) -> str:
+        kind, bias = self.core_attention_bias_type, self.core_attention_bias
+        _arguments.choose(op, "core_attention_bias_type", kind, _BIAS_TYPES)
+        if kind.endswith("scale_bias") and bias is None:
+            raise ValueError(f"{op}: core_attention_bias_type is '{kind}', but core_attention_bias is None. Pass one.")
+        if not kind.endswith("scale_bias") and bias is not None:
+            raise ValueError(
+                f"{op}: core_attention_bias is {_arguments.show(bias)}, but core_attention_bias_type is '{kind}'. "
+                "Pass 'pre_scale_bias' or 'post_scale_bias'."
+            )
+        if kind != "alibi" and self.alibi_slopes is not None:
+            raise ValueError(
+                f"{op}: alibi_slopes is {_arguments.show(self.alibi_slopes)}, but core_attention_bias_type is "
+                f"'{kind}'. Pass 'alibi'."
+            )
+        return kind
+
+
+_DEFAULTS = tuple(Request._field_defaults.values())
+_SHARED_ARGUMENTS = itemgetter(*Request._fields[4:])
+_SEQUENCE_FIELDS = {
+    side: attrgetter(f"cu_seqlens_{side}", f"cu_seqlens_{side}_padded", f"max_seqlen_{side}") for side in ("q", "kv")
+}
+
+
+def read_request(arguments: Mapping[str, Any], names: MaskNames, mask_type: str, window: tuple[int, int]) -> Request:
+    """From the arguments of a `forward`. The module's own mask type and window serve where those have none."""
+    given_type, given_window = arguments[names.type], arguments[names.window]
+    return Request(
+        names,
+        mask_type if given_type is None else given_type,
+        window if given_window is None else given_window,
+        arguments[names.tensor],
+        *_SHARED_ARGUMENTS(arguments),
+    )
+
+
+@functools.cache
+def _describe_plain(op: str, names: MaskNames, mask_type: str, layout: str, deterministic: bool) -> _specs.Attention:
+    """The common call has no tensor and no window, and costs only this look-up."""
+    attention = Request(names, mask_type, None)._describe_all(Inputs(op, "", torch.empty(0)), layout, None, False)
+    return attention._replace(deterministic=deterministic)
+
+
+def _add_mask(inputs: Inputs, name: str, mask: torch.Tensor) -> _specs.Slot:
+    if plain(inputs.op, name, mask).dtype is not torch.bool:
+        raise ValueError(f"{inputs.op}: {name} has dtype {mask.dtype}. Pass a bool tensor, True where masked out.")
+    return inputs.add(name, mask)

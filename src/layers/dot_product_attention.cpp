@@ -1,0 +1,170 @@
+#include "layers/dot_product_attention.h"
+
+#include <algorithm>
+
+#include "core/checks.h"
+#include "ops/copy/copy.h"
+
+namespace ng::layers {
+namespace {
+
+Tensor with_four_axes(const Tensor& tensor) {
+  if (!tensor) return tensor;
+  Dims shape = tensor.shape;
+  shape.insert(shape.begin(), 4 - shape.size(), 1);
+  return tensor.view(shape);
+}
+
+// `rows` is the queries or the keys, batch first.
+ops::Extents checked_extents(std::string_view op, ops::Extents extents, const Tensor& rows,
+                             std::string_view mask_name, std::string_view side) {
+  const int64_t batch = rows.size(0);
+  if (extents.padding) {
+    const Dims expected{batch, 1, 1, rows.size(1)};
+    require(extents.padding.shape == expected,
+            "{}: {} has shape {}. For padding among the {}, pass one of shape {}: [batch, 1, 1, length].", op,
+            mask_name, extents.padding.shape, side == "q" ? "queries" : "keys", expected);
+    extents.padding = extents.padding.select(1, 0).select(1, 0);
+  }
+  require(!extents.cumulative || extents.starts || extents.cumulative.numel() == batch + 1,
+          "{}: cu_seqlens_{} has {} entries, but the batch size is {}. Pass one more entry than that.", op,
+          side, extents.cumulative.numel(), batch);
+  extents.longest = std::min(extents.longest, rows.size(1));
+  return extents;
+}
+
+// A mask or a bias, which broadcasts to `scores`. An extent of -1 there may be any.
+Tensor checked_scores(std::string_view op, std::string_view name, const Tensor& given, const Dims& scores) {
+  if (!given) return given;
+  bool fits = given.rank() <= 4;
+  for (int axis = 1; fits && axis <= given.rank(); ++axis) {
+    const int64_t wanted = scores[4 - axis];
+    fits = wanted == -1 || given.size(-axis) == 1 || given.size(-axis) == wanted;
+  }
+  require(fits,
+          "{}: {} has shape {}. Pass one that broadcasts to [{}, {}, {}, {}]: [batch, heads, queries, keys].",
+          op, name, given.shape, scores[0], scores[1],
+          scores[2] == -1 ? "max_seqlen_q" : format("{}", scores[2]),
+          scores[3] == -1 ? "max_seqlen_kv" : format("{}", scores[3]));
+  return with_four_axes(given);
+}
+
+Tensor checked_slopes(Pass& pass, const Tensor& slopes, int64_t sequences, int64_t heads) {
+  if (!slopes) return slopes;
+  Check(pass.op, "alibi_slopes", slopes).wide();
+  require(slopes.shape == Dims{heads} || slopes.shape == Dims{sequences, heads},
+          "{}: alibi_slopes has shape {}. Pass one for each head: [{}] or [{}, {}].", pass.op, slopes.shape,
+          heads, sequences, heads);
+  if (pass.wants_gradient(slopes)) {
+    fail(Fault::kUnsupported,
+         "{}: alibi_slopes requires a gradient, which attention does not compute. Detach it.", pass.op);
+  }
+  return ops::cast(pass.program, slopes, DType::kFloat32);
+}
+
+void keep(Program& program, const ops::Attention& a) {
+  for (const Tensor& tensor : {a.query, a.key, a.value, a.page_table, a.hidden, a.bias, a.alibi_slopes,
+                               a.sink_logits, a.random_state}) {
+    program.keep(tensor);
+  }
+  for (const ops::Extents& extents : {a.query_extents, a.key_extents}) {
+    for (const Tensor& tensor : {extents.lengths, extents.cumulative, extents.padding, extents.starts})
+      program.keep(tensor);
+  }
+}
+
+}  // namespace
+
+Tensor DotProductAttention::batch_first(const Tensor& heads) const {
+  return options_.layout == Layout::kSequenceFirst ? heads.transposed(0, 1) : with_four_axes(heads);
+}
+
+ops::Attention DotProductAttention::problem_for(Pass& pass, const Heads& inputs) const {
+  ops::Attention problem = options_.attention;
+  problem.query = batch_first(inputs.query);
+  problem.key = batch_first(inputs.key);
+  problem.value = batch_first(inputs.value);
+  const std::string& mask_name = options_.mask_name;
+  problem.query_extents = checked_extents(pass.op, problem.query_extents, problem.query, mask_name, "q");
+  problem.key_extents = checked_extents(pass.op, problem.key_extents, problem.key, mask_name, "kv");
+
+  const Tensor& query_starts = problem.query_extents.starts;
+  const Tensor& key_starts = problem.key_extents.starts;
+  require(!query_starts || !key_starts || query_starts.numel() == key_starts.numel(),
+          "{}: cu_seqlens_q has {} entries, and cu_seqlens_kv has {}. Pass as many of each.", pass.op,
+          query_starts.numel(), key_starts.numel());
+  const int64_t sequences = query_starts ? query_starts.numel() - 1 : problem.query.size(0);
+  const Dims scores{sequences, options_.heads, query_starts ? -1 : problem.query.size(1),
+                    key_starts || problem.page_table ? -1 : problem.key.size(1)};
+  Check(pass.op, "core_attention_bias", problem.bias).wide();
+  Check(pass.op, "softmax_offset", problem.sink_logits).wide().shape({options_.heads});
+  problem.hidden = checked_scores(pass.op, mask_name, problem.hidden, scores);
+  problem.bias = checked_scores(pass.op, "core_attention_bias", problem.bias, scores);
+  problem.alibi_slopes = checked_slopes(pass, problem.alibi_slopes, sequences, options_.heads);
+  return problem;
+}
+
+Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs_want_gradient) {
+  Program& program = pass.program;
+  problem_ = problem_for(pass, inputs);
+  differentiates_ =
+      inputs_want_gradient || pass.wants_gradient(problem_.bias) || pass.wants_gradient(problem_.sink_logits);
+  const Tensor& query = problem_.query;
+  out_ = program.temporary(query.dtype, inputs.query.shape.with_last(options_.value_size));
+  if (differentiates_) {
+    log_sum_exp_ = program.temporary(DType::kFloat32, {query.size(0), options_.heads, query.size(1)});
+    keep(program, problem_);
+    program.keep(out_);
+    program.keep(log_sum_exp_);
+  }
+  const Tensor max_logit =
+      problem_.wants_max_logit ? program.temporary(query.dtype, {options_.heads}) : Tensor{};
+  ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, max_logit});
+  if (max_logit) pass.add_report(max_logit);
+  pass.attention_backends.emplace_back(
+      [target = program.target(), problem = problem_, has_backward = differentiates_](bool backward) {
+        return backward && !has_backward ? "" : ops::attention_backend(target, problem, backward);
+      });
+  const Dims merged(out_.shape.begin(), out_.shape.end() - 1);
+  return out_.view(merged.with_last(options_.heads * options_.value_size));
+}
+
+void DotProductAttention::backward(Pass& pass, const Tensor& grad_out, const Heads& gradients) const {
+  const Tensor grad = ops::reshape(pass.program, grad_out, out_.shape);
+  ops::attention_backward(
+      pass.program, pass.op, problem_, {batch_first(out_), log_sum_exp_}, batch_first(grad),
+      {batch_first(gradients.query), batch_first(gradients.key), batch_first(gradients.value),
+       with_four_axes(pass.new_gradient(options_.attention.bias)), pass.new_gradient(problem_.sink_logits)});
+}
+
+void plan_attention(Pass& pass, std::optional<DType> conversion, const DotProductAttentionOptions& options,
+                    const Heads& inputs) {
+  const DType dtype = conversion.value_or(inputs.query.dtype);
+  const Layout layout = options.layout;
+  const auto prepare = [&](const char* name, const Tensor& tensor, int64_t heads, int64_t size) {
+    Check(pass.op, name, tensor).present().wide();
+    const char* dense_axes = layout == Layout::kSequenceFirst ? "sequence, batch" : "batch, sequence";
+    require(tensor.rank() == (layout == Layout::kPacked ? 3 : 4) && tensor.size(-2) == heads &&
+                tensor.cols() == size,
+            "{}: {} has shape {}. Pass one of [{}, {}, {}].", pass.op, name, tensor.shape,
+            layout == Layout::kPacked ? "tokens" : dense_axes, heads, size);
+    return conversion ? ops::cast(pass.program, tensor, dtype) : tensor;
+  };
+  const Heads converted{prepare("query_layer", inputs.query, options.heads, options.key_size),
+                        prepare("key_layer", inputs.key, options.kv_heads, options.key_size),
+                        prepare("value_layer", inputs.value, options.kv_heads, options.value_size)};
+  DotProductAttention attention(options);
+  const bool wanted = pass.wants_gradient(std::vector{inputs.query, inputs.key, inputs.value});
+  pass.add_result(attention.forward(pass, converted, wanted));
+
+  pass.follower = [=](Pass& later, const BackwardArguments& given) {
+    const auto room = [&](const Tensor& input) { return later.program.temporary(dtype, input.shape); };
+    const Heads gradients{room(inputs.query), room(inputs.key), room(inputs.value)};
+    attention.backward(later, given.gradients.at(0), gradients);
+    later.add_gradient(inputs.query, gradients.query);
+    later.add_gradient(inputs.key, gradients.key);
+    later.add_gradient(inputs.value, gradients.value);
+  };
+}
+
+}  // namespace ng::layers

@@ -1,0 +1,80 @@
+#include "layers/multi_head_attention.h"
+
+#include "core/checks.h"
+
+namespace ng::layers {
+namespace {
+
+// RoPE for rows that have these extents. Its positions start again with each packed sequence.
+ops::Rope rope_for(const MultiHeadAttentionOptions& options, const ops::Extents& extents, int64_t kv_heads) {
+  ops::Rope rope = options.rope;
+  rope.sequence_first = options.core.layout == Layout::kSequenceFirst;
+  rope.kv_heads = kv_heads;
+  rope.grouped = rope.grouped && kv_heads > 0;
+  if (rope.query_angles && extents.starts) {
+    rope.positions.offsets = extents.starts;
+    if (extents.cumulative.buffer != extents.starts.buffer) rope.positions.cu_lengths = extents.cumulative;
+  }
+  return rope;
+}
+
+}  // namespace
+
+MultiHeadAttention::MultiHeadAttention(const MultiHeadAttentionOptions& options)
+    : layout_(options.core.layout), encoder_output_(options.encoder_output), core_(options.core) {
+  const DotProductAttentionOptions& core = options.core;
+  ops::Rope first = rope_for(options, core.attention.query_extents, encoder_output_ ? 0 : core.kv_heads);
+  if (encoder_output_) first.key_angles = {};
+  projections_.emplace_back(core.heads, core.key_size, first, options.norm);
+  if (!encoder_output_) return;
+  ops::Rope second = rope_for(options, core.attention.key_extents, core.kv_heads);
+  second.query_angles = second.key_angles;
+  projections_.emplace_back(0, core.key_size, second, options.norm);
+}
+
+void MultiHeadAttention::check_input(const Pass& pass, const Dims& shape) const {
+  const auto check_axes = [&](const char* name, const Dims& given) {
+    const bool packed = layout_ == Layout::kPacked;
+    require(given.size() == (packed ? 2U : 3U), "{}: {} has shape {}. Pass {}.", pass.op, name, given,
+            packed ? "two dimensions for packed sequences: tokens and hidden"
+                   : "three dimensions: sequence, batch and hidden, in the layer's order");
+  };
+  check_axes("the input", shape);
+  if (!encoder_output_) return;
+  Check(pass.op, "encoder_output", encoder_output_).wide();
+  check_axes("encoder_output", encoder_output_.shape);
+  const int batch_axis = layout_ == Layout::kSequenceFirst ? 1 : 0;
+  require(layout_ == Layout::kPacked || encoder_output_.size(batch_axis) == shape[batch_axis],
+          "{}: encoder_output has shape {}, and the input {}. Give both the same batch size.", pass.op,
+          encoder_output_.shape, shape);
+}
+
+ops::Producer MultiHeadAttention::forward(Pass& pass, const std::vector<Projection>& projections) {
+  std::vector<Heads> heads;
+  bool wanted = false;
+  for (size_t i = 0; i < projections_.size(); ++i) {
+    heads.push_back(projections_[i].forward(pass, projections.at(i).tensor, projections[i].wants_gradient));
+    wanted = wanted || projections_[i].differentiates();
+  }
+  const Tensor out = core_.forward(pass, {heads.front().query, heads.back().key, heads.back().value}, wanted);
+  if (differentiates()) {
+    for (const ProjectedHeads& projection : projections_) projection.keep(pass.program);
+  }
+  return ops::identity(pass.program, out);
+}
+
+std::vector<ops::Producer> MultiHeadAttention::backward(Pass& pass, const Tensor& grad_out) const {
+  std::vector<ProjectedHeads::Gradients> gradients;
+  gradients.reserve(projections_.size());
+  for (const ProjectedHeads& projection : projections_)
+    gradients.push_back(projection.allocate_gradients(pass.program));
+  const Heads& last = gradients.back().heads;
+  core_.backward(pass, grad_out, {gradients.front().heads.query, last.key, last.value});
+  std::vector<ops::Producer> producers;
+  producers.reserve(projections_.size());
+  for (size_t i = 0; i < projections_.size(); ++i)
+    producers.push_back(projections_[i].backward(pass, gradients[i]));
+  return producers;
+}
+
+}  // namespace ng::layers

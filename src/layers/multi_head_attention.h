@@ -1,0 +1,47 @@
+// The stage between an attention block's products: projections in, RoPE, QK norms and attention, merged heads
+// out. Self-attention has one projection. Cross-attention has one of queries, and one of keys and values.
+#pragma once
+
+#include <vector>
+
+#include "layers/dot_product_attention.h"
+#include "layers/projected_heads.h"
+
+namespace ng::layers {
+
+struct MultiHeadAttentionOptions {
+  DotProductAttentionOptions core;
+  Tensor encoder_output;  // For cross-attention: what keys and values are projected from.
+  ops::Rope rope;         // The angles, how channels pair, and whether heads are grouped.
+  ops::QkNorm norm;
+};
+
+class MultiHeadAttention {
+ public:
+  explicit MultiHeadAttention(const MultiHeadAttentionOptions& options);
+
+  // Checks the axes of the block's input, and those of the encoder's output against them.
+  void check_input(const Pass& pass, const Dims& shape) const;
+  const Tensor& encoder_output() const { return encoder_output_; }
+
+  // A tensor with the layout's axes and then channels, and whether a gradient has to reach it.
+  struct Projection {
+    Tensor tensor;
+    bool wants_gradient = false;
+  };
+  ops::Producer forward(Pass& pass, const std::vector<Projection>& projections);
+  // The gradient of each projection. Attention writes those of its heads into one packed tensor, which RoPE's
+  // gradient reads as it is quantized.
+  std::vector<ops::Producer> backward(Pass& pass, const Tensor& grad_out) const;
+
+  // Known after forward().
+  bool differentiates() const { return core_.differentiates(); }
+
+ private:
+  Layout layout_;
+  Tensor encoder_output_;
+  std::vector<ProjectedHeads> projections_;
+  DotProductAttention core_;
+};
+
+}  // namespace ng::layers

@@ -1,0 +1,48 @@
+// From one projection's output to the heads that attention reads: sorted by kind, rotated and normalized.
+// Heads that none of that changes are read where they are.
+#pragma once
+
+#include "layers/dot_product_attention.h"
+#include "ops/qk_norm/qk_norm.h"
+
+namespace ng::layers {
+
+class ProjectedHeads {
+ public:
+  // `rope` also says how the heads are packed, with or without angles. There may be no queries, or no keys.
+  ProjectedHeads(int64_t query_heads, int64_t head_size, ops::Rope rope, const ops::QkNorm& norm);
+
+  // The last axis of `x` holds a token's heads. A kind that it lacks is absent from the result.
+  Heads forward(Pass& pass, const Tensor& x, bool input_wants_gradient);
+  // Known after forward().
+  bool differentiates() const { return differentiates_; }
+  void keep(Program& program) const;
+
+  // Where attention is to write the heads' gradients.
+  struct Gradients {
+    Heads heads;
+    Tensor packed;  // Holds all of them, or with a norm the values' alone.
+  };
+  Gradients allocate_gradients(Program& program) const;
+  // The gradient of x. Those of the norm's parameters are added to the pass.
+  ops::Producer backward(Pass& pass, const Gradients& gradients) const;
+
+ private:
+  bool moves_heads() const;
+  // Views of a tensor like x_. The queries are absent if groups space them unevenly.
+  Heads split(const Tensor& packed, bool grouped) const;
+  // The values of `packed`, and new tensors for queries and keys.
+  Heads beside_values(Program& program, const Tensor& packed) const;
+
+  int64_t query_heads_;
+  int64_t head_size_;
+  ops::Rope rope_;
+  ops::QkNorm norm_;
+  Tensor x_;  // [batch, length, heads, head size], or length first.
+  bool differentiates_ = false;
+};
+
+// Angles are constants: says so if one wants a gradient.
+void refuse_angle_gradients(const Pass& pass, const ops::Rope& rope);
+
+}  // namespace ng::layers
