@@ -15,12 +15,21 @@ from support.layouts import blank
 # Relative L2 error. Hopper's FP8 sums are inexact, and in a chain that moves some values to the next FP8 code.
 FLOAT32, FP8_ONE_PRODUCT, FP8_CHAIN = 2e-4, 4e-3, 3e-2
 BOUNDS = {
+    "attention_alibi": FLOAT32,
+    "attention_bottom_right": FLOAT32,
+    "attention_max_logit": FLOAT32,
+    "attention_off_by_one": FLOAT32,
+    "attention_window": FLOAT32,
     "fp8_block_linear_128": FP8_ONE_PRODUCT,
     "fp8_current_linear_128": FP8_ONE_PRODUCT,
     "fp8_delayed_linear_128": FP8_ONE_PRODUCT,
     "fp8_delayed_mlp": FP8_CHAIN,
+    "layer_bert": FLOAT32,
+    "layer_decoder": FLOAT32,
+    "layer_falcon": FLOAT32,
     "layer_gpt": FLOAT32,
     "layer_llama": FLOAT32,
+    "layer_window_qknorm": FLOAT32,
     "mlp_clamped_swiglu": FLOAT32,
     "norm_linear_split": FLOAT32,
 }
@@ -36,17 +45,20 @@ def under(prefix, tensors):
 
 
 def replay(case, recorded, device):
-    module = getattr(ng, case["cls"])(**case["init"], params_dtype=getattr(torch, case["dtype"]), device=device)
+    placement = {"params_dtype": getattr(torch, case["dtype"]), "device": device}
+    module = getattr(ng, case["cls"])(**case["init"], **{} if case["cls"] == "DotProductAttention" else placement)
     module.load_state_dict(under("state/", recorded))
-    keywords = {name: tensor.to(device) for name, tensor in under("in/", recorded).items()}
-    x = keywords.pop("0").requires_grad_()
+    inputs = {name: tensor.to(device) for name, tensor in sorted(under("in/", recorded).items())}
+    trained = {name: inputs[name].requires_grad_() for name in under("grad_in/", recorded)}
+    positional = [inputs.pop(name) for name in list(inputs) if name.isdigit()]
     recipe = case["recipe"] and getattr(ng.recipe, case["recipe"][0])(**case["recipe"][1])
     with ng.autocast(enabled=recipe is not None, recipe=recipe):
-        outputs = module(x, **keywords, **case["forward"])
+        outputs = module(*positional, **inputs, **case["forward"])
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     outputs[0].backward(recorded["dy"].to(device))
 
-    results = {"grad_in/0": x.grad} | {f"out/{i}": output for i, output in enumerate(outputs)}
+    results = {f"grad_in/{name}": tensor.grad for name, tensor in trained.items()}
+    results |= {f"out/{i}": output for i, output in enumerate(outputs)}
     results |= {f"grad/{name}": parameter.grad for name, parameter in module.named_parameters()}
     for key in under("after/", recorded):
         field, way = key.rsplit("_", 1)
@@ -67,6 +79,10 @@ def test_recording(name, device):
         # A key's bias has a gradient of zero in exact arithmetic, so there is a floor.
         size = max(expected.norm(), 5e-2 * expected.numel() ** 0.5)
         assert (result.detach().cpu().double() - expected).norm() / size <= BOUNDS[name], key
+
+
+def test_every_recording_is_replayed():
+    assert {path.stem for path in Path(__file__).parent.glob("*.safetensors")} == {*BOUNDS, *QUANTIZERS}
 
 
 QUANTIZERS = {
