@@ -115,7 +115,7 @@ void plan(Program& program, AttentionPass pass, const Tensor& max_logit) {
 
   clear_padding(program, pass);
   if (max_logit) reduce_max_logit(program, args, max_logit);
-  if (pass.gradients.sink_logits) reduce_sink_gradient(program, args, pass.gradients.sink_logits);
+  if (pass.gradients.sink_logits) reduce_sink_gradient(program, pass, args);
   for (const auto& [written, wanted] : deliveries) copy(program, written, wanted);
 }
 

@@ -31,7 +31,8 @@ struct ScoresRef {
 };
 
 NG_PORTABLE int64_t clamped(int64_t value, int64_t least, int64_t most) {
-  return value < least ? least : value > most ? most : value;
+  if (value < least) return least;
+  return value > most ? most : value;
 }
 
 // A sequence's rows from its first real one to its last. Spans lie inside the tensors, and packed ones follow

@@ -35,11 +35,6 @@ struct AttentionPass : Attention {
   }
 
   bool is_backward() const { return static_cast<bool>(grad_out); }
-  bool is_plain() const {
-    return window.left < 0 && window.right <= 0 && !(window.is_bounded() && window.bottom_right) &&
-           !query_extents && !key_extents && !page_table && !hidden && !bias && !alibi && !has_sink &&
-           !wants_max_logit;
-  }
 
   // The floating-point tensors that the pass reads, and those that it writes.
   std::vector<Tensor*> inputs() {

@@ -16,7 +16,10 @@ constexpr const char* kFile = "ops/attention/per_head.cu";
 
 float max_logit_cpu(const AttentionParams& p, int64_t head, int64_t rows) {
   float largest = -std::numeric_limits<float>::infinity();
-  for (int64_t i = 0; i < rows; ++i) largest = std::max(largest, largest_score(p, {p, head, i}));
+  for (int64_t i = 0; i < rows; ++i) {
+    const QueryRow query(p, head, i);
+    if (query.is_real) largest = std::max(largest, largest_score(p, query));
+  }
   return largest;
 }
 
@@ -86,9 +89,13 @@ void reduce_max_logit(Program& program, const Arguments<AttentionParams>& args, 
   reduce(program, args, max_logit, max_logit_cpu, "ng::MaxLogit");
 }
 
-void reduce_sink_gradient(Program& program, const Arguments<AttentionParams>& args, const Tensor& gradient) {
-  reduce(program, args, gradient, sink_gradient_cpu,
-         format("ng::SinkGradient<{}>", kernel_type(args->out.first.dtype)));
+void reduce_sink_gradient(Program& program, const AttentionPass& pass,
+                          const Arguments<AttentionParams>& args) {
+  const int64_t width = kVectorBytes / size_of(pass.out.dtype);
+  const bool has_vectors =
+      pass.out.has_aligned_rows() && pass.grad_out.has_aligned_rows() && pass.out.cols() % width == 0;
+  reduce(program, args, pass.gradients.sink_logits, sink_gradient_cpu,
+         format("ng::SinkGradient<{}, {}>", kernel_type(pass.out), has_vectors ? width : 1));
 }
 
 }  // namespace ng::ops

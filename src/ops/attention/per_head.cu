@@ -1,7 +1,7 @@
 // For each head: ALiBi's default slope, the largest score, and the gradient of the sink's logit.
 //
-// Algorithm: a block reduces a chunk of one head's queries, and a second launch reduces the chunks. There are
-//   no atomics, so results repeat bit for bit.
+// Algorithm: a block reduces a chunk of one head's queries, one to a thread, and a second launch reduces
+//   the chunks. There are no atomics, so results repeat bit for bit.
 // Traffic: a number for each real query, and for the sinks its rows of out and grad_out.
 // Limits: contiguous rows.
 #include "ops/attention/per_head_params.h"
@@ -26,37 +26,30 @@ __device__ float block_reduce(float value) {
   return Reducer(storage).reduce<Op>({value})[0];
 }
 
-// A reducer's term() gives the share of the query `index`, one to a thread. Whole warps call it.
+// A reducer's term() is the share of one real query.
 struct MaxLogit {
   using Op = Max;
 
-  __device__ static float term(const AttentionParams& p, int64_t head, int64_t index, bool exists) {
-    return exists ? largest_score(p, {p, head, index}) : identity_of<Op>();
+  __device__ static float term(const AttentionParams& p, int64_t, const QueryRow& query) {
+    return largest_score(p, query);
   }
 };
 
-template <class T>
+// A load takes kWidth elements.
+template <class T, int kWidth>
 struct SinkGradient {
   using Op = Sum;
 
-  // The warp takes its lanes' queries in turn, so that it reads along rows.
-  __device__ static float term(const AttentionParams& p, int64_t head, int64_t index, bool exists) {
-    const QueryRow query(p, head, exists ? index : 0);
-    const uint32_t real = __ballot_sync(kWholeWarp, exists && query.is_real);
-    const int lane = threadIdx.x % kWarpSize;
+  __device__ static float term(const AttentionParams& p, int64_t head, const QueryRow& query) {
+    const int64_t out = p.out.offset(query.batch, head, query.row);
+    const int64_t grad_out = p.grad_out.offset(query.batch, head, query.row);
     float delta = 0;
 #pragma unroll 4
-    for (int owner = 0; owner < kWarpSize; ++owner) {
-      const int64_t out = __shfl_sync(kWholeWarp, p.out.offset(query.batch, head, query.row), owner);
-      const int64_t grad = __shfl_sync(kWholeWarp, p.grad_out.offset(query.batch, head, query.row), owner);
-      const int64_t cols = (real >> owner & 1) != 0 ? p.value_size : 0;
-      float dot = 0;
-      for (int64_t col = lane; col < cols; col += kWarpSize) {
-        dot = fmaf(load_one<T>(p.out.first.data, out + col), load_one<T>(p.grad_out.first.data, grad + col),
-                   dot);
-      }
-      dot = warp_reduce<Sum>(dot);
-      if (lane == owner) delta = dot;
+    for (int64_t col = 0; col < p.value_size; col += kWidth) {
+      const Floats<kWidth> x = unpack(load<T, kWidth>(p.out.first.data, out + col));
+      const Floats<kWidth> y = unpack(load<T, kWidth>(p.grad_out.first.data, grad_out + col));
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) delta = fmaf(x[i], y[i], delta);
     }
     return sink_term(p, head, query, delta);
   }
@@ -66,9 +59,15 @@ template <class Reducer>
 __global__ void __launch_bounds__(kPerHeadThreads)
     reduce_rows(const __grid_constant__ AttentionParams p, const __grid_constant__ HeadReduction to) {
   static_assert(kRowsPerChunk == kPerHeadThreads);
+  using Op = typename Reducer::Op;
+  const int64_t head = blockIdx.x / to.chunks;
   const int64_t index = blockIdx.x % to.chunks * kRowsPerChunk + threadIdx.x;
-  const float total =
-      block_reduce<typename Reducer::Op>(Reducer::term(p, blockIdx.x / to.chunks, index, index < to.rows));
+  float total = identity_of<Op>();
+  if (index < to.rows) {
+    const QueryRow query(p, head, index);
+    if (query.is_real) total = Reducer::term(p, head, query);
+  }
+  total = block_reduce<Op>(total);
   if (threadIdx.x == 0) to.partials[blockIdx.x] = total;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/attention/attention_params.h"
-#include "runtime/program.h"
+#include "ops/attention/attention_pass.h"
 
 namespace ng::ops {
 
@@ -11,6 +11,7 @@ Tensor default_alibi_slopes(Program& program, int64_t heads);
 
 // These follow the back end, with its arguments. They reduce over real queries, in a fixed order.
 void reduce_max_logit(Program& program, const Arguments<AttentionParams>& args, const Tensor& max_logit);
-void reduce_sink_gradient(Program& program, const Arguments<AttentionParams>& args, const Tensor& gradient);
+void reduce_sink_gradient(Program& program, const AttentionPass& pass,
+                          const Arguments<AttentionParams>& args);
 
 }  // namespace ng::ops

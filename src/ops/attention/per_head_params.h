@@ -50,8 +50,8 @@ struct QueryRow {
 
 // A back end may give a query that sees no key the lowest finite number.
 NG_PORTABLE float largest_score(const AttentionParams& p, const QueryRow& query) {
-  return !query.is_real || p.row_max[query.statistic] <= -kFloatMax ? -float_of(kInfinityBits)
-                                                                    : p.row_max[query.statistic];
+  const float score = p.row_max[query.statistic];
+  return score <= -kFloatMax ? -float_of(kInfinityBits) : score;
 }
 
 // A real query's share of its sink's gradient. `delta` is its dot product of out and grad_out, which is 0

@@ -72,12 +72,17 @@ __global__ void __launch_bounds__(kSpanThreads) clear_padding(const __grid_const
   const int lane = threadIdx.x % kWarpSize;
   const uint32_t outside =
       __ballot_sync(kWholeWarp, first + lane < tensor.rows && tensor.is_outside(p.sequences, first + lane));
-  const auto runs = static_cast<uint32_t>(tensor.head_bytes / sizeof(Run));
+  // The warp splits into teams that take a head each, and are just wide enough for it.
+  const int64_t runs = tensor.head_bytes / sizeof(Run);
+  int team_bits = 0;
+  while (1 << team_bits < min(runs, int64_t{kWarpSize})) ++team_bits;
   for (int i = threadIdx.x / kWarpSize; i < kClearedRowsPerBlock; i += kSpanWarps) {
     if ((outside >> i & 1) == 0) continue;
     uint8_t* row = tensor.address(first + i);
-    for (int64_t run = lane; run < tensor.heads * runs; run += kWarpSize) {
-      reinterpret_cast<Run*>(row + run / runs * tensor.head_stride)[run % runs] = Run{};
+    for (int64_t head = lane >> team_bits; head < tensor.heads; head += kWarpSize >> team_bits) {
+      for (int64_t run = lane & ((1 << team_bits) - 1); run < runs; run += kWarpSize) {
+        reinterpret_cast<Run*>(row + head * tensor.head_stride)[run] = Run{};
+      }
     }
   }
 }
