@@ -47,9 +47,26 @@ __device__ void store(void* data, int64_t index, const Packed<T, N>& packed) {
   *reinterpret_cast<Packed<T, N>*>(static_cast<T*>(data) + index) = packed;
 }
 
+// The same for global memory that this kernel does not read back. The compiler splits an assignment into
+// words, and does not always join them again, so whole vectors are spelled out.
+template <class T, int N>
+__device__ void store_global(void* data, int64_t index, const Packed<T, N>& packed) {
+  if constexpr (N > 1 && sizeof(packed) % 16 == 0) {
+    const size_t address = __cvta_generic_to_global(static_cast<T*>(data) + index);
+#pragma unroll
+    for (int i = 0; i < sizeof(packed) / 16; ++i) {
+      const uint32_t* words = packed.words + 4 * i;
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address + 16 * i), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    }
+  } else {
+    store(data, index, packed);
+  }
+}
+
 template <class T, int N>
 __device__ void store(const MatrixRef& matrix, int64_t row, int64_t col, const Packed<T, N>& packed) {
-  store(matrix.data, row * matrix.stride + col, packed);
+  store_global(matrix.data, row * matrix.stride + col, packed);
 }
 
 // Two values, rounded and side by side in the low bits.
