@@ -27,19 +27,18 @@ struct HeadPart {
   static constexpr int V = Layout::kWidth;
   Packed<T, V> runs[Layout::kRuns] = {};
 
-  __device__ void load(const MatrixRef& matrix, int64_t row, int first, int size) {
+  // `head` points to this lane's first channel of it.
+  __device__ void load(const T* head, int size) {
 #pragma unroll
     for (int run = 0; run < Layout::kRuns; ++run) {
-      const int channel = Layout::channel_of(run);
-      if (channel < size) runs[run] = ng::load<T, V>(matrix, row, first + channel);
+      if (Layout::channel_of(run) < size) runs[run] = ng::load<T, V>(head, run * Layout::kLanes * V);
     }
   }
 
-  __device__ void store(const MatrixRef& matrix, int64_t row, int first, int size) const {
+  __device__ void store(T* head, int size) const {
 #pragma unroll
     for (int run = 0; run < Layout::kRuns; ++run) {
-      const int channel = Layout::channel_of(run);
-      if (channel < size) ng::store(matrix, row, first + channel, runs[run]);
+      if (Layout::channel_of(run) < size) store_global(head, run * Layout::kLanes * V, runs[run]);
     }
   }
 

@@ -30,8 +30,9 @@ class Bundle {
 
   __device__ Bundle(const RopeParams& rope, const QkNormParams& p, int kind, int task)
       : rope_(rope), kind_(kind) {
-    const int warp =
-        (task - (kind == 0 ? 0 : p.task_ends[kind - 1])) * kQkNormWarps + threadIdx.x / kWarpSize;
+    // The shuffle tells the compiler that a warp's lanes agree.
+    const int warp = (task - (kind == 0 ? 0 : p.task_ends[kind - 1])) * kQkNormWarps +
+                     __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
     const uint32_t token = p.bundles[kind].quotient(warp) * uint32_t{kWarpSize / Layout::kLanes} +
                            threadIdx.x % kWarpSize / Layout::kLanes;
     first_ = p.bundles[kind].remainder(warp) * Layout::kBundle;
@@ -54,12 +55,14 @@ class Bundle {
 
   template <bool kPacked>
   __device__ void load(const MatrixRef& matrix, Heads& heads) const {
-    for_each_head([&](int i) { heads[i].load(matrix, token_, column<kPacked>(i), size_); });
+#pragma unroll
+    for (int i = 0; i < Layout::kBundle; ++i)
+      heads[i].load(address<kPacked>(matrix, i), i < count_ ? size_ : 0);
   }
 
   template <bool kPacked>
   __device__ void store(const MatrixRef& matrix, int i, const HeadPart<T, Layout>& head) const {
-    head.store(matrix, token_, column<kPacked>(i), size_);
+    head.store(address<kPacked>(matrix, i), size_);
   }
 
   template <bool kToPacked>
@@ -71,8 +74,10 @@ class Bundle {
 
  private:
   template <bool kPacked>
-  __device__ int column(int i) const {
-    return (kPacked ? packed_head(rope_, kind_, first_ + i) : first_ + i) * rope_.head_size.value;
+  __device__ T* address(const MatrixRef& matrix, int i) const {
+    T* row = static_cast<T*>(matrix.data) + token_ * matrix.stride + Layout::channel_of(0);
+    const uint32_t head = kPacked ? rope_.places[kind_][first_ + i] : first_ + i;
+    return row + head * rope_.head_size.value;
   }
 
   const RopeParams& rope_;
@@ -88,7 +93,8 @@ template <class Gamma, class Layout>
 __device__ Layout::Values load_parameter(const MatrixRef& parameter, int size, float offset) {
   if constexpr (kPresent<Gamma>) {
     HeadPart<Gamma, Layout> part;
-    part.load(parameter, 0, 0, parameter.data == nullptr ? 0 : size);
+    part.load(static_cast<const Gamma*>(parameter.data) + Layout::channel_of(0),
+              parameter.data == nullptr ? 0 : size);
     typename Layout::Values values = part.values();
 #pragma unroll
     for (int i = 0; i < Layout::kValues; ++i) values[i] += offset;
@@ -153,6 +159,7 @@ __device__ void write_channel_sums(const typename Layout::Values& sums, float* t
       shares[threadIdx.x / kWarpSize][Layout::channel_of(i / Layout::kWidth) + i % Layout::kWidth] = sum;
   }
   __syncthreads();
+#pragma unroll 1
   for (int channel = threadIdx.x; channel < size; channel += kQkNormThreads) {
     float total = 0.0F;
 #pragma unroll

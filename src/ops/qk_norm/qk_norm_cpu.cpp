@@ -85,7 +85,7 @@ Head factors(const QkNormParams& p, int kind, int size) {
 }
 
 int64_t packed_column(const RopeParams& rope, int kind, int head) {
-  return int64_t{packed_head(rope, kind, head)} * rope.head_size.value;
+  return int64_t{rope.places[kind][head]} * rope.head_size.value;
 }
 
 NG_VECTORISED void transform(const RopeParams& rope, const QkNormParams& p, int kind, int begin, int end) {

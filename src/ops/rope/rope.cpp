@@ -104,6 +104,11 @@ RopePlan plan_rope(Program& program, std::string_view op, const Rope& rope, cons
   args->kv_heads = Divisor::of(rope.kv_heads);
   args->group_queries = Divisor::of(args->kv_heads.quotient(args->query_heads));
   args->group_heads = Divisor::of(args->group_queries.value + 2);
+  args->places[0] = {0, 1, rope.grouped ? args->group_queries : Divisor{}};
+  for (const int i : {0, 1}) {
+    args->places[1 + i] = rope.grouped ? HeadPlaces{args->group_queries.value + i, args->group_heads.value}
+                                       : HeadPlaces{args->query_heads + i * args->kv_heads.value, 1};
+  }
   args->interleaved = rope.interleaved;
   args->grouped = rope.grouped;
   return plan;

@@ -6,6 +6,15 @@
 
 namespace ng {
 
+// Where x holds the heads of one kind: queries, keys or values.
+struct HeadPlaces {
+  int first;
+  int step;
+  Divisor group;  // After this many heads come two of other kinds. Zero if none do.
+
+  NG_PORTABLE int operator[](int index) const { return first + index * step + 2 * group.quotient(index); }
+};
+
 struct RopeParams {
   MatrixRef x;
   MatrixRef angles[2];  // For queries and for keys.
@@ -16,6 +25,7 @@ struct RopeParams {
   Divisor kv_heads;
   Divisor group_queries;  // Query heads for each key head,
   Divisor group_heads;    // and those with the key and the value.
+  HeadPlaces places[3];
   bool interleaved;
   bool grouped;
   bool backward;
@@ -27,13 +37,6 @@ struct HeadSource {
   int kind;  // 0 for a query, 1 for a key, 2 for a value.
 };
 
-// Where x holds query, key or value number `index`.
-NG_PORTABLE int packed_head(const RopeParams& p, int kind, int index) {
-  if (kind == 0) return p.grouped ? index + 2 * p.group_queries.quotient(index) : index;
-  if (p.grouped) return index * p.group_heads.value + p.group_queries.value + kind - 1;
-  return p.query_heads + (kind - 1) * p.kv_heads.value + index;
-}
-
 NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
   const int queries = p.group_queries.value;
   if (p.grouped && p.backward) {
@@ -44,7 +47,7 @@ NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
   }
   const int kind = head < p.query_heads ? 0 : 1 + p.kv_heads.quotient(head - p.query_heads);
   if (!p.grouped) return {head, kind};
-  return {packed_head(p, kind, kind == 0 ? head : p.kv_heads.remainder(head - p.query_heads)), kind};
+  return {p.places[kind][kind == 0 ? head : p.kv_heads.remainder(head - p.query_heads)], kind};
 }
 
 // The other channel of a pair. The lower of the two takes its partner with a minus sign.
