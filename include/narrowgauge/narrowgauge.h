@@ -19,5 +19,6 @@
 #include "narrowgauge/rearrange.h"
 #include "narrowgauge/rope.h"
 #include "narrowgauge/shard.h"
+#include "narrowgauge/softmax.h"
 
 #endif  // NARROWGAUGE_NARROWGAUGE_H_

@@ -7,17 +7,19 @@ leaves the poison at the end of an output.
 import pytest
 import torch
 
-from support import blocks, fp8, references
+from support import blocks, fp8, heads, references, softmax
 from support.bounds import U, assert_same_bits, assert_within, rounded
 from support.c_api import (
     CURRENT,
     DELAYED,
     MXFP8,
+    Api,
     DropoutOptions,
     Operand,
     Output,
     Quantizer,
     RopeOptions,
+    SoftmaxOptions,
     invoke,
     stream_of,
 )
@@ -150,6 +152,37 @@ def test_rope():
     y = poisoned(ROWS, 1, 32, 128)
     call("rope", ending_in(tail), ending_in(angles), RopeOptions(sequence_first=1), Output(plain=y))
     check_tail(y, references.rope(tail, angles, sequence_first=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("room")
+def test_qk_norm():
+    case = heads.QkNorm("rms", normal(TAIL, 1, 32, 128, dtype=BF16), rope={"kv_heads": 4, "grouped": 1})
+    grad_tail = normal(TAIL, 1, 32, 128, dtype=BF16)
+    api = Api("cuda")
+    case.check(api)
+    near_y, (near_grad, _) = case.forward(api), case.backward(api, grad_tail)
+
+    case.parameters = {name: value.cuda() for name, value in case.parameters.items()}
+    x, y = ending_in(case.x), poisoned(ROWS, 1, 32, 128)
+    call("qk_norm", x, None, case.epsilon, case.options(), y)
+    assert_same_bits(y[-TAIL:], near_y)
+    call("qk_norm_backward", ending_in(grad_tail), x, None, case.epsilon, case.options(), y, None)
+    assert_same_bits(y[-TAIL:], near_grad)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("room")
+@pytest.mark.parametrize("keys", [COLS, 2], ids=["elements", "rows"])
+def test_softmax(keys):
+    shape = -1, 2, max(COLS // 2 // keys, 1), keys
+    tail, grad_tail = (normal(TAIL, COLS, dtype=BF16) for _ in range(2))
+    mask = torch.rand(shape[1:]) < 0.3
+    x, y, options = ending_in(tail).view(shape), poisoned(ROWS, COLS), SoftmaxOptions(mask=mask.cuda().byte())
+    call("softmax", x, 0.5, options, y.view(shape), None)
+    softmax.assert_is_softmax(y[-TAIL:].view(shape), tail.view(shape), 0.5, mask=mask)
+    call("softmax_backward", ending_in(grad_tail).view(shape), y.view(shape), None, 0.5, options, x, None)
+    softmax.assert_is_gradient(x.view(y.shape)[-TAIL:].view(shape), y[-TAIL:].view(shape), grad_tail.view(shape), 0.5)
 
 
 @pytest.mark.gpu

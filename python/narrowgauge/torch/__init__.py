@@ -17,11 +17,13 @@ from narrowgauge.torch._queries import (
 from narrowgauge.torch._stored_state import plain_state_dict
 from narrowgauge.torch.attention import (
     DotProductAttention,
+    FusedScaleMaskSoftmax,
     MultiheadAttention,
     RotaryPositionEmbedding,
     apply_fused_qkv_rotary_pos_emb,
     apply_rotary_pos_emb,
     record_attention_backends,
+    scaled_masked_softmax,
     set_attention_backend,
 )
 from narrowgauge.torch.conv.direct import b2b_causal_conv1d, causal_conv, causal_conv1d, causal_conv1d_update
@@ -65,6 +67,7 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "FusedScaleMaskSoftmax",
     "HyenaLayer",
     "L2Normalization",
     "LayerNorm",
@@ -115,6 +118,7 @@ __all__ = [
     "recipe",
     "record_attention_backends",
     "restore_from_saved",
+    "scaled_masked_softmax",
     "set_attention_backend",
     "tensor",
 ]

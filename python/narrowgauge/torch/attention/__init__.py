@@ -8,14 +8,17 @@ from narrowgauge.torch.attention.rope import (
     apply_fused_qkv_rotary_pos_emb,
     apply_rotary_pos_emb,
 )
+from narrowgauge.torch.attention.softmax import FusedScaleMaskSoftmax, scaled_masked_softmax
 
 __all__ = [
     "AttentionBackends",
     "DotProductAttention",
+    "FusedScaleMaskSoftmax",
     "MultiheadAttention",
     "RotaryPositionEmbedding",
     "apply_fused_qkv_rotary_pos_emb",
     "apply_rotary_pos_emb",
     "record_attention_backends",
+    "scaled_masked_softmax",
     "set_attention_backend",
 ]
