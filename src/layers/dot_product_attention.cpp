@@ -121,10 +121,11 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
       problem_.wants_max_logit ? program.temporary(query.dtype, {options_.heads}) : Tensor{};
   ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, max_logit});
   if (max_logit) pass.add_report(max_logit);
-  pass.attention_backends.emplace_back(
-      [target = program.target(), problem = problem_, has_backward = differentiates_](bool backward) {
-        return backward && !has_backward ? "" : ops::attention_backend(target, problem, backward);
-      });
+  pass.attention_backends.emplace_back([target = program.target(), problem = problem_,
+                                        has_backward = differentiates_,
+                                        bias_gradient = pass.wants_gradient(problem_.bias)](bool backward) {
+    return backward && !has_backward ? "" : ops::attention_backend(target, problem, backward, bias_gradient);
+  });
   const Dims merged(out_.shape.begin(), out_.shape.end() - 1);
   return out_.view(merged.with_last(options_.heads * options_.value_size));
 }

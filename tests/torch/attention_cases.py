@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import pytest
 import torch
 from layer_harness import BATCH, HEADS, LENGTH, noise
 
@@ -16,6 +17,13 @@ MASK_TYPES = [
     "arbitrary",
 ]
 OTHER_LENGTH = 24  # That of the keys in cross-attention.
+
+
+def sweep(seeds, on_the_gpu):
+    """Parametrizes a test by `seed` and `device`. A GPU compiles kernels for each case, so it takes the first few."""
+    cases = [(seed, "cpu") for seed in range(seeds)]
+    cases += [pytest.param(seed, "cuda", marks=pytest.mark.gpu) for seed in range(on_the_gpu)]
+    return pytest.mark.parametrize(("seed", "device"), cases)
 
 
 def token_axes(layout, length=LENGTH):

@@ -59,9 +59,9 @@ def attend(query, key, value, layout, mask_type, window, keywords, cross=False, 
     largest = torch.full((heads,), -torch.inf, dtype=torch.float64)
     sequences = zip(*sequences_of(query, key, layout, mask_type, keywords, cross), strict=True)
     for sequence, ((batch, rows), (_, columns)) in enumerate(sequences):
-        i, j = torch.arange(len(rows)), torch.arange(len(columns))
+        i, j = rows - rows[:1], columns - columns[:1]
         place = (sequence, i, j) if layout == "thd" else (sequence, rows, columns)
-        diagonal = 0 if mask_type in ("causal", "padding_causal") else len(columns) - len(rows)
+        diagonal = 0 if mask_type in ("causal", "padding_causal") else int((j[-1:] + 1).sum() - (i[-1:] + 1).sum())
         distance = j - (i[:, None] + diagonal)
 
         scores = torch.einsum("qhd,khd->hqk", query[batch, rows], key[batch, columns]) * scale

@@ -88,6 +88,10 @@ def assert_same_bits(actual, expected):
     assert not [name for name in expected if not torch.equal(actual[name], expected[name])]
 
 
+def is_one_node(y):
+    return all(hasattr(node, "variable") for node, _ in y.grad_fn.next_functions if node is not None)
+
+
 def noise(shape, seed, dtype=torch.float32, device="cpu"):
     """Normal values that are the same on every device, and leave the global generator alone."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)

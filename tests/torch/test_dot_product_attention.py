@@ -12,10 +12,22 @@ from attention_cases import (
     draw_window,
     offsets,
     padding_mask,
+    sweep,
     token_axes,
 )
 from attention_reference import attend
-from layer_harness import BATCH, HEAD_SIZE, HEADS, LENGTH, assert_within, build, exactly, fresh_leaves, noise
+from layer_harness import (
+    BATCH,
+    HEAD_SIZE,
+    HEADS,
+    LENGTH,
+    assert_within,
+    build,
+    exactly,
+    fresh_leaves,
+    noise,
+    relative_error,
+)
 
 import narrowgauge
 import narrowgauge.torch as ng
@@ -73,7 +85,10 @@ def check(module, options, keywords):
         assert (reported.dtype, reported.requires_grad) == (dtype, False)
         torch.testing.assert_close(exactly(reported), largest, rtol=BOUNDS[dtype], atol=BOUNDS[dtype])
     assert out.dtype == dtype
-    assert_within(differentiate(out, leaves | dict(module.named_parameters())), expected, BOUNDS[dtype])
+    actual = differentiate(out, leaves | dict(module.named_parameters()))
+    if "softmax_offset" in expected:  # Its terms have both signs, and cancel.
+        assert relative_error(actual.pop("softmax_offset"), expected.pop("softmax_offset")) <= 4 * BOUNDS[dtype]
+    assert_within(actual, expected, BOUNDS[dtype])
 
 
 def make(device, **options):
@@ -83,7 +98,7 @@ def make(device, **options):
     return module
 
 
-@pytest.mark.parametrize("seed", range(63))
+@sweep(84, on_the_gpu=21)
 def test_sweep_of_options(seed, device):
     random = Random(seed)
     layout, mask_type = LAYOUTS[seed % 3], MASK_TYPES[seed % 7]
@@ -125,6 +140,13 @@ def test_cross_attention_may_pad_one_side(padded, device):
     check(module, options, heads_for(module, "sbhd", sides, device) | {"attention_mask": masks})
 
 
+@pytest.mark.parametrize("mask_type", ["padding", "padding_causal_bottom_right"])
+def test_padding_may_lie_between_tokens(mask_type, device):
+    options = {"attn_mask_type": mask_type, "window_size": (4, 2)}
+    module, mask = make(device, **options), noise((BATCH, 1, 1, LENGTH), 4, device=device) > 0.3
+    check(module, options, heads_for(module, "sbhd", [LENGTH], device) | {"attention_mask": mask})
+
+
 @pytest.mark.parametrize("fast_zero_fill", [True, False])
 def test_nan_in_padding_reaches_nothing(fast_zero_fill, device):
     options = {"qkv_format": "thd", "attn_mask_type": "padding_causal"}
@@ -137,6 +159,13 @@ def test_nan_in_padding_reaches_nothing(fast_zero_fill, device):
     actual = differentiate(module(**tensors, **keywords, fast_zero_fill=fast_zero_fill), tensors)
     assert_within(actual, expected, 1e-5)
     assert not any(result[5:8].any() or result[33:].any() for result in actual.values())
+
+
+@pytest.mark.parametrize("spelling", ["padding_causal", "causal_padding", "padding,causal"])
+def test_each_spelling_of_padding_causal_is_one_mask(spelling, device):
+    module = make(device, attn_mask_type=spelling)
+    keywords = heads_for(module, "sbhd", [LENGTH], device) | {"cu_seqlens_q": offsets([5, 16, 9], device)}
+    check(module, {"attn_mask_type": "padding_causal"}, keywords)
 
 
 def test_a_call_overrides_the_mask_and_the_window_only_for_itself(device):
@@ -201,6 +230,19 @@ def test_a_forced_back_end_serves(backend, name):
     assert [(forward.startswith(name), backward.startswith(name)) for forward, backward in served] == [(True, True)]
 
 
+@pytest.mark.gpu
+def test_the_recorded_back_end_allows_for_a_gradient_of_the_bias():
+    module = make("cuda", attn_mask_type="padding")
+    keywords = heads_for(module, "sbhd", [LENGTH], "cuda", torch.bfloat16) | {
+        "attention_mask": padding_mask([5, 16, 9], LENGTH, "cuda"),
+        "core_attention_bias_type": "post_scale_bias",
+        "core_attention_bias": noise((HEADS, LENGTH, LENGTH), 1, torch.bfloat16, "cuda").requires_grad_(),
+    }
+    with ng.record_attention_backends() as served:
+        check(module, {"attn_mask_type": "padding"}, keywords)
+    assert served[0].backward.startswith("tiled CUDA kernel (")
+
+
 def test_a_forced_back_end_that_cannot_serve_says_why(device):
     layer, x = build("TransformerLayer", device), noise((LENGTH, BATCH, 64), 1, device=device)
     expected = layer(x)
@@ -216,6 +258,7 @@ def test_a_forced_back_end_that_cannot_serve_says_why(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("layout", ["bshd", "thd"])
 def test_masks_and_offsets_on_the_gpu_never_make_the_host_wait(layout):
     module = make("cuda", qkv_format=layout, attn_mask_type="padding_causal")

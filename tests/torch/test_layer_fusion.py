@@ -12,6 +12,7 @@ from layer_harness import (
     Subject,
     assert_within,
     build,
+    is_one_node,
     noise,
     quantizing,
     relative_error,
@@ -29,10 +30,6 @@ CHILDREN = [
     "layernorm_mlp",
 ]
 HOOKS = ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
-
-
-def is_one_node(y):
-    return all(hasattr(node, "variable") for node, _ in y.grad_fn.next_functions if node is not None)
 
 
 @pytest.mark.parametrize("kind", KINDS)

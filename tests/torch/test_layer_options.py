@@ -12,6 +12,7 @@ from attention_cases import (
     draw_mask,
     draw_window,
     offsets,
+    sweep,
     token_axes,
 )
 from layer_harness import (
@@ -25,6 +26,7 @@ from layer_harness import (
     Subject,
     assert_within,
     build,
+    is_one_node,
     noise,
     step,
 )
@@ -71,10 +73,6 @@ def tokens(layout, length, seed, device, dtype=torch.float32):
     return noise((*token_axes(layout, length), HIDDEN), seed, dtype, device)
 
 
-def is_one_node(y):
-    return all(hasattr(node, "variable") for node, _ in y.grad_fn.next_functions if node is not None)
-
-
 def unfuse(module):
     for child in module.modules():
         child.register_forward_hook(lambda *_: None)
@@ -88,7 +86,7 @@ def check_both_ways(subject, x, recipe=None, **keywords):
     subject.check(recipe, x, **keywords)
 
 
-@pytest.mark.parametrize("seed", range(42))
+@sweep(42, on_the_gpu=10)
 def test_sweep_of_multihead_attention(seed, device):
     random = Random(seed)
     layout, mask_type, cross = LAYOUTS[seed % 3], MASK_TYPES[seed % 7], seed % 2
@@ -118,7 +116,7 @@ def draw_cross_attention(random, layout, options, keywords, device):
         keywords["cu_seqlens_kv_padded"] = offsets([length, 4, length], device)
 
 
-@pytest.mark.parametrize("seed", range(42))
+@sweep(42, on_the_gpu=10)
 def test_sweep_of_transformer_layers(seed, device):
     random = Random(1000 + seed)
     layout, mask_type, shape = LAYOUTS[seed % 3], MASK_TYPES[seed % 7], [*SHAPES][seed % 5]

@@ -134,9 +134,12 @@ void attention_backward(Program& program, std::string_view op, const Attention& 
   plan(program, {attention, results.out, results.log_sum_exp, grad_out, gradients}, {});
 }
 
-std::string attention_backend(const Target& target, const Attention& attention, bool backward) {
+std::string attention_backend(const Target& target, const Attention& attention, bool backward,
+                              bool bias_gradient) {
   check_attention("attention", attention);
-  const AttentionChoice choice = choose_attention(target, AttentionPass::model(attention, backward));
+  AttentionPass model = AttentionPass::model(attention, backward);
+  if (backward && bias_gradient) model.gradients.bias = attention.bias;
+  const AttentionChoice choice = choose_attention(target, model);
   if (!target.cuda) return "tiled CPU kernel";
   return choice.graph ? "cuDNN" : format("tiled CUDA kernel ({})", choice.reason);
 }

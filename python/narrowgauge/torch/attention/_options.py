@@ -36,6 +36,8 @@ _MASK_TYPES = {
 
 
 def mask_type(op: str, name: str, value: Any) -> MaskType:
+    if type(value) is str and value in _MASK_TYPES:
+        return _MASK_TYPES[value]
     # Transformer Engine also takes these other spellings of "padding_causal".
     if value in ("causal_padding", "padding,causal", "causal,padding"):
         value = "padding_causal"
@@ -46,7 +48,7 @@ def mask_type(op: str, name: str, value: Any) -> MaskType:
 def window_size(op: str, names: MaskNames, type_name: str, window: Any) -> tuple[int, int]:
     """What the window adds to the mask. A causal one sets the right side to 0."""
     causal = mask_type(op, names.type, type_name).causal
-    if window is None:
+    if window is None or window is UNBOUNDED:
         return UNBOUNDED
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise ValueError(f"{op}: {names.window} is {_arguments.show(window)}. Pass a (left, right) pair.")

@@ -52,14 +52,22 @@ class Request(NamedTuple):
         """Adds its tensors to `inputs`, whose first holds the queries' tokens. `keys` holds the keys', if others."""
         deterministic = torch.are_deterministic_algorithms_enabled()
         op, names, mask_type, window = inputs.op, self.names, self.attn_mask_type, self.window_size
-        if window is _options.UNBOUNDED and layout != "thd" and type(mask_type) is str and self._has_only_defaults():
-            return _describe_plain(op, names, mask_type, layout, deterministic)
-        return self._describe_all(inputs, layout, keys, cross)._replace(deterministic=deterministic)
+        if layout != "thd" and self._is_plain():
+            return _describe_plain(op, names, mask_type, window, layout, deterministic)
+        return self._describe_all(inputs, layout, keys, cross, deterministic)
 
-    def _has_only_defaults(self) -> bool:
-        return all(map(is_, self[3:], _DEFAULTS))
+    def _is_plain(self) -> bool:
+        """Whether it has only a mask type and a window, of types that can be a key."""
+        window = self.window_size
+        return (
+            all(map(is_, self[3:], _DEFAULTS))
+            and type(self.attn_mask_type) is str
+            and (window is _options.UNBOUNDED or (type(window) is tuple and [*map(type, window)] == [int, int]))
+        )
 
-    def _describe_all(self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool) -> _specs.Attention:
+    def _describe_all(
+        self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool, deterministic: bool
+    ) -> _specs.Attention:
         op, names = inputs.op, self.names
         _arguments.refuse(
             op, checkpoint_core_attention=self.checkpoint_core_attention, inference_params=self.inference_params
@@ -88,6 +96,7 @@ class Request(NamedTuple):
             bias_before_scale=bias_type == "pre_scale_bias",
             alibi=bias_type == "alibi",
             alibi_slopes=inputs.add_optional("alibi_slopes", self.alibi_slopes),
+            deterministic=deterministic,
         )
 
     def _check_mask(self, op: str, mask: MaskType, layout: str) -> None:
@@ -194,11 +203,13 @@ def read_request(arguments: Mapping[str, Any], names: MaskNames, mask_type: str,
     )
 
 
-@functools.cache
-def _describe_plain(op: str, names: MaskNames, mask_type: str, layout: str, deterministic: bool) -> _specs.Attention:
-    """The common call has no tensor and no window, and costs only this look-up."""
-    attention = Request(names, mask_type, None)._describe_all(Inputs(op, "", torch.empty(0)), layout, None, False)
-    return attention._replace(deterministic=deterministic)
+@functools.lru_cache
+def _describe_plain(
+    op: str, names: MaskNames, mask_type: str, window: tuple[int, int], layout: str, deterministic: bool
+) -> _specs.Attention:
+    """The common call has no tensor, and costs only this look-up."""
+    no_inputs = Inputs(op, "", torch.empty(0))
+    return Request(names, mask_type, window)._describe_all(no_inputs, layout, None, False, deterministic)
 
 
 def _add_mask(inputs: Inputs, name: str, mask: torch.Tensor) -> _specs.Slot:
