@@ -1,5 +1,6 @@
 #include "bindings/attention_specs.h"
 
+#include "bindings/kv_cache_specs.h"
 #include "bindings/rope_specs.h"
 #include "bindings/specs.h"
 
@@ -29,7 +30,6 @@ layers::DotProductAttentionOptions read_attention(const Spec& spec) {
       .attention = {.window = {window.integer("left"), window.integer("right"), window.flag("bottom_right")},
                     .query_extents = optional_extents(spec, "query_extents"),
                     .key_extents = optional_extents(spec, "key_extents"),
-                    .page_table = spec.tensor("page_table"),
                     .hidden = spec.tensor("hidden"),
                     .bias = spec.tensor("bias"),
                     .bias_before_scale = spec.flag("bias_before_scale"),
@@ -44,7 +44,8 @@ layers::DotProductAttentionOptions read_attention(const Spec& spec) {
                     .wants_max_logit = spec.flag("wants_max_logit"),
                     .splits = spec.integer("splits"),
                     .backend = spec.choice<ops::AttentionBackend>("backend", {"fastest", "cudnn", "tiled"})},
-      .mask_name = spec.text("mask_name")};
+      .mask_name = spec.text("mask_name"),
+      .cached_step = spec.has("cached_step") ? read_cached_step(spec["cached_step"]) : layers::CachedStep{}};
 }
 
 void plan_attention(layers::Pass& pass, const Spec& spec) {

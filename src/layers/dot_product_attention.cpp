@@ -84,6 +84,7 @@ ops::Attention DotProductAttention::problem_for(Pass& pass, const Heads& inputs)
   problem.query = batch_first(inputs.query);
   problem.key = batch_first(inputs.key);
   problem.value = batch_first(inputs.value);
+  if (options_.cached_step) options_.cached_step.redirect(pass, options_.layout == Layout::kPacked, problem);
   const std::string& mask_name = options_.mask_name;
   problem.query_extents = checked_extents(pass.op, problem.query_extents, problem.query, mask_name, "q");
   problem.key_extents = checked_extents(pass.op, problem.key_extents, problem.key, mask_name, "kv");
@@ -131,6 +132,7 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
 }
 
 void DotProductAttention::backward(Pass& pass, const Tensor& grad_out, const Heads& gradients) const {
+  options_.cached_step.refuse_gradients(pass);
   const Tensor grad = ops::reshape(pass.program, grad_out, out_.shape);
   ops::attention_backward(
       pass.program, pass.op, problem_, {batch_first(out_), log_sum_exp_}, batch_first(grad),

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "layers/cached_step.h"
 #include "layers/pass.h"
 #include "ops/attention/attention.h"
 
@@ -29,7 +30,8 @@ struct DotProductAttentionOptions {
   // Without its query, key and value. Padding masks are [batch, 1, 1, length]. The other mask and the bias
   // may lack leading axes.
   ops::Attention attention;
-  std::string mask_name;  // For messages.
+  std::string mask_name;   // For messages.
+  CachedStep cached_step;  // Optional. It gives the extents.
 };
 
 class DotProductAttention {

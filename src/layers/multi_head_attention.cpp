@@ -5,13 +5,16 @@
 namespace ng::layers {
 namespace {
 
-// RoPE for rows that have these extents. Its positions start again with each packed sequence.
-ops::Rope rope_for(const MultiHeadAttentionOptions& options, const ops::Extents& extents, int64_t kv_heads) {
+// RoPE for rows that have these extents. Unless a cache gives their positions, those start again with each
+// packed sequence.
+ops::Rope rope_for(const MultiHeadAttentionOptions& options, const ops::Positions& positions,
+                   const ops::Extents& extents, int64_t kv_heads) {
   ops::Rope rope = options.rope;
+  rope.positions = positions;
   rope.sequence_first = options.core.layout == Layout::kSequenceFirst;
   rope.kv_heads = kv_heads;
   rope.grouped = rope.grouped && kv_heads > 0;
-  if (rope.query_angles && extents.starts) {
+  if (rope.query_angles && extents.starts && !rope.positions.starts) {
     rope.positions.offsets = extents.starts;
     if (extents.cumulative.buffer != extents.starts.buffer) rope.positions.cu_lengths = extents.cumulative;
   }
@@ -23,11 +26,12 @@ ops::Rope rope_for(const MultiHeadAttentionOptions& options, const ops::Extents&
 MultiHeadAttention::MultiHeadAttention(const MultiHeadAttentionOptions& options)
     : layout_(options.core.layout), encoder_output_(options.encoder_output), core_(options.core) {
   const DotProductAttentionOptions& core = options.core;
-  ops::Rope first = rope_for(options, core.attention.query_extents, encoder_output_ ? 0 : core.kv_heads);
+  ops::Rope first = rope_for(options, options.rope.positions, core.attention.query_extents,
+                             encoder_output_ ? 0 : core.kv_heads);
   if (encoder_output_) first.key_angles = {};
   projections_.emplace_back(core.heads, core.key_size, first, options.norm);
   if (!encoder_output_) return;
-  ops::Rope second = rope_for(options, core.attention.key_extents, core.kv_heads);
+  ops::Rope second = rope_for(options, {}, core.attention.key_extents, core.kv_heads);
   second.query_angles = second.key_angles;
   projections_.emplace_back(0, core.key_size, second, options.norm);
 }

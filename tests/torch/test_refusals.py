@@ -40,7 +40,7 @@ UNSUPPORTED = (
         """.split(),  # noqa: SIM905
         (True,),
     )
-    | dict.fromkeys(("cp_group", "cp_stream", "get_rng_state_tracker", "inference_params", "tp_group"), (object(),))
+    | dict.fromkeys(("cp_group", "cp_stream", "get_rng_state_tracker", "tp_group"), (object(),))
     | {
         "cp_comm_type": ["a2a"],
         "cp_global_ranks": [[0, 1]],

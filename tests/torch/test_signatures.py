@@ -94,6 +94,11 @@ SIGNATURES = {
         cu_seqlens_kv=None, cu_seqlens_q_padded=None, cu_seqlens_kv_padded=None, max_seqlen_q=None,
         max_seqlen_kv=None, fast_zero_fill=True, pad_between_seqs=None
     """,
+    "InferenceParams": """
+        max_batch_size, max_sequence_length, num_heads_kv, head_dim_k, dtype, head_dim_v=None, is_paged=False,
+        total_num_pages=None, page_size=None, max_ctx_len=None, qkv_format="bshd", custom_cache_manager=None,
+        device=None
+    """,
     "autocast": "enabled=True, calibrating=False, recipe=None, amax_reduction_group=None, _graph=False",
     "parallel_cross_entropy": """
         inp, target, label_smoothing=0.0, reduce_loss=False, dist_process_group=None, ignore_idx=-100,

@@ -149,12 +149,28 @@ class Heads(NamedTuple):
     value_size: int
 
 
+class KvCache(NamedTuple):
+    keys: Slot
+    values: Slot
+    page_table: Slot | None
+
+
+class CachedStep(NamedTuple):
+    """See src/layers/cached_step.h."""
+
+    cache: KvCache
+    lengths: Slot
+    most_sequences: int
+    longest: int
+    appends: bool
+
+
 class Attention(NamedTuple):
     layout: str  # "sbhd", "bshd" or "thd"
     window: Window
     query_extents: Extents | None = None
     key_extents: Extents | None = None
-    page_table: Slot | None = None
+    cached_step: CachedStep | None = None
     mask_name: str = "attention_mask"  # For messages.
     hidden: Slot | None = None
     bias: Slot | None = None

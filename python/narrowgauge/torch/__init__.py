@@ -18,6 +18,7 @@ from narrowgauge.torch._stored_state import plain_state_dict
 from narrowgauge.torch.attention import (
     DotProductAttention,
     FusedScaleMaskSoftmax,
+    InferenceParams,
     MultiheadAttention,
     RotaryPositionEmbedding,
     apply_fused_qkv_rotary_pos_emb,
@@ -69,6 +70,7 @@ __all__ = [
     "Float8TensorStorage",
     "FusedScaleMaskSoftmax",
     "HyenaLayer",
+    "InferenceParams",
     "L2Normalization",
     "LayerNorm",
     "LayerNormLinear",

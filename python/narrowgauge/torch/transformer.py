@@ -11,7 +11,7 @@ from narrowgauge.torch._call import ForwardDescription
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._residual import add_residual
-from narrowgauge.torch.attention import _options
+from narrowgauge.torch.attention import _options, inference_layers
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -244,7 +244,12 @@ class TransformerLayer(BlocksModule):
             request = request.among_queries()
         elif not (encoder_output is enc_dec_attn_mask is enc_dec_attn_mask_type is enc_dec_window_size is None):
             _refuse_in_encoder(**{name: arguments[name] for name in ("encoder_output", *_CROSS_NAMES)})
-        if not self._fuses():
+        if inference_params is not None and self.training and self.drop_path_rate:
+            raise ValueError(
+                f"{_OP}: drop_path_rate is {self.drop_path_rate} and the layer is training, but inference_params is "
+                "given, and a sequence cannot be dropped step by step. Call eval()."
+            )
+        if not (self._fuses() and inference_layers.appends_natively(inference_params)):
             shared = {"is_first_microbatch": is_first_microbatch, "rotary_pos_emb": rotary_pos_emb}
             return self._call_children(hidden_states, request, cross_request, encoder_output, shared)
 

@@ -2,6 +2,7 @@
 
 from narrowgauge.torch.attention.backends import AttentionBackends, record_attention_backends, set_attention_backend
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
+from narrowgauge.torch.attention.inference import InferenceParams
 from narrowgauge.torch.attention.multi_head_attention import MultiheadAttention
 from narrowgauge.torch.attention.rope import (
     RotaryPositionEmbedding,
@@ -14,6 +15,7 @@ __all__ = [
     "AttentionBackends",
     "DotProductAttention",
     "FusedScaleMaskSoftmax",
+    "InferenceParams",
     "MultiheadAttention",
     "RotaryPositionEmbedding",
     "apply_fused_qkv_rotary_pos_emb",

@@ -69,9 +69,7 @@ class Request(NamedTuple):
         self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool, deterministic: bool
     ) -> _specs.Attention:
         op, names = inputs.op, self.names
-        _arguments.refuse(
-            op, checkpoint_core_attention=self.checkpoint_core_attention, inference_params=self.inference_params
-        )
+        _arguments.refuse(op, checkpoint_core_attention=self.checkpoint_core_attention)
         # Padding is always zeroed, by the fastest means.
         _arguments.choose(op, "fast_zero_fill", self.fast_zero_fill, (True, False))
         mask = _options.mask_type(op, names.type, self.attn_mask_type)

@@ -10,7 +10,7 @@ from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Module, refuse_parallelism
 from narrowgauge.torch._plans import Inputs
-from narrowgauge.torch.attention import _options
+from narrowgauge.torch.attention import _options, inference_layers
 from narrowgauge.torch.attention._request import read_request
 
 __all__ = ["DotProductAttention"]
@@ -139,7 +139,10 @@ class DotProductAttention(Module, BlocksModule):
         inputs = Inputs(op, "query_layer", query_layer)
         inputs.add("key_layer", key_layer)
         inputs.add("value_layer", value_layer)
-        attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")
+        if inference_params is None:
+            attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")
+        else:
+            attention = inference_layers.describe_attention(request, inputs, layout, self)
         if num_splits != 1:
             attention = attention._replace(splits=_arguments.count(op, "num_splits", num_splits))
         results = self._run_blocks(inputs, None, (attention,))

@@ -18,10 +18,11 @@ from narrowgauge.torch._module import (
 )
 from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch._products import with_bias
-from narrowgauge.torch.attention import _options, _qk_norm
+from narrowgauge.torch.attention import _options, _qk_norm, inference_layers
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention._sequences import Sequences
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
+from narrowgauge.torch.attention.inference import InferenceParams
 from narrowgauge.torch.attention.rope import apply_rotary_pos_emb
 from narrowgauge.torch.linear import LayerNormLinear, Linear
 
@@ -31,6 +32,7 @@ __all__ = ["MultiheadAttention"]
 Angles = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 
 _NAMES = _options.MaskNames()
+_NO_POSITIONS = _specs.Positions()
 
 
 def _angle_pair(op: str, angles: Angles) -> tuple[Any, Any]:
@@ -218,10 +220,21 @@ class MultiheadAttention(BlocksModule):
     ) -> _specs.MultiHeadAttention:
         """Adds the call's tensors to `inputs`."""
         context = None if encoder_output is None else inputs.add("encoder_output", encoder_output)
-        attention = request.describe(inputs, self.qkv_format, encoder_output, encoder_output is not None)
+        layout, is_cached = self.qkv_format, request.inference_params is not None
+        if is_cached and encoder_output is None:
+            attention = inference_layers.describe_attention(request, inputs, layout, self._modules["core_attention"])
+        else:
+            uncached = inference_layers.for_cross_attention(inputs, request, layout) if is_cached else request
+            attention = uncached.describe(inputs, layout, encoder_output, encoder_output is not None)
         if angles is None:
             return _specs.MultiHeadAttention(attention, context)
-        rope = _specs.Rope(*_add_angles(inputs, angles), bool(self.rotary_pos_interleaved), self.qkv_format == "sbhd")
+        tables, positions = _add_angles(inputs, angles), _NO_POSITIONS
+        if is_cached:
+            continued = [inputs.tensors[slot] for slot in (tables if encoder_output is None else tables[:1])]
+            positions = inference_layers.rope_positions(
+                inputs.op, inputs.add, request.inference_params, inputs.tensors[0], layout, continued
+            )
+        rope = _specs.Rope(*tables, bool(self.rotary_pos_interleaved), layout == "sbhd", positions)
         return _specs.MultiHeadAttention(attention, context, rope)
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
@@ -274,7 +287,7 @@ class MultiheadAttention(BlocksModule):
                 f"{self._op}: encoder_output is {_arguments.show(encoder_output)}, but attention_type is "
                 f"'{self.attention_type}'. {remedy}."
             )
-        if not self._fuses():
+        if not (self._fuses() and inference_layers.appends_natively(inference_params)):
             return self._call_children(hidden_states, request, rotary_pos_emb, encoder_output, is_first_microbatch)
         inputs = self._inputs(hidden_states)
         call = self._describe_call(inputs, request, rotary_pos_emb, encoder_output)
@@ -300,7 +313,13 @@ class MultiheadAttention(BlocksModule):
             _, key, value = self._split_heads(self.key_value(encoder_output, **microbatch), 0)
 
         query_angles, key_angles = _angle_pair(self._op, angles)
-        queries, keys = request.sequences(self._op, self.qkv_format, encoder_output is not None)
+        cache, is_cross = request.inference_params, encoder_output is not None
+        if cache is not None and is_cross:
+            request = inference_layers.for_cross_attention(self._inputs(x), request, self.qkv_format)
+        queries = keys = cache
+        if cache is None or is_cross:
+            uncached, keys = request.sequences(self._op, self.qkv_format, is_cross)
+            queries = uncached if cache is None else cache
         query = self._rotate_and_normalize(query, query_angles, queries, self.q_norm)
         key = self._rotate_and_normalize(key, key_angles, keys, self.k_norm)
         context = self.core_attention(query, key, value, qkv_format=self.qkv_format, **request.keywords())
@@ -320,11 +339,15 @@ class MultiheadAttention(BlocksModule):
         return [part.flatten(-3, -2) for part in parts]
 
     def _rotate_and_normalize(
-        self, heads: torch.Tensor, angles: torch.Tensor | None, sequences: Sequences | None, norm: Any
+        self, heads: torch.Tensor, angles: torch.Tensor | None, sequences: Sequences | InferenceParams | None, norm: Any
     ) -> torch.Tensor:
         if norm is not None and self.qk_norm_before_rope:
             heads = norm(heads)
-        if angles is not None:
+        if isinstance(sequences, InferenceParams):
+            if angles is not None:
+                interleaved = bool(self.rotary_pos_interleaved)
+                heads = inference_layers.rotate(self._op, sequences, heads, self.qkv_format, angles, interleaved)
+        elif angles is not None:
             offsets = sequences.starts_on(self._op, heads.device) if sequences and self.qkv_format == "thd" else None
             heads = apply_rotary_pos_emb(
                 heads, angles, self.qkv_format, interleaved=self.rotary_pos_interleaved, cu_seqlens=offsets
