@@ -16,9 +16,13 @@ from narrowgauge.cli.errors import UserError
 
 __all__ = ["main"]
 
-_COMMANDS = ("train", "bench", "doctor")
+_COMMANDS = ("train", "generate", "bench", "doctor")
 
-_TORCH_EXTRA = ("torch", "numpy", "matplotlib", "safetensors", "tqdm")
+# The extra that installs each optional package.
+_EXTRAS = {
+    **dict.fromkeys(("torch", "numpy", "matplotlib", "safetensors", "tqdm"), "torch"),
+    **dict.fromkeys(("huggingface_hub", "jinja2", "tokenizers", "transformers"), "huggingface"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="narrowgauge", description="FP8 training for Transformers, on any GPU or CPU.")
+    parser = _Parser(prog="narrowgauge", description="FP8 training and inference, on any GPU or CPU.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in _COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")
@@ -50,9 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
-        if package not in _TORCH_EXTRA:
+        if package not in _EXTRAS:
             raise
-        message = f"{package} is not installed. Run: pip install 'narrowgauge[torch]'"
+        message = f"{package} is not installed. Run: pip install 'narrowgauge[{_EXTRAS[package]}]'"
     except KeyboardInterrupt:
         message, status = "interrupted", 128 + signal.SIGINT
     print(f"narrowgauge {args.command}: {' '.join(message.splitlines())}", file=sys.stderr)

@@ -1,10 +1,9 @@
 """Train a byte-level Transformer or StripedHyena 2 model on a genome or on text."""
 
 import argparse
-import os
-import sys
 from pathlib import Path
 
+from narrowgauge.cli import threads, values
 from narrowgauge.cli.train import settings
 
 
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace the run in --out")
     parser.add_argument(
         "--checkpoint-every",
-        type=settings.positive_number,
+        type=values.positive_number,
         default=60.0,
         metavar="SECONDS",
         help="time between checkpoints (default: 60)",
@@ -33,10 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # OpenMP's spinning threads slow training many times over when another program wants a core.
-    # It reads this once, as torch loads.
-    if "torch" not in sys.modules:
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    threads.share_cores()
     from narrowgauge.cli.train.command import train
 
     return train(args)

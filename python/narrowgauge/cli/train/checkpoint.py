@@ -57,16 +57,18 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
     folder.write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-def load(path: Path) -> Checkpoint:
+def load(path: Path, prefix: str = "") -> Checkpoint:
+    """Reads the tensors whose names begin with `prefix`, and takes it off their names."""
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             implied = _IMPLIED_BY_VERSION_1 if _format_version(path, metadata) == 1 else {}
+            names = [name for name in list(file.keys()) if name.startswith(prefix)]
             return Checkpoint(
                 settings=_record(Settings, metadata["settings"], **implied),
                 data=_record(DataRecord, metadata["data"]),
                 timing=_record(Timing, metadata["timing"]),
-                tensors=file.get_tensors(),
+                tensors={name.removeprefix(prefix): file.get_tensor(name) for name in names},
             )
     except (safetensors.SafetensorError, ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from None
@@ -75,18 +77,18 @@ def load(path: Path) -> Checkpoint:
 def damaged(path: Path, cause: Exception) -> UserError:
     detail = f"it lacks {cause}" if isinstance(cause, KeyError) else " ".join(str(cause).split())
     return UserError(
-        f"{path} is truncated or damaged ({detail}). Restore it from a copy, or start again with --overwrite."
+        f"{path} is truncated or damaged ({detail}). Restore it from a copy, or train again with --overwrite."
     )
 
 
 def _format_version(path: Path, metadata: dict[str, str]) -> int:
     if metadata.get("format") != FORMAT:
-        raise UserError(f"{path} was not written by narrowgauge train. Check --out.")
+        raise UserError(f"{path} was not written by narrowgauge train. Check the path.")
     version = int(metadata["format_version"])
     if version > VERSION:
         raise UserError(
             f"{path} has format version {version}, and this narrowgauge reads up to version {VERSION}. "
-            "Upgrade narrowgauge to resume it."
+            "Upgrade narrowgauge to read it."
         )
     return version
 

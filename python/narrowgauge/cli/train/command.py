@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import math
-import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from narrowgauge.cli import devices
 from narrowgauge.cli.errors import UserError
 from narrowgauge.cli.train import checkpoint, folder, loop, report, settings
 from narrowgauge.cli.train.checkpoint import Checkpoint, DataRecord, Timing
@@ -21,9 +21,12 @@ from narrowgauge.cli.train.trainer import Trainer
 def train(args: argparse.Namespace) -> int:
     if args.overwrite and args.out is None:
         raise UserError("--overwrite needs --out, to name the run that it replaces.")
-    device = _choose_device(args.device)
+    device = devices.choose(args.device)
     out = folder.to_resume(args.out) if args.resume else args.out
-    with folder.claim(out, may_hold_run=args.resume or args.overwrite) as out, _memory_errors(device):
+    with (
+        folder.claim(out, may_hold_run=args.resume or args.overwrite) as out,
+        devices.memory_errors(device, "Lower --batch, --context, --hidden or --layers, or use less data."),
+    ):
         saved = checkpoint.load(out / folder.CHECKPOINT) if args.resume else None
         flags = settings.given(args)
         chosen = settings.for_resumed_run(flags, saved.settings) if saved else settings.for_new_run(flags, device.type)
@@ -51,23 +54,6 @@ def train(args: argparse.Namespace) -> int:
                 return 128 + stop
             _finish(corpus, trainer, timing, device, out)
     return 0
-
-
-def _choose_device(name: str | None) -> torch.device:
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device(name)
-    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
-    if not match:
-        raise UserError(f"--device {name!r} is not a device. Use cpu, cuda or cuda:N.")
-    index, count = int(match.group(1) or 0), torch.cuda.device_count()
-    if not torch.cuda.is_available():
-        raise UserError(f"--device {name}: PyTorch sees no GPU. Use --device cpu, or run `narrowgauge doctor`.")
-    if index >= count:
-        raise UserError(f"--device {name}: the last GPU that PyTorch sees is cuda:{count - 1}.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def _device_name(device: torch.device) -> str:
@@ -169,17 +155,3 @@ def _deterministic(enabled: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(True)
             stack.callback(torch.use_deterministic_algorithms, False)
         yield
-
-
-@contextlib.contextmanager
-def _memory_errors(device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # PyTorch's CPU allocator raises a plain RuntimeError.
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not is_memory and "DefaultCPUAllocator" not in str(error):
-            raise
-        raise UserError(
-            f"out of memory on {device}. Lower --batch, --context, --hidden or --layers, or use less data."
-        ) from None

@@ -14,7 +14,7 @@ VOCABULARY = 256
 IGNORED_TARGET = -100
 
 
-def _layer(kind: Any, settings: Settings, init: Any, device: torch.device) -> nn.Module:
+def _layer(number: int, kind: Any, settings: Settings, init: Any, device: torch.device) -> nn.Module:
     shared = {"init_method": init, "output_layer_init_method": init, "activation": "swiglu", "device": device}
     if kind != "attention":
         return ng.HyenaLayer(settings.hidden, settings.ffn, kind, **shared)
@@ -22,6 +22,7 @@ def _layer(kind: Any, settings: Settings, init: Any, device: torch.device) -> nn
         settings.hidden,
         settings.ffn,
         settings.heads,
+        layer_number=number,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         bias=False,
@@ -44,9 +45,12 @@ class ByteModel(nn.Module):
         init = functools.partial(nn.init.normal_, std=(5 * settings.hidden) ** -0.5)
         self.embedding = nn.Embedding(VOCABULARY, settings.hidden, device=device)
         init(self.embedding.weight)
-        self.layers = nn.ModuleList(_layer(kind, settings, init, device) for kind in settings.layer_kinds())
+        self.layers = nn.ModuleList(
+            _layer(number, kind, settings, init, device) for number, kind in enumerate(settings.layer_kinds(), 1)
+        )
         self.norm = ng.RMSNorm(settings.hidden, device=device)
-        self.head = ng.Linear(settings.hidden, VOCABULARY, bias=False, device=device)
+        with ng.quantized_model_init(enabled=False):
+            self.head = ng.Linear(settings.hidden, VOCABULARY, bias=False, device=device)
         if settings.has_attention:
             angles = ng.RotaryPositionEmbedding(settings.hidden // settings.heads)(settings.context)
             self.register_buffer("angles", angles.to(device), persistent=False)

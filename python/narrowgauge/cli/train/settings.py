@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from narrowgauge.cli import values
 from narrowgauge.cli.errors import UserError
 from narrowgauge.cli.recipes import RECIPES
 
@@ -78,28 +79,6 @@ def _defaults(model: str, device_type: str) -> Settings:
     return dataclasses.replace(DEFAULTS[device_type], **(_HYENA_DEFAULTS[device_type] if model == "hyena" else {}))
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to 2^31 - 1, got {text!r}")
-    return int(text)
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**64:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to 2^64 - 1, got {text!r}")
-    return int(text)
-
-
-def positive_number(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
-    return value
-
-
 def _describe_default(name: str, device_type: str) -> str:
     transformer, hyena = (getattr(_defaults(model, device_type), name) for model in MODELS)
     return f"{transformer}" if hyena == transformer else f"{transformer} (hyena: {hyena})"
@@ -121,7 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=RECIPES,
         help="BF16; FP8 with delayed, current or block scaling; MXFP8; or NVFP4 (default: delayed)",
     )
-    group.add_argument("--seed", type=_seed, metavar="N", help="seeds weights and data order (default: 0)")
+    group.add_argument("--seed", type=values.seed, metavar="N", help="seeds weights and data order (default: 0)")
     for name, meaning in (
         ("steps", "optimizer steps"),
         ("layers", "layers"),
@@ -135,7 +114,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         cpu, gpu = (_describe_default(name, device) for device in ("cpu", "cuda"))
         group.add_argument(
             f"--{name}",
-            type=positive_number if name == "lr" else _count,
+            type=values.positive_number if name == "lr" else values.count,
             metavar="RATE" if name == "lr" else "N",
             help=f"{meaning} (default: {cpu} on a CPU, {gpu} on a GPU)",
         )
@@ -149,8 +128,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that the command line states."""
-    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
-    return {name: value for name, value in values.items() if value is not None}
+    flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _flag(name: str, value: object) -> str:

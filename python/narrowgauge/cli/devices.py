@@ -1,0 +1,38 @@
+"""The device that a subcommand runs on."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import torch
+
+from narrowgauge.cli.errors import UserError
+
+
+def choose(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if not match:
+        raise UserError(f"--device {name!r} is not a device. Use cpu, cuda or cuda:N.")
+    index, count = int(match.group(1) or 0), torch.cuda.device_count()
+    if not torch.cuda.is_available():
+        raise UserError(f"--device {name}: PyTorch sees no GPU. Use --device cpu, or run `narrowgauge doctor`.")
+    if index >= count:
+        raise UserError(f"--device {name}: the last GPU that PyTorch sees is cuda:{count - 1}.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def memory_errors(device: torch.device, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch's CPU allocator raises a plain RuntimeError.
+        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not is_memory and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise UserError(f"out of memory on {device}. {remedy}") from None
