@@ -25,6 +25,9 @@ typedef struct ng_dropout_options {
   // [batch, length, ..., K], or [length, batch, ..., K] if the flag `sequence_first` is set.
   double path_probability;
   int64_t sequence_first;
+  // Optional int32 [sequences + 1], for drop path on packed sequences, [tokens, K]: 0, and then where each
+  // ends. Each sequence is then a sample.
+  const DLTensor* cu_seqlens;
 } ng_dropout_options;
 
 // y = residual + drop_path(dropout(x + bias)). x is wide [..., K], and y has its shape and dtype. bias is [K]

@@ -11,7 +11,8 @@ ops::Dropout read_dropout(Call& call, const ng_dropout_options* options) {
   const auto given = call.read_optional("options", options);
   return {
       static_cast<float>(given.probability), call.optional_input("options.random_state", given.random_state),
-      static_cast<float>(given.path_probability), call.flag("options.sequence_first", given.sequence_first)};
+      static_cast<float>(given.path_probability), call.flag("options.sequence_first", given.sequence_first),
+      call.optional_input("options.cu_seqlens", given.cu_seqlens)};
 }
 
 }  // namespace

@@ -53,6 +53,16 @@ def test_whole_samples_go_at_the_given_rate(ng):
     assert abs(kept.double().mean() - 0.75) < 4 * (0.25 * 0.75 / 4000) ** 0.5
 
 
+def test_each_packed_sequence_is_a_sample(ng):
+    lengths = torch.randint(4, [100])
+    offsets = torch.cat([torch.zeros(1), lengths.cumsum(0)]).int()
+    x, y = torch.ones(int(offsets[-1]), 8), blank([int(offsets[-1]), 8])
+    options = DropoutOptions(path_probability=0.5, random_state=torch.tensor([SEED, OFFSET]), cu_seqlens=offsets)
+    ng.bias_dropout_add(x, None, None, options, Output(plain=y))
+    kept = philox.kept(100, 1, 0.5, SEED, OFFSET, first_row=2**63)
+    assert torch.equal(y, 2 * x * kept.repeat_interleave(lengths, dim=0))
+
+
 def test_a_dropped_sample_leaves_the_residual_even_if_it_is_not_a_number(ng):
     residual = normal(3, 2, 8)
     y = drop_path(torch.full([3, 2, 8], torch.nan), None, residual, path_probability=1.0).plain(ng)

@@ -43,7 +43,7 @@ void plan_drop_path(Program& program, std::string_view op, const Dropout& dropou
   p.drops_samples = true;
   p.path_rate = drop_rate(dropout.path_probability);
   if (dropout.starts) {
-    Check(op, "cu_seqlens_q", dropout.starts).dtype(DType::kInt32).rank(1);
+    Check(op, "cu_seqlens", dropout.starts).dtype(DType::kInt32).rank(1);
     args.bind(p.starts, dense(program, dropout.starts));
     p.sequences = static_cast<int>(dropout.starts.numel() - 1);
     return;

@@ -76,6 +76,13 @@ float standardize(const QkNormParams& p, int size, Head& x) {
   return scale;
 }
 
+// Turns the gradient of what standardize() made, `x`, into that of its input.
+void standardize_backward(const QkNormParams& p, int size, const Head& x, float scale, Head& grad) {
+  const float along_x = weighted_sum(p, size, [&](int64_t i) { return grad[i] * x[i]; });
+  const float along_ones = p.centers ? weighted_sum(p, size, [&](int64_t i) { return grad[i]; }) : 0.0F;
+  for (int i = 0; i < size; ++i) grad[i] = scale * (grad[i] - along_ones - x[i] * along_x);
+}
+
 // Ones, for a norm without gamma.
 Head factors(const QkNormParams& p, int kind, int size) {
   Head gamma;
@@ -129,9 +136,7 @@ NG_VECTORISED void differentiate(const RopeParams& rope, const QkNormParams& p, 
           beta_sums[i] += grad[i];
           grad[i] *= gamma[i];
         }
-        const float along_x = weighted_sum(p, size, [&](int64_t i) { return grad[i] * x[i]; });
-        const float along_ones = p.centers ? weighted_sum(p, size, [&](int64_t i) { return grad[i]; }) : 0.0F;
-        for (int i = 0; i < size; ++i) grad[i] = scale * (grad[i] - along_ones - x[i] * along_x);
+        standardize_backward(p, size, x, scale, grad);
       }
       if (!p.before_rope) rotation.apply_transposed(grad);
       cpu::store(p.grad_x, token, packed_column(rope, kind, head), size, grad.data());

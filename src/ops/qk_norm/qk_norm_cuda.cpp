@@ -27,7 +27,7 @@ HeadLayout choose_layout(const RopeParams& rope, const HeadShape& shape) {
   // A run rotates whole or not at all, and its partners are in it or form another run.
   const int64_t stretch = std::gcd(head_size, rope.interleaved ? rope.rotated : rope.rotated / 2);
   const int64_t width = shape.aligned ? std::gcd(stretch, kVectorBytes / size_of(shape.dtype)) : 1;
-  const auto lanes = std::min<int64_t>(std::bit_ceil(static_cast<uint64_t>(head_size / width)), kWarp);
+  const int64_t lanes = std::min<int64_t>(std::bit_ceil(static_cast<uint32_t>(head_size / width)), kWarp);
   const int64_t runs = ceil_div(head_size / width, lanes);
   return {width, lanes, runs, std::max<int64_t>(kRunsInFlight / runs, 1)};
 }
