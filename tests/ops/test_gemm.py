@@ -67,18 +67,19 @@ def test_shapes(ng, shape, types):
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 @pytest.mark.parametrize("types", [(FP32, FP32), (BF16, BF16), (E4M3, BF16)], ids=str)
-def test_layouts(ng, types, layout):
+@pytest.mark.parametrize("rows", [24, 1])
+def test_layouts(ng, types, layout, rows):
     source, dtype = types
     dense = {
-        "a": integers(24, 48, dtype=source),
+        "a": integers(rows, 48, dtype=source),
         "b": integers(40, 48, dtype=source),
         "bias": integers(40, dtype=dtype),
-        "addend": integers(24, 40, dtype=dtype),
+        "addend": integers(rows, 40, dtype=dtype),
     }
     for names in [["a"], ["b"], ["a", "b"], ["bias"], ["addend"]]:
         moved = {name: laid_out(dense[name], layout) for name in names}
-        check_exact(ng, out=blank([24, 40], dtype), **dense | moved)
-    check_exact(ng, out=blank([24, 40], dtype, layout), **dense)
+        check_exact(ng, out=blank([rows, 40], dtype), **dense | moved)
+    check_exact(ng, out=blank([rows, 40], dtype, layout), **dense)
     out = state(dense["addend"], layout)
     check_exact(ng, out=out, **dense | {"addend": out})
 

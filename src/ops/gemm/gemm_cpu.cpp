@@ -53,7 +53,11 @@ void multiply(const Params& p) {
     b.data += b.transposed ? col * b.stride : col;
     thread_local std::vector<float> product;
     product.resize(std::max<size_t>(product.size(), rows * cols));
-    cpu::sgemm(rows, cols, p.k, alpha, a, b, 0.0F, product.data(), cols);
+    if (p.m == 1 && p.k > 0) {
+      cpu::sgemv(cols, p.k, alpha, a, b, product.data());
+    } else {
+      cpu::sgemm(rows, cols, p.k, alpha, a, b, 0.0F, product.data(), cols);
+    }
     for (int64_t i = 0; i < rows; ++i) {
       float* values = &product[i * cols];
       cpu::accumulate(p.bias, 0, col, cols, values);

@@ -16,12 +16,14 @@ constexpr int kTransposed = 112;
 struct OpenBlas {
   using Sgemm = void(int, int, int, int, int, int, float, const float*, int, const float*, int, float, float*,
                      int);
+  using Sgemv = void(int, int, int, int, float, const float*, int, const float*, int, float, float*, int);
 
   Library library{{"OpenBLAS",
                    {"libscipy_openblas.so"},
                    {"scipy_openblas32/lib"},
                    "Run `pip install scipy-openblas32`, or add its lib folder to NARROWGAUGE_LIBRARY_PATH."}};
   Sgemm* sgemm = library.function<Sgemm>("scipy_cblas_sgemm");
+  Sgemv* sgemv = library.function<Sgemv>("scipy_cblas_sgemv");
 
   // A second pool of spinning threads would fight OpenMP's for the cores.
   OpenBlas() { library.function<void(int)>("scipy_openblas_set_num_threads")(1); }
@@ -52,6 +54,13 @@ void sgemm(int64_t m, int64_t n, int64_t k, float alpha, BlasOperand a, BlasOper
   openblas().sgemm(kRowMajor, a.transposed ? kTransposed : kAsIs, b.transposed ? kTransposed : kAsIs,
                    narrow(m), narrow(n), narrow(k), alpha, a.data, stride_of(a, m, k), b.data,
                    stride_of(b, k, n), beta, c, stride_of({c, c_stride}, m, n));
+}
+
+void sgemv(int64_t n, int64_t k, float alpha, BlasOperand x, BlasOperand b, float* y) {
+  std::fill_n(y, n, 0.0F);  // BLAS may scale what is there by 0, which would keep a NaN.
+  openblas().sgemv(kRowMajor, b.transposed ? kAsIs : kTransposed, narrow(b.transposed ? n : k),
+                   narrow(b.transposed ? k : n), alpha, b.data, stride_of(b, k, n), x.data,
+                   x.transposed ? stride_of(x, 1, k) : 1, 1.0F, y, 1);
 }
 
 LibraryInfo blas_info() {

@@ -19,6 +19,9 @@ struct BlasOperand {
 void sgemm(int64_t m, int64_t n, int64_t k, float alpha, BlasOperand a, BlasOperand b, float beta, float* c,
            int64_t c_stride);
 
+// y[n] = alpha * x[k] * b[k, n], with k > 0. Unlike sgemm, it reads b once and does not pack it.
+void sgemv(int64_t n, int64_t k, float alpha, BlasOperand x, BlasOperand b, float* y);
+
 LibraryInfo blas_info();
 
 }  // namespace ng::cpu
