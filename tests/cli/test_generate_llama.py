@@ -12,7 +12,7 @@ import transformers
 
 import narrowgauge.torch as ng
 from narrowgauge.cli import main
-from narrowgauge.cli.generate import loop, sources
+from narrowgauge.cli.generate import llama, loop, sources
 from narrowgauge.cli.generate.decoder import Decoder
 from narrowgauge.cli.generate.model import Precision
 from narrowgauge.cli.generate.text import Prompt
@@ -130,6 +130,13 @@ def test_recipes_stay_near_the_exact_logits(device, recipe, bound, tmp_path):
 
     assert (logits_by_steps(model, tokens, 17) - exact).norm() < bound * exact.norm()
     assert isinstance(model.layers[0].layernorm_mlp.fc1_weight, ng.QuantizedTensor) == (recipe != "bf16")
+
+
+def test_mistral_slides_unless_its_window_is_null(tmp_path):
+    path = tmp_path / "config.json"
+    for options in ({}, {"sliding_window": None}):
+        path.write_text(json.dumps({"model_type": "mistral", **TINY, **options}))
+        assert llama.Architecture.read(path).window == transformers.AutoConfig.from_pretrained(tmp_path).sliding_window
 
 
 def test_tied_embeddings_share_their_memory(tmp_path):

@@ -11,11 +11,12 @@ _Value = TypeVar("_Value")
 
 
 class Fields:
-    """One JSON object. A null is the same as an absent field, and a field with no default is required."""
+    """One JSON object. A null is read as an absent field, and a field with no default is required."""
 
     def __init__(self, path: Path, values: dict[str, Any], prefix: str = "") -> None:
         self.path = path
         self.values = {name: value for name, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
         self._prefix = prefix
 
     @classmethod

@@ -73,7 +73,7 @@ class Architecture:
         biased: tuple[str, ...] = _QKV if family == "qwen2" else ()
         biased += _QKV + _OUT if config.typed("attention_bias", bool, False) and family != "qwen2" else ()
         biased += _MLP if config.typed("mlp_bias", bool, False) else ()
-        slides = family == "mistral" and "sliding_window" in config.values
+        slides = family == "mistral" and "sliding_window" not in config.nulls
         return cls(
             vocabulary=config.count("vocab_size"),
             layers=config.count("num_hidden_layers"),
@@ -87,7 +87,7 @@ class Architecture:
             biased=biased,
             normalizes_heads=family == "qwen3",
             tied=config.typed("tie_word_embeddings", bool, False),
-            window=config.count("sliding_window") if slides else None,
+            window=config.count("sliding_window", 4096) if slides else None,
             rotation=rope_scaling.read(config, head_size),
         )
 

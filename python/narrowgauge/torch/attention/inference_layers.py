@@ -103,7 +103,7 @@ def rope_positions(
     """Continues each sequence of `x` where its cache ends. `angles` are the tables that its tokens are rotated by."""
     step = params._check_input(op, "the input", x, layout)
     for table in angles:
-        if plain(op, "rotary_pos_emb", table).ndim and len(table) < step.longest:
+        if table.ndim and table.shape[0] < step.longest:
             raise ValueError(
                 f"{op}: rotary_pos_emb has {len(table)} positions, but with its cache a sequence has {step.longest} "
                 "tokens. Make angles from position 0 to max_sequence_length."
@@ -124,8 +124,9 @@ def rotate(
 ) -> torch.Tensor:
     """RoPE as a pass of its own."""
     call = Call(op, "the input", x)
+    table = call.add("rotary_pos_emb", angles)
     positions = rope_positions(op, call.add, params, x, layout, (angles,))
-    rope = _specs.Rope(call.add("rotary_pos_emb", angles), None, interleaved, layout == "sbhd", positions)
+    rope = _specs.Rope(table, None, interleaved, layout == "sbhd", positions)
     return call(_specs.RopePass(0, rope))
 
 
