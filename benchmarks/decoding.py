@@ -41,7 +41,8 @@ def random_model(shape: str, precision: Precision) -> LanguageModel:
         ]
     norm = ng.RMSNorm(hidden, device=device, dtype=dtype)
     head = ng.Linear(hidden, VOCABULARY, bias=False, params_dtype=dtype, device=device)
-    return LanguageModel(precision, head.weight.detach(), layers, norm, head, ng.RotaryPositionEmbedding(hidden // 32))
+    embedding = head.get_parameter("weight").detach()
+    return LanguageModel(precision, embedding, layers, norm, head, ng.RotaryPositionEmbedding(hidden // 32))
 
 
 def seconds_a_token(model: LanguageModel, prompt: int, tokens: int) -> float:

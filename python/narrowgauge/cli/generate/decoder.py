@@ -7,6 +7,7 @@ import torch
 
 import narrowgauge.torch as ng
 from narrowgauge.cli.generate.model import LanguageModel
+from narrowgauge.torch.hyena_mixer import State
 
 # A longer prompt is read in parts, so that its activations stay small beside the weights.
 _MOST_TOKENS_A_PASS = 4096
@@ -18,7 +19,7 @@ class Decoder:
 
     def __init__(self, model: LanguageModel, capacity: int) -> None:
         self._model = model
-        self._states: dict[int, tuple[torch.Tensor, ...]] = {}
+        self._states: dict[int, State] = {}
         self._cache: ng.InferenceParams | None = None
         self._attention: dict[str, Any] = {}
         device, dtype, _ = model.precision
@@ -97,8 +98,8 @@ class Decoder:
     def _convolve(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
         """A state keeps its first memory, which is where a graph looks for it."""
         before = self._states.get(index)
-        out: torch.Tensor
-        out, after = self._model.layers[index](hidden, initial_state=before, return_state=True)
+        layer: Callable[..., tuple[torch.Tensor, State]] = self._model.layers[index]
+        out, after = layer(hidden, initial_state=before, return_state=True)
         if before is None:
             self._states[index] = after
         else:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from narrowgauge.cli.errors import UserError, one_line
 from narrowgauge.cli.generate import llama, weights
@@ -41,9 +42,9 @@ def fetch_weights(name: str, folder: Path) -> None:
 def _without_progress_bars() -> Iterator[None]:
     """The client draws one even for files that it has. A user's own setting stands."""
     with contextlib.ExitStack() as stack:
-        if constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not utils.are_progress_bars_disabled():
-            utils.disable_progress_bars()
-            stack.callback(utils.enable_progress_bars)
+        if constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
         yield
 
 
