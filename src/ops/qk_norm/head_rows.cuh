@@ -72,6 +72,7 @@ class Rotation {
 #pragma unroll
     for (int run = 0; run < Layout::kRuns; ++run) {
       const int channel = Layout::channel_of(run);
+      partners_[run] = partner_of(kInterleaved, p.rotated, channel) / uint32_t{V};
       const Floats<V> angles =
           unpack(load_angles<V>(static_cast<const float*>(p.angles[kind].data) + channel,
                                 p.angles[kind].stride, channel < p.rotated ? position : kPaddingToken));
@@ -116,11 +117,10 @@ class Rotation {
       if constexpr (kInterleaved && V > 1) {
         partners[i] = x[i ^ 1];
       } else {
-        const uint32_t partner = partner_of(p_, Layout::channel_of(i / V)) / uint32_t{V};
+        const uint32_t partner = partners_[i / V];
 #pragma unroll
         for (int run = 0; run < Layout::kRuns; ++run) {
-          const float offer =
-              __shfl_sync(kWholeWarp, x[run * V + i % V], partner % Layout::kLanes, Layout::kLanes);
+          const float offer = __shfl_sync(kWholeWarp, x[run * V + i % V], partner, Layout::kLanes);
           if (run == 0 || partner / Layout::kLanes == run) partners[i] = offer;
         }
       }
@@ -129,6 +129,7 @@ class Rotation {
   }
 
   const RopeParams& p_;
+  uint32_t partners_[Layout::kRuns];  // Which of the head's runs each one pairs with.
   Values cosines_;
   Values sines_;  // With the sign that the partner takes.
 };

@@ -12,14 +12,15 @@ __device__ inline float reduce_angle(float angle) {
   return fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
 }
 
-// A run of the angles of `position`: zeros for kPaddingToken, and NaN for kNoPosition.
+// The angles of kPaddingToken and of kNoPosition.
+__device__ const Packed<float, 8> kStandInAngles[2] = {{}, {~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U}};
+
+// A run of the angles of `position`: zeros for kPaddingToken, and NaN for kNoPosition. Only the address
+// depends on which it is, since a branch would hold back the loads that follow.
 template <int V>
 __device__ Packed<float, V> load_angles(const float* angles, int64_t stride, int position) {
-  if (position >= 0) return load<float, V>(angles, position * stride);
-  Floats<V> fill;
-#pragma unroll
-  for (int i = 0; i < V; ++i) fill[i] = position == kPaddingToken ? 0.0F : float_of(0x7FFFFFFFU);
-  return pack<float>(fill);
+  const void* stand_in = kStandInAngles + (position != kPaddingToken);
+  return load<float, V>(position >= 0 ? angles + position * stride : stand_in, 0);
 }
 
 }  // namespace ng

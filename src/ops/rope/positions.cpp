@@ -113,7 +113,9 @@ void bind_positions(Program& program, std::string_view op, const Positions& posi
   bind(list->cu_lengths, positions.cu_lengths);
   const Tensor table = program.temporary(DType::kInt32, {tokens.product()});
   list.bind(list->table, table);
-  args.bind(result.table, table);
+  args.bind(result.starts, table);
+  result.grid = TokenGrid::of(tokens.product(), 1, false);
+  result.is_table = true;
   if (on_gpu) {
     program.launch({"ops/rope/positions.cu", "ng::list_positions", ceil_div(list->tokens, kPositionThreads),
                     kPositionThreads},

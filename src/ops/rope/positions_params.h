@@ -26,19 +26,22 @@ struct TokenGrid {
   NG_PORTABLE int sequence(int row) const { return batch.remainder(rows_per_sequence.quotient(row)); }
 };
 
-// What the kernels that rotate know of positions. At most one of the pointers is set.
+// What the kernels that rotate know of positions. A table of them counts as sequences of one token each.
 struct TokenPositions {
   TokenGrid grid;
-  const int32_t* starts;
-  const int32_t* table;
+  const int32_t* starts;  // Null if they are all zero.
   int limit;
+  bool is_table;  // Only then does kPaddingToken mean padding.
 
-  NG_PORTABLE int operator[](int row) const {
-    if (table != nullptr) return table[row];
-    if (starts == nullptr) return grid.time(row);
-    const int64_t position = int64_t{starts[grid.sequence(row)]} + grid.time(row);
-    return position >= 0 && position < limit ? static_cast<int>(position) : kNoPosition;
+  // Without branches, so that the loads of several rows can be in flight together.
+  NG_PORTABLE int shifted(int row) const {
+    const int start = starts[grid.sequence(row)];
+    const uint32_t position = static_cast<uint32_t>(start) + grid.time(row);
+    const int otherwise = is_table ? start : kNoPosition;
+    return position < static_cast<uint32_t>(limit) ? static_cast<int>(position) : otherwise;
   }
+
+  NG_PORTABLE int operator[](int row) const { return starts == nullptr ? grid.time(row) : shifted(row); }
 };
 
 inline constexpr int kPositionThreads = 1024;

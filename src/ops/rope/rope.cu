@@ -40,12 +40,12 @@ struct Rope {
   }
 
   __device__ Packed<float, V> angles_of(int64_t row, int offset) const {
-    if (to_partner == 0) return {};
     const TokenPositions& positions = p.positions;
     if constexpr (kShifted) {  // produce() is also called past the last row.
-      const int token = static_cast<int>(min(row, int64_t{positions.grid.rows() - 1}));
-      return load_angles<V>(angles + offset, angle_stride, positions[token]);
+      const int position = positions.shifted(min(static_cast<uint32_t>(row), positions.grid.rows() - 1U));
+      return load_angles<V>(angles + offset, angle_stride, to_partner == 0 ? kPaddingToken : position);
     }
+    if (to_partner == 0) return {};
     return load<float, V>(angles, positions.grid.time(static_cast<int>(row)) * angle_stride + offset);
   }
 

@@ -51,9 +51,13 @@ NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
 }
 
 // The other channel of a pair. The lower of the two takes its partner with a minus sign.
+NG_PORTABLE int partner_of(bool interleaved, int rotated, int channel) {
+  if (interleaved) return channel ^ 1;
+  return channel < rotated / 2 ? channel + rotated / 2 : channel - rotated / 2;
+}
+
 NG_PORTABLE int partner_of(const RopeParams& p, int channel) {
-  if (p.interleaved) return channel ^ 1;
-  return channel < p.rotated / 2 ? channel + p.rotated / 2 : channel - p.rotated / 2;
+  return partner_of(p.interleaved, p.rotated, channel);
 }
 
 }  // namespace ng

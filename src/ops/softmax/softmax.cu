@@ -10,7 +10,7 @@
 
 namespace ng {
 
-enum class MaskReading { kAbsent, kByRuns, kByBytes };
+enum class MaskReading { kAbsent, kByRuns, kByBytes, kByStridedBytes };
 
 template <int N>
 __device__ bool is_set(const Packed<uint8_t, N>& flags, int i) {
@@ -23,6 +23,7 @@ __device__ bool is_set(const Packed<uint8_t, N>& flags, int i) {
 
 template <MaskReading kMask, int N>
 __device__ Packed<uint8_t, N> load_flags(const uint8_t* mask, int64_t stride, int64_t col) {
+  if constexpr (kMask == MaskReading::kByBytes) stride = 1;
   if constexpr (kMask == MaskReading::kByRuns) {
     return load<uint8_t, N>(mask, col);
   } else if constexpr (N == 1) {

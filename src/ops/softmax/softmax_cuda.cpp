@@ -48,6 +48,12 @@ Layout choose_layout(std::initializer_list<Tensor> matrices) {
   return {width, std::clamp<int64_t>(runs / team, 1, most_runs), team, runs <= team * most_runs, ragged};
 }
 
+const char* mask_reading(const Tensor& mask, const Layout& layout) {
+  if (!mask) return "kAbsent";
+  if (mask.stride(-1) != 1) return "kByStridedBytes";
+  return !layout.ragged && mask.row_alignment() >= layout.width ? "kByRuns" : "kByBytes";
+}
+
 Launch over_rows(const std::string& kernel, const Tensor& matrix, const Layout& layout) {
   return {kFile, kernel, ceil_div(matrix.rows(), layout.threads() / layout.team),
           static_cast<int>(layout.threads())};
@@ -58,12 +64,8 @@ Launch over_rows(const std::string& kernel, const Tensor& matrix, const Layout& 
 Launch softmax_launch(std::initializer_list<Tensor> matrices, const Tensor& mask) {
   const Tensor& x = *matrices.begin();
   const Layout layout = choose_layout(matrices);
-  const char* reading = "kAbsent";
-  if (mask) {
-    const bool whole = !layout.ragged && mask.stride(-1) == 1 && mask.row_alignment() >= layout.width;
-    reading = whole ? "kByRuns" : "kByBytes";
-  }
-  return over_rows(format("ng::softmax<{}, ng::MaskReading::{}, {}>", kernel_type(x), reading, layout.name()),
+  return over_rows(format("ng::softmax<{}, ng::MaskReading::{}, {}>", kernel_type(x),
+                          mask_reading(mask, layout), layout.name()),
                    x, layout);
 }
 
