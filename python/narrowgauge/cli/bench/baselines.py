@@ -30,6 +30,23 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> to
     return out.transpose(1, 2).flatten(2)
 
 
+def window_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int) -> torch.Tensor:
+    """The same over `window` earlier keys, under an explicit mask, a run of queries at a time. It is not timed."""
+    key, value = (x.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for x in (key, value))
+    positions = torch.arange(query.shape[1], device=query.device)
+    parts = []
+    for first in range(0, len(positions), window):
+        queries, keys = slice(first, first + window), slice(max(first - window, 0), first + window)
+        distance = positions[queries, None] - positions[keys]
+        heads = [x.transpose(1, 2) for x in (query[:, queries], key[:, keys], value[:, keys])]
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            out = functional.scaled_dot_product_attention(
+                heads[0], heads[1], heads[2], attn_mask=(distance >= 0) & (distance <= window)
+            )
+        parts.append(out.transpose(1, 2))
+    return torch.cat(parts, dim=1).flatten(2)
+
+
 def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     first, second = x.float().chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)

@@ -142,16 +142,20 @@ def quantize(rows: int, cols: int, device: torch.device) -> Workload:
     return Workload(replayed(step, repeats, device), replayed(lambda: destination.copy_(x), repeats, device), repeats)
 
 
-def causal_attention(size: LayerSize, device: torch.device) -> Workload:
+def causal_attention(size: LayerSize, device: torch.device, window: int = -1) -> Workload:
+    """With a `window`, our queries see that many earlier keys. The baseline's still see them all."""
     counts = size.heads, size.kv_heads, size.kv_heads
     inputs = [random_leaf(device, size.batch, size.length, heads, size.head_size) for heads in counts]
-    ours = ng.DotProductAttention(size.heads, size.head_size, size.kv_heads, qkv_format="bshd")
+    ours = ng.DotProductAttention(size.heads, size.head_size, size.kv_heads, qkv_format="bshd", window_size=(window, 0))
     gradient = torch.randn_like(inputs[0]).flatten(2)
     steps = (
         training_step(lambda: ours(*inputs), inputs, gradient),
         training_step(lambda: baselines.attention(*inputs), inputs, gradient),
     )
-    check_agreement(*steps, {name: (x, x) for name, x in zip("qkv", inputs, strict=True)}, BF16_DISTANCE)
+    query, key, value = inputs
+    in_window = training_step(lambda: baselines.window_attention(query, key, value, window), inputs, gradient)
+    leaves = {name: (x, x) for name, x in zip("qkv", inputs, strict=True)}
+    check_agreement(steps[0], steps[1] if window < 0 else in_window, leaves, BF16_DISTANCE)
     return Workload(*steps)
 
 
@@ -172,6 +176,7 @@ ROWS: dict[str, Callable[[torch.device], Workload]] = {
     "mxfp8-quantize": partial(block_rows.mxfp8_quantize, 8192, 14336),
     "nvfp4-quantize": partial(block_rows.nvfp4_quantize, 8192, 14336),
     "attention-causal": partial(causal_attention, replace(_LARGE, batch=8)),
+    "attention-window": partial(causal_attention, replace(_LARGE, length=16384), window=1024),
     **conv_rows.ROWS,
     **fft_conv_rows.ROWS,
     **modal_rows.ROWS,
