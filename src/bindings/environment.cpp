@@ -5,6 +5,7 @@
 #include "bindings/errors.h"
 #include "bindings/specs.h"
 #include "ops/attention/attention.h"
+#include "ops/attention/cudnn.h"
 #include "ops/gemm/gemm.h"
 #include "ops/gemm/tensor_cores.h"
 #include "runtime/cpu/blas.h"
@@ -69,6 +70,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_info, ng::bindings::library_info);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_count, ng::bindings::device_count);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_info, ng::bindings::device_info);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_path, ng::bindings::attention_path);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(cudnn_graphs_built, ng::ops::cudnn::graphs_built);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tensor_cores, ng::bindings::tensor_cores);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(limit_device, ng::bindings::limit_device);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_cache_folder, ng::bindings::kernel_cache_folder);

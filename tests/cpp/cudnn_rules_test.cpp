@@ -124,6 +124,16 @@ TEST_F(CudnnRules, NamesWhatItLacks) {
       {causal(2, 1, 64), "one query"},
       {causal(2, 4, 4096), "decoding"},
       {cross, "bottom-right"},
+      {usual([](Attention& a) {
+         a.alibi = true;
+         a.window = {};
+       }),
+       "ALiBi"},
+      {usual([&](Attention& a) {
+         a.alibi = true;
+         a.alibi_slopes = tensor({2, 8}, DType::kFloat32);
+       }),
+       "ALiBi"},
       {usual([](Attention& a) { a.splits = 2; }), "split"},
       {usual([](Attention& a) { a.scale = -1; }), "scale"},
       {usual([](Attention& a) { a.dropout = 1; }), "dropout is 1"},
@@ -192,6 +202,17 @@ TEST_F(CudnnRules, AvoidsOtherFaultsByVersion) {
   EXPECT_EQ(reason(unequal, kBackward, {90, 91002}), "");
   EXPECT_EQ(reason(unequal, kForward), "");
   EXPECT_TRUE(says(reason(usual([](Attention& a) { a.has_sink = true; }), kForward, {90, 91300}), "sinks"));
+}
+
+TEST_F(CudnnRules, MasksTheKeysThatWouldFillTheLastTile) {
+  Attention attention = causal(2, 192, 192);
+  EXPECT_FALSE(form(attention, kBackward).ragged);
+  attention.window = {};
+  EXPECT_TRUE(form(attention, kBackward).ragged);
+  EXPECT_FALSE(form(attention, kForward).ragged);
+  attention.dropout = 0.5F;
+  EXPECT_TRUE(form(attention, kForward).ragged);
+  EXPECT_TRUE(form(causal(2, 256, 192), kBackward).ragged);
 }
 
 TEST_F(CudnnRules, KeepsTheWorkspaceLinear) {

@@ -87,10 +87,6 @@ fe::DataType_t cudnn_type(DType dtype) {
       return fe::DataType_t::HALF;
     case DType::kBFloat16:
       return fe::DataType_t::BFLOAT16;
-    case DType::kE4M3:
-      return fe::DataType_t::FP8_E4M3;
-    case DType::kE5M2:
-      return fe::DataType_t::FP8_E5M2;
     case DType::kInt32:
       return fe::DataType_t::INT32;
     case DType::kInt64:
@@ -163,10 +159,7 @@ class Describer {
     };
     const Node query = integer(Mode::GEN_INDEX, 2, scores);
     const Node key = integer(Mode::GEN_INDEX, 3, scores);
-    Node penalty = graph->pointwise(integer(Mode::SUB, -1, key, query), node(kSlopes), op(Mode::MUL));
-    if (problem_.right != 0) {
-      penalty = graph->pointwise(graph->pointwise(penalty, op(Mode::ABS)), op(Mode::NEG));
-    }
+    const Node penalty = graph->pointwise(integer(Mode::SUB, -1, key, query), node(kSlopes), op(Mode::MUL));
     scores = graph->pointwise(scores, penalty, op(Mode::ADD));
     if (has(kKeyLengths)) {
       scores = modifiers::padding_mask(graph, scores, node(kKeyLengths), node(kQueryLengths));

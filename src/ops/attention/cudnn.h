@@ -29,7 +29,7 @@ enum Port : uint8_t {
   kKeyLengths,
   kBias,  // [sequences or 1, heads or 1, queries, keys].
   kGradBias,
-  kSlopes,  // FP32 [sequences or 1, heads, 1, 1]: ALiBi's, about the top-left diagonal.
+  kSlopes,  // FP32 [1, heads, 1, 1]: ALiBi's, under a top-left causal mask.
   kSinks,   // FP32 [1, heads, 1, 1].
   kSeed,    // INT64 [1, 1, 1, 1].
   kCounter,

@@ -31,6 +31,11 @@ Tensor stand_in(const AttentionPass& pass, DType dtype, const Dims& shape) {
   return {.buffer = pass.query.buffer, .dtype = dtype, .shape = shape, .strides = contiguous_strides(shape)};
 }
 
+// With packed sequences, backward takes the query's offsets for those of its gradient, which is contiguous.
+bool needs_dense_query(const AttentionPass& pass, const Form& form) {
+  return pass.is_backward() && form.query_rows > 0;
+}
+
 // The tensors that can be ragged, by port, as [batch, length, heads, head size or 1].
 std::array<Tensor, kOffsets> row_tensors(const AttentionPass& pass, const Form& form) {
   const Dims& shape = pass.query.shape;
@@ -40,7 +45,7 @@ std::array<Tensor, kOffsets> row_tensors(const AttentionPass& pass, const Form& 
                              : pass.log_sum_exp.view({shape[0], shape[2], shape[1], 1});
   }
   const auto rows = with_plausible_strides;
-  return {rows(pass.query),
+  return {needs_dense_query(pass, form) ? stand_in(pass, pass.query.dtype, shape) : rows(pass.query),
           rows(pass.key),
           rows(pass.value),
           rows(pass.out),
@@ -96,18 +101,16 @@ void plan_ragged(Program& program, AttentionPass& pass, const Arguments<Attentio
 
   // The spans that the tiled kernels get, and those that the op does not clear.
   AttentionPass rest = pass;
-  const bool shares = may_leave_sequences(pass, form);
+  const bool shares = pass.query_extents.padding || pass.key_extents.padding;
   const bool clears = may_leave_rows(pass, args);
-  const auto describe = [&](RaggedSide& side, int64_t longest, Port lengths, Tensor& left_over,
-                            Tensor& written) {
-    side.longest = longest;
+  const auto describe = [&](RaggedSide& side, Port lengths, Tensor& left_over, Tensor& written) {
     ragged.bind(side.lengths, allocate(lengths));
     if (shares)
       ragged.bind(side.left_over, left_over = program.temporary(DType::kInt32, {args->sequences, 2}));
     if (clears) ragged.bind(side.written, written = program.temporary(DType::kInt32, {args->sequences, 2}));
   };
-  describe(ragged->queries, form.queries, kQueryLengths, rest.query_spans, pass.query_spans);
-  describe(ragged->keys, form.keys, kKeyLengths, rest.key_spans, pass.key_spans);
+  describe(ragged->queries, kQueryLengths, rest.query_spans, pass.query_spans);
+  describe(ragged->keys, kKeyLengths, rest.key_spans, pass.key_spans);
   if (pass.log_sum_exp) {
     const Tensor statistics = program.temporary(DType::kFloat32, tensors[kLogSumExp].shape);
     place(problem.ports[kLogSumExp], statistics);
@@ -133,11 +136,6 @@ void plan_ragged(Program& program, AttentionPass& pass, const Arguments<Attentio
 }
 
 }  // namespace
-
-bool may_leave_sequences(const AttentionPass& pass, const Form& form) {
-  return pass.query_extents.padding || pass.key_extents.padding || form.queries < pass.query.size(1) ||
-         form.keys < pass.key.size(1);
-}
 
 bool has_blind_queries(const AttentionPass& pass) {
   const int64_t beyond = pass.window.bottom_right ? pass.window.right : pass.window.left;
@@ -171,10 +169,7 @@ Problem problem_of(const AttentionPass& pass, const Form& form) {
   const int64_t heads = pass.query.size(2);
   if (pass.bias) ports[kBias] = stand_in(pass, pass.bias.dtype, distinct_bias(pass).shape);
   if (pass.gradients.bias) ports[kGradBias] = ports[kBias];
-  if (pass.alibi) {
-    const int64_t sets = pass.alibi_slopes.rank() == 2 ? pass.alibi_slopes.size(0) : 1;
-    ports[kSlopes] = stand_in(pass, DType::kFloat32, {sets, heads, 1, 1});
-  }
+  if (pass.alibi) ports[kSlopes] = stand_in(pass, DType::kFloat32, {1, heads, 1, 1});
   if (pass.dropout != 0) ports[kSeed] = ports[kCounter] = stand_in(pass, DType::kInt64, {1, 1, 1, 1});
   if (pass.is_backward()) {
     problem.deterministic = pass.deterministic;
@@ -190,6 +185,7 @@ void plan(Program& program, AttentionPass& pass, const Arguments<AttentionParams
           const std::function<void(const Problem&)>& run) {
   Problem problem = problem_of(pass, form);
   auto& ports = problem.ports;
+  if (needs_dense_query(pass, form)) place(ports[kQuery], dense(program, pass.query));
   if (ports[kBias]) place(ports[kBias], dense(program, distinct_bias(pass)));
   if (ports[kGradBias]) place(ports[kGradBias], program.temporary(pass.bias.dtype, pass.bias.shape));
   if (ports[kSlopes]) place(ports[kSlopes], dense(program, pass.alibi_slopes));

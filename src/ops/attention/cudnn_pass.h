@@ -21,8 +21,6 @@ struct Form {
   Window window;  // The pass's own, in its simplest terms.
 };
 
-// Whether the device may find sequences that the graph cannot take. The tiled kernels then get those.
-bool may_leave_sequences(const AttentionPass& pass, const Form& form);
 // In a pass without extents, whether the window hides all keys from some query.
 bool has_blind_queries(const AttentionPass& pass);
 

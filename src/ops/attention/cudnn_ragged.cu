@@ -1,7 +1,8 @@
 // What a ragged cuDNN graph needs beside the tensors: each sequence's lengths and offsets, and log_sum_exp
 // with the heads innermost.
 //
-// Algorithm: a block takes a sequence. One that cuDNN cannot take gets a length of 0 there, and goes to the
+// Algorithm: a block takes a sequence. One with a hole in its padding mask gets a length of 0 there, and goes
+// to the
 //   tiled kernels. Of the others, cuDNN gets only queries that see a key and keys that are seen.
 // Traffic: the padding masks, and log_sum_exp.
 // Limits: the spans lie inside the tensors.
@@ -27,12 +28,11 @@ __global__ void __launch_bounds__(kRaggedThreads)
   const SpanPair given = is_real ? SpanPair{p.queries.span(sequence), p.keys.span(sequence)} : SpanPair{};
 
   // cuDNN indexes a bias by position, which is the row only if no padding comes before.
-  const auto is_misfit = [&](const Side& side, const RaggedSide& graph, Span span) {
-    return span.length > graph.longest || (p.bias.data != nullptr && span.first != 0) ||
-           finds_hole(side, sequence, span);
+  const auto is_misfit = [&](const Side& side, Span span) {
+    return (p.bias.data != nullptr && span.first != 0) || finds_hole(side, sequence, span);
   };
-  const bool is_left_over = __syncthreads_or(is_misfit(p.queries, r.queries, given.queries) ||
-                                             is_misfit(p.keys, r.keys, given.keys)) != 0;
+  const bool is_left_over =
+      __syncthreads_or(is_misfit(p.queries, given.queries) || is_misfit(p.keys, given.keys)) != 0;
   const SpanPair none{{given.queries.first, 0}, {given.keys.first, 0}};
   const SpanPair taken = is_left_over ? none : within_window(given, p.left, p.right, p.bottom_right);
 

@@ -36,7 +36,6 @@ struct RaggedOffsets {
 
 // What a side's spans become.
 struct RaggedSide {
-  int64_t longest;   // That the graph can take.
   int32_t* lengths;  // [capacity], for cuDNN.
   Span* left_over;   // Null, or the spans for the tiled kernels.
   Span* written;     // Null, or the rows that either back end writes.

@@ -51,8 +51,13 @@ Window simplest_window(const AttentionPass& pass, int64_t length) {
   return window;
 }
 
-// An input that the graph indexes by sequence, or by position, has to have the graph's size.
-bool needs_own_batch(const AttentionPass& pass) { return pass.bias || pass.alibi_slopes.rank() == 2; }
+// Hopper's dense backward gives a score of 0 to the 64 keys that would fill its last tile, unless the mask
+// hides them. Where log_sum_exp is below -88 their probabilities overflow, and the query's gradient is NaN.
+bool meets_phantom_keys(const Setting& setting, const AttentionPass& pass) {
+  const bool hides_them =
+      pass.window.right == 0 && (pass.window.bottom_right || pass.query.size(1) <= pass.key.size(1));
+  return setting.capability / 10 == 9 && pass.key.size(1) % 128 == 64 && !hides_them;
+}
 
 // On older GPUs cuDNN's ragged kernels lack too much, and ours are about as fast.
 bool has_ragged_graphs(const Setting& setting) {
@@ -92,6 +97,9 @@ const char* limit_of_options(const AttentionPass& pass) {
   if (pass.wants_max_logit && !pass.is_backward()) return "the largest score is wanted";
   if (pass.scale <= 0) return "the scale is not positive";
   if (pass.dropout == 1) return "the dropout is 1";
+  if (pass.alibi && (pass.window.right != 0 || pass.alibi_slopes.rank() == 2)) {
+    return "cuDNN has ALiBi only under a causal mask, with one slope to a head";
+  }
   if (!pass.bias) return nullptr;
   const Tensor& bias = pass.bias;
   if (pass.bias_before_scale) return "cuDNN adds a bias only after the scale";
@@ -102,7 +110,8 @@ const char* limit_of_options(const AttentionPass& pass) {
   }
   if (!pass.gradients.bias) return nullptr;
   if (bias.dtype != pass.query.dtype) return "cuDNN gives a bias's gradient only in the type of the query";
-  if (pass.query_extents || pass.key_extents) return "the bias has a gradient and the sequences are padded";
+  if (pass.query_extents.padding || pass.key_extents.padding)
+    return "the bias has a gradient, and a padding mask may have holes";
   return nullptr;
 }
 
@@ -137,8 +146,8 @@ const char* gap(const Setting& setting, const AttentionPass& pass, const Form& f
                : "the shape keeps changing, and cuDNN would build a plan for each";
   }
   const bool has_own_lengths = form.queries == pass.query.size(1) && form.keys == pass.key.size(1);
-  if ((needs_own_batch(pass) && form.sequences != pass.sequences()) || (pass.bias && !has_own_lengths)) {
-    return "the shape of the bias or the slopes keeps changing, and cuDNN would build a plan for each";
+  if (pass.bias && (form.sequences != pass.sequences() || !has_own_lengths)) {
+    return "the shape of the bias keeps changing, and cuDNN would build a plan for each";
   }
   if (form.window.bottom_right && (pass.bias || pass.alibi || pass.dropout != 0)) {
     return "cuDNN has no bias, ALiBi or dropout about the bottom-right diagonal";
@@ -172,7 +181,8 @@ const char* fault(const Setting& setting, const AttentionPass& pass, const Form&
   const int64_t value_size = pass.value.cols();
   if (version >= 91100 && generation == 9 && key_size != value_size &&
       std::min(key_size, value_size) >= 128 && (key_size != 192 || value_size != 128)) {
-    return "from cuDNN 9.11, backward on Hopper is wrong for unequal head sizes from 128, but for 192 and "
+    return "from cuDNN 9.11, backward on Hopper is unreliable for unequal head sizes from 128, but for 192 "
+           "and "
            "128";
   }
   if (generation == 10 && pass.bias && (pass.dropout != 0 || pass.deterministic)) {
@@ -228,33 +238,32 @@ Form form_of(const Setting& setting, const AttentionPass& pass, SteadySizes& ste
   const Tensor& key = pass.key;
   const Dims own_lengths{query.size(1), key.size(1)};
   Form form{.sequences = bucket(pass.sequences(), is_packed(pass) ? kLeastPackedSequences : 1),
-            .queries = bucket(longest(pass.query_extents, query), kLeastLengthBucket),
-            .keys = bucket(longest(pass.key_extents, key), kLeastLengthBucket)};
+            .queries = bucket(query.size(1), kLeastLengthBucket),
+            .keys = bucket(key.size(1), kLeastLengthBucket)};
 
   // A size keeps its own graph if it is steady. Bits that must repeat may not depend on what came before.
   const bool can_round = has_ragged_graphs(setting) && !pass.bias;
   const std::string place =
       format("{} {} {} {} {} {} {} {}", query.dtype, query.size(2), key.size(2), key.cols(),
              pass.value.cols(), pass.window.left, pass.window.right, !pass.bias);
-  const auto is_kept = [&](const char* what, const Dims& sizes, bool must) {
-    if (must && pass.backend == AttentionBackend::kCudnn) return true;
+  const auto is_kept = [&](const char* what, const Dims& sizes) {
+    if (!can_round && pass.backend == AttentionBackend::kCudnn) return true;
     return !pass.deterministic && steady.admits(place + what, sizes);
   };
   if (is_packed(pass)) {
     form.query_rows = bucket(query.size(0) * query.size(1), kLeastLengthBucket);
     form.key_rows = bucket(key.size(0) * key.size(1), kLeastLengthBucket);
-  } else if (Dims{form.queries, form.keys} != own_lengths && is_kept(" lengths", own_lengths, !can_round)) {
+  } else if (Dims{form.queries, form.keys} != own_lengths && is_kept(" lengths", own_lengths)) {
     form.queries = query.size(1);
     form.keys = key.size(1);
   }
-  const bool needs_batch = !can_round || needs_own_batch(pass);
-  if (form.sequences != pass.sequences() && (needs_batch || !is_packed(pass)) &&
-      is_kept(" batch", {pass.sequences()}, needs_batch)) {
+  if (!is_packed(pass) && form.sequences != pass.sequences() && is_kept(" batch", {pass.sequences()})) {
     form.sequences = pass.sequences();
   }
 
   form.ragged = pass.query_extents || pass.key_extents || pass.bias || has_blind_queries(pass) ||
-                form.sequences != pass.sequences() || Dims{form.queries, form.keys} != own_lengths;
+                form.sequences != pass.sequences() || Dims{form.queries, form.keys} != own_lengths ||
+                ((pass.is_backward() || pass.dropout != 0) && meets_phantom_keys(setting, pass));
   form.window = simplest_window(pass, std::max(form.queries, form.keys));
   return form;
 }
@@ -275,7 +284,7 @@ Layouts layouts_of(const Setting& setting, const AttentionPass& pass, const Form
   // cuDNN lays its accumulators out like the gradients, gaps included.
   if (is_packed(pass) && pass.is_backward()) return {has_rows_within_sequences, is_dense_if_heads};
   // Offsets that interleave the sequences are not documented, so they go only where they are known to work.
-  const bool interleaves = setting.capability == 90 && setting.version / 100 == 0 && !is_packed(pass) &&
+  const bool interleaves = setting.capability == 90 && setting.version / 100 == 919 && !is_packed(pass) &&
                            form.sequences == pass.sequences();
   const LayoutTest takes = interleaves ? has_heads_within_rows : has_rows_within_sequences;
   return {takes, takes};

@@ -31,7 +31,7 @@ struct Setting {
 // What rules cuDNN out for a pass in every setting, or null.
 const char* limit_of(const AttentionPass& pass);
 
-// Strides have no part in it, and forward and backward get the same.
+// Strides have no part in it. With dropout, forward and backward get the same.
 Form form_of(const Setting& setting, const AttentionPass& pass, SteadySizes& steady);
 
 // Why cuDNN should not run a pass that is within its limits, or null.
