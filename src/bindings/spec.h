@@ -49,7 +49,7 @@ class Spec {
   // The enumerator whose place among `names` is that of the text.
   template <class Enum>
   Enum choice(const char* key, std::initializer_list<std::string_view> names) const {
-    const auto found = std::ranges::find(names, text(key));
+    const auto* const found = std::ranges::find(names, text(key));
     ensure(found != names.end(), "a choice has a known name");
     return static_cast<Enum>(found - names.begin());
   }

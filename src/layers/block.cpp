@@ -49,7 +49,7 @@ class Block {
   ops::Producer normalize(Pass& pass, const ops::Norm& norm, const Tensor& x, bool differentiates);
   Tensor normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
                             const Tensor& grad_residual) const;
-  ops::Producer attend(Pass& pass, const Dims& shape);
+  ops::Producer attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape);
   // The gradient of the middle stage's input, if it is wanted.
   std::optional<ops::Producer> middle_backward(Pass& pass, const Tensor& grad,
                                                std::span<const Tensor> grad_further,
@@ -88,7 +88,7 @@ ops::Producer Block::normalize(Pass& pass, const ops::Norm& norm, const Tensor& 
   return ops::normalize(program, pass.op, norm, x, statistics_);
 }
 
-ops::Producer Block::attend(Pass& pass, const Dims& shape) {
+ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape) {
   Program& program = pass.program;
   std::vector<MultiHeadAttention::Projection> projections{
       {hidden_.view(shape.with_last(hidden_.cols())), linears_.front().differentiates()}};
@@ -102,7 +102,7 @@ ops::Producer Block::attend(Pass& pass, const Dims& shape) {
     projections.push_back(
         {key_value.view(context.shape.with_last(key_value.cols())), linear.differentiates()});
   }
-  return attention_->forward(pass, projections);
+  return attention.forward(pass, projections);
 }
 
 Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Dims& shape) {
@@ -131,8 +131,9 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
     hidden_ = linears_.front().forward(pass, next, wanted, std::exchange(extras, {}));
     wanted = linears_.front().differentiates();
     if (attention_) {
-      next = attend(pass, shape);
-      wanted = attention_->differentiates();
+      MultiHeadAttention& attention = *attention_;
+      next = attend(pass, attention, shape);
+      wanted = attention.differentiates();
     } else if (mixer_) {
       next = mixer_->forward(pass, hidden_, shape, wanted);
       wanted = mixer_->differentiates();

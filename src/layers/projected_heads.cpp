@@ -25,9 +25,8 @@ void refuse_angle_gradients(const Pass& pass, const ops::Rope& rope) {
   }
 }
 
-ProjectedHeads::ProjectedHeads(int64_t query_heads, int64_t head_size, ops::Rope rope,
-                               const ops::QkNorm& norm)
-    : query_heads_(query_heads), head_size_(head_size), rope_(std::move(rope)), norm_(norm) {
+ProjectedHeads::ProjectedHeads(int64_t query_heads, int64_t head_size, ops::Rope rope, ops::QkNorm norm)
+    : query_heads_(query_heads), head_size_(head_size), rope_(std::move(rope)), norm_(std::move(norm)) {
   ops::QkNormParameters& parameters = norm_.parameters;
   if (query_heads_ == 0) parameters.query_gamma = parameters.query_beta = {};
   if (rope_.kv_heads == 0) parameters.key_gamma = parameters.key_beta = {};

@@ -10,7 +10,7 @@ namespace ng::layers {
 class ProjectedHeads {
  public:
   // `rope` also says how the heads are packed, with or without angles. There may be no queries, or no keys.
-  ProjectedHeads(int64_t query_heads, int64_t head_size, ops::Rope rope, const ops::QkNorm& norm);
+  ProjectedHeads(int64_t query_heads, int64_t head_size, ops::Rope rope, ops::QkNorm norm);
 
   // The last axis of `x` holds a token's heads. A kind that it lacks is absent from the result.
   Heads forward(Pass& pass, const Tensor& x, bool input_wants_gradient);

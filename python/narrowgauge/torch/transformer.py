@@ -24,9 +24,11 @@ _SELF_NAMES = _options.MaskNames("attention_mask", "self_attn_mask_type", "windo
 _CROSS_NAMES = _options.MaskNames("enc_dec_attn_mask", "enc_dec_attn_mask_type", "enc_dec_window_size")
 
 
-def _refuse_in_encoder(**options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
+def _refuse_in_encoder(arguments: Mapping[str, Any]) -> None:
+    """Among those of the constructor or of `forward`, refuses any that asks something of cross-attention."""
+    for name in ("encoder_output", *_CROSS_NAMES):
+        value = arguments.get(name)
+        if value is not None and not (isinstance(value, str | tuple) and value in ("no_mask", _options.UNBOUNDED)):
             raise ValueError(
                 f"{_OP}: {name} is {_arguments.show(value)}, but an encoder has no cross-attention. Leave it out, or "
                 "pass layer_type='decoder'."
@@ -130,9 +132,7 @@ class TransformerLayer(BlocksModule):
         self.output_layernorm = output_layernorm
         self.parallel_attention_mlp = parallel_attention_mlp
         if layer_type == "encoder":
-            mask_type = None if enc_dec_attn_mask_type == "no_mask" else enc_dec_attn_mask_type
-            window = None if self.enc_dec_window_size == _options.UNBOUNDED else enc_dec_window_size
-            _refuse_in_encoder(enc_dec_attn_mask_type=mask_type, enc_dec_window_size=window)
+            _refuse_in_encoder(locals())
         if parallel_attention_mlp:
             _check_parallel(
                 layer_type=layer_type,
@@ -242,8 +242,8 @@ class TransformerLayer(BlocksModule):
                 )
             cross_request = read_request(arguments, _CROSS_NAMES, self.enc_dec_attn_mask_type, self.enc_dec_window_size)
             request = request.among_queries()
-        elif not (encoder_output is enc_dec_attn_mask is enc_dec_attn_mask_type is enc_dec_window_size is None):
-            _refuse_in_encoder(**{name: arguments[name] for name in ("encoder_output", *_CROSS_NAMES)})
+        elif enc_dec_attn_mask_type or enc_dec_window_size or not (encoder_output is enc_dec_attn_mask is None):
+            _refuse_in_encoder(arguments)
         if inference_params is not None and self.training and self.drop_path_rate:
             raise ValueError(
                 f"{_OP}: drop_path_rate is {self.drop_path_rate} and the layer is training, but inference_params is "

@@ -14,6 +14,7 @@ from narrowgauge.torch.attention._options import MaskNames, MaskType
 from narrowgauge.torch.attention._sequences import Sequences
 
 _BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
+_BothExtents = tuple[_specs.Extents | None, _specs.Extents | None]  # Of the queries, and of the keys.
 
 
 class Request(NamedTuple):
@@ -119,7 +120,7 @@ class Request(NamedTuple):
                 f"say where the padding is{' in the format thd' if layout == 'thd' else ' too'}. Leave it out."
             )
 
-    def _describe_padding(self, inputs: Inputs, cross: bool) -> tuple[_specs.Extents | None, ...]:
+    def _describe_padding(self, inputs: Inputs, cross: bool) -> _BothExtents:
         op, name, mask = inputs.op, self.names.tensor, self.attention_mask
         is_pair = isinstance(mask, tuple | list)
         if not (is_pair or cross):
@@ -129,7 +130,10 @@ class Request(NamedTuple):
                 f"{op}: {name} is {f'a sequence of {len(mask)}' if is_pair else _arguments.show(mask)}. Pass a "
                 "(queries, keys) pair of masks, with None for a side that has no padding."
             )
-        return tuple(None if side is None else _specs.Extents(padding=_add_mask(inputs, name, side)) for side in mask)
+        queries, keys = (
+            None if side is None else _specs.Extents(padding=_add_mask(inputs, name, side)) for side in mask
+        )
+        return queries, keys
 
     def sequences(self, op: str, layout: str, cross: bool) -> tuple[Sequences | None, Sequences | None]:
         """Those of the queries and of the keys, where offsets describe them."""
@@ -155,7 +159,7 @@ class Request(NamedTuple):
         key_tokens: torch.Tensor | None,
         queries: Sequences | None,
         keys: Sequences | None,
-    ) -> tuple[_specs.Extents | None, ...]:
+    ) -> _BothExtents:
         op, tokens = inputs.op, inputs.tensors[0]
         scores = {self.names.tensor: self.attention_mask, "core_attention_bias": self.core_attention_bias}
         of_queries = queries and queries.describe(inputs, layout, queries.check(op, tokens, -2, layout, scores))

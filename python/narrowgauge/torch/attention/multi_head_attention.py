@@ -150,7 +150,10 @@ class MultiheadAttention(BlocksModule):
             "params_dtype": params_dtype,
             "device": device,
         }
-        projection = shared | {"init_method": init_method, "parallel_mode": "column" if set_parallel_mode else None}
+        projection: dict[str, Any] = shared | {
+            "init_method": init_method,
+            "parallel_mode": "column" if set_parallel_mode else None,
+        }
         query_rows = {"query": num_attention_heads * size}
         key_value_rows = dict.fromkeys(("key", "value"), self.num_gqa_groups * size)
         cross = attention_type == "cross"
