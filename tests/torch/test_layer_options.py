@@ -30,6 +30,7 @@ from layer_harness import (
     noise,
     step,
 )
+from torch.utils.checkpoint import checkpoint
 
 import narrowgauge.torch as ng
 from narrowgauge.recipe import Float8BlockScaling, MXFP8BlockScaling, NVFP4BlockScaling
@@ -189,6 +190,26 @@ def test_cached_weights_and_main_grads_find_their_products_in_a_decoder(device):
         actual = step(subject.module, x, CURRENT, is_first_microbatch=is_first, **keywords)
     actual |= {name: weight.main_grad / 2 for name, weight in weights.items()}
     assert_within(actual, expected, subject.bound(CURRENT))
+
+
+def test_each_backward_pass_has_the_offsets_of_its_own_forward_pass(device):
+    subject = Subject("TransformerLayer", device, attn_input_format="thd")
+    x, calls = tokens("thd", LENGTH, 1, device), [{"cu_seqlens_q": offsets(n, device)} for n in ([20, 28], [31, 17])]
+
+    def with_another_call(x, **keywords):
+        y = checkpoint(subject.module, x, use_reentrant=False, **keywords)
+        z = subject.module(x, **keywords)
+        subject.module(x, **calls[1])
+        return (y + z) / 2
+
+    subject.check(None, x, through=with_another_call, **calls[0])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+def test_a_decoder_takes_an_empty_side(queries, keys, device):
+    subject = Subject("TransformerLayer", device, **EVERYTHING)
+    context = tokens("sbhd", keys, 2, device).requires_grad_()
+    subject.check(None, tokens("sbhd", queries, 1, device), encoder_output=context)
 
 
 def test_a_norm_that_is_added_or_changed_later_takes_effect(device):

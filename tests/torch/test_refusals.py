@@ -83,6 +83,12 @@ def test_forward_refuses_what_is_not_implemented(kind):
             module(*inputs, **{name: value})
 
 
+@pytest.mark.parametrize("kind", ["DotProductAttention", *ATTENTION_KINDS])
+def test_a_context_parallel_group_is_refused(kind):
+    with pytest.raises(NotImplementedError, match=f"^{kind}: cp_group is "):
+        construct(kind).set_context_parallel_group(object(), [0, 1], None)
+
+
 def autocast(**options):
     with ng.autocast(**options):
         pass

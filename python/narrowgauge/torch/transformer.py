@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import ForwardDescription
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import _options, inference_layers
+from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -44,7 +45,7 @@ def _check_parallel(**contradictions: Any) -> None:
             )
 
 
-class TransformerLayer(BlocksModule):
+class TransformerLayer(AttentionModule):
     """`x += dropout(self_attention(x))`, then `x += dropout(layernorm_mlp(x))`, where each child begins with a norm.
 
     A decoder has `x += dropout(inter_attention(x, encoder_output))` between the two. With `parallel_attention_mlp`

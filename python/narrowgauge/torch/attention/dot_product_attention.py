@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Module, refuse_parallelism
 from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch.attention import _options, inference_layers
+from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import read_request
 
 __all__ = ["DotProductAttention"]
@@ -19,7 +20,7 @@ BACKENDS = "fastest", "cudnn", "tiled"
 _NAMES = _options.MaskNames()
 
 
-class DotProductAttention(Module, BlocksModule):
+class DotProductAttention(Module, AttentionModule):
     """`softmax(query @ key.T * softmax_scale + bias) @ value`, in memory that is linear in the length.
 
     Inputs are [sequence, batch, heads, size] ("sbhd"), [batch, sequence, heads, size] ("bshd") or packed sequences,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import (
     Device,
@@ -19,6 +19,7 @@ from narrowgauge.torch._module import (
 from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch._products import with_bias
 from narrowgauge.torch.attention import _options, _qk_norm, inference_layers
+from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention._sequences import Sequences
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
@@ -51,7 +52,7 @@ def _add_angles(inputs: Inputs, angles: Angles) -> tuple[_specs.Slot, _specs.Slo
     return slot, slot if key is query else inputs.add("rotary_pos_emb", key)
 
 
-class MultiheadAttention(BlocksModule):
+class MultiheadAttention(AttentionModule):
     """An optional norm, the projections of queries, keys and values, RoPE, attention and the output projection.
 
     With `fuse_qkv_params` there is one QKV weight. If `qkv_weight_interleaved`, it holds each key head's queries,
