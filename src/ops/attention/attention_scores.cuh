@@ -22,6 +22,15 @@ __device__ inline uint32_t kept_keys(const AttentionParams& p, int64_t row, int 
   return static_cast<uint32_t>(kept >> (first - aligned));
 }
 
+// The kBytes at an address that is aligned to as many.
+template <int kBytes>
+__device__ uint64_t load_bits(const void* address) {
+  if constexpr (kBytes == 1) return *static_cast<const uint8_t*>(address);
+  if constexpr (kBytes == 2) return *static_cast<const uint16_t*>(address);
+  if constexpr (kBytes == 4) return *static_cast<const uint32_t*>(address);
+  if constexpr (kBytes == 8) return *static_cast<const uint64_t*>(address);
+}
+
 template <class C, bool kTransposed = false>
 class Scorer {
   static constexpr int kOwnColumns = Scores<C>::kOwnColumns;
@@ -42,13 +51,13 @@ class Scorer {
       if (p_.slopes != nullptr) add_alibi(scores, first, head);
     }
     if constexpr (kPresent<typename C::Bias>) {
-      look_up<typename C::Bias>(p_.bias, scores, first, head, [&](float& x, const auto* bias) {
-        x = fmaf(load_one<typename C::Bias>(bias, 0), p_.bias_scale, x);
+      look_up<typename C::Bias>(p_.bias, scores, first, head, [&](float& x, uint32_t bias) {
+        x = fmaf(unpack_element<typename C::Bias>(bias, 0), p_.bias_scale, x);
       });
     }
     if constexpr (C::has(kHidden)) {
       look_up<uint8_t>(p_.hidden, scores, first, head,
-                       [](float& x, const uint8_t* hidden) { x = *hidden != 0 ? -infinity() : x; });
+                       [](float& x, uint32_t hidden) { x = hidden % 256 != 0 ? -infinity() : x; });
     }
     if (first < interior_.begin || first + C::kColumns > interior_.end) mask(scores, first);
   }
@@ -113,24 +122,42 @@ class Scorer {
     }
   }
 
-  // Calls visit(score, the address of its entry in `table`). Columns past the end take the last one's.
+  // Calls visit(score, a word that starts with its entry in `table`). Columns past the end take the last
+  // one's.
   template <class Entry, class Visit>
   __device__ void look_up(const ScoresRef& table, Scores<C>& scores, int first, int head, Visit visit) const {
     const int64_t row_stride = kTransposed ? table.key_stride : table.query_stride;
     const int64_t column_stride = kTransposed ? table.query_stride : table.key_stride;
     const int64_t first_row = rows_.side.scores_origin(band_.rows);
     const int64_t first_column = (kTransposed ? p_.queries : p_.keys).scores_origin(band_.columns);
+    const Entry* data = static_cast<const Entry*>(table.data) + first_column * column_stride;
+    // read(entries, j) gives that of column j, from a row's entries.
+    const auto visit_all = [&](auto read) {
 #pragma unroll
-    for (int i = 0; i < C::kOwnRows; ++i) {
-      const Line line = line_of(i, head);
-      const Entry* entries = static_cast<const Entry*>(table.data) +
-                             table.offset(rows_.sequence, line.head, 0, 0) +
-                             (first_row + line.position) * row_stride + first_column * column_stride;
+      for (int i = 0; i < C::kOwnRows; ++i) {
+        const Line line = line_of(i, head);
+        const Entry* entries =
+            data + table.offset(rows_.sequence, line.head, 0, 0) + (first_row + line.position) * row_stride;
 #pragma unroll
-      for (int j = 0; j < kOwnColumns; ++j) {
-        const uint32_t column = min(static_cast<uint32_t>(first + own_column(j)), band_.columns.length - 1U);
-        visit(scores(i, j), entries + column * column_stride);
+        for (int j = 0; j < kOwnColumns; ++j) visit(scores(i, j), static_cast<uint32_t>(read(entries, j)));
       }
+    };
+    const bool inside = first >= 0 && first + C::kColumns <= band_.columns.length;
+    const int64_t start = reinterpret_cast<uint64_t>(data) / sizeof(Entry) + first;
+    const bool even = ((start | table.batch_stride | table.head_stride | row_stride) & 1) == 0;
+    if (inside && (kTransposed || (column_stride == 1 && even))) {
+      // Addresses differ by constants here, and one load serves a pair of neighbours.
+      visit_all([&](const Entry* entries, int j) {
+        const int64_t stride = kTransposed ? column_stride : 1;
+        const Entry* own = entries + (first + own_column(0)) * stride;
+        if constexpr (kTransposed) return load_bits<sizeof(Entry)>(own + column_step(j) * stride);
+        return load_bits<2 * sizeof(Entry)>(own + column_step(j - j % 2)) >> j % 2 * 8 * sizeof(Entry);
+      });
+    } else {
+      visit_all([&](const Entry* entries, int j) {
+        const uint32_t column = min(static_cast<uint32_t>(first + own_column(j)), band_.columns.length - 1U);
+        return load_bits<sizeof(Entry)>(entries + column * column_stride);
+      });
     }
   }
 
