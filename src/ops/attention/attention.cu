@@ -2,7 +2,7 @@
 //
 // Algorithm: a block keeps a tile of queries in shared memory, and streams past it the keys and values that
 //   they see (Dao, FlashAttention-2, 2023). The query heads of a group are rows of one tile. With few
-//   queries, several blocks each take a part of the keys, and a second kernel merges their sums in order.
+//   queries, several blocks each take a part of the keys, and attention_merge.cu adds their sums.
 // Traffic: nothing of the size of the scores leaves the registers. Decoding reads each key and value once.
 // Limits: contiguous rows. Weights are rounded to the inputs' type. No atomics, so results repeat bit for
 // bit.
@@ -49,12 +49,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
     Scores<C> scores;
     overlap<C>([&] { dots(scores, queries, keys(stage)); }, refill);
     finish(scores);
-    if constexpr (C::has(kSliced)) {
-      add_far_dots<C>(
-          scores, [&](int row) { return rows.row(p.query, row); },
-          [&](int column) { return columns.row(p.key, key_head, first + column); }, key_size, 0,
-          C::kKeyWidth);
-    }
+    add_other_slices(scores, rows, p.query, columns, p.key, key_head, first, key_size, 0, C::kKeyWidth);
     scorer.apply(scores, first);
     softmax.weigh(scores, sums);
     if constexpr (C::has(kDropout)) {
@@ -71,11 +66,17 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
     const int row = C::own_row(i);
     const Line line = rows.line(row);
     const RowTotals totals = softmax.totals(i);
+    const int at = rows.span.first + line.position;
+    float* partial = s.partials + (int64_t{work.cell} * s.partial_rows + row) * s.partial_width;
+    if (C::has(kSplit) && work.part == 0 && reports && line.inside) {
+      s.parts[p.row_of(work.sequence, line.head, at)] = {partial - s.partials, work.parts};
+    }
     if (whole) {
-      rows.row(p.out, row).write(sums, i, conclude(p, rows, line, totals, reports), first_col, value_size);
+      const float factor = conclude(p, work.sequence, line.head, at, rows.is_hole(line) ? no_keys() : totals,
+                                    reports && line.inside);
+      rows.row(p.out, row).write(sums, i, factor, first_col, value_size);
       continue;
     }
-    float* partial = work.partial(s, work.part, row);
     if (reports && line.inside) *reinterpret_cast<RowTotals*>(partial) = totals;
     const int start = kTotalsWidth + first_col + own_column(0);
     const int count = line.inside ? s.partial_width - start : 0;
@@ -83,56 +84,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
     for (int j = 0; j < sums.kOwnColumns; j += 2) {
       store_if(column_step(j) < count, partial + start + column_step(j), bits_of(sums(i, j)),
                bits_of(sums(i, j + 1)));
-    }
-  }
-}
-
-// Runs on the grid of attention(). The blocks of a tile's parts deal its rows to their warps.
-template <class C>
-__global__ void __launch_bounds__(kMergeThreads)
-    merge_parts(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule s) {
-  constexpr int kWarps = kMergeThreads / kWarpSize;
-  constexpr int kRun = 4;
-  constexpr int kBatch = 8;  // Parts whose loads are in flight together.
-  const Work<C> work(p, s);
-  if (!work.exists || work.parts == 1) return;
-  const OwnRows<C> rows{p.queries, p.queries.span(work.sequence), work.sequence, work.head, work.first_row,
-                        s.fold};
-  const int size = static_cast<int>(p.value_size);
-  const int first_col = work.slice * C::kValueWidth;
-  const int end_col = min(first_col + C::kValueWidth, max(size, 1));
-
-  for (int row = warp() * work.parts + work.part; row < s.partial_rows; row += kWarps * work.parts) {
-    if (!rows.line(row).inside) return;
-#pragma unroll 1
-    for (int col = first_col + kRun * lane(); col < end_col; col += kRun * kWarpSize) {
-      RowTotals totals{-infinity(), 0, -infinity()};
-      Floats<kRun> sums{};
-#pragma unroll 1
-      for (int first = 0; first < work.parts; first += kBatch) {
-        RowTotals headers[kBatch];
-        Packed<float, kRun> terms[kBatch];
-#pragma unroll
-        for (int n = 0; n < kBatch; ++n) {
-          const float* partial = work.partial(s, min(first + n, work.parts - 1), row);
-          headers[n] = *reinterpret_cast<const RowTotals*>(partial);
-          terms[n] = load<float, kRun>(partial, kTotalsWidth + col);
-        }
-#pragma unroll
-        for (int n = 0; n < kBatch; ++n) {
-          if (first + n >= work.parts) break;
-          const Floats<2> factors = merge(totals, headers[n]);
-#pragma unroll
-          for (int k = 0; k < kRun; ++k) sums[k] = sums[k] * factors[0] + unpack(terms[n])[k] * factors[1];
-        }
-      }
-      const float factor = conclude(p, rows, rows.line(row), totals, col == 0);
-#pragma unroll
-      for (int k = 0; k < kRun; ++k) {
-        if (col + k >= size) break;
-        store_one<typename C::Element>(rows.row(p.out, row).data, col + k,
-                                       factor == 0 ? 0 : sums[k] * factor);
-      }
     }
   }
 }

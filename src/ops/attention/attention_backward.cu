@@ -127,13 +127,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
       return RowStatistics{unpack(load<float, 2>(pairs, 0))[j % 2],
                            unpack(load<float, 2>(pairs, C::kColumns))[j % 2]};
     };
-    const auto add_other_slices = [&](Scores<C>& products, const HeadsRef& own, const HeadsRef& other,
-                                      int size, int width) {
-      add_far_dots<C>(
-          products, [&](int row) { return rows.row(own, row); },
-          [&](int column) { return columns.row(other, at.head, at.first + column); }, size,
-          work.slice * width, width);
-    };
 
     Scores<C> weights;
     Scores<C> gradient;
@@ -144,14 +137,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
         },
         refill);
     finish<kOfFirst ? 1 : 0>(weights);
-    if constexpr (C::has(kSliced)) add_other_slices(weights, own_first, other_first, key_size, C::kKeyWidth);
+    add_other_slices(weights, rows, own_first, columns, other_first, at.head, at.first, key_size, key_col,
+                     C::kKeyWidth);
     scorer.apply(weights, at.first, at.head);
     weights.for_each([&](float& x, int i, int j) { x = Levels<C>::weight(p, x, statistics(i, j).level); });
 
     if constexpr (kOfFirst) {
       finish(gradient);
-      if constexpr (C::has(kSliced))
-        add_other_slices(gradient, own_second, other_second, value_size, C::kValueWidth);
+      add_other_slices(gradient, rows, own_second, columns, other_second, at.head, at.first, value_size,
+                       value_col, C::kValueWidth);
     } else {
       gradient = {};
     }

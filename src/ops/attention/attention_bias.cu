@@ -28,6 +28,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
   const Range sequences = sharing(own_sequence, shape.sequences, p.sequences);
   const Range heads = sharing(own_head, shape.heads, p.query_heads);
 
+  const int key_size = static_cast<int>(p.key_size);
+  const int value_size = static_cast<int>(p.value_size);
+  const Tile<C, C::kRows, C::kKeyWidth> queries{shared_memory()};
+  const Tile<C, C::kRows, C::kValueWidth> grad_out{queries.data + queries.kBytes};
+  const Tile<C, C::kColumns, C::kKeyWidth> keys{grad_out.data + grad_out.kBytes};
+  const Tile<C, C::kColumns, C::kValueWidth> values{keys.data + keys.kBytes};
+
   Scores<C> total{};
 #pragma unroll 1
   for (int sequence = sequences.begin; sequence < sequences.end; ++sequence) {
@@ -35,24 +42,23 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
     const Band band(p, sequence, false);
     const int top = first_query - static_cast<int>(p.queries.scores_origin(band.rows));
     const int first = first_key - static_cast<int>(p.keys.scores_origin(band.columns));
-    const Range queries{max(top, 0), min(top + C::kRows, band.rows.length)};
-    const Range seen = band.seen_by(queries.begin, queries.end - 1);
-    const Range keys{max(first, seen.begin), min(first + C::kColumns, seen.end)};
-    if (queries.size() <= 0 || keys.size() <= 0) continue;
-    const Columns<C> columns(p, s, p.keys, band.columns, sequence, {max(first, 0), keys.end});
+    const Range own{max(top, 0), min(top + C::kRows, band.rows.length)};
+    const Range seen = band.seen_by(own.begin, own.end - 1);
+    const int end = min(first + C::kColumns, seen.end);
+    if (own.size() <= 0 || end <= max(first, seen.begin)) continue;
+    const Columns<C> columns(p, s, p.keys, band.columns, sequence, {max(first, 0), end});
 
 #pragma unroll 1
     for (int head = heads.begin; head < heads.end; ++head) {
       const OwnRows<C> rows{p.queries, band.rows, sequence, head, top, Divisor::of(1)};
       const Scorer<C> scorer(p, band, rows, columns);
       const int key_head = head / static_cast<int>(p.group);
-      const auto products = [&](const HeadsRef& own, const HeadsRef& other, int64_t size) {
-        Scores<C> result{};
-        add_far_dots<C>(
-            result, [&](int row) { return rows.row(own, row); },
-            [&](int column) { return columns.row(other, key_head, first + column); }, static_cast<int>(size));
-        return result;
-      };
+      __syncthreads();
+      rows.fill(queries, p.query, 0, key_size);
+      rows.fill(grad_out, p.grad_out, 0, value_size);
+      columns.fill(keys, p.key, key_head, first, 0, key_size);
+      columns.fill(values, p.value, key_head, first, 0, value_size);
+      commit_copies();
       RowStatistics statistics[C::kOwnRows];
       bool real[C::kOwnRows];
 #pragma unroll
@@ -62,10 +68,17 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
         real[i] = line.inside && !rows.is_hole(line);
       }
 
-      Scores<C> weights = products(p.query, p.key, p.key_size);
+      await_tiles<C, 0>();
+      Scores<C> weights;
+      Scores<C> gradient;
+      dots(weights, queries, keys);
+      dots(gradient, grad_out, values);
+      finish(weights, gradient);
+      add_other_slices(weights, rows, p.query, columns, p.key, key_head, first, key_size, 0, C::kKeyWidth);
+      add_other_slices(gradient, rows, p.grad_out, columns, p.value, key_head, first, value_size, 0,
+                       C::kValueWidth);
       scorer.apply(weights, first);
       weights.for_each([&](float& x, int i, int) { x = Levels<C>::weight(p, x, statistics[i].level); });
-      Scores<C> gradient = products(p.grad_out, p.value, p.value_size);
       differentiate(p, scorer, first, 0, weights, gradient, [&](int i, int) { return statistics[i].delta; });
       gradient.for_each([&](float& x, int i, int j) { total(i, j) += real[i] ? x : 0.0F; });
     }

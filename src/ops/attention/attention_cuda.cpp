@@ -12,9 +12,10 @@ using namespace tiled;
 
 constexpr int64_t kIntMax = std::numeric_limits<int>::max();
 constexpr int64_t kSectionBytes = int64_t{16} << 20;  // Stays in most L2 caches.
-constexpr int64_t kMostDecodedQueries = 128;          // Sequences with more are not split unasked.
+constexpr int64_t kMostDecodedQueries = 128;          // With more to a sequence, keys are not split unasked.
 constexpr int64_t kMostBalancedSequences = 1024;      // Each block reads all their lengths.
-constexpr int64_t kLeastPartKeys = 128;
+constexpr int64_t kLeastPartKeys = 64;
+constexpr int64_t kMostPartials = int64_t{32} << 20;  // Floats of workspace, unless splits are asked for.
 
 int narrow(int64_t count) {
   require(count <= kIntMax, "attention: a launch would take {} blocks, and the most is {}. Split the batch.",
@@ -22,7 +23,10 @@ int narrow(int64_t count) {
   return static_cast<int>(count);
 }
 
-int64_t usual_length(const AttentionParams& p, const Side& side) {
+// The length that tiles and their order are chosen for. Large tiles cost short sequences little, so it is the
+// longest where that is known.
+int64_t expected_length(const AttentionParams& p, const Side& side, const Extents& extents) {
+  if (extents.longest > 0) return std::min(extents.longest, side.rows);
   return side.packed ? ceil_div(side.rows, p.sequences) : side.rows;
 }
 
@@ -32,87 +36,108 @@ int64_t fold_of(const AttentionParams& p) { return p.queries.rows * p.group < kI
 // The blocks of one kernel, whose rows are queries, or keys if it is `transposed`.
 class Grid {
  public:
-  Grid(const AttentionParams& p, const AttentionTiling& tiling, bool transposed, int64_t slices)
-      : p_(p), side_(transposed ? p.keys : p.queries), tiling_(tiling) {
+  Grid(const AttentionPass& pass, const AttentionParams& p, const AttentionTiling& tiling, bool transposed,
+       int64_t slices)
+      : pass_(pass), p_(p), tiling_(tiling) {
+    const Side& side = transposed ? p.keys : p.queries;
     const int64_t fold = transposed ? 1 : fold_of(p);
     const int64_t heads = transposed ? p.key_heads : p.query_heads / fold;
     const int64_t rows = tiling.shape.rows();
     schedule->fold = Divisor::of(fold);
     schedule->heads = narrow(heads);
-    schedule->lanes = narrow(side_.packed ? heads : p.sequences * heads);
+    schedule->lanes = narrow(side.packed ? heads : p.sequences * heads);
     schedule->slots =
-        narrow(side_.packed ? side_.rows * fold / rows + p.sequences : ceil_div(side_.rows * fold, rows));
+        narrow(side.packed ? side.rows * fold / rows + p.sequences : ceil_div(side.rows * fold, rows));
     schedule->slices = narrow(std::max<int64_t>(slices, 1));
+    schedule->splits = 1;
     schedule->page_size = Divisor::of(p.page_size);
-    const int64_t streamed = transposed ? usual_length(p, p.queries) * p.group : usual_length(p, p.keys);
-    const int64_t bytes =
-        std::max<int64_t>(streamed * (p.key_size + p.value_size) * size_of(tiling.dtype), 1);
+
+    const int64_t queries = expected_length(p, p.queries, pass.query_extents);
+    const int64_t keys = expected_length(p, p.keys, pass.key_extents);
+    const int64_t streamed =
+        (transposed ? queries * p.group : keys) * (p.key_size + p.value_size) * size_of(tiling.dtype);
     // With one tile to a sequence nothing is read twice, and neighbouring heads are neighbours in memory.
-    const bool one_tile = usual_length(p, side_) * fold <= rows;
-    schedule->section =
-        one_tile ? schedule->lanes : narrow(std::clamp<int64_t>(kSectionBytes / bytes, 1, schedule->lanes));
+    const bool one_tile = (transposed ? keys : queries * fold) <= rows;
+    const int64_t section = one_tile || streamed == 0 ? schedule->lanes : kSectionBytes / streamed;
+    schedule->section = narrow(std::clamp<int64_t>(section, 1, schedule->lanes));
   }
 
   int64_t blocks() const { return narrow(int64_t{schedule->lanes} * schedule->slots * schedule->slices); }
 
-  // Gives each tile's keys to `wanted` blocks, or for 0 to as many as keep the device busy. Returns whether
-  // any tile may have more than one.
-  bool split(Program& program, int64_t wanted, bool uneven) {
-    const int64_t rows = std::min<int64_t>(tiling_.shape.rows(), side_.rows * schedule->fold.value);
-    const int64_t keys = std::min(p_.keys.rows, p_.left + p_.right + side_.rows);
-    const int64_t least_keys = std::max(kLeastPartKeys, 4 * rows);  // Their bytes outweigh those of the sums.
-    if (wanted != 0) {
-      schedule->splits = narrow(std::clamp<int64_t>(ceil_div(keys, tiling_.shape.columns), 1, wanted));
-    } else {
-      if (usual_length(p_, side_) > kMostDecodedQueries || keys <= least_keys) return false;
-      // One wave of blocks that all end together is best. Failing that, the last of many matters little.
-      const int64_t resident = tiling_.resident_blocks;
-      const int64_t room = 2 * blocks() <= resident ? resident : blocks() + 2 * resident;
-      if (uneven && p_.sequences <= kMostBalancedSequences) {
-        const int64_t tiles = int64_t{schedule->slots} * (schedule->lanes / schedule->heads);
-        const int64_t slots =
-            std::min(room / schedule->heads / schedule->slices, tiles * (keys / least_keys + 2));
-        schedule->shares = narrow(std::max<int64_t>(slots - tiles, 1));
-        schedule->least_keys = narrow(least_keys);
-        schedule->slots = narrow(tiles + schedule->shares);
-        schedule->lanes = schedule->heads;
-      }
-      schedule->splits =
-          schedule->shares != 0 ? 1 : narrow(std::clamp<int64_t>(room / blocks(), 1, keys / least_keys));
-    }
-    if (schedule->splits == 1 && schedule->shares == 0) return false;
-    schedule->slots = narrow(int64_t{schedule->slots} * schedule->splits);
-    schedule->section = schedule->lanes;
+  // For forward: gives each tile's keys to as many blocks as the pass asks for, or as keep the device busy.
+  // Returns whether any tile may have more than one.
+  bool split(Program& program) {
+    const int64_t rows = std::min<int64_t>(tiling_.shape.rows(), p_.queries.rows * schedule->fold.value);
+    const int64_t keys = std::min(p_.keys.rows, p_.left + p_.right + p_.queries.rows);
     schedule->partial_rows = narrow(rows);
     schedule->partial_width = narrow(kTotalsWidth + round_up(std::max<int64_t>(p_.value_size, 1), 4));
-    schedule.bind(schedule->partials, program.temporary(DType::kFloat32, {schedule->slots, schedule->lanes,
-                                                                          rows, schedule->partial_width}));
+    if (pass_.splits != 0) {
+      split_evenly(std::min(pass_.splits, ceil_div(keys, tiling_.shape.columns)));
+    } else if (pass_.query.size(0) * p_.queries.rows <= kMostDecodedQueries * p_.sequences) {
+      choose_parts(keys);
+    }
+    if (schedule->splits == 1 && schedule->shares == 0) return false;
+    schedule->section = schedule->lanes;
+    const Dims shape{schedule->slots, schedule->lanes, rows, schedule->partial_width};
+    schedule.bind(schedule->partials, program.temporary(DType::kFloat32, shape));
+    const Dims parts{pass_.query.size(0), p_.query_heads, p_.queries.rows, sizeof(Parts)};
+    schedule.bind(schedule->parts, program.temporary(DType::kUInt8, parts));
     return true;
   }
 
   Arguments<Schedule> schedule;
 
  private:
+  void split_evenly(int64_t parts) {
+    schedule->splits = narrow(std::max<int64_t>(parts, 1));
+    schedule->slots = narrow(int64_t{schedule->slots} * schedule->splits);
+  }
+
+  // No tile sees more than `keys`.
+  void choose_parts(int64_t keys) {
+    // A part's keys should outweigh the sums that it writes.
+    const int64_t least_keys = std::max(kLeastPartKeys, int64_t{4} * schedule->partial_rows);
+    // One wave of blocks that all end together is best. Failing that, the last of many matters little.
+    const int64_t resident = tiling_.resident_blocks;
+    const int64_t room = 2 * blocks() <= resident ? resident : blocks() + 2 * resident;
+    const int64_t partials = room / schedule->slices * schedule->partial_rows * schedule->partial_width;
+    if (keys <= 2 * least_keys || partials > kMostPartials) return;
+    if (!pass_.key_extents || p_.sequences > kMostBalancedSequences) {
+      return split_evenly(std::min(room / blocks(), keys / least_keys));
+    }
+    // Rounding up gives each tile at most one part more than its share.
+    const int64_t tiles = int64_t{schedule->slots} * (schedule->lanes / schedule->heads);
+    const int64_t spare = room / schedule->heads / schedule->slices - tiles;
+    schedule->shares = narrow(std::clamp<int64_t>(spare, 1, tiles * ceil_div(keys, least_keys)));
+    schedule->least_keys = narrow(least_keys);
+    schedule->slots = narrow(tiles + schedule->shares);
+    schedule->lanes = schedule->heads;
+  }
+
+  const AttentionPass& pass_;
   const AttentionParams& p_;
-  const Side& side_;
   const AttentionTiling& tiling_;
 };
 
 void forward(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args) {
   const AttentionParams& p = *args;
   if (p.queries.rows == 0 || p.query_heads == 0) return;
-  AttentionTiling tiling = forward_tiling(program.target(), pass, usual_length(p, p.queries) * fold_of(p));
-  Grid grid(p, tiling, false, ceil_div(p.value_size, tiling.shape.value_width));
-  const bool splits = grid.split(program, pass.splits, static_cast<bool>(pass.key_extents));
+  const int64_t rows = expected_length(p, p.queries, pass.query_extents) * fold_of(p);
+  AttentionTiling tiling = forward_tiling(program.target(), pass, rows);
+  Grid grid(pass, p, tiling, false, ceil_div(p.value_size, tiling.shape.value_width));
+  const bool splits = grid.split(program);
   if (splits) tiling.features |= kSplit;
 
-  const char* file = "ops/attention/attention.cu";
-  program.launch({file, format("ng::tiled::attention<{}>", tiling.name()), grid.blocks(),
-                  tiling.shape.threads(), tiling.shared_memory},
+  program.launch({"ops/attention/attention.cu", format("ng::tiled::attention<{}>", tiling.name()),
+                  grid.blocks(), tiling.shape.threads(), tiling.shared_memory},
                  {args, grid.schedule});
   if (!splits) return;
-  program.launch({file, format("ng::tiled::merge_parts<{}>", tiling.name()), grid.blocks(), kMergeThreads},
-                 {args, grid.schedule});
+  const int64_t warps =
+      narrow(pass.query.rows() * ceil_div(grid.schedule->partial_width - kTotalsWidth, kMergedColumns));
+  program.launch(
+      {"ops/attention/attention_merge.cu", format("ng::tiled::merge_parts<{}>", kernel_type(pass.out)),
+       ceil_div(warps, kMergeThreads / 32), kMergeThreads},
+      {args, grid.schedule});
 }
 
 class Backward {
@@ -155,7 +180,7 @@ class Backward {
     const int64_t key_slices = gradients != kOfValue ? ceil_div(p.key_size, tiling.shape.key_width) : 0;
     const int64_t value_slices =
         (gradients & kOfValue) != 0 ? ceil_div(p.value_size, tiling.shape.value_width) : 0;
-    Grid grid(p, tiling, gradients != kOfQuery, std::max(key_slices, value_slices));
+    Grid grid(pass_, p, tiling, gradients != kOfQuery, std::max(key_slices, value_slices));
     bind(grid.schedule);
     program_.launch({"ops/attention/attention_backward.cu",
                      format("ng::tiled::attention_backward<{}, {}>", tiling.name(), gradients), grid.blocks(),
@@ -175,11 +200,11 @@ class Backward {
                               ceil_div(bias.numel(), kSumThreads / 32), kSumThreads},
                              {args_, schedule, shape});
     }
-    const AttentionTiling tiling = bias_gradient_tiling(pass_);
+    const AttentionTiling tiling = bias_gradient_tiling(program_.target(), pass_);
     const int64_t tiles =
         ceil_div(bias.size(2), tiling.shape.rows()) * ceil_div(bias.size(3), tiling.shape.columns);
     program_.launch({file, format("ng::tiled::bias_gradient<{}>", tiling.name()),
-                     bias.size(0) * bias.size(1) * tiles, tiling.shape.threads()},
+                     bias.size(0) * bias.size(1) * tiles, tiling.shape.threads(), tiling.shared_memory},
                     {args_, schedule, shape});
   }
 

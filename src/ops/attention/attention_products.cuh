@@ -4,7 +4,7 @@
 // weights, which never leave the registers. Under kWarpgroups both only start, and finish() waits for them.
 #pragma once
 
-#include "ops/attention/attention_tiles.cuh"
+#include "ops/attention/attention_schedule.cuh"
 
 namespace ng::tiled {
 
@@ -130,23 +130,24 @@ __device__ void dots(Scores<C>& scores, Tile<C, C::kRows, kWidth> own, Tile<C, C
   }
 }
 
-// Adds to `scores` what columns 0 to `size` of the rows own(row) and other(column) give, except the `skipped`
-// ones from `first_skipped` on. It reads global memory, so any size will do. The order of a dot product's
-// terms is free, which lets each lane take 16 neighbouring bytes.
-template <class C, class Own, class Other>
-__device__ void add_far_dots(Scores<C>& scores, Own own, Other other, int size, int first_skipped = 0,
-                             int skipped = 0) {
+// Completes dots() for heads of `size` elements, of which the tiles held the `width` from `held` on. It reads
+// the rest from global memory, for the columns from position `first` on. The order of a dot product's terms
+// is free, which lets each lane take 16 neighbouring bytes.
+template <class C, bool kTransposed>
+__device__ void add_other_slices(Scores<C>& scores, const OwnRows<C, kTransposed>& rows, const HeadsRef& own,
+                                 const Columns<C>& columns, const HeadsRef& other, int head, int first,
+                                 int size, int held, int width) {
   using T = typename C::Element;
 #pragma unroll 1
-  for (int first = 0; first < size; first += kQuad * C::kChunk) {
-    if (first >= first_skipped && first < first_skipped + skipped) continue;
-    const int col = first + quad_lane() * C::kChunk;
+  for (int start = 0; C::has(kSliced) && start < size; start += kQuad * C::kChunk) {
+    if (start >= held && start < held + width) continue;
+    const int col = start + quad_lane() * C::kChunk;
     Packed<T, C::kChunk> a[C::kOwnRows];
 #pragma unroll
-    for (int i = 0; i < C::kOwnRows; ++i) a[i] = own(C::own_row(i)).chunk(col, size);
+    for (int i = 0; i < C::kOwnRows; ++i) a[i] = rows.row(own, C::own_row(i)).chunk(col, size);
 #pragma unroll
     for (int n = 0; n < scores.kBlocks; ++n) {
-      const auto b = other(8 * n + lane() / kQuad).chunk(col, size);
+      const auto b = columns.row(other, head, first + 8 * n + lane() / kQuad).chunk(col, size);
 #pragma unroll
       for (int i = 0; i < C::kOwnRows; i += 2) {
 #pragma unroll

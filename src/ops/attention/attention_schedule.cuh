@@ -53,6 +53,20 @@ __device__ inline int64_t sum_index(const AttentionParams& p, const Side& side, 
   return ((side.packed ? 0 : sequence * p.query_heads) + head) * side.rows + row;
 }
 
+// The last for which `holds`, as it must for all before, or else 0. The warp probes 32 places at once.
+template <class Holds>
+__device__ int last_sequence(const AttentionParams& p, Holds holds) {
+  int sequence = 0;
+  for (int count = static_cast<int>(p.sequences); count > 1;) {
+    const int step = (count + kWarpSize - 1) / kWarpSize;
+    const bool passed = lane() * step < count && holds(sequence + lane() * step);
+    const int skipped = __popc(__ballot_sync(kWholeWarp, passed) >> 1) * step;
+    sequence += skipped;
+    count = min(step, count - skipped);
+  }
+  return sequence;
+}
+
 // A block's share. Every warp works it out for itself.
 template <class C, bool kTransposed = false>
 class Work {
@@ -106,11 +120,6 @@ class Work {
     return {boundary(part), boundary(part + 1)};
   }
 
-  // Where another part of the same tile keeps a row.
-  __device__ float* partial(const Schedule& s, int of_part, int row) const {
-    return s.partials + (int64_t{cell + (of_part - part) * s.lanes} * s.partial_rows + row) * s.partial_width;
-  }
-
  private:
   static constexpr uint32_t kNoTile = 0xFFFFFFFFU;
 
@@ -119,17 +128,10 @@ class Work {
   }
 
   // Packed sequence n has the slots from n + (its first row / the rows of a tile) on. That leaves room for
-  // all its tiles, wastes at most one slot, and needs no sum over the sequences. A warp probes 32 places at
-  // once.
+  // all its tiles, wastes at most one slot, and needs no sum over the sequences.
   __device__ uint32_t find_packed(const AttentionParams& p, const Schedule& s, const Side& side, int slot) {
     const auto first_slot = [&](int n) { return n + side.span(n).first * s.fold.value / C::kRows; };
-    for (int count = static_cast<int>(p.sequences); count > 1;) {
-      const int step = (count + kWarpSize - 1) / kWarpSize;
-      const bool passed = lane() * step < count && first_slot(sequence + lane() * step) <= slot;
-      const int skipped = __popc(__ballot_sync(kWholeWarp, passed) >> 1) * step;
-      sequence += skipped;
-      count = min(step, count - skipped);
-    }
+    sequence = last_sequence(p, [&](int n) { return first_slot(n) <= slot; });
     return slot < first_slot(sequence) ? kNoTile : slot - first_slot(sequence);
   }
 
@@ -280,8 +282,9 @@ class Columns {
   __device__ Row<C> row_on(int page, const HeadsRef& tensor, int head, int position, int ahead) const {
     const bool real = is_real(position + ahead);
     if constexpr (C::has(kPaged)) {
-      return Row<C>(tensor, max(min(page, static_cast<int>(p_.pages) - 1), 0), head,
-                    s_.page_size.remainder(first_row_ + position + ahead), real);
+      const uint32_t known_page = max(min(page, static_cast<int>(p_.pages) - 1), 0);
+      const uint32_t row = s_.page_size.remainder(first_row_ + position + ahead);
+      return Row<C>(tensor, known_page, head, row, real);
     } else {
       Row<C> result(tensor, sequence_, head, first_row_ + position, real);
       result.data += ahead * tensor.first.stride;

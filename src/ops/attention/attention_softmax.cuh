@@ -39,15 +39,16 @@ __device__ inline Floats<2> merge(RowTotals& totals, const RowTotals& other) {
   return factors;
 }
 
-// Ends a query that has seen all its keys, and returns the factor that turns its weighted sums into `out`.
-template <class C>
-__device__ float conclude(const AttentionParams& p, const OwnRows<C>& rows, Line line, RowTotals totals,
-                          bool reports) {
-  if (rows.is_hole(line)) totals = {-infinity(), 0, -infinity()};
-  float factor = C::has(kDropout) ? p.rate.keep_scale : 1.0F;
-  if (p.sinks != nullptr) factor *= merge(totals, {p.sinks[line.head], 1, -infinity()})[0];
-  if (reports && line.inside) {
-    const int64_t index = p.row_of(rows.sequence, line.head, rows.span.first + line.position);
+__device__ inline RowTotals no_keys() { return {-infinity(), 0, -infinity()}; }
+
+// Ends the query in `row`, which has seen all its keys. Returns the factor that turns its weighted sums into
+// `out`.
+__device__ inline float conclude(const AttentionParams& p, int sequence, int head, int row, RowTotals totals,
+                                 bool reports) {
+  float factor = p.rate.keep_scale;
+  if (p.sinks != nullptr) factor *= merge(totals, {p.sinks[head], 1, -infinity()})[0];
+  if (reports) {
+    const int64_t index = p.row_of(sequence, head, row);
     if (p.log_sum_exp != nullptr) p.log_sum_exp[index] = totals.reference + logf(totals.sum);
     if (p.row_max != nullptr) p.row_max[index] = totals.highest;
   }

@@ -90,7 +90,7 @@ struct Row {
   T* data;
   bool real;
 
-  __device__ Row(const HeadsRef& tensor, uint32_t batch, uint32_t head, uint32_t row, bool is_real)
+  __device__ Row(const HeadsRef& tensor, uint32_t batch, uint32_t head, int64_t row, bool is_real)
       : data(static_cast<T*>(tensor.first.data) + tensor.offset(batch, head, row)), real(is_real) {}
 
   // The 16 bytes from column `col` on, with zeros from column `size` on.
@@ -201,6 +201,14 @@ __device__ inline char* shared_memory() {
   return memory;
 }
 
+// Waits until products can read what the block has copied, but for the last kPending groups.
+template <class C, int kPending>
+__device__ void await_tiles() {
+  wait_for_copies<kPending>();
+  if constexpr (C::has(kWarpgroups)) publish_to_products();
+  __syncthreads();
+}
+
 // Passes `steps` tiles through the C::kStages buffers of a ring, with one barrier a step. fill(stage) starts
 // the copies of the next tile. use(step, stage, refill) must call refill() once, and be done with the tile
 // when it returns. Copies that began before the call arrive with the first tile.
@@ -217,9 +225,7 @@ __device__ void stream_tiles(int steps, Fill fill, Use use) {
   int stage = 0;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    wait_for_copies<C::kStages - 2>();
-    if constexpr (C::has(kWarpgroups)) publish_to_products();
-    __syncthreads();
+    await_tiles<C, C::kStages - 2>();
     use(step, stage, [&] { refill(step + C::kStages - 1, stage == 0 ? C::kStages - 1 : stage - 1); });
     stage = stage == C::kStages - 1 ? 0 : stage + 1;
   }

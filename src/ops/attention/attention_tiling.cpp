@@ -21,7 +21,6 @@ struct Candidate {
   int warps;
   int strips;
   int columns;
-  int stages = 2;
 };
 
 // The fastest first. Two strips halve the shared memory that a product reads.
@@ -34,6 +33,8 @@ struct Needs {
   int sums;    // The columns of the results, in registers.
   int scores;  // Tiles of them, in registers.
   bool backward;
+  int stages = 2;
+  int64_t most_rows = 128;
 };
 
 bool is_vectors(const Tensor& tensor) {
@@ -69,8 +70,8 @@ AttentionTiling untiled(const AttentionPass& pass) {
 std::optional<AttentionTiling> fit(const Target& target, AttentionTiling tiling, const Needs& needs,
                                    const Candidate& candidate) {
   TileShape& shape = tiling.shape;
-  shape = {candidate.warps,  candidate.strips, candidate.columns,
-           candidate.stages, shape.key_width,  shape.value_width};
+  shape = {candidate.warps, candidate.strips, candidate.columns,
+           needs.stages,    shape.key_width,  shape.value_width};
   const int64_t key_bytes = shape.key_width * size_of(tiling.dtype);
   const int64_t both_bytes = key_bytes + shape.value_width * size_of(tiling.dtype);
   const int64_t column_bytes = both_bytes + (needs.backward ? int64_t{sizeof(RowStatistics)} : 0);
@@ -81,7 +82,7 @@ std::optional<AttentionTiling> fit(const Target& target, AttentionTiling tiling,
   const int64_t registers =
       shape.strips * (needs.sums + needs.scores * shape.columns) / 2 + (heavy ? 96 : 64);
   if (tiling.shared_memory > target.shared_memory || registers > kMostRegisters) return std::nullopt;
-  if (heavy && shape.strips > 1) return std::nullopt;
+  if (shape.rows() > needs.most_rows || (heavy && shape.strips > 1)) return std::nullopt;
   const int64_t blocks =
       std::min((target.shared_memory + kReservedBytes) / (tiling.shared_memory + kReservedBytes),
                kRegisters / (registers * shape.threads()));
@@ -124,11 +125,11 @@ std::string AttentionTiling::name() const {
 
 AttentionTiling forward_tiling(const Target& target, const AttentionPass& pass, int64_t rows) {
   const AttentionTiling tiling = untiled(pass);
-  const Needs needs{tiling.shape.value_width, 1, false};
+  const Needs needs{
+      .sums = tiling.shape.value_width, .scores = 1, .backward = false, .most_rows = rows <= 64 ? 64 : 128};
   // Decoding waits for memory alone. Small blocks, many to a multiprocessor, keep the most of it in flight.
-  for (const int warps : {1, 2, 4}) {
-    if (rows > int64_t{warps} * kStripRows) continue;
-    if (const auto found = fit(target, tiling, needs, {warps, 1, 32})) return *found;
+  if (rows <= 32) {
+    if (const auto found = fit(target, tiling, needs, {rows <= 16 ? 1 : 2, 1, 32})) return *found;
   }
   return for_many_rows(target, tiling, needs);
 }
@@ -140,11 +141,8 @@ AttentionTiling backward_tiling(const Target& target, const AttentionPass& pass,
   return for_many_rows(target, tiling, {sums, gradients == kOfValue ? 1 : 2, true});
 }
 
-AttentionTiling bias_gradient_tiling(const AttentionPass& pass) {
-  AttentionTiling tiling = untiled(pass);
-  tiling.features &= ~kSliced;  // It reads whole heads from global memory.
-  tiling.shape = {.warps = 4, .strips = 1, .columns = 32, .least_blocks = 4};
-  return tiling;
+AttentionTiling bias_gradient_tiling(const Target& target, const AttentionPass& pass) {
+  return for_many_rows(target, untiled(pass), {.sums = 0, .scores = 3, .backward = true, .stages = 1});
 }
 
 bool joins_key_and_value(const AttentionPass& pass) {

@@ -20,11 +20,11 @@ struct AttentionTiling {
   std::string name() const;
 };
 
-// `rows` is the queries of a usual sequence times the heads that are folded together.
+// `rows` is the queries that a sequence is expected to have, times the heads that are folded together.
 AttentionTiling forward_tiling(const Target& target, const AttentionPass& pass, int64_t rows);
 // `gradients` is as attention_backward.cu takes it.
 AttentionTiling backward_tiling(const Target& target, const AttentionPass& pass, uint32_t gradients);
-AttentionTiling bias_gradient_tiling(const AttentionPass& pass);
+AttentionTiling bias_gradient_tiling(const Target& target, const AttentionPass& pass);
 
 // Whether a thread's registers hold its share of the gradients of both keys and values.
 bool joins_key_and_value(const AttentionPass& pass);

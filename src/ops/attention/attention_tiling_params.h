@@ -32,13 +32,20 @@ enum Gradient : uint32_t {  // NOLINT(performance-enum-size)
 
 inline constexpr int kStripRows = 16;
 inline constexpr int kPanelRowBytes = 128;
-inline constexpr int kMergeThreads = 256;
+inline constexpr int kMergeThreads = 128;
+inline constexpr int kMergedColumns = 128;  // By one warp.
 inline constexpr int kSumThreads = 256;
 
 // What the gradient of the queries leaves for the kernels after it.
 struct alignas(8) RowStatistics {
   float level;  // The log-sum-exp in the units of Softmax, or +inf where it is of no use.
   float delta;  // The dot product of out and grad_out.
+};
+
+// Where the parts of a query's keys have left their sums.
+struct alignas(16) Parts {
+  int64_t first;  // In Schedule::partials. The others are in the next slots.
+  int count;
 };
 
 struct TileShape {
@@ -76,6 +83,7 @@ struct Schedule {
   int partial_rows;
   int partial_width;
   float* partials;  // [slots, lanes, partial_rows, partial_width]: a RowTotals, then the row's weighted sums.
+  Parts* parts;     // Laid out like log_sum_exp.
 
   RowStatistics* statistics;  // Laid out like log_sum_exp.
   float* bias_sums;           // At sum_index() in attention_schedule.cuh.
