@@ -1,11 +1,12 @@
 import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 from narrowgauge.cli import main
-from narrowgauge.cli.bench import baselines, block_rows, timing, workloads
+from narrowgauge.cli.bench import baselines, block_rows, tiled_attention_rows, timing, workloads
 from narrowgauge.cli.errors import UserError
 from narrowgauge.recipe import DelayedScaling
 
@@ -54,6 +55,23 @@ def test_the_block_rows_check_their_results(name, device):
     quantizer, check, traffic = row.args
     with pytest.raises(UserError, match="differ"):
         block_rows.quantize(quantizer, lambda x, ours: check(2 * x, ours), traffic, 256, 128, torch.device(device))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        partial(tiled_attention_rows.decode, replace(TINY, batch=2, length=300)),
+        partial(tiled_attention_rows.training, TINY, torch.bfloat16),
+        partial(tiled_attention_rows.training, replace(TINY, kv_heads=4), torch.float32),
+    ],
+    ids=["decode", "tiled", "fp32"],
+)
+def test_the_tiled_attention_rows_check_their_results(row, device, monkeypatch):
+    row(torch.device(device)).ours()
+    plain = tiled_attention_rows._plain
+    monkeypatch.setattr(tiled_attention_rows, "_plain", lambda inputs, causal: 2 * plain(inputs, causal))
+    with pytest.raises(UserError, match="the output is"):
+        row(torch.device(device))
 
 
 def test_bench_names_an_unknown_row(capsys):

@@ -8,7 +8,7 @@ import torch
 
 import narrowgauge.torch as ng
 from narrowgauge import _specs
-from narrowgauge.cli.bench import baselines, block_rows, conv_rows, fft_conv_rows, modal_rows
+from narrowgauge.cli.bench import baselines, block_rows, conv_rows, fft_conv_rows, modal_rows, tiled_attention_rows
 from narrowgauge.cli.bench.baselines import LayerSize
 from narrowgauge.cli.bench.harness import (
     BF16_DISTANCE,
@@ -177,6 +177,7 @@ ROWS: dict[str, Callable[[torch.device], Workload]] = {
     "nvfp4-quantize": partial(block_rows.nvfp4_quantize, 8192, 14336),
     "attention-causal": partial(causal_attention, replace(_LARGE, batch=8)),
     "attention-window": partial(causal_attention, replace(_LARGE, length=16384), window=1024),
+    **tiled_attention_rows.ROWS,
     **conv_rows.ROWS,
     **fft_conv_rows.ROWS,
     **modal_rows.ROWS,
