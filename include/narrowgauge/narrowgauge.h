@@ -10,6 +10,7 @@
 #include "narrowgauge/dropout.h"
 #include "narrowgauge/fft_conv.h"
 #include "narrowgauge/filter.h"
+#include "narrowgauge/fp8_attention.h"
 #include "narrowgauge/gemm.h"
 #include "narrowgauge/kv_cache.h"
 #include "narrowgauge/modal.h"

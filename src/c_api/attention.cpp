@@ -1,9 +1,9 @@
-#include "ops/attention/attention.h"
+#include "c_api/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-
-#include "c_api/call.h"
+#include <tuple>
 
 using namespace ng;
 using namespace ng::c_api;
@@ -32,11 +32,19 @@ ops::Extents read_extents(Call& call, const std::string& name, const ng_extents*
 
 ops::Attention read_attention(Call& call, const DLTensor* query, const DLTensor* key, const DLTensor* value,
                               const ng_attention_options* options) {
+  const std::array heads{call.input("query", query), call.input("key", key), call.input("value", value)};
+  Check(call.op(), "query", heads[0]).rank(4);
+  ops::Attention attention = read_attention_options(call, options, heads[0].cols());
+  std::tie(attention.query, attention.key, attention.value) = std::tuple_cat(heads);
+  return attention;
+}
+
+}  // namespace
+
+ops::Attention c_api::read_attention_options(Call& call, const ng_attention_options* options,
+                                             int64_t head_size) {
   const auto given = call.read_optional("options", options);
   ops::Attention attention{
-      .query = call.input("query", query),
-      .key = call.input("key", key),
-      .value = call.input("value", value),
       .window = read_window(call, given),
       .query_extents = read_extents(call, "options.query_extents", given.query_extents),
       .key_extents = read_extents(call, "options.key_extents", given.key_extents),
@@ -55,13 +63,10 @@ ops::Attention read_attention(Call& call, const DLTensor* query, const DLTensor*
       .splits = given.splits,
       .backend = static_cast<ops::AttentionBackend>(
           call.choice("options.backend", given.backend, "NG_BACKEND_", NG_BACKEND_TILED))};
-  Check(call.op(), "query", attention.query).rank(4);
-  const int64_t head_size = std::max<int64_t>(attention.query.cols(), 1);
-  attention.scale = static_cast<float>(given.scale == 0 ? 1 / std::sqrt(head_size) : given.scale);
+  attention.scale =
+      static_cast<float>(given.scale == 0 ? 1 / std::sqrt(std::max<int64_t>(head_size, 1)) : given.scale);
   return attention;
 }
-
-}  // namespace
 
 ng_status ng_attention(const DLTensor* query, const DLTensor* key, const DLTensor* value,
                        const ng_attention_options* options, const DLTensor* out, const DLTensor* log_sum_exp,

@@ -45,6 +45,8 @@ inline constexpr size_t kFirstSize<ng_extents> = 48;
 template <>
 inline constexpr size_t kFirstSize<ng_attention_options> = 144;
 template <>
+inline constexpr size_t kFirstSize<ng_fp8_heads> = 40;
+template <>
 inline constexpr size_t kFirstSize<ng_cross_entropy_options> = 24;
 template <>
 inline constexpr size_t kFirstSize<ng_kv_cache_options> = 24;

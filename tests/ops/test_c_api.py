@@ -57,6 +57,7 @@ STRUCTS = {
     "ng_dropout_options": c_api.DropoutOptions,
     "ng_extents": c_api.Extents,
     "ng_attention_options": c_api.AttentionOptions,
+    "ng_fp8_heads": c_api.Fp8Heads,
     "ng_cross_entropy_options": c_api.CrossEntropyOptions,
     "ng_kv_cache_options": c_api.KvCacheOptions,
     "ng_conv_tensors": c_api.ConvTensors,

@@ -111,6 +111,7 @@ AttentionOptions = struct(
     **integers("bottom_right bias_before_scale alibi has_sink wants_max_logit backend"),
     splits=c_int64,
 )
+Fp8Heads = struct(**pointers("values quantizer codes scale_inv"))
 CrossEntropyOptions = struct(**integers("reduction reserved"), label_smoothing=c_double)
 KvCacheOptions = struct(**pointers("page_table starts"))
 ConvTensors = struct(**pointers("x weight bias initial_state"))

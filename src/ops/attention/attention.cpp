@@ -86,40 +86,46 @@ void complete(Program& program, AttentionPass& pass) {
   find_spans(program, pass);
 }
 
-// Runs the chosen back end, on contiguous copies of the tensors whose layout it does not take.
-void plan(Program& program, AttentionPass pass, const Tensor& max_logit) {
-  const AttentionChoice choice = choose_attention(program.target(), pass);
+void plan(Program& program, const AttentionPass& given, const Tensor& max_logit) {
+  const AttentionChoice choice = choose_attention(program.target(), given);
+  const auto back_end = [&](AttentionPass& pass, const Arguments<AttentionParams>& args) {
+    if (choice.graph) {
+      cudnn::plan(program, pass, args, choice.form,
+                  [&](const cudnn::Problem& problem) { cudnn::append(program, choice.graph, problem); });
+    } else if (program.target().cuda) {
+      attention_cuda(program, pass, args);
+    } else {
+      attention_cpu(program, pass, args);
+    }
+  };
+  plan_attention_pass(program, given, max_logit, choice.layouts, back_end);
+}
+
+}  // namespace
+
+void plan_attention_pass(Program& program, AttentionPass pass, const Tensor& max_logit,
+                         const cudnn::Layouts& layouts, const AttentionKernels& back_end) {
   const auto stand_in = [&](const Tensor& tensor) { return program.temporary(tensor.dtype, tensor.shape); };
   for (Tensor* input : pass.inputs()) {
-    if (choice.layouts.reads(*input)) continue;
+    if (layouts.reads(*input)) continue;
     const Tensor given = std::exchange(*input, stand_in(*input));
     copy(program, given, *input);
   }
   std::vector<std::pair<Tensor, Tensor>> deliveries;
   for (Tensor* output : pass.outputs()) {
-    if (choice.layouts.writes(*output)) continue;
+    if (layouts.writes(*output)) continue;
     const Tensor given = std::exchange(*output, stand_in(*output));
     deliveries.emplace_back(*output, given);
   }
   complete(program, pass);
 
   const Arguments<AttentionParams> args = arguments(pass);
-  if (choice.graph) {
-    cudnn::plan(program, pass, args, choice.form,
-                [&](const cudnn::Problem& problem) { cudnn::append(program, choice.graph, problem); });
-  } else if (program.target().cuda) {
-    attention_cuda(program, pass, args);
-  } else {
-    attention_cpu(program, pass, args);
-  }
-
+  back_end(pass, args);
   clear_padding(program, pass);
   if (max_logit) reduce_max_logit(program, args, max_logit);
   if (pass.gradients.sink_logits) reduce_sink_gradient(program, pass, args);
   for (const auto& [written, wanted] : deliveries) copy(program, written, wanted);
 }
-
-}  // namespace
 
 void attention(Program& program, std::string_view op, const Attention& attention,
                const AttentionResults& results) {

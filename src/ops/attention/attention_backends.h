@@ -15,6 +15,12 @@ struct AttentionChoice {
 
 AttentionChoice choose_attention(const Target& target, const AttentionPass& pass);
 
+// Plans all that goes around a back end, which gets contiguous copies of the tensors whose layout it does not
+// take.
+using AttentionKernels = std::function<void(AttentionPass&, const Arguments<AttentionParams>&)>;
+void plan_attention_pass(Program& program, AttentionPass pass, const Tensor& max_logit,
+                         const cudnn::Layouts& layouts, const AttentionKernels& back_end);
+
 // Forward or backward.
 void attention_cpu(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args);
 void attention_cuda(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args);

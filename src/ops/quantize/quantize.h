@@ -20,7 +20,7 @@ enum class Scaling : uint8_t {
 struct Quantizer {
   Scaling scaling = Scaling::kNone;
   DType format = DType::kE4M3;  // Of FP8 codes.
-  bool power_of_two = false;    // kCurrent, kBlock: round scales down to one.
+  bool power_of_two = false;    // kDelayed, kCurrent, kBlock: round scales down to one.
   float amax_epsilon = 0;       // kCurrent, kBlock: the least amax that a scale is made from.
   Tensor scale;                 // kDelayed: read.
   // Optional, except for kNvfp4. kDelayed raises it to max |x|; the others overwrite it with that.

@@ -38,10 +38,10 @@ NG_PORTABLE float scale_for(float amax, float target, float fallback) {
 }
 
 NG_PORTABLE float writer_scale(const WriterParams& p) {
-  if (p.given_scale != nullptr) return *p.given_scale;
+  const uint32_t kept_bits = p.power_of_two ? 0xFF800000U : 0xFFFFFFFFU;
+  if (p.given_scale != nullptr) return float_of(bits_of(*p.given_scale) & kept_bits);
   const float amax = *p.measured_amax < p.amax_epsilon ? p.amax_epsilon : *p.measured_amax;
-  const float scale = scale_for(amax, largest_finite(p.format), 1.0F);
-  return p.power_of_two ? float_of(bits_of(scale) & 0xFF800000U) : scale;
+  return float_of(bits_of(scale_for(amax, largest_finite(p.format), 1.0F)) & kept_bits);
 }
 
 NG_PORTABLE void record_scale(const WriterParams& p, float scale) {

@@ -81,6 +81,44 @@ __device__ void wgmma(Floats<4>* c, const Blocks<4>& a, uint64_t b) {
   NG_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 }
 
+#define NG_FP8_WGMMA_OF(types, n, operands, ...)                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." types " {" NG_NAMES_##n "}, " operands \
+                                                                                         ", 1, 1;"      \
+               : NG_SUMS_##n(0)                                                                         \
+               : __VA_ARGS__)
+#define NG_FP8_WGMMA(n, ...)                          \
+  if constexpr (kColumns == n) {                      \
+    if constexpr (kSame<A, e4m3> && kSame<B, e4m3>) { \
+      NG_FP8_WGMMA_OF("e4m3.e4m3", n, __VA_ARGS__);   \
+    } else if constexpr (kSame<A, e4m3>) {            \
+      NG_FP8_WGMMA_OF("e4m3.e5m2", n, __VA_ARGS__);   \
+    } else {                                          \
+      static_assert(kSame<B, e4m3>);                  \
+      NG_FP8_WGMMA_OF("e5m2.e4m3", n, __VA_ARGS__);   \
+    }                                                 \
+  }
+
+// Starts c[64 x kColumns] = a[64 x 32] * b[kColumns x 32]^T in FP8, plus c if kAdds. The hardware keeps some
+// 14 bits of these sums, and truncates.
+template <class A, class B, int kColumns, bool kAdds>
+__device__ void wgmma_fp8(Floats<4>* c, uint64_t a, uint64_t b) {
+  static_assert(kColumns == 64 || kColumns == 128);
+  NG_FP8_WGMMA(64, "%32, %33, %34", "l"(a), "l"(b), "n"(int{kAdds}))
+  NG_FP8_WGMMA(128, "%64, %65, %66", "l"(a), "l"(b), "n"(int{kAdds}))
+}
+
+// The same with `a` in registers, each of which holds four neighbours.
+template <class A, class B, int kColumns, bool kAdds>
+__device__ void wgmma_fp8(Floats<4>* c, const Blocks<4>& a, uint64_t b) {
+  static_assert(kColumns == 64 || kColumns == 128);
+  NG_FP8_WGMMA(64, "{%32, %33, %34, %35}, %36, %37", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+               "n"(int{kAdds}))
+  NG_FP8_WGMMA(128, "{%64, %65, %66, %67}, %68, %69", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+               "n"(int{kAdds}))
+}
+
+#undef NG_FP8_WGMMA
+#undef NG_FP8_WGMMA_OF
 #undef NG_WGMMA
 #undef NG_WGMMA_OF
 #undef NG_NAMES_128
