@@ -65,7 +65,11 @@ _DEFAULTS: dict[QParams, QParams] = {}
 
 
 class Recipe:
-    """The base of all recipes."""
+    """The base of all recipes.
+
+    With `fp8_dpa`, attention's operands are FP8 too. `fp8_mha` includes that, and keeps them in FP8 between the
+    products around it.
+    """
 
     fp8_format: Format
     fp8_dpa: bool
@@ -94,13 +98,24 @@ class Recipe:
 
     def __post_init__(self) -> None:
         _arguments.choose(type(self).__name__, "fp8_format", self.fp8_format, (Format.HYBRID, Format.E4M3))
-        _arguments.refuse(type(self).__name__, fp8_dpa=self.fp8_dpa, fp8_mha=self.fp8_mha)
+        for name in ("fp8_dpa", "fp8_mha"):
+            _arguments.choose(type(self).__name__, name, getattr(self, name), (False, True))
 
     def _dtype(self, forward: bool) -> str:
         return "float8_e4m3fn" if forward or self.fp8_format is Format.E4M3 else "float8_e5m2"
 
     def _spec(self) -> _specs.Recipe:
         raise TypeError(f"autocast: recipe is {self!r}. Pass one of the recipes in narrowgauge.recipe.")
+
+    def _attention_spec(self) -> _specs.Fp8Attention | None:
+        """Attention has one scale a tensor. Recipes of other kinds give it current scaling."""
+        if not (self.fp8_dpa or self.fp8_mha):
+            return None
+        if self.float8_per_tensor_scaling():
+            forward, _, backward, *_ = self._spec()
+        else:
+            forward, backward = (_specs.Quantizer("current", self._dtype(way)) for way in (True, False))
+        return _specs.Fp8Attention(forward, backward, bool(self.fp8_mha))
 
     def _check_products(self) -> None:
         for name in _PRODUCTS:

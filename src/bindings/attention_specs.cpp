@@ -3,6 +3,7 @@
 #include "bindings/kv_cache_specs.h"
 #include "bindings/rope_specs.h"
 #include "bindings/specs.h"
+#include "layers/stored_matrix.h"
 
 namespace ng::bindings {
 namespace {
@@ -15,6 +16,19 @@ ops::Extents optional_extents(const Spec& owner, const char* key) {
           .padding = spec.tensor("padding"),
           .starts = spec.tensor("starts"),
           .longest = spec.integer("longest")};
+}
+
+std::optional<layers::Fp8AttentionOptions> optional_fp8(const Spec& owner) {
+  if (!owner.has("fp8")) return std::nullopt;
+  const Spec spec = owner["fp8"];
+  return {{read_quantizer(spec["input"]), read_quantizer(spec["grad_output"]), spec.flag("fuses"),
+           optional_state(spec), spec.integer("state_index")}};
+}
+
+ops::Operand optional_codes(const Spec& owner, const char* key) {
+  if (!owner.has(key)) return {};
+  const Spec spec = owner[key];
+  return {layers::retyped(spec.tensor("bytes"), spec.dtype("format")), spec.tensor("scale_inv")};
 }
 
 layers::DotProductAttentionOptions read_attention(const Spec& spec) {
@@ -45,13 +59,17 @@ layers::DotProductAttentionOptions read_attention(const Spec& spec) {
                     .splits = spec.integer("splits"),
                     .backend = spec.choice<ops::AttentionBackend>("backend", {"fastest", "cudnn", "tiled"})},
       .mask_name = spec.text("mask_name"),
-      .cached_step = spec.has("cached_step") ? read_cached_step(spec["cached_step"]) : layers::CachedStep{}};
+      .cached_step = spec.has("cached_step") ? read_cached_step(spec["cached_step"]) : layers::CachedStep{},
+      .fp8 = optional_fp8(spec)};
 }
 
 void plan_attention(layers::Pass& pass, const Spec& spec) {
   layers::plan_attention(pass, spec.has("dtype") ? std::optional(spec.dtype("dtype")) : std::nullopt,
                          read_attention(spec["attention"]),
-                         {spec.tensor("query"), spec.tensor("key"), spec.tensor("value")});
+                         {spec.tensor("query"), spec.tensor("key"), spec.tensor("value")},
+                         {{optional_codes(spec, "query_codes"), optional_codes(spec, "key_codes"),
+                           optional_codes(spec, "value_codes")},
+                          spec.flag("quantizes_output")});
 }
 
 const PassKind kAttention("AttentionPass", plan_attention);

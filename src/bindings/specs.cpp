@@ -16,10 +16,6 @@ layers::Recipe read_recipe(const Spec& spec) {
 
 ops::ScaleState read_state(const Spec& spec) { return {spec.tensor("scale"), spec.tensor("amax_history")}; }
 
-ops::ScaleState optional_state(const Spec& owner) {
-  return owner.has("state") ? read_state(owner["state"]) : ops::ScaleState{};
-}
-
 ops::Norm read_norm(const Spec& spec) {
   return {spec.flag("rms"), spec.tensor("gamma"), spec.tensor("beta"), spec.number("epsilon"),
           spec.flag("zero_centered")};
@@ -128,6 +124,10 @@ const PassKind kScaleUpdate("ScaleUpdatePass", plan_scale_update);
 
 }  // namespace
 
+ops::ScaleState optional_state(const Spec& owner) {
+  return owner.has("state") ? read_state(owner["state"]) : ops::ScaleState{};
+}
+
 ops::Dropout optional_dropout(const Spec& owner) {
   if (!owner.has("dropout")) return {};
   const Spec spec = owner["dropout"];
@@ -149,7 +149,8 @@ ops::Quantizer read_quantizer(const Spec& spec) {
 }
 
 layers::BackwardArguments read_backward(const Spec& spec) {
-  return {spec.tensors("gradients"), spec.each("linears", read_linear_backward)};
+  return {spec.tensors("gradients"), spec.each("linears", read_linear_backward),
+          spec.each("attention_states", read_state)};
 }
 
 }  // namespace ng::bindings

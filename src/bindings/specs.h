@@ -4,12 +4,15 @@
 #include "bindings/spec.h"
 #include "ops/dropout/dropout.h"
 #include "ops/quantize/quantize.h"
+#include "ops/quantize/scale_update.h"
 
 namespace ng::bindings {
 
 // That which `owner` holds under "dropout", or none.
 ops::Dropout optional_dropout(const Spec& owner);
 ops::Quantizer read_quantizer(const Spec& spec);
+// That of its field `state`.
+ops::ScaleState optional_state(const Spec& owner);
 layers::BackwardArguments read_backward(const Spec& spec);
 
 }  // namespace ng::bindings

@@ -38,7 +38,8 @@ class Block {
   // Returns the gradient of x, if it is wanted. A residual adds `grad_residual` to it. `grad_further` are the
   // gradients of further_results().
   Tensor backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_residual,
-                  std::span<const Tensor> grad_further, std::span<const LinearBackwardArguments> arguments);
+                  std::span<const Tensor> grad_further, std::span<const LinearBackwardArguments> arguments,
+                  std::span<const ops::ScaleState> attention_states);
 
   bool is_parallel() const { return options_.parallel; }
   const std::vector<Tensor>& further_results() const { return further_results_; }
@@ -49,11 +50,13 @@ class Block {
   ops::Producer normalize(Pass& pass, const ops::Norm& norm, const Tensor& x, bool differentiates);
   Tensor normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
                             const Tensor& grad_residual) const;
-  ops::Producer attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape);
+  ops::Producer attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape,
+                       const std::optional<QuantizerTarget>& codes);
   // The gradient of the middle stage's input, if it is wanted.
   std::optional<ops::Producer> middle_backward(Pass& pass, const Tensor& grad,
                                                std::span<const Tensor> grad_further,
-                                               std::span<const LinearBackwardArguments> arguments);
+                                               std::span<const LinearBackwardArguments> arguments,
+                                               std::span<const ops::ScaleState> attention_states);
   // Drop path tells samples apart by their axes.
   Tensor with_axes(Program& program, const Tensor& matrix) const {
     if (!matrix || options_.dropout.path_probability == 0) return matrix;
@@ -88,7 +91,8 @@ ops::Producer Block::normalize(Pass& pass, const ops::Norm& norm, const Tensor& 
   return ops::normalize(program, pass.op, norm, x, statistics_);
 }
 
-ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape) {
+ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape,
+                            const std::optional<QuantizerTarget>& codes) {
   Program& program = pass.program;
   std::vector<MultiHeadAttention::Projection> projections{
       {hidden_.view(shape.with_last(hidden_.cols())), linears_.front().differentiates()}};
@@ -102,7 +106,7 @@ ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention, const Dim
     projections.push_back(
         {key_value.view(context.shape.with_last(key_value.cols())), linear.differentiates()});
   }
-  return attention.forward(pass, projections);
+  return attention.forward(pass, projections, codes);
 }
 
 Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Dims& shape) {
@@ -132,7 +136,8 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
     wanted = linears_.front().differentiates();
     if (attention_) {
       MultiHeadAttention& attention = *attention_;
-      next = attend(pass, attention, shape);
+      extras.quantized_input = attention.codes_for(pass, linears_.back(), hidden_.rows());
+      next = attend(pass, attention, shape, extras.quantized_input);
       wanted = attention.differentiates();
     } else if (mixer_) {
       next = mixer_->forward(pass, hidden_, shape, wanted);
@@ -177,10 +182,11 @@ Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor
 
 std::optional<ops::Producer> Block::middle_backward(Pass& pass, const Tensor& grad,
                                                     std::span<const Tensor> grad_further,
-                                                    std::span<const LinearBackwardArguments> arguments) {
+                                                    std::span<const LinearBackwardArguments> arguments,
+                                                    std::span<const ops::ScaleState> attention_states) {
   Program& program = pass.program;
   if (attention_) {
-    const std::vector<ops::Producer> gradients = attention_->backward(pass, grad);
+    const std::vector<ops::Producer> gradients = attention_->backward(pass, grad, attention_states);
     if (const Tensor context = encoder_output(); context && linears_[1].differentiates())
       pass.add_gradient(context, linears_[1].backward(pass, gradients.back(), arguments[1], {}));
     return linears_.front().differentiates() ? std::optional(gradients.front()) : std::nullopt;
@@ -195,7 +201,8 @@ std::optional<ops::Producer> Block::middle_backward(Pass& pass, const Tensor& gr
 
 Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_residual,
                        std::span<const Tensor> grad_further,
-                       std::span<const LinearBackwardArguments> arguments) {
+                       std::span<const LinearBackwardArguments> arguments,
+                       std::span<const ops::ScaleState> attention_states) {
   Program& program = pass.program;
   const std::optional<ops::Norm>& norm = options_.norm;
   if (!differentiates_) return {};
@@ -204,7 +211,7 @@ Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_re
       ops::bias_dropout_add(program, pass.op, with_axes(program, grad_out), {}, options_.dropout, {});
   if (linears_.size() > 1) {
     const Tensor grad = linears_.back().backward(pass, *next, arguments.back(), {});
-    next = grad ? middle_backward(pass, grad, grad_further, arguments) : std::nullopt;
+    next = grad ? middle_backward(pass, grad, grad_further, arguments, attention_states) : std::nullopt;
   }
   if (!next) return {};
 
@@ -241,7 +248,7 @@ void plan_backward(Pass& pass, const BackwardArguments& arguments, const Tensor&
     ensure(unused.size() >= block.linears().size(), "each linear stage has backward arguments");
     const size_t further = block.further_results().size();
     grad_residual = block.backward(pass, grad, grad_residual, gradients.last(further),
-                                   unused.last(block.linears().size()));
+                                   unused.last(block.linears().size()), arguments.attention_states);
     // Blocks in parallel have the same gradient of the output, and sum those of the input.
     if (!block.is_parallel()) grad = grad_residual;
     gradients = gradients.first(gradients.size() - further);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/checks.h"
+#include "layers/stored_matrix.h"
 #include "ops/copy/copy.h"
 
 namespace ng::layers {
@@ -62,15 +63,35 @@ Tensor checked_slopes(Pass& pass, const Tensor& slopes, int64_t sequences, int64
   return ops::cast(pass.program, slopes, DType::kFloat32);
 }
 
-void keep(Program& program, const ops::Attention& a) {
-  for (const Tensor& tensor : {a.query, a.key, a.value, a.page_table, a.hidden, a.bias, a.alibi_slopes,
-                               a.sink_logits, a.random_state}) {
+void keep_options(Program& program, const ops::Attention& a) {
+  for (const Tensor& tensor :
+       {a.page_table, a.hidden, a.bias, a.alibi_slopes, a.sink_logits, a.random_state}) {
     program.keep(tensor);
   }
   for (const ops::Extents& extents : {a.query_extents, a.key_extents}) {
     for (const Tensor& tensor : {extents.lengths, extents.cumulative, extents.padding, extents.starts})
       program.keep(tensor);
   }
+}
+
+// Reports the output's codes and scales, and returns a stand-in for it that has one element of memory.
+Tensor attend_to_codes(Pass& pass, DotProductAttention& attention, const Heads& inputs, bool wanted) {
+  Program& program = pass.program;
+  const DotProductAttentionOptions& options = attention.options();
+  ensure(options.fp8 && options.fp8->quantizes(), "only FP8 attention quantizes its output");
+  const ops::Quantizer quantizer = Fp8Attention(*options.fp8).quantizer(pass, Fp8Attention::kOut);
+  const Dims shape{inputs.query.rows() / options.heads, options.heads * options.value_size};
+  const ops::Quantized out{
+      .rowwise = {program.temporary(quantizer.format, shape), program.temporary(DType::kFloat32, {1})},
+      .scale = program.temporary(DType::kFloat32, {1})};
+  const Tensor merged = attention.forward(pass, inputs, wanted, QuantizerTarget{quantizer, out});
+  for (const Tensor& tensor : {retyped(out.rowwise.data, DType::kUInt8), out.rowwise.scale_inv, out.scale}) {
+    pass.add_report(tensor);
+  }
+  Tensor stand_in = program.temporary(merged.dtype, {1});
+  stand_in.shape = merged.shape;
+  stand_in.strides = Dims(merged.rank(), 0);
+  return stand_in;
 }
 
 }  // namespace
@@ -105,65 +126,88 @@ ops::Attention DotProductAttention::problem_for(Pass& pass, const Heads& inputs)
   return problem;
 }
 
-Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs_want_gradient) {
+Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs_want_gradient,
+                                    const std::optional<QuantizerTarget>& codes) {
   Program& program = pass.program;
   problem_ = problem_for(pass, inputs);
   differentiates_ =
       inputs_want_gradient || pass.wants_gradient(problem_.bias) || pass.wants_gradient(problem_.sink_logits);
   const Tensor& query = problem_.query;
-  out_ = program.temporary(query.dtype, inputs.query.shape.with_last(options_.value_size));
+  const DType dtype = is_fp8(query.dtype) ? inputs.dtype : query.dtype;
+  out_ = program.temporary(dtype, inputs.query.shape.with_last(options_.value_size));
   if (differentiates_) {
     log_sum_exp_ = program.temporary(DType::kFloat32, {query.size(0), options_.heads, query.size(1)});
-    keep(program, problem_);
-    program.keep(out_);
+    keep_options(program, problem_);
     program.keep(log_sum_exp_);
   }
-  const Tensor max_logit =
-      problem_.wants_max_logit ? program.temporary(query.dtype, {options_.heads}) : Tensor{};
-  ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, max_logit});
+  const Tensor max_logit = problem_.wants_max_logit ? program.temporary(dtype, {options_.heads}) : Tensor{};
+  Tensor merged = out_.view(
+      Dims(out_.shape.begin(), out_.shape.end() - 1).with_last(options_.heads * options_.value_size));
+  if (options_.fp8 && options_.fp8->quantizes()) {
+    const auto as_heads = [&](const Tensor& matrix) { return batch_first(matrix.view(out_.shape)); };
+    fp8_.emplace(*options_.fp8)
+        .forward(pass, problem_, inputs.scales_inv,
+                 {merged.view({merged.rows(), merged.cols()}), codes, as_heads, log_sum_exp_, max_logit});
+  } else {
+    ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, max_logit});
+    if (options_.fp8) Fp8Attention(*options_.fp8).calibrate(pass, problem_, batch_first(out_));
+    if (differentiates_) {
+      for (const Tensor& tensor : {query, problem_.key, problem_.value, out_}) program.keep(tensor);
+    }
+  }
   if (max_logit) pass.add_report(max_logit);
-  pass.attention_backends.emplace_back([target = program.target(), problem = problem_,
+  pass.attention_backends.emplace_back([target = program.target(), problem = problem_, fp8 = fp8_,
                                         has_backward = differentiates_,
                                         bias_gradient = pass.wants_gradient(problem_.bias)](bool backward) {
-    return backward && !has_backward ? "" : ops::attention_backend(target, problem, backward, bias_gradient);
+    if (backward && !has_backward) return std::string();
+    return fp8 ? fp8->backend(target, backward, bias_gradient)
+               : ops::attention_backend(target, problem, backward, bias_gradient);
   });
-  const Dims merged(out_.shape.begin(), out_.shape.end() - 1);
-  return out_.view(merged.with_last(options_.heads * options_.value_size));
+  return merged;
 }
 
-void DotProductAttention::backward(Pass& pass, const Tensor& grad_out, const Heads& gradients) const {
+void DotProductAttention::backward(Pass& pass, const Tensor& grad_out, const Heads& gradients,
+                                   std::span<const ops::ScaleState> states) const {
   options_.cached_step.refuse_gradients(pass);
-  const Tensor grad = ops::reshape(pass.program, grad_out, out_.shape);
-  ops::attention_backward(
-      pass.program, pass.op, problem_, {batch_first(out_), log_sum_exp_}, batch_first(grad),
-      {batch_first(gradients.query), batch_first(gradients.key), batch_first(gradients.value),
-       with_four_axes(pass.new_gradient(options_.attention.bias)), pass.new_gradient(problem_.sink_logits)});
+  const Tensor grad = batch_first(ops::reshape(pass.program, grad_out, out_.shape));
+  const ops::AttentionGradients all{
+      batch_first(gradients.query), batch_first(gradients.key), batch_first(gradients.value),
+      with_four_axes(pass.new_gradient(options_.attention.bias)), pass.new_gradient(problem_.sink_logits)};
+  if (fp8_) return fp8_->backward(pass, grad, all, states);
+  ops::attention_backward(pass.program, pass.op, problem_, {batch_first(out_), log_sum_exp_}, grad, all);
 }
 
 void plan_attention(Pass& pass, std::optional<DType> conversion, const DotProductAttentionOptions& options,
-                    const Heads& inputs) {
+                    const Heads& inputs, const AttentionCodes& codes) {
   const DType dtype = conversion.value_or(inputs.query.dtype);
   const Layout layout = options.layout;
-  const auto prepare = [&](const char* name, const Tensor& tensor, int64_t heads, int64_t size) {
-    Check(pass.op, name, tensor).present().wide();
+  const auto prepare = [&](const char* name, const Tensor& tensor, int64_t heads, int64_t size,
+                           const Tensor& bytes) {
+    Check(pass.op, name, tensor).present().wide().dtype(conversion ? tensor.dtype : dtype);
     const char* dense_axes = layout == Layout::kSequenceFirst ? "sequence, batch" : "batch, sequence";
     require(tensor.rank() == (layout == Layout::kPacked ? 3 : 4) && tensor.size(-2) == heads &&
                 tensor.cols() == size,
             "{}: {} has shape {}. Pass one of [{}, {}, {}].", pass.op, name, tensor.shape,
             layout == Layout::kPacked ? "tokens" : dense_axes, heads, size);
-    return conversion ? ops::cast(pass.program, tensor, dtype) : tensor;
+    Check(pass.op, format("{}'s codes", name), bytes).fp8().shape(tensor.shape);
+    return bytes ? bytes : ops::cast(pass.program, tensor, dtype);
   };
-  const Heads converted{prepare("query_layer", inputs.query, options.heads, options.key_size),
-                        prepare("key_layer", inputs.key, options.kv_heads, options.key_size),
-                        prepare("value_layer", inputs.value, options.kv_heads, options.value_size)};
+  const auto& [query, key, value] = codes.inputs;
+  const Heads converted{
+      prepare("query_layer", inputs.query, options.heads, options.key_size, query.data),
+      prepare("key_layer", inputs.key, options.kv_heads, options.key_size, key.data),
+      prepare("value_layer", inputs.value, options.kv_heads, options.value_size, value.data),
+      {query.scale_inv, key.scale_inv, value.scale_inv},
+      dtype};
   DotProductAttention attention(options);
   const bool wanted = pass.wants_gradient(std::vector{inputs.query, inputs.key, inputs.value});
-  pass.add_result(attention.forward(pass, converted, wanted));
+  pass.add_result(codes.quantizes_output ? attend_to_codes(pass, attention, converted, wanted)
+                                         : attention.forward(pass, converted, wanted));
 
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
     const auto room = [&](const Tensor& input) { return later.program.temporary(dtype, input.shape); };
     const Heads gradients{room(inputs.query), room(inputs.key), room(inputs.value)};
-    attention.backward(later, given.gradients.at(0), gradients);
+    attention.backward(later, given.gradients.at(0), gradients, given.attention_states);
     later.add_gradient(inputs.query, gradients.query);
     later.add_gradient(inputs.key, gradients.key);
     later.add_gradient(inputs.value, gradients.value);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "layers/cached_step.h"
+#include "layers/fp8_attention.h"
 #include "layers/pass.h"
 #include "ops/attention/attention.h"
 
@@ -19,6 +20,9 @@ struct Heads {
   Tensor query;
   Tensor key;
   Tensor value;
+  // For FP8 attention: those of the three that have a scale_inv are codes, which stand for values of `dtype`.
+  std::array<Tensor, 3> scales_inv;
+  DType dtype = DType::kFloat32;
 };
 
 struct DotProductAttentionOptions {
@@ -32,6 +36,7 @@ struct DotProductAttentionOptions {
   ops::Attention attention;
   std::string mask_name;   // For messages.
   CachedStep cached_step;  // Optional. It gives the extents.
+  std::optional<Fp8AttentionOptions> fp8;
 };
 
 class DotProductAttention {
@@ -39,10 +44,14 @@ class DotProductAttention {
   explicit DotProductAttention(DotProductAttentionOptions options) : options_(std::move(options)) {}
 
   // Returns the output with its heads merged. The largest scores, if they are asked for, become a report.
-  Tensor forward(Pass& pass, const Heads& inputs, bool inputs_want_gradient);
+  // FP8 attention can write it to `codes`, and the result then only has its shape and dtype.
+  Tensor forward(Pass& pass, const Heads& inputs, bool inputs_want_gradient,
+                 const std::optional<QuantizerTarget>& codes = {});
   // Writes `gradients`, and adds those of the bias and the sinks to the pass.
-  void backward(Pass& pass, const Tensor& grad_out, const Heads& gradients) const;
+  void backward(Pass& pass, const Tensor& grad_out, const Heads& gradients,
+                std::span<const ops::ScaleState> states) const;
 
+  const DotProductAttentionOptions& options() const { return options_; }
   // Known after forward().
   bool differentiates() const { return differentiates_; }
 
@@ -53,13 +62,22 @@ class DotProductAttention {
 
   DotProductAttentionOptions options_;
   ops::Attention problem_;
+  std::optional<Fp8Attention> fp8_;  // If the pass quantizes.
   Tensor out_;
   Tensor log_sum_exp_;
   bool differentiates_ = false;
 };
 
+// The quantized tensors of FP8 attention as a pass of its own.
+struct AttentionCodes {
+  // Of those inputs that the caller holds so. The inputs themselves then only give shapes and take gradients.
+  std::array<ops::Operand, 3> inputs;
+  // The result then only takes a gradient. The last reports are its codes as bytes, scale_inv and scale.
+  bool quantizes_output = false;
+};
+
 // `conversion` is the type that the framework's autocast asks for, if it is on.
 void plan_attention(Pass& pass, std::optional<DType> conversion, const DotProductAttentionOptions& options,
-                    const Heads& inputs);
+                    const Heads& inputs, const AttentionCodes& codes);
 
 }  // namespace ng::layers

@@ -27,20 +27,6 @@ Tensor stack(Program& program, const std::vector<Tensor>& parts, DType dtype) {
   return whole;
 }
 
-ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const ops::ScaleState& state,
-                          int64_t slot) {
-  if (!state.scale && quantizer.scaling != Scaling::kDelayed) return quantizer;
-  Check(op, "fp8_meta's scale", state.scale).present().dtype(DType::kFloat32).rank(1);
-  Check(op, "fp8_meta's amax_history", state.amax_history).present().dtype(DType::kFloat32).rank(2);
-  require(slot < state.scale.cols() && slot < state.amax_history.cols() && state.amax_history.rows() > 0,
-          "{}: fp8_meta's scale has shape {} and its amax_history {}, but slot {} is needed. Restore their "
-          "shapes.",
-          op, state.scale.shape, state.amax_history.shape, slot);
-  quantizer.scale = state.scale.slice(0, slot, 1);
-  quantizer.amax = state.amax_history.select(0, 0).slice(0, slot, 1);
-  return quantizer;
-}
-
 ops::Quantizer with_noise(std::string_view op, ops::Quantizer quantizer, const Tensor& random_state,
                           int stream) {
   if (!quantizer.stochastic) return quantizer;
@@ -66,6 +52,20 @@ Precision with_recipe(Precision precision, const std::optional<Recipe>& recipe) 
 }
 
 }  // namespace
+
+ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const ops::ScaleState& state,
+                          int64_t slot) {
+  if (!state.scale && quantizer.scaling != Scaling::kDelayed) return quantizer;
+  Check(op, "fp8_meta's scale", state.scale).present().dtype(DType::kFloat32).rank(1);
+  Check(op, "fp8_meta's amax_history", state.amax_history).present().dtype(DType::kFloat32).rank(2);
+  require(slot < state.scale.cols() && slot < state.amax_history.cols() && state.amax_history.rows() > 0,
+          "{}: fp8_meta's scale has shape {} and its amax_history {}, but slot {} is needed. Restore their "
+          "shapes.",
+          op, state.scale.shape, state.amax_history.shape, slot);
+  quantizer.scale = state.scale.slice(0, slot, 1);
+  quantizer.amax = state.amax_history.select(0, 0).slice(0, slot, 1);
+  return quantizer;
+}
 
 Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
     : precision_(with_recipe(precision, options.recipe)),
@@ -95,6 +95,15 @@ ops::Quantizer Linear::forward_quantizer(const Pass& pass, int role) const {
                     options_.random_state, role);
 }
 
+std::optional<QuantizerTarget> Linear::offer_input(Pass& pass, int64_t rows, int64_t cols) const {
+  const ops::Quantizer quantizer = forward_quantizer(pass, kInput);
+  const bool per_tensor = quantizer.scaling == Scaling::kDelayed || quantizer.scaling == Scaling::kCurrent;
+  if (!per_tensor || options_.save_original_input) return std::nullopt;
+  const auto temporary = [&](DType dtype, const Dims& shape) { return pass.program.temporary(dtype, shape); };
+  return QuantizerTarget{quantizer, ops::lay_out(temporary, quantizer, rows, cols,
+                                                 {.rowwise = true, .columnwise = weight_wants_gradient_})};
+}
+
 Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras) {
   Program& program = pass.program;
   check_input(pass, {x.rows, x.cols});
@@ -102,10 +111,11 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
   transposed_input_gradient_ = extras.transposed_input_gradient;
   if (options_.save_original_input) original_input_ = x.source;
 
-  input_ = ops::quantize(program, x, forward_quantizer(pass, kInput),
-                         {.rowwise = true,
-                          .columnwise = weight_wants_gradient_ && !original_input_,
-                          .plain = extras.plain_input});
+  input_ = extras.quantized_input ? extras.quantized_input->quantized
+                                  : ops::quantize(program, x, forward_quantizer(pass, kInput),
+                                                  {.rowwise = true,
+                                                   .columnwise = weight_wants_gradient_ && !original_input_,
+                                                   .plain = extras.plain_input});
   const ops::Operand weight = weight_.rowwise(pass, forward_quantizer(pass, kWeight));
   Tensor y = product(pass, precision_.dtype, input_.rowwise, weight,
                      {stack(program, options_.biases, precision_.dtype), extras.addend,

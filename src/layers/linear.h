@@ -30,6 +30,16 @@ struct LinearOptions {
   bool delay_weight_gradient = false;
 };
 
+// `quantizer` with the scale and amax of a slot of delayed scaling's state, which others need not have.
+ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const ops::ScaleState& state,
+                          int64_t slot);
+
+// Room for a matrix's codes, and the quantizer that is to write them.
+struct QuantizerTarget {
+  ops::Quantizer quantizer;
+  ops::Quantized quantized;
+};
+
 class Linear {
  public:
   Linear(Pass& pass, const Precision& precision, LinearOptions options);
@@ -41,6 +51,9 @@ class Linear {
     return input_wants_gradient_ || weight_wants_gradient_ || bias_wants_gradient_;
   }
 
+  // Lets the stage before write x as forward() reads it, if that has one scale.
+  std::optional<QuantizerTarget> offer_input(Pass& pass, int64_t rows, int64_t cols) const;
+
   struct Extras {
     Tensor plain_input;  // Receives x, unquantized.
     Tensor addend;       // Added to y.
@@ -48,6 +61,8 @@ class Linear {
     // the operands only trade places; a product with a bias or an addend is written row by row all the same.
     bool transposed_output = false;
     bool transposed_input_gradient = false;
+    std::optional<QuantizerTarget>
+        quantized_input;  // An offer that was taken up. Of x, only the shape is read.
   };
   // Returns y as a matrix.
   Tensor forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras);

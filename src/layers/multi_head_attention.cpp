@@ -53,27 +53,49 @@ void MultiHeadAttention::check_input(const Pass& pass, const Dims& shape) const 
           encoder_output_.shape, shape);
 }
 
-ops::Producer MultiHeadAttention::forward(Pass& pass, const std::vector<Projection>& projections) {
+bool MultiHeadAttention::fuses_fp8() const {
+  const std::optional<Fp8AttentionOptions>& fp8 = core_.options().fp8;
+  return fp8 && fp8->quantizes() && fp8->fuses;
+}
+
+std::optional<QuantizerTarget> MultiHeadAttention::codes_for(Pass& pass, const Linear& next,
+                                                             int64_t tokens) const {
+  if (!fuses_fp8()) return std::nullopt;
+  return next.offer_input(pass, tokens, core_.options().heads * core_.options().value_size);
+}
+
+ops::Producer MultiHeadAttention::forward(Pass& pass, const std::vector<Projection>& projections,
+                                          const std::optional<QuantizerTarget>& codes) {
+  std::optional<ops::Quantizer> quantizer;
+  if (const DotProductAttentionOptions& core = core_.options();
+      core.fp8 && fuses_fp8() && !core.cached_step) {
+    quantizer = Fp8Attention(*core.fp8).quantizer(pass, Fp8Attention::kValue);  // A cache holds values.
+  }
   std::vector<Heads> heads;
   bool wanted = false;
   for (size_t i = 0; i < projections_.size(); ++i) {
-    heads.push_back(projections_[i].forward(pass, projections.at(i).tensor, projections[i].wants_gradient));
+    heads.push_back(
+        projections_[i].forward(pass, projections.at(i).tensor, projections[i].wants_gradient, quantizer));
     wanted = wanted || projections_[i].differentiates();
   }
-  const Tensor out = core_.forward(pass, {heads.front().query, heads.back().key, heads.back().value}, wanted);
+  Heads inputs = heads.back();
+  inputs.query = heads.front().query;
+  inputs.scales_inv.front() = heads.front().scales_inv.front();
+  const Tensor out = core_.forward(pass, inputs, wanted, codes);
   if (differentiates()) {
     for (const ProjectedHeads& projection : projections_) projection.keep(pass.program);
   }
   return ops::identity(pass.program, out);
 }
 
-std::vector<ops::Producer> MultiHeadAttention::backward(Pass& pass, const Tensor& grad_out) const {
+std::vector<ops::Producer> MultiHeadAttention::backward(Pass& pass, const Tensor& grad_out,
+                                                        std::span<const ops::ScaleState> states) const {
   std::vector<ProjectedHeads::Gradients> gradients;
   gradients.reserve(projections_.size());
   for (const ProjectedHeads& projection : projections_)
     gradients.push_back(projection.allocate_gradients(pass.program));
   const Heads& last = gradients.back().heads;
-  core_.backward(pass, grad_out, {gradients.front().heads.query, last.key, last.value});
+  core_.backward(pass, grad_out, {gradients.front().heads.query, last.key, last.value}, states);
   std::vector<ops::Producer> producers;
   producers.reserve(projections_.size());
   for (size_t i = 0; i < projections_.size(); ++i)

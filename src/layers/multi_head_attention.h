@@ -29,15 +29,22 @@ class MultiHeadAttention {
     Tensor tensor;
     bool wants_gradient = false;
   };
-  ops::Producer forward(Pass& pass, const std::vector<Projection>& projections);
+  // Under fp8_mha, takes up the offer of the product that follows, if it makes one.
+  std::optional<QuantizerTarget> codes_for(Pass& pass, const Linear& next, int64_t tokens) const;
+  // If it is to write `codes`, the result only has their shape.
+  ops::Producer forward(Pass& pass, const std::vector<Projection>& projections,
+                        const std::optional<QuantizerTarget>& codes);
   // The gradient of each projection. Attention writes those of its heads into one packed tensor, which RoPE's
   // gradient reads as it is quantized.
-  std::vector<ops::Producer> backward(Pass& pass, const Tensor& grad_out) const;
+  std::vector<ops::Producer> backward(Pass& pass, const Tensor& grad_out,
+                                      std::span<const ops::ScaleState> states) const;
 
   // Known after forward().
   bool differentiates() const { return core_.differentiates(); }
 
  private:
+  bool fuses_fp8() const;
+
   Layout layout_;
   Tensor encoder_output_;
   std::vector<ProjectedHeads> projections_;

@@ -23,8 +23,9 @@ struct LinearBackwardArguments {
 };
 
 struct BackwardArguments {
-  std::vector<Tensor> gradients;                 // One for each result.
-  std::vector<LinearBackwardArguments> linears;  // One for each linear stage, in forward order.
+  std::vector<Tensor> gradients;                  // One for each result.
+  std::vector<LinearBackwardArguments> linears;   // One for each linear stage, in forward order.
+  std::vector<ops::ScaleState> attention_states;  // Delayed scaling's, for FP8 attention.
 };
 
 class Pass {

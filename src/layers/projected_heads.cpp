@@ -58,7 +58,8 @@ Heads ProjectedHeads::beside_values(Program& program, const Tensor& packed) cons
   return {room(query_heads_), room(rope_.kv_heads), split(packed, rope_.grouped).value};
 }
 
-Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_gradient) {
+Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_gradient,
+                              const std::optional<ops::Quantizer>& quantizer) {
   Program& program = pass.program;
   refuse_angle_gradients(pass, rope_);
   const int64_t heads = query_heads_ + 2 * rope_.kv_heads;
@@ -75,6 +76,17 @@ Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_grad
   if (norm_) {
     const Heads result = beside_values(program, x_);
     ops::normalize_heads(program, pass.op, norm_, rope_, x_, {result.query, result.key});
+    return result;
+  }
+  if (quantizer) {
+    const Tensor codes = program.temporary(quantizer->format, shape);
+    const Tensor scale_inv = program.temporary(DType::kFloat32, {1});
+    const ops::Producer values =
+        moves_heads() ? ops::rotate(program, pass.op, rope_, x_) : ops::identity(program, merged(x_));
+    ops::write(program, values, *quantizer, {.rowwise = merged(codes), .scale_inv = scale_inv});
+    Heads result = split(codes, rope_.grouped && !moves_heads());
+    result.scales_inv.fill(scale_inv);
+    result.dtype = x.dtype;
     return result;
   }
   if (!moves_heads()) return split(x_, rope_.grouped);

@@ -47,9 +47,10 @@ Tensor Program::zeros(DType dtype, const Dims& shape) { return allocate(Home::kZ
 
 int Program::publish(const Tensor& tensor) {
   Buffer& buffer = buffers_.at(tensor.buffer);
-  ensure(buffer.home == Home::kTemporary && tensor.offset == 0 && !tensor.may_overlap() &&
-             tensor.numel() * size_of(tensor.dtype) == buffer.bytes,
-         "an output is a whole temporary");
+  const bool is_whole = !tensor.may_overlap() && tensor.numel() * size_of(tensor.dtype) == buffer.bytes;
+  const bool repeats = tensor.strides == Dims(tensor.rank(), 0) && size_of(tensor.dtype) == buffer.bytes;
+  ensure(buffer.home == Home::kTemporary && tensor.offset == 0 && (is_whole || repeats),
+         "an output is a whole temporary, or repeats the one element of it");
   buffer.home = Home::kOutput;
   outputs_.push_back(tensor);
   return static_cast<int>(outputs_.size()) - 1;

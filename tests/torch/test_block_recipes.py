@@ -244,7 +244,7 @@ BAD_OPTIONS = [
     (BLOCK, {"fp8_gemm_fprop": True}, "fp8_gemm_fprop is True. Pass an MMParams"),
     (BLOCK, {"fp8_quant_bwd_grad": NOISY}, "fp8_quant_bwd_grad.stochastic_rounding is True"),
     (MXFP8, {"margin": 1}, "margin is 1"),
-    (MXFP8, {"fp8_dpa": True}, "fp8_dpa is True"),
+    (MXFP8, {"fp8_dpa": "yes"}, "fp8_dpa is 'yes'"),
     (NVFP4, {"fp4_format": Format.E4M3}, "fp4_format is"),
     (NVFP4, {"fp8_format": Format.HYBRID}, "fp8_format is"),
     (NVFP4, {"fp4_quant_fwd_inp": QParams()}, "the transform would not cancel"),

@@ -223,7 +223,7 @@ class WithProduct(ng.Quantizer):
     ("make", "error", "message"),
     [
         (lambda: CustomRecipe("int4"), TypeError, "CustomRecipe: qfactory is 'int4'"),
-        (lambda: CustomRecipe(str, fp8_dpa=True), NotImplementedError, "fp8_dpa is True"),
+        (lambda: CustomRecipe(str, fp8_mha=None), ValueError, "fp8_mha is None"),
         (lambda: CustomRecipe(str), TypeError, r"qfactory\('linear_input'\) returned 'linear_input'"),
         (lambda: by_role(WithProduct()), NotImplementedError, "qgemm"),
         (lambda: by_role(nvfp4_quantizers()[0]), ValueError, "the transform would not cancel"),

@@ -11,6 +11,7 @@ import pytest
 import torch
 from layer_harness import DELAYED, SHAPE, Subject, assert_same_bits, build, noise, scaling_states, step
 
+import narrowgauge.torch as ng
 from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, Format, QParams
 
 MODULE = "transformer_engine.common.recipe"
@@ -190,3 +191,12 @@ def test_a_tensor_cannot_reach_past_its_storage():
     oversized = Calls(function, storage, 0, (1000, 3), (3, 1), False, collections.OrderedDict())
     with pytest.raises(RuntimeError, match="_extra_state cannot be read"):
         load(build("Linear", "cpu"), ENCODINGS["2.x"](TENSORS | {"amax_history_fwd": oversized}))
+
+
+@pytest.mark.parametrize("fp8_dpa", [False, True])
+def test_attention_takes_its_scales_if_it_was_in_fp8(fp8_dpa, theirs):
+    tensors = {name: tensor.repeat_interleave(3, -1) for name, tensor in TENSORS.items()}
+    state = tensors | {"recipe": theirs.DelayedScaling(fp8_dpa=fp8_dpa)}
+    module = load(ng.DotProductAttention(2, 16), ENCODINGS["2.x"](state))
+    loaded = {key.removeprefix("fp8_meta_"): value.cpu() for key, value in module.state_dict().items()}
+    assert_same_bits(loaded, tensors | {"version": torch.tensor(1)} if fp8_dpa else {})

@@ -77,6 +77,8 @@ def test_forward_refuses_what_is_not_implemented(kind):
     module, x = construct(kind), noise(SHAPE, 1)
     inputs = [x.unflatten(-1, (HEADS, HEAD_SIZE))] * 3 if kind == "DotProductAttention" else [x]
     options = unsupported_arguments(module.forward)
+    if kind == "DotProductAttention":
+        options.remove(("fp8_output", True))
     assert options
     for name, value in options:
         with pytest.raises(NotImplementedError, match=f"^{kind}: {name} is "):
@@ -99,8 +101,6 @@ def autocast(**options):
     [
         (autocast, "amax_reduction_group", "world"),
         (autocast, "_graph", True),
-        (DelayedScaling, "fp8_dpa", True),
-        (Float8CurrentScaling, "fp8_mha", True),
     ],
 )
 def test_functions_refuse_what_is_not_implemented(function, name, value):

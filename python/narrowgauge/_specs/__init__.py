@@ -165,6 +165,14 @@ class CachedStep(NamedTuple):
     appends: bool
 
 
+class Fp8Attention(NamedTuple):
+    input: Quantizer  # Both are UNQUANTIZED under calibration.
+    grad_output: Quantizer
+    fuses: bool
+    state: ScaleState | None = None
+    state_index: int = -1  # In the backward pass's `attention_states`.
+
+
 class Attention(NamedTuple):
     layout: str  # "sbhd", "bshd" or "thd"
     window: Window
@@ -187,6 +195,7 @@ class Attention(NamedTuple):
     dropout: Dropout | None = None
     wants_max_logit: bool = False
     backend: str = "fastest"  # Or "cudnn" or "tiled".
+    fp8: Fp8Attention | None = None
 
 
 class MultiHeadAttention(NamedTuple):
@@ -239,12 +248,23 @@ class NormPass(NamedTuple):
     backward_sm_margin: int
 
 
+class Fp8Codes(NamedTuple):
+    bytes: Slot
+    format: str
+    scale_inv: Slot
+
+
 class AttentionPass(NamedTuple):
     query: Slot
     key: Slot
     value: Slot
     attention: Attention
     dtype: str | None
+    # See AttentionCodes in src/layers/dot_product_attention.h.
+    query_codes: Fp8Codes | None = None
+    key_codes: Fp8Codes | None = None
+    value_codes: Fp8Codes | None = None
+    quantizes_output: bool = False
 
 
 class HyenaMixerPass(NamedTuple):
@@ -309,6 +329,7 @@ class LinearBackward(NamedTuple):
 class BackwardPass(NamedTuple):
     gradients: tuple[Slot, ...]
     linears: tuple[LinearBackward, ...]
+    attention_states: tuple[ScaleState, ...] = ()
 
 
 def as_fields(spec: Any) -> Any:

@@ -22,15 +22,20 @@ class Mode:
     spec: _specs.Recipe | None = None  # None if nothing is quantized.
     delayed: DelayedScaling | None = None  # The recipe, if it has state.
     calibrating: bool = False
+    attention: _specs.Fp8Attention | None = None  # None if attention is neither quantized nor calibrated.
 
 
 @functools.lru_cache(maxsize=256)
 def _mode(enabled: bool, calibrating: bool, recipe: Recipe) -> Mode:
     spec = recipe._spec()
     delayed = recipe if isinstance(recipe, DelayedScaling) else None
+    attention = recipe._attention_spec()
     if enabled:
-        return Mode(recipe, spec, delayed)
-    return Mode(recipe, None, delayed, True) if calibrating else PLAIN
+        return Mode(recipe, spec, delayed, attention=attention)
+    measured = (
+        attention._replace(input=_specs.UNQUANTIZED, grad_output=_specs.UNQUANTIZED) if attention and delayed else None
+    )
+    return Mode(recipe, None, delayed, True, measured) if calibrating else PLAIN
 
 
 PLAIN = Mode()

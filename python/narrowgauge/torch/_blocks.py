@@ -62,6 +62,7 @@ class Blocks(ForwardDescription):
         self.mode = _autocast.current.mode
         self.is_first_microbatch = is_first_microbatch
         self.products: list[Product] = []
+        self.attention_states: list[ScalingState] = []  # For the gradients of FP8 attention.
         self.conditions: Any = None  # Under which it may be used again.
         # What a forward and a backward pass leave to be updated.
         self.forward_states: _scaling.Pending = {}
@@ -138,7 +139,8 @@ class Blocks(ForwardDescription):
                 add_random_state(description, self.device) if product.rounds_gradient_stochastically else None
             )
             linears.append(_specs.LinearBackward(state, *main_grads, random_state))
-        description.spec = description.spec._replace(linears=tuple(linears))
+        attention_states = tuple(state.describe(description) for state in self.attention_states)
+        description.spec = description.spec._replace(linears=tuple(linears), attention_states=attention_states)
         if weights is None:  # A main_grad may be another tensor each time.
             self._backward = description
         return description

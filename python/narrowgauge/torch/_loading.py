@@ -33,7 +33,7 @@ class CheckedLoading(torch.nn.Module):
             del vars(self)["_is_renewing"]
 
     def _check_fp8_state(self, state: _stored_state.Fp8State) -> None:
-        """Raises ValueError if the state does not suit this module. Only modules with products have any."""
+        """Raises ValueError if the state does not suit this module. Only those that follow a recipe have any."""
 
     def _load_fp8_state(self, state: _stored_state.Fp8State, parameters: dict[str, Any]) -> None:
         """Follows the loading of these entries into its parameters, even if `state` is empty."""

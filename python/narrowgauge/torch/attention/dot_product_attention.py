@@ -8,9 +8,8 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Module, refuse_parallelism
-from narrowgauge.torch._plans import Inputs
-from narrowgauge.torch.attention import _options, inference_layers
+from narrowgauge.torch._module import refuse_parallelism
+from narrowgauge.torch.attention import _fp8, _options, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import read_request
 
@@ -20,7 +19,7 @@ BACKENDS = "fastest", "cudnn", "tiled"
 _NAMES = _options.MaskNames()
 
 
-class DotProductAttention(Module, AttentionModule):
+class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
     """`softmax(query @ key.T * softmax_scale + bias) @ value`, in memory that is linear in the length.
 
     Inputs are [sequence, batch, heads, size] ("sbhd"), [batch, sequence, heads, size] ("bshd") or packed sequences,
@@ -56,7 +55,7 @@ class DotProductAttention(Module, AttentionModule):
         softmax_type: str = "vanilla",
         return_max_logit: bool = False,
     ) -> None:
-        super().__init__(dtype=torch.float32)
+        super().__init__()
         op = self._op
         refuse_parallelism(op, locals())
         _arguments.only(op, "cp_comm_type", cp_comm_type, "p2p")
@@ -97,10 +96,12 @@ class DotProductAttention(Module, AttentionModule):
             dropout=blocks.dropout(self.attention_dropout, self.training),
             wants_max_logit=bool(self.return_max_logit),
             backend=self.backend,
+            fp8=self._describe_fp8(blocks),
         )
 
     def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
-        return _specs.AttentionPass(0, 1, 2, self._describe(blocks, *options), dtype)
+        attention, *codes = options
+        return _specs.AttentionPass(0, 1, 2, self._describe(blocks, attention), dtype, *codes)
 
     @not_compiled
     def forward(
@@ -130,23 +131,23 @@ class DotProductAttention(Module, AttentionModule):
     ) -> Any:
         """With `return_max_logit`, the result is a pair whose second is each head's largest score.
 
-        `num_splits` above 1 sets into how many parts decoding splits the keys, which is otherwise chosen.
+        `num_splits` above 1 sets into how many parts decoding splits the keys, which is otherwise chosen. Under a
+        recipe with `fp8_dpa` or `fp8_mha`, a `Float8Tensor` is read as it is, and `fp8_output` returns one.
         """
         op = self._op
         request = read_request(locals(), _NAMES, self.attn_mask_type, self.window_size)
-        if fp8_output:
-            _arguments.refuse(op, fp8_output=fp8_output)
         layout = self.qkv_format if qkv_format is None else _options.layout(op, "qkv_format", qkv_format)
-        inputs = Inputs(op, "query_layer", query_layer)
-        inputs.add("key_layer", key_layer)
-        inputs.add("value_layer", value_layer)
+        heads = query_layer, key_layer, value_layer
+        inputs, codes = _fp8.read_inputs(op, heads, inference_params is None, fp8_output)
         if inference_params is None:
             attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")
         else:
             attention = inference_layers.describe_attention(request, inputs, layout, self)
         if num_splits != 1:
             attention = attention._replace(splits=_arguments.count(op, "num_splits", num_splits))
-        results = self._run_blocks(inputs, None, (attention,))
+        results = self._run_blocks(inputs, None, (attention, *codes))
+        if fp8_output:
+            results = _fp8.with_quantized_output(results)
         return results if self.return_max_logit else results[0]
 
     def extra_repr(self) -> str:

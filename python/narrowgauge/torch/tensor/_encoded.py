@@ -24,6 +24,10 @@ class Encoded(torch.Tensor):
     def _alias(self) -> Self:
         raise NotImplementedError
 
+    def _fp8_codes(self) -> tuple[torch.Tensor, torch.dtype, torch.Tensor] | None:
+        """If it is FP8 with one scale: a byte for each element, their format, and the inverse of that scale."""
+        return None
+
     def dequantize(self, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Its values, in its own dtype by default. The gradient passes straight through."""
         values: torch.Tensor = _Read.apply(self, dtype)  # type: ignore[no-untyped-call]
@@ -111,6 +115,10 @@ class _View(Encoded):
 
     def _alias(self) -> Self:
         return type(self)(self._whole, self._take)
+
+    def _fp8_codes(self) -> tuple[torch.Tensor, torch.dtype, torch.Tensor] | None:
+        whole = self._whole._fp8_codes() if self.dtype == self._whole.dtype else None
+        return None if whole is None or self.is_neg() else (self._take(whole[0]), *whole[1:])
 
 
 def _blank(tensor: Encoded) -> torch.Tensor:

@@ -152,6 +152,9 @@ class NVFP4TensorStorage(NativeStorage):
 class Float8Tensor(QuantizedTensor):
     """What `Float8Quantizer` and `Float8CurrentScalingQuantizer` make."""
 
+    def _fp8_codes(self) -> tuple[torch.Tensor, torch.dtype, torch.Tensor] | None:
+        return None if self._data is None else (self._data, self._fp8_dtype, self._scale_inv)
+
 
 class Float8BlockwiseQTensor(QuantizedTensor):
     """What `Float8BlockQuantizer` makes."""
