@@ -29,12 +29,14 @@ def seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def time_in_turn(ours: Step, baseline: Step, device: torch.device) -> tuple[Timing, Timing]:
+def time_in_turn(
+    ours: Step, baseline: Step, device: torch.device, round_seconds: float | None = None
+) -> tuple[Timing, Timing]:
     """Wall time. Rounds alternate, because a GPU slows as it warms and a host's speed drifts."""
     steps = ours, baseline
     for step in steps:
         seconds_per_call(step, 3, device)
-    calls = [max(3, round(_ROUND_SECONDS / seconds_per_call(step, 3, device))) for step in steps]
+    calls = [max(3, round((round_seconds or _ROUND_SECONDS) / seconds_per_call(step, 3, device))) for step in steps]
     rounds: tuple[list[float], list[float]] = [], []
     for _ in range(_ROUNDS):
         for step, count, seconds in zip(steps, calls, rounds, strict=True):
