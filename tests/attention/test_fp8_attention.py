@@ -1,6 +1,7 @@
 """The FP8 attention op, against float64 on the same codes."""
 
 import math
+import random
 import re
 
 import pytest
@@ -51,6 +52,47 @@ def test_options_of_the_fp8_kernels(case, device):
     if fp8.has_fp8_kernels(device):
         assert fp8.backend_of(problem, device) == fp8.backend_of(problem, device, backward=True) == NATIVE
     check(problem, device)
+
+
+def random_extents(choose, packed, sequences):
+    """With the batch size and the length of their tensor."""
+    lengths = [choose.choice([0, 1, 63, 64, 65, 127, 128, 129, 200, 270]) for _ in range(sequences)]
+    if packed:
+        gap = choose.choice([0, 5, 130])
+        return Extents.packed(lengths, gap), 1, sum(lengths) + sequences * gap + 70
+    return choose.choice([Extents(), Extents(int32(lengths))]), sequences, max(*lengths, 17)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_sweep_over_the_options_of_the_fp8_kernels(seed, device):
+    choose = random.Random(seed)
+    sequences, groups, group = choose.randint(1, 4), choose.randint(1, 2), choose.randint(1, 4)
+    of_queries, query_batch, queries = random_extents(choose, seed & 1, sequences)
+    of_keys, key_batch, keys = random_extents(choose, seed & 2, sequences)
+    sizes = [choose.choice([80, 112, 128]) for _ in "kv"]
+    other = Problem.random(Shape(key_batch, 1, keys, groups, groups, *sizes), BF16)
+    problem = Problem.random(Shape(query_batch, queries, 1, groups * group, groups, *sizes), BF16).but(
+        key=other.key,
+        value=other.value,
+        query_extents=of_queries,
+        key_extents=of_keys,
+        window=(choose.choice([-1, -1, 0, 64, 150]), choose.choice([-1, 0, 0, 17])),
+        bottom_right=choose.random() < 0.5,
+        has_sink=choose.random() < 0.3,
+    )
+    assert (fp8.backend_of(problem, device, backward=True) == NATIVE) == fp8.has_fp8_kernels(device)
+    check(problem.with_nan_in_padding(), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_no_result_depends_on_which_block_takes_a_job():
+    """With many copies of a sequence, each block takes several jobs."""
+    one = Problem.random(full(1, 700, 700), BF16, window=CAUSAL, deterministic=True)
+    many = one.but(**{name: getattr(one, name).expand(60, -1, -1, -1) for name in fp8.INPUTS})
+    backend = attention.FASTEST if fp8.has_fp8_kernels("cuda") else TILED
+    for (name, actual), (_, alone) in zip(*(fp8.run(p, "cuda", backend).items() for p in (many, one)), strict=True):
+        assert_same_bits(actual, alone.expand_as(actual), name)
 
 
 def holes(batch, length):

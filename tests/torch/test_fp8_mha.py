@@ -181,6 +181,39 @@ def test_a_decoder_layer_resumes_from_its_state_dict(flag, device):
     assert 0 < min(amaxes) < max(amaxes)
 
 
+@pytest.mark.parametrize(
+    "recipe", [DelayedScaling(fp8_mha=True), Float8CurrentScaling(fp8_mha=True)], ids=["delayed", "current"]
+)
+def test_no_tokens_give_zero_gradients(recipe, device):
+    module, x = attention_block(device), torch.zeros(0, LENGTH, HIDDEN, device=device, requires_grad=True)
+    heads = [torch.zeros(2, 0, count, SIZE, device=device, requires_grad=True) for count in (HEADS, GROUPS, GROUPS)]
+    with ng.autocast(recipe=recipe):
+        y, out = module(x), module.core_attention(*heads, fp8_output=True)
+    (y.sum() + out.sum()).backward()
+    assert (y.shape, out.shape, heads[1].grad.shape) == (x.shape, (2, 0, HIDDEN), heads[1].shape)
+    assert not any(parameter.grad.any() for parameter in module.parameters())
+
+
+@pytest.mark.parametrize("frozen", ["qkv", "proj"])
+def test_a_frozen_product_changes_no_other_gradient(frozen, device):
+    whole, part = attention_block(device), attention_block(device)
+    getattr(part, frozen).requires_grad_(False)
+    with deterministic():
+        actual, expected = (step(module, DelayedScaling(fp8_mha=True), device) for module in (part, whole))
+    assert actual.pop(f"{frozen}.weight") is None
+    assert_same_bits(actual, {name: expected[name] for name in actual})
+
+
+def test_packed_sequences_match_a_batch(device):
+    recipe, angles = Float8CurrentScaling(fp8_mha=True), angles_on(device)
+    x, offsets = noise(SHAPE, 1, device=device), torch.tensor([0, LENGTH, 2 * LENGTH], dtype=torch.int32, device=device)
+    packed = attention_block(device, qkv_format="thd", attn_mask_type="padding_causal")
+    with ng.autocast(recipe=recipe):
+        actual = packed(x.flatten(0, 1), rotary_pos_emb=angles, cu_seqlens_q=offsets, max_seqlen_q=LENGTH)
+        expected = attention_block(device)(x, rotary_pos_emb=angles)
+    assert_within({"output": actual.view_as(x)}, {"output": expected}, 5e-3)
+
+
 @FLAGS
 def test_block_scaled_products_around_fp8_attention(flag, device):
     module = attention_block(device)
