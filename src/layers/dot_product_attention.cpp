@@ -78,8 +78,9 @@ void keep_options(Program& program, const ops::Attention& a) {
 Tensor attend_to_codes(Pass& pass, DotProductAttention& attention, const Heads& inputs, bool wanted) {
   Program& program = pass.program;
   const DotProductAttentionOptions& options = attention.options();
-  ensure(options.fp8 && options.fp8->quantizes(), "only FP8 attention quantizes its output");
-  const ops::Quantizer quantizer = Fp8Attention(*options.fp8).quantizer(pass, Fp8Attention::kOut);
+  const Fp8AttentionOptions fp8 = options.fp8.value_or(Fp8AttentionOptions{});
+  ensure(fp8.quantizes(), "only FP8 attention quantizes its output");
+  const ops::Quantizer quantizer = Fp8Attention(fp8).quantizer(pass, Fp8Attention::kOut);
   const Dims shape{inputs.query.rows() / options.heads, options.heads * options.value_size};
   const ops::Quantized out{
       .rowwise = {program.temporary(quantizer.format, shape), program.temporary(DType::kFloat32, {1})},

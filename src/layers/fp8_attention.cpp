@@ -53,16 +53,20 @@ void Fp8Attention::forward(Pass& pass, const ops::Attention& problem, const std:
                 output.values.dtype};
   results_ = {{output.as_heads(output.values)}, output.log_sum_exp, output.max_logit};
   sinks_want_gradient_ = pass.wants_gradient(problem.sink_logits);
-  output.codes ? write_codes(pass, output) : ops::fp8_attention(program, pass.op, attention_, results_);
+  if (output.codes) {
+    write_codes(pass, output, *output.codes);
+  } else {
+    ops::fp8_attention(program, pass.op, attention_, results_);
+  }
   if (!output.log_sum_exp) return;
   for (ops::Fp8Heads* heads : {&attention_.query, &attention_.key, &attention_.value, &results_.out}) {
     keep(program, *heads);
   }
 }
 
-void Fp8Attention::write_codes(Pass& pass, const Output& output) {
+void Fp8Attention::write_codes(Pass& pass, const Output& output, const QuantizerTarget& target) {
   Program& program = pass.program;
-  const auto& [quantizer, quantized] = *output.codes;
+  const auto& [quantizer, quantized] = target;
   const ops::Operand& rowwise = quantized.rowwise;
   const ops::Fp8Heads codes{{}, quantizer, output.as_heads(rowwise.data), rowwise.scale_inv, quantized.scale};
   // A scale that is known in advance lets attention write the codes itself, unless their rows need padding.

@@ -54,7 +54,7 @@ class Fp8Attention {
   std::string backend(const Target& target, bool backward, bool bias_gradient) const;
 
  private:
-  void write_codes(Pass& pass, const Output& output);
+  void write_codes(Pass& pass, const Output& output, const QuantizerTarget& target);
 
   Fp8AttentionOptions options_;
   ops::Fp8Attention attention_;

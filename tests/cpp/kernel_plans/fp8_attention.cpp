@@ -34,10 +34,12 @@ void plan_step(Program& program, int64_t key_size, int64_t value_size, DType gra
                          {values(key_size), values(key_size), values(value_size)});
 }
 
-const KernelPlans kPlans("fp8_attention", [](Program& program) {
+void plan_fp8_attention(Program& program) {
   plan_step(program, 64, 64, kE4M3, true);
   if (program.target().architecture == 90) plan_step(program, 128, 128, kE5M2, false);
-});
+}
+
+const KernelPlans kPlans("fp8_attention", plan_fp8_attention);
 
 }  // namespace
 }  // namespace ng
