@@ -12,6 +12,7 @@
 #include "narrowgauge/filter.h"
 #include "narrowgauge/fp8_attention.h"
 #include "narrowgauge/gemm.h"
+#include "narrowgauge/grouped.h"
 #include "narrowgauge/kv_cache.h"
 #include "narrowgauge/modal.h"
 #include "narrowgauge/norm.h"

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops/copy/copy.h"
+#include "ops/grouped/grouped_tensor.h"
 
 namespace ng::c_api {
 namespace {
@@ -47,16 +48,24 @@ void check_options(const char* op, const std::string& name, const ops::Quantizer
   refuse_unused(op, name, "random_state", quantizer.stochastic && scaling != kNvfp4, "NVFP4");
 }
 
+// One number for the tensor, or for each group.
+void check_numbers(const Check& numbers, const ops::Groups* groups) {
+  groups == nullptr ? numbers.scalar() : numbers.dtype(DType::kFloat32).shape({groups->count});
+}
+
 // One orientation of an output, as the caller holds it.
 struct Orientation {
   Blocks blocks;
   bool padded;
   int64_t lines;
   int64_t length;
+  int64_t scaled_lines = lines;  // Those that its scales are for, which may count the padding of groups.
 
   int64_t used_bytes() const { return ops::codes_shape(blocks, lines, length)[1]; }
   int64_t bytes() const { return round_up(used_bytes(), padded ? ops::kFp8Padding : 1); }
-  Dims scales_shape() const { return ops::scales_shape(blocks, lines, bytes() * codes_per_byte(blocks)); }
+  Dims scales_shape() const {
+    return ops::scales_shape(blocks, scaled_lines, bytes() * codes_per_byte(blocks));
+  }
 
   // The scales that the writer fills in. Those of blocks that are all padding are zeroed here.
   Tensor used_scales(Program& program, const Tensor& scales) const {
@@ -69,7 +78,8 @@ struct Orientation {
 
 // Checks each tensor on its own.
 ops::Outputs read_outputs(Call& call, const ops::Producer& producer, const Dims& shape, std::string_view name,
-                          const ng_output& given, const Orientation& rows, const Orientation& cols) {
+                          const ng_output& given, const Orientation& rows, const Orientation& cols,
+                          const ops::Groups* groups) {
   const auto declare = [&](const char* field, const DLTensor* pointer, auto check) {
     const std::string full_name = format("{}.{}", name, field);
     Tensor tensor = call.optional_output(full_name, pointer);
@@ -87,7 +97,7 @@ ops::Outputs read_outputs(Call& call, const ops::Producer& producer, const Dims&
       if (needed) c.present().dtype(scale_dtype(blocks)).shape(way.scales_shape());
     });
   };
-  ops::Outputs out{.padded = rows.padded};
+  ops::Outputs out{.padded = rows.padded, .groups = groups};
   out.plain = declare("plain", given.plain, [&](const Check& c) { c.dtype(producer.dtype).shape(shape); });
   out.rowwise = declare("rowwise", given.rowwise, [&](const Check& c) {
     codes(c).shape(out.padded || fp4 ? Dims{rows.lines, rows.bytes()} : shape);
@@ -96,10 +106,11 @@ ops::Outputs read_outputs(Call& call, const ops::Producer& producer, const Dims&
     codes(c).shape({cols.lines, cols.bytes()});
     if (out.rowwise) c.dtype(out.rowwise.dtype);
   });
-  out.scale = declare("scale", given.scale, [](const Check& c) { c.scalar(); });
-  out.scale_inv = declare("scale_inv", given.scale_inv, [](const Check& c) { c.scalar(); });
-  out.column_sums =
-      declare("column_sums", given.column_sums, [&](const Check& c) { c.wide().shape({producer.cols}); });
+  out.scale = declare("scale", given.scale, [&](const Check& c) { check_numbers(c, groups); });
+  out.scale_inv = declare("scale_inv", given.scale_inv, [&](const Check& c) { check_numbers(c, groups); });
+  out.column_sums = declare("column_sums", given.column_sums, [&](const Check& c) {
+    c.wide().shape(groups == nullptr ? Dims{producer.cols} : Dims{groups->count, producer.cols});
+  });
   out.rowwise_scales = scales("rowwise_scale_inv", given.rowwise_scale_inv, out.rowwise, rows);
   out.columnwise_scales = scales("columnwise_scale_inv", given.columnwise_scale_inv, out.columnwise, cols);
   return out;
@@ -144,7 +155,8 @@ void write_columns(Program& program, const Tensor& destination, int64_t height, 
 
 }  // namespace
 
-ops::Quantizer read_quantizer(Call& call, const std::string& name, const ng_quantizer* pointer) {
+ops::Quantizer read_quantizer(Call& call, const std::string& name, const ng_quantizer* pointer,
+                              const ops::Groups* groups) {
   const char* op = call.op();
   const ng_quantizer given = call.read_optional(name, pointer);
   ops::Quantizer quantizer{
@@ -158,23 +170,31 @@ ops::Quantizer read_quantizer(Call& call, const std::string& name, const ng_quan
       .hadamard_amax = call.optional_output(name + ".hadamard_amax", given.hadamard_amax),
       .stochastic = given.random_state != nullptr,
       .random_state = call.optional_input(name + ".random_state", given.random_state)};
-  Check(op, name + ".scale", quantizer.scale).scalar();
-  Check(op, name + ".amax", quantizer.amax).scalar();
-  Check(op, name + ".hadamard_amax", quantizer.hadamard_amax).scalar();
+  check_numbers(Check(op, name + ".scale", quantizer.scale), groups);
+  check_numbers(Check(op, name + ".amax", quantizer.amax), groups);
+  check_numbers(Check(op, name + ".hadamard_amax", quantizer.hadamard_amax), groups);
   Check(op, name + ".random_state", quantizer.random_state).random_state();
   check_options(op, name, quantizer);
   return quantizer;
 }
 
 void write_output(Call& call, const ops::Producer& producer, const Dims& shape, std::string_view name,
-                  const ng_output* output) {
+                  const ng_output* output, const ops::Groups* groups) {
   const ng_output given = call.read(name, output);
-  ops::Quantizer quantizer = read_quantizer(call, format("{}.quantizer", name), given.quantizer);
+  ops::Quantizer quantizer = read_quantizer(call, format("{}.quantizer", name), given.quantizer, groups);
   const bool padded = call.flag(format("{}.padded", name), given.padded);
-  const Orientation rows{quantizer.blocks(), padded, producer.rows, producer.cols};
-  const Orientation cols{quantizer.blocks(), padded, producer.cols, producer.rows};
-  const ops::Outputs out = read_outputs(call, producer, shape, name, given, rows, cols);
+  const Blocks blocks = quantizer.blocks();
+  const int64_t height = groups == nullptr ? producer.rows : groups->padded_rows();
+  const Orientation rows{blocks, padded, producer.rows, producer.cols,
+                         block_height(blocks) > 1 ? height : producer.rows};
+  const Orientation cols{blocks, padded, producer.cols, height};
+  const ops::Outputs out = read_outputs(call, producer, shape, name, given, rows, cols, groups);
   check_agreement(call.op(), name, quantizer, out);
+  // Groups start on vectors, which the writer stores whole.
+  require(groups == nullptr || out.columnwise.has_aligned_rows(),
+          "{}: {}.columnwise has strides {}, and its rows are aligned to {} bytes. Make them contiguous, and "
+          "align them to 16.",
+          call.op(), name, out.columnwise.strides, out.columnwise.row_alignment());
   if (const Tensor& codes = out.rowwise ? out.rowwise : out.columnwise; is_fp8(codes.dtype))
     quantizer.format = codes.dtype;
 
@@ -197,7 +217,7 @@ void write_output(Call& call, const ops::Producer& producer, const Dims& shape, 
   });
 }
 
-ops::Operand read_operand(Call& call, std::string_view name, const ng_operand* operand) {
+ops::Operand declare_operand(Call& call, std::string_view name, const ng_operand* operand) {
   using enum ops::Scaling;
   const ng_operand given = call.read(name, operand);
   const ops::Quantizer made{.scaling = read_scaling(call, name, given.scaling),
@@ -208,12 +228,16 @@ ops::Operand read_operand(Call& call, std::string_view name, const ng_operand* o
   refuse_unused(call.op(), name, "power_of_two",
                 made.power_of_two && made.scaling != kBlock && made.scaling != kCurrent,
                 "current and block scaling");
-  ops::Operand result{.data = call.input(format("{}.data", name), given.data),
-                      .scale_inv = call.optional_input(format("{}.scale_inv", name), given.scale_inv),
-                      .blocks = made.blocks(),
-                      .power_of_two = made.power_of_two,
-                      .amax = call.optional_input(format("{}.amax", name), given.amax)};
-  if (made.scaling != kNone) result.check(call.op(), name);
+  return {.data = call.input(format("{}.data", name), given.data),
+          .scale_inv = call.optional_input(format("{}.scale_inv", name), given.scale_inv),
+          .blocks = made.blocks(),
+          .power_of_two = made.power_of_two,
+          .amax = call.optional_input(format("{}.amax", name), given.amax)};
+}
+
+ops::Operand read_operand(Call& call, std::string_view name, const ng_operand* operand) {
+  ops::Operand result = declare_operand(call, name, operand);
+  if (call.read(name, operand).scaling != NG_SCALING_NONE) result.check(call.op(), name);
   return result;
 }
 

@@ -27,6 +27,14 @@ inline constexpr size_t kFirstSize<ng_scale_update_options> = 24;
 template <>
 inline constexpr size_t kFirstSize<ng_gemm_options> = 32;
 template <>
+inline constexpr size_t kFirstSize<ng_groups> = 40;
+template <>
+inline constexpr size_t kFirstSize<ng_per_group> = 24;
+template <>
+inline constexpr size_t kFirstSize<ng_grouped_operand> = 40;
+template <>
+inline constexpr size_t kFirstSize<ng_grouped_gemm_options> = 24;
+template <>
 inline constexpr size_t kFirstSize<ng_norm_options> = 16;
 template <>
 inline constexpr size_t kFirstSize<ng_activation_options> = 24;

@@ -86,6 +86,10 @@ Operand = struct(**pointers("data scale_inv"), **integers("scaling square_blocks
 Shard = struct(values=c_void_p, start=c_int64, rows=c_int64, cols=c_int64, **integers("rounding columnwise"))
 ScaleUpdateOptions = struct(**integers("format amax_rule"), margin=c_double)
 GemmOptions = struct(**pointers("bias addend"), **integers("fast_accumulation tf32"))
+Groups = struct(count=c_int64, rows=c_int64, **pointers("host_counts counts"))
+PerGroup = struct(**pointers("stacked parts"))
+GroupedOperand = struct(**pointers("groups values matrices"), columnwise=c_int64)
+GroupedGemmOptions = struct(bias=c_void_p, **integers("accumulate fast_accumulation"))
 NormOptions = struct(**integers("zero_centered_gamma sm_margin"))
 ActivationOptions = struct(limit=c_double, alpha=c_double)
 RopeOptions = struct(
@@ -176,6 +180,8 @@ def invoke(name, *arguments, describe=describe):
             tensor, value = value.tensor, describe(value.tensor)
             value.byte_offset += (len(tensor) - 1) * tensor.stride(0) * tensor.itemsize
             value.strides[0] *= -1
+        elif isinstance(value, ctypes.Array):
+            pass
         elif isinstance(value, list):
             value = (c_void_p * len(value))(*map(address, value))
         elif isinstance(value, Struct):

@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "ops/copy/copy.h"
+#include "ops/grouped/groups.h"
 #include "ops/quantize/operand.h"
 #include "ops/quantize/quantize_backends.h"
-#include "ops/reduce/reduce.h"
 
 namespace ng::ops {
 namespace {
@@ -37,11 +37,11 @@ Tensor with_padding(Tensor codes, bool padded) {
 
 // Kernels write whole, aligned strips. If `out` has no room for those, this returns the codes to copy to it.
 Tensor bind_lines(Program& program, Arguments<BlockParams>& args, BlockLines& lines, Blocks blocks,
-                  const Dims& shape, const Operand& out) {
+                  const Dims& shape, const Operand& out, bool grouped) {
   if (!out) return {};
   ensure(out.data.shape == codes_shape(blocks, shape[0], shape[1]) &&
              out.scale_inv.dtype == scale_dtype(blocks) &&
-             out.scale_inv.shape == scales_shape(blocks, shape[0], shape[1]),
+             (grouped || out.scale_inv.shape == scales_shape(blocks, shape[0], shape[1])),
          "codes and scales fit their blocks");
   const Tensor codes = with_padding(out.data, out.padded);
   const int64_t strip = kStrip / codes_per_byte(blocks);
@@ -55,10 +55,13 @@ Tensor bind_lines(Program& program, Arguments<BlockParams>& args, BlockLines& li
   return staged;
 }
 
-void launch(Program& program, const Producer& producer, const Arguments<BlockParams>& args,
-            const BlockParts& parts) {
-  if (program.target().cuda) return write_blocks_cuda(program, producer, args, parts);
-  write_blocks_cpu(program, producer, args, parts);
+void launch(Program& program, const Producer& producer, const Quantizer& quantizer, const Outputs& outputs,
+            const Arguments<BlockParams>& args, const BlockParts& parts) {
+  Arguments<Grouping> grouping = grouping_of(producer, outputs);
+  grouping->amax_stride = group_stride(quantizer.amax);
+  grouping->columnwise_amax_stride =
+      group_stride(quantizer.hadamard ? quantizer.hadamard_amax : quantizer.amax);
+  (program.target().cuda ? write_blocks_cuda : write_blocks_cpu)(program, producer, args, parts, grouping);
 }
 
 // The passes that come before the codes. A row pass takes over the plain values.
@@ -66,19 +69,22 @@ void measure(Program& program, const Producer& producer, const Quantizer& quanti
              Outputs& outputs) {
   const Tensor amax = quantizer.knows_amax ? Tensor{} : quantizer.amax;
   const bool transformed = amax && quantizer.hadamard;
+  const bool by_rows = producer.row_pass && !transformed && outputs.groups == nullptr;
   if (producer.row_pass) {
-    const Tensor raised = transformed ? Tensor{} : amax;
+    const Tensor raised = by_rows ? amax : Tensor{};
     if (raised) fill_zero(program, raised);
     producer.row_pass(program, std::exchange(outputs.plain, {}), raised);
-  } else if (amax && !transformed) {
+  }
+  if (amax && !transformed && !by_rows) {
     Producer rounded = producer;
+    rounded.row_pass = {};
     if (rounded.source.dtype != dtype) rounded.source = {};
-    write(program, rounded, {.amax = amax}, {});
+    write(program, rounded, {.amax = amax}, {.groups = outputs.groups});
   }
   if (!transformed) return;
   fill_zero(program, amax);
   fill_zero(program, quantizer.hadamard_amax);
-  launch(program, producer, arguments(producer, quantizer, dtype), {.aligned = true});
+  launch(program, producer, quantizer, outputs, arguments(producer, quantizer, dtype), {.aligned = true});
 }
 
 }  // namespace
@@ -102,7 +108,8 @@ void write_blocks(Program& program, const Producer& producer, const Quantizer& q
     if (codes && !outputs.plain)
       outputs.plain = program.temporary(producer.dtype, {producer.rows, producer.cols});
     const Tensor plain = std::exchange(outputs.plain, {});
-    write(program, producer, {}, {.plain = plain, .column_sums = std::exchange(outputs.column_sums, {})});
+    write(program, producer, {},
+          {.plain = plain, .column_sums = std::exchange(outputs.column_sums, {}), .groups = outputs.groups});
     if (codes) write_blocks(program, identity(program, plain), quantizer, outputs);
     return;
   }
@@ -117,18 +124,20 @@ void write_blocks(Program& program, const Producer& producer, const Quantizer& q
   measure(program, producer, applied, dtype, outputs);
 
   Arguments<BlockParams> args = arguments(producer, applied, dtype);
+  const bool grouped = outputs.groups != nullptr;
+  const int64_t height = grouped ? outputs.groups->padded_rows() : producer.rows;
   const Tensor rowwise = bind_lines(program, args, args->rowwise, blocks, {producer.rows, producer.cols},
-                                    {outputs.rowwise, outputs.rowwise_scales, outputs.padded});
+                                    {outputs.rowwise, outputs.rowwise_scales, outputs.padded}, grouped);
   const Tensor columnwise =
-      bind_lines(program, args, args->columnwise, blocks, {producer.cols, producer.rows},
-                 {outputs.columnwise, outputs.columnwise_scales, outputs.padded});
+      bind_lines(program, args, args->columnwise, blocks, {producer.cols, height},
+                 {outputs.columnwise, outputs.columnwise_scales, outputs.padded}, grouped);
   args->rowwise.first_counter = uint64_t{quantizer.noise_stream} << 56;
   args->columnwise.first_counter = args->rowwise.first_counter | uint64_t{1} << 55;
   if (quantizer.stochastic) args.bind(args->random_state, quantizer.random_state);
   args.bind(args->plain, outputs.plain);
-  const Tensor partials = column_partials(program, producer, outputs.column_sums);
+  const Tensor partials = column_partials(program, producer, outputs);
   args.bind(args->column_sums, partials);
-  launch(program, producer, args,
+  launch(program, producer, applied, outputs, args,
          {.blocks = blocks,
           .plain = static_cast<bool>(outputs.plain),
           .rowwise = static_cast<bool>(outputs.rowwise),
@@ -138,7 +147,7 @@ void write_blocks(Program& program, const Producer& producer, const Quantizer& q
           .aligned = takes_runs(outputs.plain)});
   if (rowwise) copy(program, rowwise, with_padding(outputs.rowwise, outputs.padded));
   if (columnwise) copy(program, columnwise, with_padding(outputs.columnwise, outputs.padded));
-  if (partials) sum_partials(program, partials, outputs.column_sums);
+  finish_column_sums(program, partials, outputs);
 }
 
 }  // namespace ng::ops

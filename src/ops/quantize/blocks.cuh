@@ -110,13 +110,13 @@ __device__ const StagedTile<T>* stage(const typename Producer::Params& inputs, c
     typename Producer::Loaded loaded[kRowsInFlight];
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i)
-      loaded[i] = producer.fetch(place.first_row + min(first + i, place.rows - 1));
+      loaded[i] = producer.fetch(place.origin + place.first_row + min(first + i, place.rows - 1));
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       const bool inside = first + i < place.rows && tile_col < place.cols;
       const int64_t row = place.first_row + first + i;
       Floats<V> y[kHalves];
-      if (inside || kShuffles<Producer>) producer.produce(loaded[i], row, y);
+      if (inside || kShuffles<Producer>) producer.produce(loaded[i], place.origin + row, y);
 #pragma unroll
       for (int h = 0; h < kHalves; ++h) {
         Packed<T, V> values{};
@@ -209,11 +209,9 @@ __device__ void write_lines(const BlockParams& p, const StagedTile<T>& tile, con
 }
 
 template <class Producer, class T, class W>
-__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
-    write_blocks(const __grid_constant__ typename Producer::Params inputs,
-                 const __grid_constant__ BlockParams p) {
+__device__ __forceinline__ void write_block_tile(const typename Producer::Params& inputs,
+                                                 const BlockParams& p, TilePlace place) {
   __shared__ SquareAmax<W::kBlocks> squares[Producer::kHalves];
-  TilePlace place = TilePlace::of(blockIdx.x, p.rows, p.cols);
   const StagedTile<T>* tiles = stage<Producer, T, W::kPlain, W::kSums>(inputs, p, place);
 #pragma unroll 1
   for (int h = 0; h < Producer::kHalves; ++h, place.first_col += p.cols) {
@@ -223,13 +221,26 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
   }
 }
 
-// Raises NVFP4's amaxes of the values and of their transform. It takes the tiles backwards: the last were
-// written most recently, and write_blocks() begins with the first, so both find some in L2.
-template <class Producer, class T, bool kTransposed>
+template <class Producer, class T, class W>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
-    measure_hadamard(const __grid_constant__ typename Producer::Params inputs,
-                     const __grid_constant__ BlockParams p) {
-  const TilePlace place = TilePlace::of(gridDim.x - 1 - blockIdx.x, p.rows, p.cols);
+    write_blocks(const __grid_constant__ typename Producer::Params inputs,
+                 const __grid_constant__ BlockParams p) {
+  write_block_tile<Producer, T, W>(inputs, p, TilePlace::of(blockIdx.x, p.rows, p.cols));
+}
+
+template <class Producer, class T, class W>
+__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
+    grouped_write_blocks(const __grid_constant__ typename Producer::Params inputs,
+                         const __grid_constant__ BlockParams p, const __grid_constant__ Grouping grouping) {
+  const auto [group, place] = GroupedPlace::of(blockIdx.x, grouping.groups, p.cols);
+  if (group.index < grouping.groups.count)
+    write_block_tile<Producer, T, W>(inputs, grouping.of_group(p, group, W::kBlocks), place);
+}
+
+// Raises NVFP4's amaxes of the values and of their transform.
+template <class Producer, class T, bool kTransposed>
+__device__ __forceinline__ void measure_tile(const typename Producer::Params& inputs, const BlockParams& p,
+                                             const TilePlace& place) {
   const StagedTile<T>* tiles = stage<Producer, T, false, false>(inputs, p, place);
   float plain = 0.0F;
   float transformed = 0.0F;
@@ -245,6 +256,26 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
   __syncthreads();  // The two calls share their memory.
   // Rounding is monotonic, so it can wait until the maximum is known.
   raise_amax<kTileThreads>(p.columnwise.amax, unpack(pack<bf16>(Floats<1>{transformed}))[0]);
+}
+
+// It takes the tiles backwards: the last were written most recently, and write_blocks() begins with the
+// first, so both find some in L2.
+template <class Producer, class T, bool kTransposed>
+__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
+    measure_hadamard(const __grid_constant__ typename Producer::Params inputs,
+                     const __grid_constant__ BlockParams p) {
+  measure_tile<Producer, T, kTransposed>(inputs, p,
+                                         TilePlace::of(gridDim.x - 1 - blockIdx.x, p.rows, p.cols));
+}
+
+template <class Producer, class T, bool kTransposed>
+__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
+    grouped_measure_hadamard(const __grid_constant__ typename Producer::Params inputs,
+                             const __grid_constant__ BlockParams p,
+                             const __grid_constant__ Grouping grouping) {
+  const auto [group, place] = GroupedPlace::of(gridDim.x - 1 - blockIdx.x, grouping.groups, p.cols);
+  if (group.index < grouping.groups.count)
+    measure_tile<Producer, T, kTransposed>(inputs, grouping.of_group(p, group, Blocks::kNone), place);
 }
 
 }  // namespace ng

@@ -65,11 +65,12 @@ class LineWriter {
   void write() {
     const int64_t first_byte = tile_.first_position / codes_per_byte(kBlocks);
     const int64_t bytes = std::min<int64_t>(kTileSize / codes_per_byte(kBlocks), out_.bytes - first_byte);
+    const int64_t length = std::min<int64_t>(kTileSize, out_.length - tile_.first_position);
     const int height = p_.square ? kLength : 1;
     for (int64_t line = 0; line < tile_.count; ++line) {
       if (line % height == 0) measure(line, height);
       LineCodes codes{};
-      for (int first = 0; first < tile_.length; first += kLength) encode(line, first, codes);
+      for (int first = 0; first < length; first += kLength) encode(line, first, codes);
       std::memcpy(
           static_cast<uint8_t*>(out_.codes.data) + (tile_.first_line + line) * out_.codes.stride + first_byte,
           codes.data(), bytes);
@@ -171,20 +172,22 @@ void write_tile(const BlockParams& p, const BlockParts& parts, Tile& tile, Tile&
 }  // namespace
 
 void write_blocks_cpu(Program& program, const Producer& producer, const Arguments<BlockParams>& args,
-                      const BlockParts& parts) {
-  program.add({producer.arguments, args}, [produce = producer.cpu, halves = producer.halves,
-                                           transposed = producer.transposed, parts](void** params, Stream) {
-    const auto& p = *static_cast<const BlockParams*>(params[1]);
-    const int64_t col_tiles = ceil_div(p.cols, kTileSize);
-    cpu::parallel_for(ceil_div(p.rows, kTileSize) * col_tiles, [&](int64_t index) {
+                      const BlockParts& parts, const Arguments<Grouping>& grouping) {
+  program.add({producer.arguments, args, grouping}, [produce = producer.cpu, halves = producer.halves,
+                                                     transposed = producer.transposed,
+                                                     parts](void** params, Stream) {
+    const auto& whole = *static_cast<const BlockParams*>(params[1]);
+    const auto& split = *static_cast<const Grouping*>(params[2]);
+    for_each_tile(whole.rows, whole.cols, split.groups, [&](const HostTile& place) {
       thread_local std::vector<Tile> tiles(3);  // Two halves and a transpose: too large for some stacks.
-      const int64_t row = index / col_tiles * kTileSize;
-      const int64_t col = index % col_tiles * kTileSize;
+      const auto& [group, row, col] = place;
+      const BlockParams p = split.groups.count > 0 ? split.of_group(whole, group, parts.blocks) : whole;
       const int64_t rows = std::min<int64_t>(kTileSize, p.rows - row);
       const int64_t cols = std::min<int64_t>(kTileSize, p.cols - col);
       for (int half = 0; half < halves; ++half) tiles[half].reset(row, half * p.cols + col, rows, cols);
       for (int64_t i = 0; i < rows; ++i)
-        produce(params[0], {row + i, col, cols, {tiles[0].lines[i].data(), tiles[1].lines[i].data()}});
+        produce(params[0],
+                {group.first_row + row + i, col, cols, {tiles[0].lines[i].data(), tiles[1].lines[i].data()}});
       if (transposed) {
         transpose(tiles[0], tiles[2]);
         return write_tile(p, parts, tiles[2], tiles[0], nullptr);

@@ -18,6 +18,10 @@ int64_t room_for(DType dtype, const Dims& shape) {
   return round_up(shape.product() * size_of(dtype), Program::kArenaAlignment);
 }
 
+void check_storage(const Tensor& storage, int64_t bytes) {
+  Check("quantize", "storage", storage).dtype(DType::kUInt8).shape({bytes}).contiguous();
+}
+
 Quantized unquantized(Program& program, const Producer& producer, const Quantizer& quantizer,
                       const Usage& usage) {
   Tensor plain = usage.plain;
@@ -27,7 +31,8 @@ Quantized unquantized(Program& program, const Producer& producer, const Quantize
   } else if (!plain && (usage.rowwise || usage.columnwise)) {
     plain = matrix = program.temporary(producer.dtype, {producer.rows, producer.cols});
   }
-  write(program, producer, quantizer, {.plain = plain, .column_sums = usage.column_sums});
+  write(program, producer, quantizer,
+        {.plain = plain, .column_sums = usage.column_sums, .groups = usage.groups});
   return matrix ? Quantized{{matrix}, {matrix.transposed()}} : Quantized{};
 }
 
@@ -130,7 +135,8 @@ void quantize_into(Program& program, const Producer& producer, const Quantizer& 
                   .rowwise = result.rowwise.data,
                   .columnwise = result.columnwise.data,
                   .padded = either.padded,
-                  .column_sums = usage.column_sums};
+                  .column_sums = usage.column_sums,
+                  .groups = usage.groups};
   if (quantizer.blocks() == Blocks::kNone) {
     outputs.scale = result.scale;
     outputs.scale_inv = either.scale_inv;
@@ -141,7 +147,7 @@ void quantize_into(Program& program, const Producer& producer, const Quantizer& 
   Quantizer bound = quantizer;
   const auto bind = [&](Tensor& own, const Tensor& place) {
     if (!place) return;
-    if (quantizer.knows_amax) copy(program, own.view({1}), place.view({1}));
+    if (quantizer.knows_amax) copy(program, own.view({place.numel()}), place.view({place.numel()}));
     own = place;
   };
   bind(bound.amax, result.amax);
@@ -160,28 +166,39 @@ Quantized quantize(Program& program, const Producer& producer, const Quantizer& 
   return result;
 }
 
-int64_t storage_bytes(const Quantizer& quantizer, int64_t rows, int64_t cols) {
-  if (quantizer.custom) return custom_storage_bytes(rows, cols);
+int64_t bytes_taken_by(const std::function<void(const Allocator&)>& place) {
   int64_t bytes = 0;
-  const auto count = [&](DType dtype, const Dims& shape) {
+  place([&](DType dtype, const Dims& shape) {
     bytes += room_for(dtype, shape);
     return Tensor{.buffer = 0, .dtype = dtype, .shape = shape, .strides = contiguous_strides(shape)};
-  };
-  lay_out(count, quantizer, rows, cols, both_orientations());
+  });
   return bytes;
 }
 
-Quantized stored(const Tensor& storage, const Quantizer& quantizer, int64_t rows, int64_t cols) {
-  Check("quantize", "storage", storage)
-      .dtype(DType::kUInt8)
-      .shape({storage_bytes(quantizer, rows, cols)})
-      .contiguous();
-  if (quantizer.custom) return stored_custom(storage, rows, cols);
+void carve(const Tensor& storage, const std::function<void(const Allocator&)>& place) {
+  check_storage(storage, bytes_taken_by(place));
   int64_t used = 0;
-  const auto carve = [&](DType dtype, const Dims& shape) {
+  place([&](DType dtype, const Dims& shape) {
     return storage.overlay(std::exchange(used, used + room_for(dtype, shape)), dtype, shape);
-  };
-  return lay_out(carve, quantizer, rows, cols, both_orientations());
+  });
+}
+
+int64_t storage_bytes(const Quantizer& quantizer, int64_t rows, int64_t cols) {
+  if (quantizer.custom) return custom_storage_bytes(rows, cols);
+  return bytes_taken_by(
+      [&](const Allocator& allocate) { lay_out(allocate, quantizer, rows, cols, both_orientations()); });
+}
+
+Quantized stored(const Tensor& storage, const Quantizer& quantizer, int64_t rows, int64_t cols) {
+  if (quantizer.custom) {
+    check_storage(storage, custom_storage_bytes(rows, cols));
+    return stored_custom(storage, rows, cols);
+  }
+  Quantized result;
+  carve(storage, [&](const Allocator& allocate) {
+    result = lay_out(allocate, quantizer, rows, cols, both_orientations());
+  });
+  return result;
 }
 
 Quantizer repeating(const Quantizer& quantizer, const Quantized& earlier) {

@@ -49,6 +49,7 @@ struct Usage {
   Tensor column_sums;  // As in Outputs.
   // Bytes, of storage_bytes(), to hold both orientations and the scales in place of temporaries.
   Tensor storage;
+  const Groups* groups = nullptr;  // As in Outputs, for grouped_quantize() to set.
 };
 
 // Without quantization, both orientations are views of one matrix, which is the producer's source if
@@ -68,6 +69,11 @@ Tensor lay_out_scales(const Allocator& allocate, Blocks blocks, int64_t rows, in
 // neither.
 void quantize_into(Program& program, const Producer& producer, const Quantizer& quantizer,
                    const Quantized& result, const Usage& usage = {});
+
+// The bytes of storage that hold all that `place` allocates, and a call of it that allocates from such
+// storage.
+int64_t bytes_taken_by(const std::function<void(const Allocator&)>& place);
+void carve(const Tensor& storage, const std::function<void(const Allocator&)>& place);
 
 int64_t storage_bytes(const Quantizer& quantizer, int64_t rows, int64_t cols);
 // What quantize() left in `storage`.

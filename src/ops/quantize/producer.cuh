@@ -9,7 +9,7 @@
 //   kLeastBlocks on a multiprocessor, if the compiler would spend too many registers to keep memory busy
 #pragma once
 
-#include "ops/quantize/quantize_params.h"
+#include "ops/quantize/grouping_params.h"
 #include "runtime/cuda/reduce.cuh"
 
 namespace ng {
@@ -28,6 +28,7 @@ struct TilePlace {
   int64_t first_col;
   int rows;
   int cols;
+  int64_t origin = 0;  // The producer's row for the writer's row 0, which is a group's first.
 
   // Tiles are numbered row by row.
   __device__ static TilePlace of(uint32_t index, int64_t all_rows, int64_t all_cols) {
@@ -36,6 +37,20 @@ struct TilePlace {
     const int64_t col = int64_t{index % col_tiles} * kTileSize;
     return {row, col, static_cast<int>(min(all_rows - row, int64_t{kTileSize})),
             static_cast<int>(min(all_cols - col, int64_t{kTileSize}))};
+  }
+};
+
+// A tile of a grouped matrix. Tiles are numbered as if each group were padded to whole ones.
+struct GroupedPlace {
+  Group group;
+  TilePlace place;  // Within the group.
+
+  __device__ static GroupedPlace of(uint32_t index, const GroupsRef& groups, int64_t all_cols) {
+    const auto col_tiles = static_cast<uint32_t>(ceil_div(all_cols, kTileSize));
+    const Group group = groups.owner(index / col_tiles);
+    TilePlace place = TilePlace::of(index - group.first_tile * col_tiles, group.rows, all_cols);
+    place.origin = group.first_row;
+    return {group, place};
   }
 };
 

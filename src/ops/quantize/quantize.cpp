@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/copy/copy.h"
+#include "ops/grouped/groups.h"
 #include "ops/quantize/quantize_backends.h"
 #include "ops/reduce/reduce.h"
 
@@ -36,7 +37,7 @@ void write_tiles(Program& program, const Producer& producer, const Quantizer& qu
                           .column_sums = static_cast<bool>(out.column_sums),
                           .aligned = takes_runs(out.plain) && takes_runs(out.rowwise)};
   if (!parts.plain && !parts.fp8 && !parts.amax && !parts.column_sums) return;
-  const Tensor partials = column_partials(program, producer, out.column_sums);
+  const Tensor partials = column_partials(program, producer, out);
 
   Arguments<WriterParams> args;
   args->rows = producer.yielded_rows();
@@ -50,20 +51,27 @@ void write_tiles(Program& program, const Producer& producer, const Quantizer& qu
   }
   args.bind(args->column_sums, partials);
   args.bind(args->amax, pass.raised_amax);
+  Arguments<Grouping> grouping = grouping_of(producer, out);
+  grouping->amax_stride = group_stride(pass.raised_amax);
   args->rounding = pass.rounded ? producer.dtype : DType::kFloat32;
   if (parts.fp8) {
-    if (quantizer.scaling == Scaling::kDelayed) args.bind(args->given_scale, quantizer.scale);
+    const Tensor given = quantizer.scaling == Scaling::kDelayed ? quantizer.scale : Tensor{};
+    args.bind(args->given_scale, given);
     args.bind(args->measured_amax, pass.measured_amax);
     args->format = quantizer.format;
     args->power_of_two = quantizer.power_of_two;
     args->amax_epsilon = quantizer.amax_epsilon;
     args.bind(args->scale, out.scale);
     args.bind(args->scale_inv, out.scale_inv);
+    grouping->given_scale_stride = group_stride(given);
+    grouping->measured_amax_stride = group_stride(pass.measured_amax);
+    grouping->scale_stride = group_stride(out.scale);
+    grouping->scale_inv_stride = group_stride(out.scale_inv);
   }
-  (program.target().cuda ? write_tiles_cuda : write_tiles_cpu)(program, producer, args, parts);
+  (program.target().cuda ? write_tiles_cuda : write_tiles_cpu)(program, producer, args, parts, grouping);
 
   if (out.padded && out.rowwise) zero_padding(program, out.rowwise);
-  if (partials) sum_partials(program, partials, out.column_sums);
+  finish_column_sums(program, partials, out);
 }
 
 void write_matrices(Program& program, const Producer& producer, const Quantizer& quantizer,
@@ -81,14 +89,16 @@ void write_matrices(Program& program, const Producer& producer, const Quantizer&
     measured = quantizer.amax;
     fill_zero(program, measured);
   } else if (current) {
-    measured = program.zeros(DType::kFloat32, {1});
+    measured = program.zeros(DType::kFloat32, {outputs.groups != nullptr ? outputs.groups->count : 1});
   }
 
-  if (producer.row_pass) {
-    producer.row_pass(program, std::exchange(pass.outputs.plain, {}), measured);
-  } else if (current) {
-    write_tiles(program, producer, quantizer, {.raised_amax = measured, .rounded = pass.rounded});
-  } else if (measured) {
+  const bool by_rows = producer.row_pass && outputs.groups == nullptr;  // A row pass knows of no groups.
+  if (producer.row_pass)
+    producer.row_pass(program, std::exchange(pass.outputs.plain, {}), by_rows ? measured : Tensor{});
+  if (!by_rows && current) {
+    write_tiles(program, producer, quantizer,
+                {.outputs = {.groups = outputs.groups}, .raised_amax = measured, .rounded = pass.rounded});
+  } else if (!by_rows && measured) {
     pass.raised_amax = measured;
   }
   if (current) pass.measured_amax = std::move(measured);
@@ -101,13 +111,31 @@ bool takes_runs(const Tensor& matrix) {
   return !matrix || matrix.row_alignment() >= std::min(kVectorBytes, 8 * size_of(matrix.dtype));
 }
 
-Tensor column_partials(Program& program, const Producer& producer, const Tensor& column_sums) {
-  if (!column_sums) return {};
-  return program.temporary(DType::kFloat32, {ceil_div(producer.rows, kTileSize), producer.cols});
+Tensor column_partials(Program& program, const Producer& producer, const Outputs& outputs) {
+  if (!outputs.column_sums) return {};
+  const int64_t tiles =
+      outputs.groups != nullptr ? outputs.groups->tiles() : ceil_div(producer.rows, kTileSize);
+  return program.temporary(DType::kFloat32, {tiles, producer.cols});
+}
+
+void finish_column_sums(Program& program, const Tensor& partials, const Outputs& outputs) {
+  if (!partials) return;
+  if (outputs.groups != nullptr) return sum_tiles(program, *outputs.groups, partials, outputs.column_sums);
+  sum_partials(program, partials, outputs.column_sums);
+}
+
+Arguments<Grouping> grouping_of(const Producer& producer, const Outputs& outputs) {
+  Arguments<Grouping> grouping;
+  if (outputs.groups == nullptr) return grouping;
+  outputs.groups->bind(grouping, grouping->groups);
+  grouping->all_cols = producer.cols;
+  if (outputs.plain) grouping->plain_row_bytes = outputs.plain.stride(0) * size_of(outputs.plain.dtype);
+  return grouping;
 }
 
 void write(Program& program, const Producer& producer, const Quantizer& quantizer, const Outputs& outputs) {
-  if (producer.transposed && (outputs.plain || outputs.column_sums))  // These have one orientation only.
+  // These have one orientation only.
+  if (producer.transposed && (outputs.plain || outputs.column_sums || outputs.groups != nullptr))
     return write(program, identity(program, dense(program, producer.source), producer.dtype), quantizer,
                  outputs);
   Outputs staged = outputs;

@@ -7,6 +7,8 @@
 
 namespace ng::ops {
 
+struct Groups;
+
 enum class Scaling : uint8_t {
   kNone,     // High precision.
   kDelayed,  // One scale for the tensor, known in advance.
@@ -66,6 +68,8 @@ struct Outputs {
   Tensor column_sums;     // [cols]: a bias gradient, summed before any rounding.
   Tensor rowwise_scales;  // Those of the blocks, needed with the codes.
   Tensor columnwise_scales;
+  // If set, each group is written as a matrix of its own, in the layout of ops/grouped/grouped_tensor.h.
+  const Groups* groups = nullptr;
 };
 
 void write(Program& program, const Producer& producer, const Quantizer& quantizer, const Outputs& outputs);

@@ -111,28 +111,45 @@ void raise_amax(float* amax, float value) {
   }
 }
 
+void for_each_tile(int64_t rows, int64_t cols, const GroupsRef& groups,
+                   const std::function<void(const HostTile&)>& write) {
+  const int64_t col_tiles = ceil_div(cols, kTileSize);
+  const int64_t row_tiles = groups.count > 0 ? groups.left_over().first_tile : ceil_div(rows, kTileSize);
+  cpu::parallel_for(row_tiles * col_tiles, [&](int64_t index) {
+    const int64_t row_tile = index / col_tiles;
+    const Group group = groups.count > 0 ? groups.owner(static_cast<int>(row_tile)) : Group{};
+    write({group, (row_tile - group.first_tile) * kTileSize, index % col_tiles * kTileSize});
+  });
+}
+
 void write_tiles_cpu(Program& program, const Producer& producer, const Arguments<WriterParams>& args,
-                     const WriterParts& parts) {
-  program.add({producer.arguments, args},
-              [produce = producer.cpu, halves = producer.halves, parts](void** params, Stream) {
-                const auto& p = *static_cast<const WriterParams*>(params[1]);
-                const float scale = parts.fp8 ? writer_scale(p) : 1.0F;
-                record_scale(p, scale);
-                const int64_t col_tiles = ceil_div(p.cols, kTileSize);
-                cpu::parallel_for(ceil_div(p.rows, kTileSize) * col_tiles, [&](int64_t tile) {
-                  const int64_t first_row = tile / col_tiles * kTileSize;
-                  const int64_t col = tile % col_tiles * kTileSize;
-                  const int64_t cols = std::min<int64_t>(kTileSize, p.cols - col);
-                  std::array writers{TileWriter(p, scale, first_row, col, cols),
-                                     TileWriter(p, scale, first_row, p.cols + col, cols)};
-                  std::array<TileRow, 2> values;
-                  for (int64_t row = first_row; row < std::min(p.rows, first_row + kTileSize); ++row) {
-                    produce(params[0], {row, col, cols, {values[0].data(), values[1].data()}});
-                    for (int half = 0; half < halves; ++half) writers[half].put(row, values[half].data());
-                  }
-                  for (int half = 0; half < halves; ++half) writers[half].finish(halves * p.cols);
-                });
-              });
+                     const WriterParts& parts, const Arguments<Grouping>& grouping) {
+  program.add({producer.arguments, args, grouping}, [produce = producer.cpu, halves = producer.halves, parts](
+                                                        void** params, Stream) {
+    const auto& whole = *static_cast<const WriterParams*>(params[1]);
+    const auto& split = *static_cast<const Grouping*>(params[2]);
+    const auto of_group = [&](const Group& g) {
+      return split.groups.count > 0 ? split.of_group(whole, g) : whole;
+    };
+    for (int index = 0; parts.fp8 && index < std::max(split.groups.count, 1); ++index) {
+      const WriterParams p = of_group({.index = index});
+      record_scale(p, writer_scale(p));
+    }
+    for_each_tile(whole.rows, whole.cols, split.groups, [&](const HostTile& tile) {
+      const WriterParams p = of_group(tile.group);
+      const float scale = parts.fp8 ? writer_scale(p) : 1.0F;
+      const int64_t cols = std::min<int64_t>(kTileSize, p.cols - tile.col);
+      std::array writers{TileWriter(p, scale, tile.row, tile.col, cols),
+                         TileWriter(p, scale, tile.row, p.cols + tile.col, cols)};
+      std::array<TileRow, 2> values;
+      for (int64_t row = tile.row; row < std::min(p.rows, tile.row + kTileSize); ++row) {
+        produce(params[0],
+                {tile.group.first_row + row, tile.col, cols, {values[0].data(), values[1].data()}});
+        for (int half = 0; half < halves; ++half) writers[half].put(row, values[half].data());
+      }
+      for (int half = 0; half < halves; ++half) writers[half].finish(halves * p.cols);
+    });
+  });
 }
 
 }  // namespace ng::ops

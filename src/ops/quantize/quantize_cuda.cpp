@@ -10,24 +10,36 @@ std::string producer_type(const Producer& producer, bool aligned_outputs) {
   return format("{}, {}>", producer.template_prefix, wide ? 8 : 1);
 }
 
+// Launches `kernel` on each tile, or on `least_blocks` if there are fewer. Groups have a kernel of their own.
+void launch(Program& program, const Producer& producer, const std::string& kernel, const ArgumentBytes& args,
+            const Arguments<Grouping>& grouping, int64_t least_blocks, int64_t shared_memory) {
+  const bool grouped = grouping->groups.count > 0;
+  const int64_t row_tiles =
+      grouped ? grouping->groups.most_tiles : ceil_div(producer.yielded_rows(), kTileSize);
+  const int64_t blocks = std::max(row_tiles * ceil_div(producer.yielded_cols(), kTileSize), least_blocks);
+  std::vector<ArgumentBytes> arguments{producer.arguments, args};
+  if (grouped) arguments.push_back(grouping);
+  program.launch(
+      {producer.file, (grouped ? "ng::grouped_" : "ng::") + kernel, blocks, kTileThreads, shared_memory},
+      std::move(arguments));
+}
+
 }  // namespace
 
 void write_tiles_cuda(Program& program, const Producer& producer, const Arguments<WriterParams>& args,
-                      const WriterParts& parts) {
+                      const WriterParts& parts, const Arguments<Grouping>& grouping) {
   const DType rounding = parts.fp8 || parts.amax ? args->rounding : DType::kFloat32;
-  const std::string kernel = format("ng::write_tiles<{}, ng::Writer<{}, {}, {}, {}, {}, {}, {}>>",
+  const std::string kernel = format("write_tiles<{}, ng::Writer<{}, {}, {}, {}, {}, {}, {}>>",
                                     producer_type(producer, parts.aligned),
                                     parts.plain ? kernel_type(args->plain.dtype) : "ng::none",
                                     kernel_type(rounding), parts.fp8 ? kernel_type(args->format) : "ng::none",
                                     parts.rowwise, parts.columnwise, parts.amax, parts.column_sums);
-  const int64_t tiles = ceil_div(args->rows, kTileSize) * ceil_div(args->cols, kTileSize);
-  // An empty tensor has a scale too.
-  program.launch({producer.file, kernel, std::max<int64_t>(tiles, parts.fp8 ? 1 : 0), kTileThreads},
-                 {producer.arguments, args});
+  launch(program, producer, kernel, args, grouping, parts.fp8 ? 1 : 0,
+         0);  // An empty tensor has a scale too.
 }
 
 void write_blocks_cuda(Program& program, const Producer& producer, const Arguments<BlockParams>& args,
-                       const BlockParts& parts) {
+                       const BlockParts& parts, const Arguments<Grouping>& grouping) {
   const std::string stage =
       format("{}, {}", producer_type(producer, parts.aligned), kernel_type(args->dtype));
   const std::string writer =
@@ -35,11 +47,10 @@ void write_blocks_cuda(Program& program, const Producer& producer, const Argumen
              kernel_type(args->format), parts.plain, parts.rowwise, parts.columnwise, parts.column_sums,
              args->square, args->hadamard, parts.stochastic, producer.transposed);
   const std::string kernel = parts.blocks == Blocks::kNone
-                                 ? format("ng::measure_hadamard<{}, {}>", stage, producer.transposed)
-                                 : format("ng::write_blocks<{}, {}>", stage, writer);
-  program.launch({producer.file, kernel, ceil_div(args->rows, kTileSize) * ceil_div(args->cols, kTileSize),
-                  kTileThreads, producer.halves * size_of(args->dtype) * kTileSize * kTileSize},
-                 {producer.arguments, args});
+                                 ? format("measure_hadamard<{}, {}>", stage, producer.transposed)
+                                 : format("write_blocks<{}, {}>", stage, writer);
+  launch(program, producer, kernel, args, grouping, 0,
+         producer.halves * size_of(args->dtype) * kTileSize * kTileSize);
 }
 
 }  // namespace ng::ops

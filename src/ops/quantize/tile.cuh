@@ -110,9 +110,8 @@ __device__ auto write_run(const WriterParams& p, int64_t row, int64_t col, Float
 }
 
 template <class Producer, class W>
-__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
-    write_tiles(const __grid_constant__ typename Producer::Params inputs,
-                const __grid_constant__ WriterParams p) {
+__device__ __forceinline__ void write_tile(const typename Producer::Params& inputs, const WriterParams& p,
+                                           const TilePlace& place) {
   constexpr int V = Producer::kWidth;
   constexpr int kHalves = Producer::kHalves;
   constexpr int kColThreads = kTileSize / V;
@@ -121,12 +120,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
   constexpr int kQuadsInFlight = sizeof(typename Producer::Loaded) <= 24 ? 2 : 1;
   __shared__ TransposedTile transposed[kHalves];
 
-  if constexpr (kPresent<typename W::Fp8>) {
-    if (blockIdx.x == 0 && threadIdx.x == 0) record_scale(p, writer_scale(p));
-    if (p.rows == 0 || p.cols == 0) return;
-  }
-
-  const auto [first_row, first_col, rows, cols] = TilePlace::of(blockIdx.x, p.rows, p.cols);
+  const auto [first_row, first_col, rows, cols, origin] = place;
   // Past an edge, a thread loads the last row or run again and drops it, so that no load waits on a branch.
   const int tile_col = threadIdx.x % kColThreads * V;
   const int64_t col = first_col + min(tile_col, cols - V);
@@ -143,7 +137,8 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
 #pragma unroll
     for (int q = 0; q < kQuadsInFlight; ++q) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) loaded[q][i] = producer.fetch(first_row + min(4 * quad(q) + i, rows - 1));
+      for (int i = 0; i < 4; ++i)
+        loaded[q][i] = producer.fetch(origin + first_row + min(4 * quad(q) + i, rows - 1));
     }
     const float scale =
         kPresent<typename W::Fp8> ? writer_scale(p) : 1.0F;  // Read while the loads are in flight.
@@ -156,7 +151,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
         if (outside && !kShuffles<Producer>) continue;
         const int64_t row = first_row + 4 * quad(q) + i;
         Floats<V> y[kHalves];
-        producer.produce(loaded[q][i], row, y);
+        producer.produce(loaded[q][i], origin + row, y);
         if (outside) continue;
 #pragma unroll
         for (int h = 0; h < kHalves; ++h)
@@ -182,6 +177,33 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
                         cols);
     }
   }
+}
+
+template <class Producer, class W>
+__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
+    write_tiles(const __grid_constant__ typename Producer::Params inputs,
+                const __grid_constant__ WriterParams p) {
+  if constexpr (kPresent<typename W::Fp8>) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) record_scale(p, writer_scale(p));
+    if (p.rows == 0 || p.cols == 0) return;
+  }
+  write_tile<Producer, W>(inputs, p, TilePlace::of(blockIdx.x, p.rows, p.cols));
+}
+
+template <class Producer, class W>
+__global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
+    grouped_write_tiles(const __grid_constant__ typename Producer::Params inputs,
+                        const __grid_constant__ WriterParams p, const __grid_constant__ Grouping grouping) {
+  if constexpr (kPresent<typename W::Fp8>) {
+    for (int index = threadIdx.x; blockIdx.x == 0 && index < grouping.groups.count; index += kTileThreads) {
+      const WriterParams own = grouping.of_group(p, {index});
+      record_scale(own, writer_scale(own));
+    }
+    if (p.rows == 0 || p.cols == 0) return;
+  }
+  const auto [group, place] = GroupedPlace::of(blockIdx.x, grouping.groups, p.cols);
+  if (group.index < grouping.groups.count)
+    write_tile<Producer, W>(inputs, grouping.of_group(p, group), place);
 }
 
 }  // namespace ng

@@ -19,6 +19,18 @@ class Gate {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
+  // Arrives when this thread's copy_async() calls have finished.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Arrives at the gate that has this one's place in the cluster's block `rank`.
+  __device__ void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
   // Has the copy engine bring bytes that were announced. Their count and both addresses are multiples of 16.
   __device__ void copy(void* shared, const void* global, uint32_t bytes) {
     asm volatile(
@@ -39,9 +51,9 @@ class Gate {
     } while (ended == 0);
   }
 
- private:
   __device__ uint32_t address() const { return shared_address(&state_); }
 
+ private:
   uint64_t state_;
 };
 

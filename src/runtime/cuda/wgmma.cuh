@@ -119,6 +119,39 @@ __device__ void wgmma_fp8(Floats<4>* c, const Blocks<4>& a, uint64_t b) {
 
 #undef NG_FP8_WGMMA
 #undef NG_FP8_WGMMA_OF
+#define NG_NAMES_256                                                                             \
+  NG_NAMES_128                                                                                   \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NG_WIDE_WGMMA(shape, layouts)                                                                     \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0; wgmma.mma_async.sync.aligned.m64n256" shape \
+               " {" NG_NAMES_256 "}, %128, %129, adds, 1, 1" layouts "; }"                                \
+               : NG_SUMS_128(0), NG_SUMS_128(16)                                                          \
+               : "l"(a), "l"(b), "r"(int{adds}), "n"(int{kTransposedA}), "n"(int{kTransposedB}))
+
+// Starts c[64 x 256] = a * b^T over 32 bytes of the sum, plus c if `adds`. The rows of a transposed
+// operand's panels run along the sum's other axis, which only 16-bit types allow.
+template <class A, class B, bool kTransposedA, bool kTransposedB>
+__device__ void wgmma_wide(Floats<4>* c, uint64_t a, uint64_t b, bool adds) {
+  static_assert(sizeof(A) == 2 ? kSame<A, B> : !kTransposedA && !kTransposedB);
+  if constexpr (kSame<A, bf16>) {
+    NG_WIDE_WGMMA("k16.f32.bf16.bf16", ", %131, %132");
+  } else if constexpr (kSame<A, f16>) {
+    NG_WIDE_WGMMA("k16.f32.f16.f16", ", %131, %132");
+  } else if constexpr (kSame<A, e4m3> && kSame<B, e4m3>) {
+    NG_WIDE_WGMMA("k32.f32.e4m3.e4m3", "");
+  } else if constexpr (kSame<A, e4m3>) {
+    NG_WIDE_WGMMA("k32.f32.e4m3.e5m2", "");
+  } else {
+    static_assert(kSame<B, e4m3>);
+    NG_WIDE_WGMMA("k32.f32.e5m2.e4m3", "");
+  }
+}
+
+#undef NG_WIDE_WGMMA
+#undef NG_NAMES_256
 #undef NG_WGMMA
 #undef NG_WGMMA_OF
 #undef NG_NAMES_128
