@@ -255,7 +255,7 @@ class Reference:
         projected, *extra = self._linear(x, owner + names[not has_norm], has_norm)
         if encoder_output is None:
             return *self._split_heads(projected, heads), extra
-        (key_value,) = self._linear(self._stored(encoder_output), owner + "key_value.", False)
+        (key_value,) = self._linear(self._stored(encoder_output.cpu().double()), owner + "key_value.", False)
         return projected.unflatten(-1, (heads, -1)), *self._split_heads(key_value, 0)[1:], extra
 
     def _head_norm(self, x, prefix, before_rope):
