@@ -117,6 +117,9 @@ class Draw(random.Random):
             options |= {"bias_before_scale": self.rare(0.4), "wants_grad_bias": self.chance(0.8)}
         if kind.alibi:
             options |= {"alibi": True, "alibi_slopes": self.choice([None, torch.rand(heads), torch.rand(full[:2])])}
+            if self.for_cudnn and self.chance(0.8):
+                options |= {"window": (options["window"][0], 0), "bottom_right": False}
+                options["alibi_slopes"] = self.choice([None, torch.rand(heads)])
         if self.chance(0.4):
             logits = (3 * torch.randn(heads)).to(self.choice([kind.dtype, F32]))
             options |= {"has_sink": True, "sink_logits": self.choice([None, logits, logits])}

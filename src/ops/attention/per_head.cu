@@ -44,7 +44,7 @@ struct SinkGradient {
     const int64_t out = p.out.offset(query.batch, head, query.row);
     const int64_t grad_out = p.grad_out.offset(query.batch, head, query.row);
     float delta = 0;
-#pragma unroll 4
+#pragma unroll 8
     for (int64_t col = 0; col < p.value_size; col += kWidth) {
       const Floats<kWidth> x = unpack(load<T, kWidth>(p.out.first.data, out + col));
       const Floats<kWidth> y = unpack(load<T, kWidth>(p.grad_out.first.data, grad_out + col));
@@ -60,15 +60,16 @@ __global__ void __launch_bounds__(kPerHeadThreads)
     reduce_rows(const __grid_constant__ AttentionParams p, const __grid_constant__ HeadReduction to) {
   static_assert(kRowsPerChunk == kPerHeadThreads);
   using Op = typename Reducer::Op;
-  const int64_t head = blockIdx.x / to.chunks;
-  const int64_t index = blockIdx.x % to.chunks * kRowsPerChunk + threadIdx.x;
+  const int64_t head = blockIdx.x % p.query_heads;  // Neighbouring heads are neighbours in memory.
+  const int64_t chunk = blockIdx.x / p.query_heads;
+  const int64_t index = chunk * kRowsPerChunk + threadIdx.x;
   float total = identity_of<Op>();
   if (index < to.rows) {
     const QueryRow query(p, head, index);
     if (query.is_real) total = Reducer::term(p, head, query);
   }
   total = block_reduce<Op>(total);
-  if (threadIdx.x == 0) to.partials[blockIdx.x] = total;
+  if (threadIdx.x == 0) to.partials[head * to.chunks + chunk] = total;
 }
 
 template <class Op>
