@@ -42,7 +42,7 @@ Fields device_info(int ordinal) {
 std::string attention_path(int ordinal) {
   return translating_errors([&] {
     Program program(Target::gpu(ordinal));
-    const Tensor heads = program.temporary(DType::kBFloat16, {2, 1024, 8, 128});
+    const Tensor heads = program.temporary(DType::kBFloat16, {2, 4096, 8, 128});
     return ops::attention_backend(program.target(), {heads, heads, heads}, true);
   });
 }

@@ -75,10 +75,17 @@ CASES = {
     "window": lambda: problem_of(SELF, window=(40, 0)),
     "band": lambda: problem_of(SELF, window=(0, 17)),
     "unseen keys": lambda: problem_of(Shape(2, 130, 500), window=(50, 0), bottom_right=True),
+    "unseen keys, with lengths": lambda: problem_of(
+        SELF, query_extents=Extents(lengths=int32([9, 200, 70, 0])), window=CAUSAL
+    ),
     "blind queries": lambda: problem_of(Shape(2, 300, 70), window=CAUSAL, bottom_right=True),
     "lengths": lambda: problem_of(SELF, LENGTHS),
     "lengths, time first": lambda: reordered(problem_of(SELF, LENGTHS, window=CAUSAL), 0, 1),
     "keys' lengths": lambda: problem_of(SELF, key_extents=LENGTHS, window=(30, 0), bottom_right=True),
+    "hostile lengths": lambda: problem_of(SELF, Extents(lengths=int32([-1, 201, 2**31 - 1, -(2**31)]))),
+    "hostile starts": lambda: problem_of(
+        PACKED, Extents(lengths=int32([900] * 5), starts=int32([-7, 200, 100, 450, 2**31 - 1, 0])), window=CAUSAL
+    ),
     "masks with a hole": lambda: problem_of(SELF, MASKS),
     "masks and dropout": lambda: problem_of(SELF, MASKS, dropout=0.25),
     "packed": lambda: problem_of(PACKED, SEQUENCES, window=CAUSAL),
@@ -121,8 +128,7 @@ def test_changing_shapes_soon_stop_building_graphs(form):
         else:
             problem = problem_of(shape, window=CAUSAL)
         problem = reordered(problem, 0, 1) if form == "time first" else problem
-        assert attention.backend_of(problem, "cuda", backward=True) == "cuDNN"
-        assert_right(problem, run(problem, "cuda"))
+        assert_right(problem, run(problem, "cuda", CUDNN))
 
     for batch in (3, 9, 10, 11, 7):
         step(batch)

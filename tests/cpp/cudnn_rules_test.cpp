@@ -56,10 +56,18 @@ class CudnnRules : public testing::Test {
     return form_of(setting, AttentionPass::model(attention, backward), steady_);
   }
   // Empty where cuDNN is to run the pass.
-  std::string reason(const AttentionPass& pass, const Setting& setting = kHopper) {
+  std::string choice(const AttentionPass& pass, const Setting& setting = kHopper) {
     const char* text = limit_of(pass);
     if (text == nullptr) text = objection_to(setting, pass, form_of(setting, pass, steady_));
     return text == nullptr ? "" : text;
+  }
+  std::string choice(const Attention& attention, bool backward, const Setting& setting = kHopper) {
+    return choice(AttentionPass::model(attention, backward), setting);
+  }
+  // Empty where it can.
+  std::string reason(AttentionPass pass, const Setting& setting = kHopper) {
+    pass.backend = AttentionBackend::kCudnn;
+    return choice(pass, setting);
   }
   std::string reason(const Attention& attention, bool backward, const Setting& setting = kHopper) {
     return reason(AttentionPass::model(attention, backward), setting);
@@ -122,7 +130,6 @@ TEST_F(CudnnRules, NamesWhatItLacks) {
       {causal(2, 64, 1 << 21), "2^31"},
       {causal(2, 64, 1), "one key"},
       {causal(2, 1, 64), "one query"},
-      {causal(2, 4, 4096), "decoding"},
       {cross, "bottom-right"},
       {usual([](Attention& a) {
          a.alibi = true;
@@ -153,12 +160,40 @@ TEST_F(CudnnRules, BackwardNeedNotFollowForward) {
   EXPECT_EQ(reason(usual([](Attention& a) { a.wants_max_logit = true; }), kBackward), "");
 }
 
-TEST_F(CudnnRules, AskingForCudnnOverridesSpeedOnly) {
-  Attention step = causal(2, 4, 4096);
-  step.backend = AttentionBackend::kCudnn;
-  EXPECT_EQ(reason(step, kForward), "");
-  step.scale = 0;
-  EXPECT_TRUE(says(reason(step, kForward), "scale"));
+TEST_F(CudnnRules, FewQueriesGoToTheDecodingKernel) {
+  for (const Attention& step : {causal(64, 4, 200), causal(64, 32, 4096), causal(2, 128, 4096)}) {
+    EXPECT_TRUE(says(choice(step, kForward), "decoding"));
+    EXPECT_TRUE(says(choice(step, kForward, kAmpere), "decoding"));
+    EXPECT_EQ(reason(step, kForward), "");
+  }
+  EXPECT_EQ(choice(causal(64, 128, 4096), kForward), "");
+}
+
+// The expected back ends are those that were measured to be the faster on an H100, at such sizes.
+TEST_F(CudnnRules, TakesTheFasterOnHopper) {
+  const auto but = [](Attention attention, Window window) {
+    attention.window = window;
+    return attention;
+  };
+  const Attention long_heads = causal(2, 8192, 8192, 128, 128);
+  for (const Attention& attention :
+       {causal(32, 512, 512), causal(2, 8192, 8192), long_heads, packed(8, 32768, 128)}) {
+    EXPECT_EQ(choice(attention, kForward), "");
+  }
+  for (const Attention& attention : {but(long_heads, {128, 0}), packed(16, 16384, 128)}) {
+    EXPECT_TRUE(says(choice(attention, kForward), "faster"));
+  }
+  for (const Attention& attention :
+       {causal(2, 8192, 8192), long_heads, but(long_heads, {4096, 0}), causal(8, 2048, 2048, 256, 256)}) {
+    EXPECT_EQ(choice(attention, kBackward), "");
+  }
+  for (const Attention& attention : {causal(32, 512, 512), causal(8, 2048, 2048), but(long_heads, {1024, 0}),
+                                     packed(16, 16384, 128), biased(8, 1024)}) {
+    EXPECT_TRUE(says(choice(attention, kBackward), "faster"));
+    EXPECT_EQ(choice(attention, kBackward, kBlackwell), "");
+  }
+  EXPECT_EQ(choice(with_bias_gradient(biased(8, 1024))), "");
+  EXPECT_EQ(choice(usual([](Attention& a) { a.dropout = 0.1F; }), kBackward), "");
 }
 
 TEST_F(CudnnRules, KnowsWhatOtherGpusLack) {
@@ -223,6 +258,8 @@ TEST_F(CudnnRules, KeepsTheWorkspaceLinear) {
   EXPECT_TRUE(says(reason(with_bias_gradient(biased(2, 4096))), "quadratic"));
   EXPECT_EQ(reason(with_bias_gradient(biased(1, 4096))), "");
   EXPECT_TRUE(says(reason(packed(5, 3000, 40), kBackward), "multiples of 16"));
+  use_up_steady_sizes([&](int64_t batch, int64_t length) { return causal(batch, length, length); });
+  EXPECT_TRUE(says(reason(causal(1025, 1025, 1025), kBackward), "rounded shape"));
 }
 
 TEST_F(CudnnRules, ASteadyShapeKeepsItsOwnGraph) {
@@ -276,10 +313,9 @@ TEST_F(CudnnRules, SoDoPackedSequences) {
 TEST_F(CudnnRules, WhatCannotShareAGraphGoesToOurKernels) {
   use_up_steady_sizes([&](int64_t batch, int64_t length) { return biased(batch, length); });
   use_up_steady_sizes([&](int64_t batch, int64_t length) { return causal(batch, length, length); });
-  EXPECT_TRUE(says(reason(causal(2, 300, 300), kForward, kAmpere), "keeps changing"));
+  EXPECT_TRUE(says(choice(causal(2, 300, 300), kForward, kAmpere), "keeps changing"));
   Attention attention = biased(2, 304);
-  EXPECT_TRUE(says(reason(attention, kForward), "keeps changing"));
-  attention.backend = AttentionBackend::kCudnn;
+  EXPECT_TRUE(says(choice(attention, kForward), "keeps changing"));
   EXPECT_EQ(reason(attention, kForward), "");
 }
 

@@ -13,7 +13,6 @@ namespace {
 constexpr int64_t kMostElements = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMostSequencesOrHeads = 32768;
 constexpr int64_t kMostQuadraticWorkspace = int64_t{256} << 20;
-constexpr int64_t kMostDecodedQueries = 16;
 constexpr int64_t kLeastLengthBucket = 128;
 constexpr int64_t kLeastPackedSequences = 16;
 
@@ -22,11 +21,6 @@ int64_t bucket(int64_t size, int64_t least) {
 }
 
 bool is_packed(const AttentionPass& pass) { return pass.query_extents.starts || pass.key_extents.starts; }
-
-// What the host knows of a side's longest sequence.
-int64_t longest(const Extents& extents, const Tensor& heads) {
-  return extents.starts && extents.longest > 0 ? std::min(extents.longest, heads.size(1)) : heads.size(1);
-}
 
 bool is_same(const Tensor& first, const Tensor& second) {
   return first.buffer == second.buffer && first.offset == second.offset && first.strides == second.strides;
@@ -91,6 +85,11 @@ bool has_rows_within_sequences(const Tensor& tensor) {
 
 bool is_dense_if_heads(const Tensor& tensor) { return tensor.rank() != 4 || is_dense(tensor); }
 
+// Whether so many rows have too many elements, with a head for each of the query's.
+bool overflows(const AttentionPass& pass, int64_t rows) {
+  return rows * pass.query.size(2) * std::max(pass.key.cols(), pass.value.cols()) > kMostElements;
+}
+
 const char* limit_of_options(const AttentionPass& pass) {
   if (pass.page_table) return "the cache is paged";
   if (pass.hidden) return "cuDNN takes an arbitrary mask only as a bias, which would be a wider copy of it";
@@ -124,10 +123,8 @@ const char* limit_of_sizes(const AttentionPass& pass) {
   if (std::max(pass.sequences(), query.size(2)) > kMostSequencesOrHeads) {
     return "there are over 32,768 sequences or heads";
   }
-  for (const Tensor* tensor : {&query, &pass.key}) {
-    if (tensor->size(0) * tensor->size(1) * query.size(2) * head_size > kMostElements) {
-      return "a tensor, or cuDNN's copy of it for each query head, has 2^31 elements or more";
-    }
+  if (overflows(pass, std::max(query.size(0) * query.size(1), pass.key.size(0) * pass.key.size(1)))) {
+    return "a tensor, or cuDNN's copy of it for each query head, has 2^31 elements or more";
   }
   if (pass.bias && pass.bias.numel() > kMostElements) return "the bias has 2^31 elements or more";
   if (pass.key.size(1) == 1) return "there is one key";
@@ -191,12 +188,15 @@ const char* fault(const Setting& setting, const AttentionPass& pass, const Form&
   return nullptr;
 }
 
-// Where cuDNN's memory would not be linear in the length.
+// Where cuDNN's workspace would not be linear in the length, or would overflow its offsets.
 const char* excess(const Setting& setting, const AttentionPass& pass, const Form& form) {
   if (!pass.is_backward()) return nullptr;
   if (is_packed(pass) && (pass.key.cols() % 16 != 0 || pass.value.cols() % 16 != 0)) {
     return "unless head sizes are multiples of 16, cuDNN's workspace gives every packed sequence the full "
            "length";
+  }
+  if (!is_packed(pass) && overflows(pass, form.sequences * std::max(form.queries, form.keys))) {
+    return "cuDNN's accumulators for the rounded shape would have 2^31 elements or more";
   }
   const double gradients_of_scores = 2.0 * static_cast<double>(form.sequences * pass.query.size(2)) *
                                      static_cast<double>(form.queries) * static_cast<double>(form.keys);
@@ -207,13 +207,6 @@ const char* excess(const Setting& setting, const AttentionPass& pass, const Form
     return "cuDNN's workspace for a deterministic backward is quadratic, and over 256 MiB here";
   }
   return nullptr;
-}
-
-// Where our own kernels are the faster.
-const char* handicap(const AttentionPass& pass) {
-  const bool is_step = !pass.is_backward() && pass.dropout == 0 &&
-                       longest(pass.query_extents, pass.query) <= kMostDecodedQueries;
-  return is_step ? "there are few queries, which the decoding kernel serves" : nullptr;
 }
 
 }  // namespace
@@ -272,7 +265,7 @@ const char* objection_to(const Setting& setting, const AttentionPass& pass, cons
   for (const auto rule : {gap, fault, excess}) {
     if (const char* objection = rule(setting, pass, form)) return objection;
   }
-  return pass.backend == AttentionBackend::kCudnn ? nullptr : handicap(pass);
+  return pass.backend == AttentionBackend::kCudnn ? nullptr : handicap(setting, pass, form);
 }
 
 bool is_dense(const Tensor& tensor) {

@@ -37,6 +37,9 @@ Form form_of(const Setting& setting, const AttentionPass& pass, SteadySizes& ste
 // Why cuDNN should not run a pass that is within its limits, or null.
 const char* objection_to(const Setting& setting, const AttentionPass& pass, const Form& form);
 
+// The part of that which is about speed alone, and which asking for cuDNN overrides.
+const char* handicap(const Setting& setting, const AttentionPass& pass, const Form& form);
+
 // The layouts in which a graph takes the tensors that it reads, and those that it writes.
 using LayoutTest = bool (*)(const Tensor&);
 struct Layouts {
