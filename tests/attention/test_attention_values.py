@@ -1,4 +1,4 @@
-"""Attention's shapes, layouts and scores at their edges. On a GPU, BF16 mostly goes to cuDNN and FP32 never does."""
+"""Attention's shapes, layouts and scores at their edges. On a GPU, BF16 may go to cuDNN and FP32 never does."""
 
 import math
 
