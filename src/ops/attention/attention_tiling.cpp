@@ -12,10 +12,9 @@ using namespace tiled;
 constexpr int64_t kWidestBytes = 512;  // Of a head in a tile.
 constexpr int64_t kRegisters = 65536;  // Of a multiprocessor.
 constexpr int64_t kMostRegisters = 256;
+constexpr int64_t kMostHeldRegisters = 192;
 constexpr int64_t kReservedBytes = 1024;  // The shared memory that the driver takes for each block.
 constexpr int kEnoughWarps = 8;           // With fewer on a multiprocessor, its tensor cores idle.
-// These take registers, and much code for each score.
-constexpr uint32_t kHeavy = kSliced | kAdjusted | kHidden | kDropout;
 
 struct Candidate {
   int warps;
@@ -27,6 +26,7 @@ struct Candidate {
 constexpr Candidate kCandidates[] = {{4, 2, 64}, {4, 2, 32}, {4, 1, 64}, {8, 1, 64},
                                      {4, 1, 32}, {8, 1, 32}, {4, 1, 16}};
 constexpr Candidate kWarpgroupCandidates[] = {{4, 2, 64}, {4, 1, 64}, {8, 1, 64}, {4, 1, 32}, {8, 1, 32}};
+constexpr Candidate kFloatCandidates[] = {{4, 2, 32}, {4, 2, 16}, {4, 1, 32}, {8, 1, 32}, {4, 1, 16}};
 
 // What a kernel holds besides its streamed tiles of keys and values, or their counterparts.
 struct Needs {
@@ -63,7 +63,19 @@ AttentionTiling untiled(const AttentionPass& pass) {
   if (pass.query_extents.padding || pass.key_extents.padding) features |= kHoles;
   if (pass.dropout != 0) features |= kDropout;
   if (pass.page_table) features |= kPaged;
-  return {pass.query.dtype, kernel_type(pass.bias), features, shape};
+  return {pass.query.dtype, pass.bias ? std::optional(pass.bias.dtype) : std::nullopt, features, shape};
+}
+
+// Whether each score takes much code, which two strips would only make slower to compile.
+bool is_intricate(const AttentionTiling& tiling) {
+  return (tiling.features & (kAligned | kSliced | kHidden | kDropout)) != kAligned || tiling.bias;
+}
+
+// The registers that a thread wants besides those of its sums and scores, as ptxas has reported them.
+int64_t working_registers(const AttentionTiling& tiling, const Needs& needs) {
+  if (tiling.dtype == DType::kFloat32) return int64_t{48} * (1 + tiling.shape.strips);
+  if (is_intricate(tiling) || (tiling.features & kAdjusted) != 0) return 96;
+  return tiling.features == (kAligned | kWarpgroups) && !needs.backward ? 40 : 64;
 }
 
 // Nothing if the tiles do not fit.
@@ -78,11 +90,17 @@ std::optional<AttentionTiling> fit(const Target& target, AttentionTiling tiling,
   tiling.shared_memory =
       shape.rows() * (needs.backward ? both_bytes : key_bytes) + column_bytes * shape.columns * shape.stages;
 
-  const bool heavy = (tiling.features & kHeavy) != 0 || (tiling.features & kAligned) == 0;
-  const int64_t registers =
-      shape.strips * (needs.sums + needs.scores * shape.columns) / 2 + (heavy ? 96 : 64);
-  if (tiling.shared_memory > target.shared_memory || registers > kMostRegisters) return std::nullopt;
-  if (shape.rows() > needs.most_rows || (heavy && shape.strips > 1)) return std::nullopt;
+  if (tiling.shared_memory > target.shared_memory || shape.rows() > needs.most_rows ||
+      (shape.strips > 1 && is_intricate(tiling))) {
+    return std::nullopt;
+  }
+
+  const int64_t held = shape.strips * (needs.sums + needs.scores * shape.columns) / 2;
+  const int64_t wanted = held + working_registers(tiling, needs);
+  // With wgmma, no operand passes through registers, and wider tiles repay a few spills.
+  if ((tiling.features & kWarpgroups) != 0 ? held > kMostHeldRegisters : wanted > kMostRegisters)
+    return std::nullopt;
+  const int64_t registers = std::min(wanted, kMostRegisters);
   const int64_t blocks =
       std::min((target.shared_memory + kReservedBytes) / (tiling.shared_memory + kReservedBytes),
                kRegisters / (registers * shape.threads()));
@@ -109,7 +127,8 @@ AttentionTiling for_many_rows(const Target& target, const AttentionTiling& tilin
     on_hopper.features |= kWarpgroups;
     if (const auto found = best_of(target, on_hopper, needs, kWarpgroupCandidates)) return *found;
   }
-  const auto found = best_of(target, tiling, needs, kCandidates);
+  const auto found = tiling.dtype == DType::kFloat32 ? best_of(target, tiling, needs, kFloatCandidates)
+                                                     : best_of(target, tiling, needs, kCandidates);
   if (!found)
     fail(Fault::kRuntime, "attention: no tile fits in {} bytes of shared memory.", target.shared_memory);
   return *found;
@@ -118,9 +137,9 @@ AttentionTiling for_many_rows(const Target& target, const AttentionTiling& tilin
 }  // namespace
 
 std::string AttentionTiling::name() const {
-  return format("ng::tiled::Tiling<{}, {}, {}, {}, {}, {}, {}, {}, {}, {}>", kernel_type(dtype), bias_type,
-                features, shape.warps, shape.strips, shape.columns, shape.stages, shape.key_width,
-                shape.value_width, shape.least_blocks);
+  return format("ng::tiled::Tiling<{}, {}, {}, {}, {}, {}, {}, {}, {}, {}>", kernel_type(dtype),
+                bias ? kernel_type(*bias) : "ng::none", features, shape.warps, shape.strips, shape.columns,
+                shape.stages, shape.key_width, shape.value_width, shape.least_blocks);
 }
 
 AttentionTiling forward_tiling(const Target& target, const AttentionPass& pass, int64_t rows) {

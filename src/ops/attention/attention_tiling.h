@@ -1,6 +1,7 @@
 // The tuning of the CUDA kernels: which tiles serve a pass on a target.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "ops/attention/attention_pass.h"
@@ -11,7 +12,7 @@ namespace ng::ops {
 // The host's side of Tiling in attention_tiles.cuh.
 struct AttentionTiling {
   DType dtype;
-  const char* bias_type;
+  std::optional<DType> bias;
   uint32_t features;
   tiled::TileShape shape{};
   int64_t shared_memory = 0;
