@@ -57,11 +57,14 @@ def decode(size: LayerSize, device: torch.device) -> Workload:
         return out
 
     check_agreement(step, lambda: _plain((query, keys, values), causal=False), {}, BF16_DISTANCE)
-    # Decoding reads the keys and the values. This reads the one and writes as much.
     destination, repeats = torch.empty_like(keys), 10
-    return Workload(
-        replayed(step, repeats, device), replayed(lambda: destination.copy_(keys), repeats, device), repeats
-    )
+
+    def copy() -> None:
+        """Reads the keys, and writes as much as the values. It is eager, as a graph's copy of this size is slower."""
+        for _ in range(repeats):
+            destination.copy_(keys)
+
+    return Workload(replayed(step, repeats, device), copy, repeats)
 
 
 def training(size: LayerSize, dtype: torch.dtype, device: torch.device) -> Workload:
