@@ -9,255 +9,34 @@
 // Limits: rows are aligned to 16 bytes, and only 16-bit operands may be transposed. Each element of out has
 // one
 //   writer and one order of summation.
-#include "ops/grouped/grouped_gemm_schedule.cuh"
-#include "runtime/cuda/reduce.cuh"
+#include "ops/grouped/grouped_gemm_loader.cuh"
 #include "runtime/cuda/wgmma.cuh"
-#include "runtime/cuda/window.cuh"
 
 namespace ng::grouped {
 
-template <class AType, class BType, class OutType, Sums sums, bool transposed_a, bool transposed_b,
-          bool over_rows, int tune = 0>
-struct Config {
-  using A = AType;
-  using B = BType;
-  using Out = OutType;
-  static constexpr int kTune = tune;
-  static constexpr Sums kSums = sums;
-  static constexpr bool kTransposedA = transposed_a;
-  static constexpr bool kTransposedB = transposed_b;
-  static constexpr bool kOverRows = over_rows;
-  static constexpr bool kScaled = sums == Sums::kSquares || sums == Sums::kRuns;
-  static constexpr int kStep = kWindowBytes / sizeof(A);  // Elements of the sum in a stage.
-  static constexpr int kScalesOfB = sums == Sums::kRuns ? kTileCols : kTileCols / kScaleBlock;
-  static constexpr int kOutPanels = sums == Sums::kRuns ? 1 : 2;  // A warp's; b's scales take the room.
-};
-
-constexpr int kStages = 4;
-constexpr int kTeamThreads = 128;  // A warpgroup.
-constexpr int kTeamRows = 64;
-constexpr int kMultiplyingWarps = 8;
-constexpr int kHalf = kTileCols / 2;
+constexpr int kTeamRows = 64;               // A warpgroup's.
 constexpr int kSlices = kWindowBytes / 32;  // The instructions that cover a stage's part of the sum.
+constexpr int kClearingWarps = 3;
 
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
-
-// What the loading warp tells the others of a tile.
-struct Work {
-  char* out;  // The tile's first row.
-  int group;
-  int col;
-  int rows;
-  int steps;  // Zero ends the kernel.
-  float factor;
-};
-
-template <class C>
-struct Shared {
-  struct Stage {
-    char a[kTileRows * kWindowBytes];
-    char b[kTileCols * kWindowBytes];
+// Zeroes what no product reaches: the rows that belong to no group, or the results of empty groups.
+template <class C, class List>
+__device__ void clear_the_rest(const GroupedGemmParams& p, const List& list, int warp) {
+  const auto clear = [&](char* matrix, int64_t rows) {
+    for (int64_t row = warp * gridDim.x + blockIdx.x; row < rows; row += kClearingWarps * gridDim.x) {
+      auto* vectors = reinterpret_cast<uint4*>(matrix + row * p.out_stride);
+      for (int i = lane(); i < p.n / (16 / sizeof(typename C::Out)); i += kWarpSize) vectors[i] = {};
+    }
   };
-  struct Scales {
-    float a[kTileRows];
-    float b[C::kScalesOfB];
-  };
-
-  Stage stages[kStages];
-  char results[kMultiplyingWarps][C::kOutPanels][kOutBox * kWindowBytes];
-  Scales scales[kStages];
-  Work work[2 * kStages];  // A tile takes at least one stage, which bounds how far the loads run ahead.
-  Gate filled[kStages];
-  Gate emptied[kStages];
-};
-
-// A place in the ring of stages.
-struct Turn {
-  uint32_t count = 0;
-
-  __device__ int stage() const { return count % kStages; }
-  __device__ int parity() const { return count / kStages % 2; }
-};
-
-// Loads 128 lines of an operand, one stage after another.
-template <class C, bool kTransposed>
-class LineLoader {
- public:
-  __device__ LineLoader(const Window& window, const char* matrix, int64_t stride, int line, int lines, int k)
-      : window_(window),
-        matrix_(kTransposed ? matrix : matrix + line * stride),
-        stride_(stride),
-        line_(line),
-        extent_(kTransposed ? k : lines) {}
-
-  __device__ void load(int step, char* panels, Gate& gate, bool for_both) const {
-    const auto copy = [&](const auto& box, int col, char* panel) {
-      for_both ? box.load_for_both(window_, col, panel, gate) : box.load(window_, col, panel, gate);
-    };
-    if constexpr (kTransposed) {
-      const Box<kSumBox> box(matrix_ + step * kSumBox * stride_, stride_, extent_ - step * kSumBox);
-      copy(box, line_, panels);
-      copy(box, line_ + C::kStep, panels + kSumBox * kWindowBytes);
-    } else {
-      copy(Box<kLineBox>(matrix_, stride_, extent_), step * C::kStep, panels);
-    }
-  }
-
- private:
-  const Window& window_;
-  const char* matrix_;
-  int64_t stride_;
-  int line_;
-  int extent_;
-};
-
-// Starts to copy one block's scales of kCount lines that are kApart apart, with zeros from `lines` on.
-template <int kCount, int kApart>
-__device__ void copy_scales(const GroupedSide& side, const float* first, int lines, float* scales) {
-#pragma unroll
-  for (int base = 0; base < kCount; base += kWarpSize) {
-    const int i = base + lane();
-    const bool inside = i * kApart < lines;
-    const float* scale = first + (inside ? i * kApart >> side.height_bits : 0) * side.line_stride;
-    if (kCount >= kWarpSize || i < kCount) copy_async<4>(scales + i, scale, inside);
-  }
-}
-
-// All that the loads of a tile need.
-struct Job {
-  Work work;  // Without steps if the tile is skipped.
-  const char* a;
-  const char* b;
-  const float* a_scales;
-  const float* b_scales;
-  int row;
-  int k;
-  int shares_b;
-
-  template <class C, class List>
-  __device__ static Job of(const GroupedGemmParams& p, const List& list,
-                           const Schedule<C::kOverRows>& schedule, uint32_t index) {
-    if (!schedule.reaches(index)) return {};
-    const Tile tile = schedule[index];
-    const Tile other = schedule[index ^ 1];
-    const Group& g = tile.group;
-    char* out = p.out_of(g, list);
-    if (C::kOverRows && out == nullptr) return {};
-    // An empty sum takes one step, with boxes that hold nothing.
-    const int k = C::kOverRows ? p.k_of(g) : p.k;
-    return {{out + tile.row * p.out_stride, g.index, tile.col, tile.rows,
-             max(1, (k + C::kStep - 1) / C::kStep), k == 0 ? 0.0F : p.factor(g)},
-            p.a.steps.into(p.a.data, g),
-            p.b_of(g, list),
-            C::kScaled && k > 0 ? p.a.scales_of(g, tile.row) : p.a.scales,
-            C::kScaled && k > 0 ? p.b.scales_of(g, tile.col) : p.b.scales,
-            tile.row,
-            C::kOverRows ? k : p.k,
-            g.index == other.group.index && tile.col == other.col};
-  }
-
-  __device__ Job in_lane(int source) const {
-    const auto from = [&]<class T>(T value) {
-      if constexpr (sizeof(T) == 8) {
-        return reinterpret_cast<T>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(value), source));
-      } else {
-        return __shfl_sync(kWholeWarp, value, source);
+  if constexpr (C::kOverRows) {
+    for (int first = 0; first < p.groups.count && !p.accumulate; first += kWarpSize) {
+      const bool empty = first + lane() < p.groups.count && p.groups[first + lane()].rows == 0;
+      for (uint32_t left = __ballot_sync(kWholeWarp, empty); left != 0; left &= left - 1) {
+        if (char* out = p.out_of(p.groups[first + __ffs(left) - 1], list)) clear(out, p.m);
       }
-    };
-    return {{from(work.out), from(work.group), from(work.col), from(work.rows), from(work.steps),
-             from(work.factor)},
-            from(a),
-            from(b),
-            from(a_scales),
-            from(b_scales),
-            from(row),
-            from(k),
-            from(shares_b)};
-  }
-};
-
-// The warp that fills the stages.
-template <class C>
-class Loader {
- public:
-  __device__ Loader(const GroupedGemmParams& p, const Windows& windows, Shared<C>& shared)
-      : p_(p), windows_(windows), shared_(shared) {}
-
-  // Finding a tile takes longer than the ring lasts, so the lanes find 32 at once.
-  template <class List>
-  __device__ void run(const List& list) {
-    const Schedule<C::kOverRows> schedule(p_);
-    for (uint32_t first = blockIdx.x; schedule.reaches(first); first += kWarpSize * gridDim.x) {
-      const Job own = Job::of<C>(p_, list, schedule, first + lane() * gridDim.x);
-      for (uint32_t left = __ballot_sync(kWholeWarp, own.work.steps > 0); left != 0; left &= left - 1)
-        load(own.in_lane(__ffs(left) - 1));
     }
-    announce({});
-    Gate& filled = claim_stage();
-    if (lane() == 0) filled.arrive_and_expect(0);
-    if constexpr (C::kScaled) filled.arrive_after_copies();
-  }
-
- private:
-  // The next stage's gate makes it visible.
-  __device__ void announce(const Work& work) {
-    if (lane() == 0) shared_.work[taken_ % (2 * kStages)] = work;
-    ++taken_;
-  }
-
-  __device__ Gate& claim_stage() {
-    shared_.emptied[turn_.stage()].wait(turn_.parity() ^ 1);
-    return shared_.filled[turn_.stage()];
-  }
-
-  __device__ void load(Job job) {
-    announce(job.work);
-    const int rank = blockIdx.x % kCluster;
-    const int rows = job.k == 0 ? 0 : job.work.rows;
-    const int cols = job.k == 0 ? 0 : p_.n - job.work.col;
-    const LineLoader<C, C::kTransposedA> a(windows_.a, job.a, p_.a.stride, job.row, rows, job.k);
-    const auto half_of_b = [&](int half) {
-      return LineLoader<C, C::kTransposedB>(windows_.b, job.b, p_.b.stride, job.work.col + half * kHalf,
-                                            cols - half * kHalf, job.k);
-    };
-    const auto own_b = half_of_b(rank);
-#pragma unroll 1
-    for (int step = 0; step < job.work.steps; ++step, ++turn_.count) {
-      auto& stage = shared_.stages[turn_.stage()];
-      Gate& filled = claim_stage();
-      if (lane() == 0) {
-        filled.arrive_and_expect(sizeof(stage));
-        own_b.load(step, stage.b + rank * kHalf * kWindowBytes, filled, job.shares_b);
-        a.load(step, stage.a, filled, false);
-        if (!job.shares_b)
-          half_of_b(1 - rank).load(step, stage.b + (1 - rank) * kHalf * kWindowBytes, filled, false);
-      }
-      if constexpr (C::kScaled) {
-        auto& scales = shared_.scales[turn_.stage()];
-        copy_scales<kTileRows, 1>(p_.a, job.a_scales, rows, scales.a);
-        copy_scales<C::kScalesOfB, kTileCols / C::kScalesOfB>(p_.b, job.b_scales, cols, scales.b);
-        filled.arrive_after_copies();
-        job.a_scales += p_.a.block_stride;
-        job.b_scales += p_.b.block_stride;
-      }
-      __syncwarp();
-    }
-  }
-
-  const GroupedGemmParams& p_;
-  const Windows& windows_;
-  Shared<C>& shared_;
-  Turn turn_;
-  uint32_t taken_ = 0;
-};
-
-// Zeroes the rows that belong to no group. `thread` is one of `threads` in each block.
-template <class Out>
-__device__ void clear_left_over(const GroupedGemmParams& p, int thread, int threads) {
-  const Group rest = p.groups.left_over();
-  for (int64_t row = blockIdx.x; row < rest.rows; row += gridDim.x) {
-    auto* vectors = reinterpret_cast<uint4*>(p.out + (rest.first_row + row) * p.out_stride);
-    for (int i = thread; i < p.n / (16 / sizeof(Out)); i += threads) vectors[i] = {};
+  } else {
+    const Group rest = p.groups.left_over();
+    clear(p.out + rest.first_row * p.out_stride, rest.rows);
   }
 }
 
@@ -268,23 +47,14 @@ class Multiplier {
   __device__ Multiplier(Shared<C>& shared, int warp) : shared_(shared), warp_(warp) {}
 
   __device__ void run(const GroupedGemmParams& p, const Window& out) {
-    if ((C::kTune & 2) && warp_ >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
     for (uint32_t taken = 0;; ++taken) {
-      wait_for_stage();
-      if ((C::kTune & 4) && warp_ >= 4 && taken == 0) {
-        const long long start = clock64();
-        while (clock64() - start < 1200) {
-        }
-      }
+      wait_for(turn_);
       const Work& work = shared_.work[taken % (2 * kStages)];
-      const int steps = __shfl_sync(kWholeWarp, work.steps, 0);
+      const int steps =
+          __shfl_sync(kWholeWarp, work.steps, 0);  // The compiler then knows them to be uniform.
       if (steps == 0) break;
-      if (!(C::kTune & 2) && __shfl_sync(kWholeWarp, work.rows, 0) <= first_row()) {
-        for (int step = 0; step < steps; ++step, ++turn_.count) {
-          wait_for_stage();
-          __syncwarp();
-          release(turn_);
-        }
+      if (__shfl_sync(kWholeWarp, work.rows, 0) <= first_row()) {
+        pass_over(steps);
         continue;
       }
       Floats<4> sums[kTileCols / 8];
@@ -295,7 +65,6 @@ class Multiplier {
       }
       write(p, out, work, sums);
     }
-    if ((C::kTune & 2) && warp_ < 4) asm volatile("bar.sync 1, 256;" ::: "memory");
     if (lane() == 0) wait_for_stores();
   }
 
@@ -305,8 +74,7 @@ class Multiplier {
   using Out = C::Out;
 
   __device__ int first_row() const { return warp_ / 4 * kTeamRows; }  // Of the warpgroup.
-  __device__ void wait_for_stage() { shared_.filled[turn_.stage()].wait(turn_.parity()); }
-  // Either block may write a stage, so both must know that it is free.
+  __device__ void wait_for(Turn turn) { shared_.filled[turn.stage()].wait(turn.parity()); }
   __device__ void release(Turn turn) {
     if (lane() < kCluster) shared_.emptied[turn.stage()].arrive_in(lane());
   }
@@ -322,11 +90,19 @@ class Multiplier {
     for (int i = 0; i < 4 * N; ++i) pin(sums[i / 4][i % 4]);
   }
 
+  __device__ void pass_over(int steps) {
+    for (int step = 0; step < steps; ++step, ++turn_.count) {
+      wait_for(turn_);
+      __syncwarp();
+      release(turn_);
+    }
+  }
+
   __device__ void multiply_whole(Floats<4> (&sums)[kTileCols / 8], int steps) {
     constexpr int kTransposedSlice = 16 * kWindowBytes;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++turn_.count) {
-      wait_for_stage();
+      wait_for(turn_);
       const Panels a = panels_of_a();
       const Panels b = panels_of_b();
       open_products();
@@ -352,63 +128,63 @@ class Multiplier {
     for (Floats<4>& block : sums) block = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++turn_.count) {
-      wait_for_stage();
+      if (!(C::kTune & 1)) wait_for(turn_);
       const Panels a = panels_of_a();
       const Panels b = panels_of_b();
-      Blocks<4> own[kSlices];
-      if constexpr (C::kTune & 1) {
-        const char* row = shared_.stages[turn_.stage()].a + (warp_ * 16 + lane() % 16) * kWindowBytes;
-#pragma unroll
-        for (int i = 0; i < kSlices; ++i)
-          own[i] = load_blocks(row + ((2 * i + lane() / 16) ^ lane() % 8) * 16);
-      }
-      const auto& scales = shared_.scales[turn_.stage()];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Floats<4> part[kHalf / 8];
         const int first = half * kHalf * kWindowBytes;
-        if constexpr (C::kTune & 2) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp_ / 4) : "memory");
         open_products();
-        if constexpr (C::kTune & 1) {
-          wgmma_fp8<A, B, kHalf, false>(part, own[0], b.at(first));
+        wgmma_fp8<A, B, kHalf, false>(part, a.at(0), b.at(first));
 #pragma unroll
-          for (int i = 1; i < kSlices; ++i) wgmma_fp8<A, B, kHalf, true>(part, own[i], b.at(first + 32 * i));
-        } else {
-          wgmma_fp8<A, B, kHalf, false>(part, a.at(0), b.at(first));
-#pragma unroll
-          for (int i = 1; i < kSlices; ++i)
-            wgmma_fp8<A, B, kHalf, true>(part, a.at(32 * i), b.at(first + 32 * i));
-        }
+        for (int i = 1; i < kSlices; ++i)
+          wgmma_fp8<A, B, kHalf, true>(part, a.at(32 * i), b.at(first + 32 * i));
         commit_products();
-        if constexpr (C::kTune & 2) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp_ / 4) : "memory");
-        float of_rows[2] = {1.0F, 1.0F};
-        if constexpr (C::kScaled) {
-          const float of_square = C::kSums == Sums::kSquares ? scales.b[half] : 1.0F;
-#pragma unroll
-          for (int i = 0; i < 2; ++i) of_rows[i] = scales.a[warp_ * 16 + 8 * i + lane() / 4] * of_square;
-          pin(of_rows[0]);
-          pin(of_rows[1]);
-        }
-        wait_for_products();
-        pin_all(part);
-        if (half == 1 && C::kSums != Sums::kRuns) release(turn_);
-#pragma unroll
-        for (int j = 0; j < kHalf / 8; ++j) {
-          Floats<2> of_cols{1.0F, 1.0F};
-          if constexpr (C::kSums == Sums::kRuns)
-            of_cols = unpack(load<float, 2>(scales.b, half * kHalf + 8 * j + lane() % 4 * 2));
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            float& sum = sums[half * kHalf / 8 + j][i];
-            sum = fmaf(part[j][i], of_rows[i / 2] * of_cols[i % 2], sum);
-            pin(sum);
-          }
-        }
+        if ((C::kTune & 1) && half == 1 && step + 1 < steps) wait_for({turn_.count + 1});
+        promote(sums + half * kHalf / 8, part, half);
       }
-      if constexpr (C::kSums == Sums::kRuns) {
-        __syncwarp();
-        release(turn_);
+    }
+  }
+
+  // Waits for a half's partial sums and adds them to `sums`. The second half releases the stage.
+  __device__ void promote(Floats<4>* sums, Floats<4> (&part)[kHalf / 8], int half) {
+    constexpr bool kRuns = C::kSums == Sums::kRuns;
+    constexpr int kVectors = kHalf / 16;  // Of the columns' scales.
+    constexpr int kEarly = C::kTune / 2;  // There are registers to read so many while the product runs.
+    const auto& scales = shared_.scales[turn_.stage()];
+    float of_rows[2] = {1.0F, 1.0F};
+    if constexpr (C::kScaled) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        of_rows[i] = scales.a[warp_ * 16 + 8 * i + lane() / 4] * (kRuns ? 1.0F : scales.b[half]);
+        pin(of_rows[i]);
       }
+    }
+    Floats<4> of_cols[kVectors];
+    const auto read_scales = [&](int n) {
+      if (kRuns && n < kVectors)
+        of_cols[n] = unpack(load<float, 4>(scales.b, half * kHalf + 16 * n + lane() % 4 * 4));
+    };
+#pragma unroll
+    for (int n = 0; n < kEarly; ++n) read_scales(n);
+    wait_for_products();
+    pin_all(part);
+    if (half == 1 && !kRuns) release(turn_);
+#pragma unroll
+    for (int n = 0; n < kVectors; ++n) {
+      read_scales(n + kEarly);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float of_row = of_rows[i / 2 % 2];
+        float& sum = sums[2 * n + i / 4][i % 4];
+        sum = fmaf(part[2 * n + i / 4][i % 4], kRuns ? of_row * of_cols[n][i / 4 * 2 + i % 2] : of_row, sum);
+        pin(sum);
+      }
+    }
+    if (half == 1 && kRuns) {
+      __syncwarp();
+      release(turn_);
     }
   }
 
@@ -434,12 +210,16 @@ class Multiplier {
 #pragma unroll
     for (int n = 0; n < kTileCols / kPanelCols; ++n) {
       char* panel = shared_.results[warp_][n % C::kOutPanels];
+      const int col = first_col + n * kPanelCols;
       if (lane() == 0) wait_for_stores<C::kOutPanels - 1>();
       __syncwarp();
       fill_panel(panel, sums + n * kPanelCols / 8, factor);
       publish_to_products();
       __syncwarp();
-      if (lane() == 0) box.store(out, first_col + n * kPanelCols, panel, C::kOverRows && p.accumulate);
+      if (lane() == 0) {
+        if (col < p.n) box.store(out, col, panel, C::kOverRows && p.accumulate);
+        commit_stores();
+      }
     }
   }
 
@@ -474,6 +254,8 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
     multiply(const __grid_constant__ Windows windows, const __grid_constant__ GroupedGemmParams p,
              const __grid_constant__ List list) {
   static_assert(sizeof(Shared<C>) <= kSharedBytes);
+  static_assert(kThreads == (kMultiplyingWarps + 1 + kClearingWarps) * kWarpSize);
+  constexpr int kRegisters = C::kTune / 2 > 4 ? 232 : 224;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (threadIdx.x < kStages) {
@@ -484,14 +266,14 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
 
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kMultiplyingWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
     Multiplier<C>(shared, warp).run(p, windows.out);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kRegisters));
     if (warp == kMultiplyingWarps) {
       Loader<C>(p, windows, shared).run(list);
-    } else if constexpr (!C::kOverRows) {
-      clear_left_over<typename C::Out>(p, threadIdx.x % kTeamThreads - kWarpSize, kTeamThreads - kWarpSize);
+    } else {
+      clear_the_rest<C>(p, list, warp - kMultiplyingWarps - 1);
     }
   }
   sync_cluster();  // The other block may still arrive at this one's gates.

@@ -40,9 +40,9 @@ struct Grouping {
     BlockLines& rows = p.rowwise;
     const int64_t line_bytes = rows.scales.line_stride * scale_bytes;
     rows.codes.data = after(rows.codes.data, {.row = rows.codes.stride}, g);
-    rows.scales.data =
-        after(rows.scales.data,
-              block_height(blocks) > 1 ? GroupSteps{.tile = line_bytes} : GroupSteps{.row = line_bytes}, g);
+    // NVRTC 13 miscompiles `squares ? GroupSteps{.tile = n} : GroupSteps{.row = n}`: it sets both members.
+    const bool squares = block_height(blocks) > 1;
+    rows.scales.data = after(rows.scales.data, {squares ? 0 : line_bytes, squares ? line_bytes : 0, 0}, g);
     rows.amax += g.index * amax_stride;
     rows.first_counter += g.first_row * strips_in_line(rows);
 

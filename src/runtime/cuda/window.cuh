@@ -12,14 +12,16 @@ __device__ inline void sync_cluster() {
                    : "memory");
 }
 
-// The coordinates that lay a window of kRows rows over the first `rows` rows of a matrix. Any number will do.
+// The coordinates that lay a window of kRows rows over the first `rows` rows of a matrix.
+//
+// A box must hold at least one element: loading one that lies wholly outside its window faults.
 template <int kRows>
 struct Box {
   int skipped;
   int low;
   int high;
 
-  __device__ Box(const void* matrix, int64_t stride, int rows) : skipped(kRows - max(0, min(rows, kRows))) {
+  __device__ Box(const void* matrix, int64_t stride, int rows) : skipped(kRows - min(rows, kRows)) {
     const uint64_t place = reinterpret_cast<uint64_t>(matrix) - skipped * stride - kWindowOrigin;
     low = static_cast<uint32_t>(place) / 16;
     high = static_cast<int>(place >> 32);
@@ -51,13 +53,15 @@ struct Box {
           "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::NG_BOX
           : "memory");
     }
-    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 #undef NG_LOAD
 #undef NG_BOX
 };
 
-// Waits until all but this thread's last kPending stores have read their panels.
+// Ends a group of this thread's stores.
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last kPending groups have read their panels.
 template <int kPending = 0>
 __device__ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
