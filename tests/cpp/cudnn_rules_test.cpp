@@ -314,7 +314,7 @@ TEST_F(CudnnRules, WhatCannotShareAGraphGoesToOurKernels) {
   use_up_steady_sizes([&](int64_t batch, int64_t length) { return biased(batch, length); });
   use_up_steady_sizes([&](int64_t batch, int64_t length) { return causal(batch, length, length); });
   EXPECT_TRUE(says(choice(causal(2, 300, 300), kForward, kAmpere), "keeps changing"));
-  Attention attention = biased(2, 304);
+  const Attention attention = biased(2, 304);
   EXPECT_TRUE(says(choice(attention, kForward), "keeps changing"));
   EXPECT_EQ(reason(attention, kForward), "");
 }

@@ -150,7 +150,7 @@ class Describer {
   Node alibi_and_masks(const std::shared_ptr<fe::graph::Graph>& graph, Node scores) {
     using Mode = fe::PointwiseMode_t;
     const auto op = [](Mode mode) { return fe::graph::Pointwise_attributes().set_mode(mode); };
-    const auto integer = [&](Mode mode, int axis, auto... operands) {
+    const auto integer = [&](Mode mode, int axis, const auto&... operands) {
       auto attributes = op(mode).set_compute_data_type(fe::DataType_t::INT32);
       if (axis >= 0) attributes.set_axis(axis);
       Node result = graph->pointwise(operands..., attributes);

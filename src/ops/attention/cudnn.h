@@ -12,7 +12,7 @@
 namespace ng::ops::cudnn {
 
 // A graph's tensors. All have four axes.
-enum Port : uint8_t {
+enum Port : uint8_t {  // NOLINT(readability-enum-initial-value): the offsets take a run of values.
   // [sequences, heads, length, head size or 1].
   kQuery,
   kKey,
