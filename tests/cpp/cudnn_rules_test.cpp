@@ -156,6 +156,10 @@ TEST_F(CudnnRules, NamesWhatItLacks) {
   for (const auto& [attention, part] : cases) EXPECT_TRUE(says(reason(attention, kForward), part));
 }
 
+TEST_F(CudnnRules, OneSplitKeepsTheKeysWhole) {
+  EXPECT_EQ(reason(usual([](Attention& a) { a.splits = 1; }), kForward), "");
+}
+
 TEST_F(CudnnRules, BackwardNeedNotFollowForward) {
   EXPECT_EQ(reason(usual([](Attention& a) { a.wants_max_logit = true; }), kBackward), "");
 }

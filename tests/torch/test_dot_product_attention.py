@@ -191,7 +191,7 @@ def test_new_lengths_need_no_new_plan(device):
     assert len(counts) == 1
 
 
-@pytest.mark.parametrize("splits", [0, 1, 3])
+@pytest.mark.parametrize("splits", [None, 0, 1, 3])
 def test_splits_change_no_result(splits, device):
     options = {"attn_mask_type": "causal_bottom_right", "attention_type": "cross"}
     module = make(device, **options)
@@ -199,6 +199,15 @@ def test_splits_change_no_result(splits, device):
     with torch.no_grad():
         out = module(**tensors, num_splits=splits)
     assert_within({"out": out}, {"out": expect(options, tensors)[0]["out"]}, BOUNDS[torch.bfloat16])
+
+
+@pytest.mark.gpu
+def test_one_split_makes_a_sequence_independent_of_its_batch():
+    module = make("cuda", attn_mask_type="no_mask", attention_type="cross", qkv_format="bshd")
+    heads = [noise((64, length, HEADS, HEAD_SIZE), seed, device="cuda") for seed, length in enumerate((1, 2000, 2000))]
+    with torch.no_grad():
+        alone = module(*[tensor[:1] for tensor in heads], num_splits=1)
+        assert torch.equal(alone, module(*heads, num_splits=1)[:1])
 
 
 def test_a_learnable_sink_is_a_parameter_that_starts_at_zero():

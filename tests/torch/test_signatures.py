@@ -1,4 +1,4 @@
-"""Argument names, order and defaults are those of Transformer Engine 2.11, except that `device` is None."""
+"""Argument names, order and defaults are those of Transformer Engine 2.11, but `device` and `num_splits` are None."""
 
 import ast
 import inspect
@@ -51,7 +51,7 @@ SIGNATURES = {
         cu_seqlens_kv=None, cu_seqlens_q_padded=None, cu_seqlens_kv_padded=None, max_seqlen_q=None,
         max_seqlen_kv=None, attn_mask_type=None, window_size=None, checkpoint_core_attention=False,
         core_attention_bias_type="no_bias", core_attention_bias=None, alibi_slopes=None, fast_zero_fill=True,
-        inference_params=None, pad_between_seqs=None, fp8_output=False, num_splits=1
+        inference_params=None, pad_between_seqs=None, fp8_output=False, num_splits=None
     """,
     "MultiheadAttention": """
         hidden_size, num_attention_heads, kv_channels=None, attention_dropout=0.1, layernorm_epsilon=1e-5,

@@ -129,7 +129,7 @@ const char* limit_of_sizes(const AttentionPass& pass) {
   if (pass.bias && pass.bias.numel() > kMostElements) return "the bias has 2^31 elements or more";
   if (pass.key.size(1) == 1) return "there is one key";
   if (query.size(1) == 1) return "there is one query";
-  if (pass.splits != 0) return "the keys are to be split, as only the decoding kernel does";
+  if (pass.splits > 1) return "the keys are to be split, as only the decoding kernel does";
   return nullptr;
 }
 

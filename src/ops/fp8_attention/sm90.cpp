@@ -140,7 +140,7 @@ const char* objection_to_options(const Fp8Pass& pass) {
   if (pass.hidden) return "the mask is arbitrary";
   if (pass.query_extents.padding || pass.key_extents.padding) return "the padding is a mask, and not lengths";
   if (pass.page_table) return "the cache is paged";
-  if (pass.splits != 0) return "the keys are to be split";
+  if (pass.splits > 1) return "the keys are to be split";
   if (pass.scale <= 0) return "the scale is not positive";
   if (pass.gradients.sink_logits) return "the sinks have a gradient";
   return nullptr;

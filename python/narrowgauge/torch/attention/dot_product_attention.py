@@ -127,11 +127,11 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         inference_params: Any = None,
         pad_between_seqs: bool | None = None,
         fp8_output: bool = False,
-        num_splits: int = 1,
+        num_splits: int | None = None,
     ) -> Any:
         """With `return_max_logit`, the result is a pair whose second is each head's largest score.
 
-        `num_splits` above 1 sets into how many parts decoding splits the keys, which is otherwise chosen. Under a
+        `num_splits` sets into how many parts decoding splits the keys; None and 0 leave that to the library. Under a
         recipe with `fp8_dpa` or `fp8_mha`, a `Float8Tensor` is read as it is, and `fp8_output` returns one.
         """
         op = self._op
@@ -143,7 +143,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")
         else:
             attention = inference_layers.describe_attention(request, inputs, layout, self)
-        if num_splits != 1:
+        if num_splits is not None:
             attention = attention._replace(splits=_arguments.count(op, "num_splits", num_splits))
         results = self._run_blocks(inputs, None, (attention, *codes))
         if fp8_output:
