@@ -205,6 +205,17 @@ def test_each_backward_pass_has_the_offsets_of_its_own_forward_pass(device):
     subject.check(None, x, through=with_another_call, **calls[0])
 
 
+def test_padding_between_packed_sequences_needs_no_angles(device):
+    subject = Subject("MultiheadAttention", device, qkv_format="thd", qk_norm_type="RMSNorm")
+    check_both_ways(
+        subject,
+        tokens("thd", LENGTH, 1, device),
+        cu_seqlens_q=offsets([9, 4], device),
+        cu_seqlens_q_padded=offsets([20, 28], device),
+        rotary_pos_emb=ng.RotaryPositionEmbedding(HEAD_SIZE)(9).to(device),
+    )
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
 def test_a_decoder_takes_an_empty_side(queries, keys, device):
     subject = Subject("TransformerLayer", device, **EVERYTHING)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._call import Call
 from narrowgauge.torch._plans import Inputs, plain
 
 
@@ -79,8 +80,7 @@ class Sequences(NamedTuple):
         starts = cumulative = inputs.add(name, _on_device(op, name, self.offsets, device))
         if layout != "thd":
             return _specs.Extents(cumulative=cumulative)
-        padded = self.padded_offsets
-        if padded is not None and padded is not self.offsets and self.has_gaps is not False:
+        if (padded := self._starts_after_gaps()) is not None:
             starts = inputs.add(f"{name}_padded", _on_device(op, f"{name}_padded", padded, device))
         # A plan depends on this hint, so nearby lengths share one.
         hint = 1 << (longest - 1).bit_length() if longest else 0
@@ -88,9 +88,22 @@ class Sequences(NamedTuple):
 
     def starts_on(self, op: str, device: torch.device) -> torch.Tensor:
         """The row at which each packed sequence begins, and then the last one's end."""
-        name, padded = f"cu_seqlens_{self.side}", self.padded_offsets
+        name, padded = f"cu_seqlens_{self.side}", self._starts_after_gaps()
         self._check_arguments(op, name, "thd")
-        return _on_device(op, name, self.offsets if padded is None or self.has_gaps is False else padded, device)
+        return _on_device(op, name, self.offsets if padded is None else padded, device)
+
+    def positions(self, call: Call) -> _specs.Positions:
+        """Those of packed tokens, for RoPE. Padding has none, so the angles need not cover it."""
+        name = f"cu_seqlens_{self.side}"
+        starts = call.add(name, self.starts_on(call.op, call.device))
+        if self._starts_after_gaps() is None:
+            return _specs.Positions(offsets=starts)
+        lengths = call.add(name, _on_device(call.op, name, self.offsets, call.device))
+        return _specs.Positions(offsets=starts, cu_lengths=lengths)
+
+    def _starts_after_gaps(self) -> torch.Tensor | None:
+        """None if the sequences are known to follow each other."""
+        return None if self.padded_offsets is self.offsets or self.has_gaps is False else self.padded_offsets
 
 
 def _check_type(op: str, name: str, offsets: torch.Tensor) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch._call import Call
 from narrowgauge.torch._plans import Inputs, plain
 from narrowgauge.torch.attention import _options
 from narrowgauge.torch.attention._request import Request
@@ -117,17 +116,6 @@ def rope_positions(
     if x.is_cuda and x.shape[layout == "bshd"] == 1:
         return _specs.Positions(starts)
     return _specs.Positions(starts, cu_lengths=add("inference_params", cumulative))
-
-
-def rotate(
-    op: str, params: InferenceParams, x: torch.Tensor, layout: str, angles: torch.Tensor, interleaved: bool
-) -> torch.Tensor:
-    """RoPE as a pass of its own."""
-    call = Call(op, "the input", x)
-    table = call.add("rotary_pos_emb", angles)
-    positions = rope_positions(op, call.add, params, x, layout, (angles,))
-    rope = _specs.Rope(table, None, interleaved, layout == "sbhd", positions)
-    return call(_specs.RopePass(0, rope))
 
 
 def _checked_step(op: str, params: Any, name: str, x: torch.Tensor, layout: str) -> Step:

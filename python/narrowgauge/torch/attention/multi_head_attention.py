@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import (
     Device,
@@ -24,7 +25,6 @@ from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention._sequences import Sequences
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.inference import InferenceParams
-from narrowgauge.torch.attention.rope import apply_rotary_pos_emb
 from narrowgauge.torch.linear import LayerNormLinear, Linear
 
 __all__ = ["MultiheadAttention"]
@@ -347,13 +347,19 @@ class MultiheadAttention(AttentionModule):
     ) -> torch.Tensor:
         if norm is not None and self.qk_norm_before_rope:
             heads = norm(heads)
-        if isinstance(sequences, InferenceParams):
-            if angles is not None:
-                interleaved = bool(self.rotary_pos_interleaved)
-                heads = inference_layers.rotate(self._op, sequences, heads, self.qkv_format, angles, interleaved)
-        elif angles is not None:
-            offsets = sequences.starts_on(self._op, heads.device) if sequences and self.qkv_format == "thd" else None
-            heads = apply_rotary_pos_emb(
-                heads, angles, self.qkv_format, interleaved=self.rotary_pos_interleaved, cu_seqlens=offsets
-            )
+        if angles is not None:
+            heads = self._rotate(heads, angles, sequences)
         return heads if norm is None or self.qk_norm_before_rope else norm(heads)
+
+    def _rotate(
+        self, heads: torch.Tensor, angles: torch.Tensor, sequences: Sequences | InferenceParams | None
+    ) -> torch.Tensor:
+        """RoPE as a pass of its own."""
+        call, layout, positions = Call(self._op, "the input", heads), self.qkv_format, _NO_POSITIONS
+        table = call.add("rotary_pos_emb", angles)
+        if isinstance(sequences, InferenceParams):
+            positions = inference_layers.rope_positions(call.op, call.add, sequences, heads, layout, (angles,))
+        elif sequences and layout == "thd":
+            positions = sequences.positions(call)
+        rope = _specs.Rope(table, None, bool(self.rotary_pos_interleaved), layout == "sbhd", positions)
+        return call(_specs.RopePass(0, rope))
