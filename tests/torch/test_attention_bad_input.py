@@ -33,6 +33,7 @@ DENSE = [
     ("arbitrary", {"attention_mask": SCORES[None].bool()}, r"attention_mask has shape \[1, 3, 4, 16, 16\]"),
     ("causal", {"window_size": (-2, 0)}, r"window_size\[0\] is -2"),
     ("no_mask", {"window_size": (1, 2.0)}, r"window_size\[1\] is 2.0"),
+    ("causal", {"window_size": (2**70, 0)}, rf"window_size\[0\] is {2**70}"),
     ("causal", {"window_size": 4}, "window_size is 4"),
     ("causal", POST, "core_attention_bias is None"),
     ("causal", {"core_attention_bias": SCORES}, "core_attention_bias_type is 'no_bias'"),
@@ -103,6 +104,22 @@ def test_bad_arguments_of_a_packed_call(kind):
     good = {"cu_seqlens_q": OFFSETS}
     cases = [("padding", good | keywords, message) for keywords, message in PACKED]
     assert_named(kind, caller(kind, "thd"), cases, ("padding", good))
+
+
+@pytest.mark.parametrize("layout", ["sbhd", "bshd", "thd"])
+def test_keys_of_another_length_need_their_own_offsets(layout):
+    module = ng.DotProductAttention(HEADS, HEAD_SIZE, qkv_format=layout, attn_mask_type="padding")
+    query = noise((*token_axes(layout), HEADS, HEAD_SIZE), 1)
+    keys = torch.cat([query, query], int(layout == "bshd"))
+    with pytest.raises(ValueError, match=r"cu_seqlens_kv is None, but the keys have a length of (32|96)"):
+        module(query, keys, keys, cu_seqlens_q=OFFSETS)
+
+
+def test_a_layer_number_and_an_offset_of_angles_are_numbers():
+    with pytest.raises(ValueError, match=r"^TransformerLayer: layer_number is \[1\]"):
+        build("TransformerLayer", "cpu", layer_number=[1])
+    with pytest.raises(ValueError, match=r"^RotaryPositionEmbedding: offset is None"):
+        ng.RotaryPositionEmbedding(8)(4, offset=None)
 
 
 CONTEXT = noise((OTHER_LENGTH, BATCH, HIDDEN), 2)

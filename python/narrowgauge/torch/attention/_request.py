@@ -165,6 +165,8 @@ class Request(NamedTuple):
         of_queries = queries and queries.describe(inputs, layout, queries.check(op, tokens, -2, layout, scores))
         if keys is None:
             return of_queries, None
+        if keys is queries and key_tokens is not None:
+            _check_same_rows(op, tokens, key_tokens, layout)
         longest = keys.check(op, tokens if key_tokens is None else key_tokens, -1, layout, scores)
         return of_queries, of_queries if queries and keys.is_same(queries) else keys.describe(inputs, layout, longest)
 
@@ -212,6 +214,16 @@ def _describe_plain(
     """The common call has no tensor, and costs only this look-up."""
     no_inputs = Inputs(op, "", torch.empty(0))
     return Request(names, mask_type, window)._describe_all(no_inputs, layout, None, False, deterministic)
+
+
+def _check_same_rows(op: str, queries: torch.Tensor, keys: torch.Tensor, layout: str) -> None:
+    """Keys that borrow the queries' offsets would otherwise be cut short."""
+    axis = int(layout == "bshd")
+    if min(queries.ndim, keys.ndim) > axis and queries.shape[axis] != keys.shape[axis]:
+        raise ValueError(
+            f"{op}: cu_seqlens_kv is None, but the keys have a length of {keys.shape[axis]} and the queries of "
+            f"{queries.shape[axis]}. Pass the running sum of the keys' lengths."
+        )
 
 
 def _add_mask(inputs: Inputs, name: str, mask: torch.Tensor) -> _specs.Slot:

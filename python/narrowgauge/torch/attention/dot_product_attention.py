@@ -75,7 +75,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         )
         self.attn_mask_type = attn_mask_type
         self.attention_type = attention_type
-        self.layer_number = layer_number
+        self.layer_number = None if layer_number is None else _arguments.count(op, "layer_number", layer_number)
         self.softmax_type = softmax_type
         self.return_max_logit = return_max_logit
         self.backend = "fastest"

@@ -67,6 +67,8 @@ class RotaryPositionEmbedding(torch.nn.Module):
     def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
         """FP32 angles, [max_seq_len, 1, 1, channels], for the positions from `offset` on."""
         length = _arguments.count("RotaryPositionEmbedding", "max_seq_len", max_seq_len)
+        if not isinstance(offset, torch.Tensor):
+            _arguments.number("RotaryPositionEmbedding", "offset", offset)
         positions = torch.arange(length, dtype=torch.float32, device=self.inv_freq.device) + offset
         if self.seq_len_interpolation_factor is not None and self.pretrained_max_position_embeddings is not None:
             positions *= 1 / max(self.seq_len_interpolation_factor, length / self.pretrained_max_position_embeddings)
