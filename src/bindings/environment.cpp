@@ -43,7 +43,7 @@ std::string attention_path(int ordinal) {
   return translating_errors([&] {
     Program program(Target::gpu(ordinal));
     const Tensor heads = program.temporary(DType::kBFloat16, {2, 4096, 8, 128});
-    return ops::attention_backend(program.target(), {heads, heads, heads}, true);
+    return ops::attention_backend(program.target(), "attention", {heads, heads, heads}, true);
   });
 }
 

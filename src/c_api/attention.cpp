@@ -105,7 +105,7 @@ ng_status ng_attention_backend(const DLTensor* query, const DLTensor* key, const
     Call call(op);
     const ops::Attention attention = read_attention(call, query, key, value, options);
     call.require_pointer("text", static_cast<const void*>(text));
-    backend = ops::attention_backend(call.program().target(), attention, call.flag("backward", backward));
+    backend = ops::attention_backend(call.program().target(), op, attention, call.flag("backward", backward));
     *text = backend.c_str();
   });
 }

@@ -157,12 +157,12 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
     }
   }
   if (max_logit) pass.add_report(max_logit);
-  pass.attention_backends.emplace_back([target = program.target(), problem = problem_, fp8 = fp8_,
-                                        has_backward = differentiates_,
+  pass.attention_backends.emplace_back([target = program.target(), op = pass.op, problem = problem_,
+                                        fp8 = fp8_, has_backward = differentiates_,
                                         bias_gradient = pass.wants_gradient(problem_.bias)](bool backward) {
     if (backward && !has_backward) return std::string();
-    return fp8 ? fp8->backend(target, backward, bias_gradient)
-               : ops::attention_backend(target, problem, backward, bias_gradient);
+    return fp8 ? fp8->backend(target, op, backward, bias_gradient)
+               : ops::attention_backend(target, op, problem, backward, bias_gradient);
   });
   return merged;
 }

@@ -91,9 +91,9 @@ void Fp8Attention::backward(Pass& pass, const Tensor& grad_out, const ops::Atten
                               to_be_quantized(pass.program, grad_out, quantizer), gradients);
 }
 
-std::string Fp8Attention::backend(const Target& target, bool backward, bool bias_gradient) const {
-  return ops::fp8_attention_backend(target, "attention", attention_, backward, bias_gradient,
-                                    sinks_want_gradient_);
+std::string Fp8Attention::backend(const Target& target, std::string_view op, bool backward,
+                                  bool bias_gradient) const {
+  return ops::fp8_attention_backend(target, op, attention_, backward, bias_gradient, sinks_want_gradient_);
 }
 
 }  // namespace ng::layers

@@ -51,7 +51,7 @@ class Fp8Attention {
   void backward(Pass& pass, const Tensor& grad_out, const ops::AttentionGradients& gradients,
                 std::span<const ops::ScaleState> states) const;
 
-  std::string backend(const Target& target, bool backward, bool bias_gradient) const;
+  std::string backend(const Target& target, std::string_view op, bool backward, bool bias_gradient) const;
 
  private:
   void write_codes(Pass& pass, const Output& output, const QuantizerTarget& target);

@@ -137,6 +137,21 @@ def test_a_query_that_sees_no_key_gives_zeros(case, dtype, backend, device):
     assert_right(problem, results)
 
 
+@BACKENDS
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.bfloat16).min])
+def test_a_finite_bias_that_hides_every_key_gives_zeros(lowest, dtype, backend, device):
+    """As an additive mask of left padding does, under a causal mask."""
+    is_padding = torch.arange(70) < int32([9, 66]).view(2, 1, 1, 1)
+    bias = torch.randn(2, 1, 70, 70).to(dtype)
+    problem = Problem.random(
+        Shape(queries=70, keys=70), dtype, window=CAUSAL, bias=bias.masked_fill(is_padding, lowest)
+    )
+    meaning = problem.but(bias=bias.masked_fill(is_padding, -math.inf))
+
+    assert_right(meaning, run(problem, device, backend))
+    assert_right(meaning.but(grad_out=None), run(problem.but(grad_out=None), device, backend))
+
+
 @pytest.mark.parametrize("garbage", [math.nan, -math.inf, math.inf, -1e30])
 @pytest.mark.parametrize("case", ["more queries than keys", "bias", "sink"])
 def test_backward_ignores_what_forward_leaves_unspecified(case, garbage, device):

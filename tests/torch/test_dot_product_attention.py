@@ -256,7 +256,8 @@ def test_a_forced_back_end_that_cannot_serve_says_why(device):
     layer, x = build("TransformerLayer", device), noise((LENGTH, BATCH, 64), 1, device=device)
     expected = layer(x)
     ng.set_attention_backend(layer, "cudnn")
-    with pytest.raises(NotImplementedError, match=r"cuDNN was asked for, but cuDNN (needs a GPU|has no float32)"):
+    message = "^TransformerLayer: cuDNN was asked for, but cuDNN (needs a GPU|has no float32)"
+    with pytest.raises(NotImplementedError, match=message):
         layer(x)
     ng.set_attention_backend(layer, "fastest")
     assert torch.equal(layer(x), expected)

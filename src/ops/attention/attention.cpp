@@ -7,6 +7,7 @@
 #include "ops/attention/attention_checks.h"
 #include "ops/attention/per_head.h"
 #include "ops/attention/spans.h"
+#include "ops/attention/swamped_rows.h"
 #include "ops/copy/copy.h"
 
 namespace ng::ops {
@@ -86,8 +87,8 @@ void complete(Program& program, AttentionPass& pass) {
   find_spans(program, pass);
 }
 
-void plan(Program& program, const AttentionPass& given, const Tensor& max_logit) {
-  const AttentionChoice choice = choose_attention(program.target(), given);
+void plan(Program& program, std::string_view op, const AttentionPass& given, const Tensor& max_logit) {
+  const AttentionChoice choice = choose_attention(program.target(), op, given);
   const auto back_end = [&](AttentionPass& pass, const Arguments<AttentionParams>& args) {
     if (choice.graph) {
       cudnn::plan(program, pass, args, choice.form,
@@ -121,6 +122,7 @@ void plan_attention_pass(Program& program, AttentionPass pass, const Tensor& max
 
   const Arguments<AttentionParams> args = arguments(pass);
   back_end(pass, args);
+  if (pass.bias && !pass.is_backward()) clear_swamped_rows(program, pass);
   clear_padding(program, pass);
   if (max_logit) reduce_max_logit(program, args, max_logit);
   if (pass.gradients.sink_logits) reduce_sink_gradient(program, pass, args);
@@ -130,22 +132,27 @@ void plan_attention_pass(Program& program, AttentionPass pass, const Tensor& max
 void attention(Program& program, std::string_view op, const Attention& attention,
                const AttentionResults& results) {
   check_attention_forward(op, attention, results);
-  plan(program, {attention, results.out, results.log_sum_exp}, results.max_logit);
+  AttentionPass pass{attention, results.out, results.log_sum_exp};
+  if (pass.bias && !pass.log_sum_exp) {  // It tells which rows the bias has swamped.
+    const Dims& shape = pass.query.shape;
+    pass.log_sum_exp = program.temporary(DType::kFloat32, {shape[0], shape[2], shape[1]});
+  }
+  plan(program, op, pass, results.max_logit);
 }
 
 void attention_backward(Program& program, std::string_view op, const Attention& attention,
                         const AttentionResults& results, const Tensor& grad_out,
                         const AttentionGradients& gradients) {
   check_attention_backward(op, attention, results, grad_out, gradients);
-  plan(program, {attention, results.out, results.log_sum_exp, grad_out, gradients}, {});
+  plan(program, op, {attention, results.out, results.log_sum_exp, grad_out, gradients}, {});
 }
 
-std::string attention_backend(const Target& target, const Attention& attention, bool backward,
-                              bool bias_gradient) {
-  check_attention("attention", attention);
+std::string attention_backend(const Target& target, std::string_view op, const Attention& attention,
+                              bool backward, bool bias_gradient) {
+  check_attention(op, attention);
   AttentionPass model = AttentionPass::model(attention, backward);
   if (backward && bias_gradient) model.gradients.bias = attention.bias;
-  const AttentionChoice choice = choose_attention(target, model);
+  const AttentionChoice choice = choose_attention(target, op, model);
   if (!target.cuda) return "tiled CPU kernel";
   return choice.graph ? "cuDNN" : format("tiled CUDA kernel ({})", choice.reason);
 }

@@ -104,8 +104,8 @@ void attention_backward(Program& program, std::string_view op, const Attention& 
 
 // The back end that forward or backward takes when the other tensors are contiguous, and why if it is not the
 // fastest: "cuDNN", or "tiled CUDA kernel (cuDNN has no float32 attention)".
-std::string attention_backend(const Target& target, const Attention& attention, bool backward,
-                              bool bias_gradient = false);
+std::string attention_backend(const Target& target, std::string_view op, const Attention& attention,
+                              bool backward, bool bias_gradient = false);
 
 LibraryInfo cudnn_info();
 

@@ -13,7 +13,7 @@ struct AttentionChoice {
   std::string reason;  // Why there is no graph.
 };
 
-AttentionChoice choose_attention(const Target& target, const AttentionPass& pass);
+AttentionChoice choose_attention(const Target& target, std::string_view op, const AttentionPass& pass);
 
 // Plans all that goes around a back end, which gets contiguous copies of the tensors whose layout it does not
 // take.

@@ -46,7 +46,7 @@ AttentionChoice try_cudnn(const Target& target, AttentionPass pass, Trial trial)
   }
 }
 
-AttentionChoice fastest(const Target& target, const AttentionPass& pass) {
+AttentionChoice fastest(const Target& target, std::string_view op, const AttentionPass& pass) {
   if (!target.cuda) return tiled("cuDNN needs a GPU");
   if (pass.dropout == 0) return try_cudnn(target, pass, Trial::kAsGiven);
 
@@ -62,21 +62,20 @@ AttentionChoice fastest(const Target& target, const AttentionPass& pass) {
   if (!choice.graph) choice = try_cudnn(target, pass, Trial::kOnCopies);
   if (!choice.graph) {
     fail(Fault::kUnsupported,
-         "attention: cuDNN serves this dropout in training, but not this pass ({}). Set the dropout to 0, or "
+         "{}: cuDNN serves this dropout in training, but not this pass ({}). Set the dropout to 0, or "
          "ask for the tiled back end.",
-         choice.reason);
+         op, choice.reason);
   }
   return choice;
 }
 
 }  // namespace
 
-AttentionChoice choose_attention(const Target& target, const AttentionPass& pass) {
+AttentionChoice choose_attention(const Target& target, std::string_view op, const AttentionPass& pass) {
   if (pass.backend == AttentionBackend::kTiled) return tiled("it was asked for");
-  AttentionChoice choice = fastest(target, pass);
+  AttentionChoice choice = fastest(target, op, pass);
   if (pass.backend == AttentionBackend::kCudnn && !choice.graph) {
-    fail(Fault::kUnsupported, "attention: cuDNN was asked for, but {}. Let the library choose.",
-         choice.reason);
+    fail(Fault::kUnsupported, "{}: cuDNN was asked for, but {}. Let the library choose.", op, choice.reason);
   }
   return choice;
 }

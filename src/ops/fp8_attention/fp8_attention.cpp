@@ -190,7 +190,7 @@ std::string fp8_attention_backend(const Target& target, std::string_view op, con
   if (backward && sink_gradient) pass.gradients.sink_logits = pass.sink_logits;
   const char* objection = sm90_objection(target, pass);
   if (objection == nullptr) return "FP8 tensor cores";
-  return format("{} on widened codes: {}", attention_backend(target, meaning, backward, bias_gradient),
+  return format("{} on widened codes: {}", attention_backend(target, op, meaning, backward, bias_gradient),
                 objection);
 }
 

@@ -1,6 +1,7 @@
 // The passes that attention runs around its back end.
 #include "ops/attention/per_head.h"
 #include "ops/attention/spans.h"
+#include "ops/attention/swamped_rows.h"
 #include "plans.h"
 
 namespace ng {
@@ -13,6 +14,8 @@ void plan_passes(Program& program, DType dtype, int64_t head_size) {
   ops::AttentionPass pass{{.query = heads, .key = heads, .value = heads, .query_extents = extents}, heads};
   ops::find_spans(program, pass);
   ops::clear_padding(program, pass);
+  pass.log_sum_exp = program.temporary(DType::kFloat32, {2, 4, 100});
+  ops::clear_swamped_rows(program, pass);
 
   Arguments<AttentionParams> args;
   *args = {.sequences = 2, .query_heads = 4, .queries = {.rows = 100}};

@@ -1,0 +1,40 @@
+#include "ops/attention/swamped_rows.h"
+
+#include <algorithm>
+
+#include "ops/attention/swamped_rows_params.h"
+
+namespace ng::ops {
+namespace {
+
+void clear_on_cpu(const SwampedRowsParams& p) {
+  for (int64_t index = 0; index < p.count; ++index) {
+    if (p.log_sum_exp[index] < kLeastLogSumExp) {
+      p.log_sum_exp[index] = 0;
+      std::fill_n(p.head_of(index), p.words, uint16_t{0});
+    }
+  }
+}
+
+}  // namespace
+
+void clear_swamped_rows(Program& program, const AttentionPass& pass) {
+  const Tensor& out = pass.out;
+  if (out.numel() == 0) return;
+  const int64_t words_per_element = size_of(out.dtype) / 2;
+  Arguments<SwampedRowsParams> args;
+  *args = {.count = pass.log_sum_exp.numel(),
+           .heads = out.size(2),
+           .queries = out.size(1),
+           .out = {{nullptr, out.stride(1), out.dtype}, out.stride(0), out.stride(2)},
+           .words = out.cols() * words_per_element,
+           .words_per_element = words_per_element};
+  args.bind(args->log_sum_exp, pass.log_sum_exp);
+  args.bind(args->out.first.data, out);
+  if (!program.target().cuda) return program.call(args, clear_on_cpu);
+  program.launch({"ops/attention/swamped_rows.cu", "ng::clear_swamped_rows",
+                  ceil_div(args->count, kSwampedRowThreads), kSwampedRowThreads},
+                 {args});
+}
+
+}  // namespace ng::ops
