@@ -16,10 +16,12 @@
 #include "narrowgauge/kv_cache.h"
 #include "narrowgauge/modal.h"
 #include "narrowgauge/norm.h"
+#include "narrowgauge/permute.h"
 #include "narrowgauge/qk_norm.h"
 #include "narrowgauge/quantize.h"
 #include "narrowgauge/rearrange.h"
 #include "narrowgauge/rope.h"
+#include "narrowgauge/router.h"
 #include "narrowgauge/shard.h"
 #include "narrowgauge/softmax.h"
 

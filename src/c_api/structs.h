@@ -47,6 +47,8 @@ inline constexpr size_t kFirstSize<ng_qk_norm_options> = 40;
 template <>
 inline constexpr size_t kFirstSize<ng_softmax_options> = 32;
 template <>
+inline constexpr size_t kFirstSize<ng_router_options> = 40;
+template <>
 inline constexpr size_t kFirstSize<ng_dropout_options> = 24;
 template <>
 inline constexpr size_t kFirstSize<ng_extents> = 48;

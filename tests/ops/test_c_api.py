@@ -58,6 +58,7 @@ STRUCTS = {
     "ng_qk_norm_tensors": c_api.QkNormTensors,
     "ng_qk_norm_options": c_api.QkNormOptions,
     "ng_softmax_options": c_api.SoftmaxOptions,
+    "ng_router_options": c_api.RouterOptions,
     "ng_dropout_options": c_api.DropoutOptions,
     "ng_extents": c_api.Extents,
     "ng_attention_options": c_api.AttentionOptions,

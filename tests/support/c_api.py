@@ -100,6 +100,9 @@ RopeOptions = struct(
 QkNormTensors = struct(**pointers("query_gamma query_beta key_gamma key_beta"))
 QkNormOptions = struct(**integers("norm zero_centered_gamma"), before_rope=c_int64, **pointers("parameters rope"))
 SoftmaxOptions = struct(**integers("causality reserved"), **pointers("mask offsets"))
+RouterOptions = struct(
+    **integers("score_function weighting"), num_groups=c_int64, group_topk=c_int64, expert_bias=c_void_p
+)
 DropoutOptions = struct(
     probability=c_double, random_state=c_void_p, path_probability=c_double, sequence_first=c_int64, cu_seqlens=c_void_p
 )

@@ -127,6 +127,16 @@ SIGNATURES = {
         hidden_size=None, device=None, dtype=None, sm_margin=0
     """,
     "is_fp8_available": "return_reason=False",
+    "moe_permute": 'inp, routing_map, num_out_tokens=-1, max_token_num=-1, map_type="mask"',
+    "moe_permute_with_probs": "inp, probs, routing_map, num_out_tokens=-1",
+    "moe_unpermute": 'inp, row_id_map, merging_probs=None, restore_shape=None, map_type="mask", probs=None',
+    "moe_sort_chunks_by_index": "inp, split_sizes, sorted_index",
+    "moe_sort_chunks_by_index_with_probs": "inp, probs, split_sizes, sorted_index",
+    "router.fused_topk_with_score_function": """
+        logits, topk, use_pre_softmax, num_groups, group_topk, scaling_factor, score_function, expert_bias
+    """,
+    "router.fused_compute_score_for_moe_aux_loss": "logits, topk, score_function",
+    "router.fused_moe_aux_loss": "probs, tokens_per_expert, total_num_tokens, num_experts, topk, coeff",
     "is_mxfp8_available": "return_reason=False",
     "is_fp8_block_scaling_available": "return_reason=False",
     "is_nvfp4_available": "return_reason=False",

@@ -1,7 +1,7 @@
 """PyTorch layers with Transformer Engine's names and defaults. The public surface is `__all__`."""
 
 from narrowgauge import recipe
-from narrowgauge.torch import custom_recipes, tensor
+from narrowgauge.torch import custom_recipes, permutation, router, tensor
 from narrowgauge.torch._autocast import autocast
 from narrowgauge.torch._model_init import quantized_model_init
 from narrowgauge.torch._queries import (
@@ -37,6 +37,13 @@ from narrowgauge.torch.hyena import HyenaLayer
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear
 from narrowgauge.torch.norm import L2Normalization, LayerNorm, RMSNorm
+from narrowgauge.torch.permutation import (
+    moe_permute,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from narrowgauge.torch.tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
@@ -111,8 +118,14 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "modal_mixer",
+    "moe_permute",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "packed_fft_causal_conv1d",
     "parallel_cross_entropy",
+    "permutation",
     "plain_state_dict",
     "prepare_for_saving",
     "quantized_model_init",
@@ -120,6 +133,7 @@ __all__ = [
     "recipe",
     "record_attention_backends",
     "restore_from_saved",
+    "router",
     "scaled_masked_softmax",
     "set_attention_backend",
     "tensor",

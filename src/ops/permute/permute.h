@@ -1,0 +1,34 @@
+// Moves tokens to the rows that a route map gives them, and back. route_map.h describes the maps.
+//
+// Tokens are [..., width], and permuted rows [rows, width]. Probabilities and weights are real, with a column
+// for each expert of a listed map or each slot of a slotted one; with one column they may be vectors. A row
+// that no token goes to is zero. The CPU raises on an entry of the map that is out of range, and a GPU drops
+// it.
+#pragma once
+
+#include <string_view>
+
+#include "runtime/program.h"
+
+namespace ng::ops {
+
+// y[row] = x[token] and permuted_probs[row] = probs[token, column], for each route. x may have any dtype,
+// since only its bits are moved. The probabilities are optional.
+void permute(Program& program, std::string_view op, const Tensor& map, const Tensor& x, const Tensor& probs,
+             const Tensor& y, const Tensor& permuted_probs);
+
+// The gradient of permute's `probs`, which is zero where there is no route. That of x is unpermute().
+void unpermute_probs(Program& program, std::string_view op, const Tensor& map, const Tensor& permuted_probs,
+                     const Tensor& probs);
+
+// y[token] = the sum over its routes of weights[token, column] * x[row], in FP32 and in the map's order.
+// Without weights they are one.
+void unpermute(Program& program, std::string_view op, const Tensor& map, const Tensor& x,
+               const Tensor& weights, const Tensor& y);
+
+// Either gradient may be absent. Only `grad_weights` needs x.
+void unpermute_backward(Program& program, std::string_view op, const Tensor& map, const Tensor& x,
+                        const Tensor& weights, const Tensor& grad_y, const Tensor& grad_x,
+                        const Tensor& grad_weights);
+
+}  // namespace ng::ops
