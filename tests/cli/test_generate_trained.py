@@ -147,6 +147,13 @@ def test_the_prompt_can_come_from_standard_input(runs, capsys, monkeypatch):
     assert generate(capsys, path, "-", "--max-tokens=4", "--device=cpu")[:2] == (0, "ïve\n")
 
 
+def test_a_closed_standard_input_is_one_line(runs, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    status, out, err = generate(capsys, runs("mixers"), "-", "--device=cpu")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert "standard input is closed" in err
+
+
 def test_a_reader_that_leaves_ends_it_quietly_and_no_hugging_face_package_is_needed(runs):
     without = "import sys; sys.modules.update(transformers=None, huggingface_hub=None, tokenizers=None)"
     program = f"{without}; from narrowgauge.cli import main; sys.exit(main())"

@@ -25,7 +25,7 @@ def generate(args: argparse.Namespace) -> int:
     sampling = Sampling.from_flags(args)
     precision = _precision(args)
     source = sources.find(args.model, args.revision)
-    text = os.fsdecode(sys.stdin.buffer.read()) if args.prompt == "-" else args.prompt
+    text = _standard_input() if args.prompt == "-" else args.prompt
     prompt = source.vocabulary.encode(Prompt(text, args.chat or args.system is not None, args.system))
     if not prompt:
         raise UserError("the prompt is empty, and this model has no token that begins a text. Pass some text.")
@@ -47,6 +47,12 @@ def generate(args: argparse.Namespace) -> int:
     ending = f"Stopped at {'the end of the text' if progress.ended else limit}."
     print(progress.summary(len(prompt)), ending, *([f"Seed {sampling.seed}."] if sampling else []), file=sys.stderr)
     return 0
+
+
+def _standard_input() -> str:
+    if sys.stdin is None:
+        raise UserError("PROMPT is -, but standard input is closed. Pipe the text in, or pass it as the argument.")
+    return os.fsdecode(sys.stdin.buffer.read())
 
 
 def _precision(args: argparse.Namespace) -> Precision:
