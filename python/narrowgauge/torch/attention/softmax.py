@@ -8,21 +8,11 @@ from narrowgauge import _arguments
 from narrowgauge._specs.softmax import SoftmaxPass
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch.attention import _options
 
 __all__ = ["FusedScaleMaskSoftmax", "scaled_masked_softmax"]
 
 MaskFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-
-# The diagonal that each mask type adds to its tensor. With padding, the bottom right is each sequence's own.
-_DIAGONALS = {
-    "no_mask": None,
-    "causal": "top_left",
-    "causal_bottom_right": "bottom_right",
-    "padding": None,
-    "padding_causal": "top_left",
-    "padding_causal_bottom_right": None,
-    "arbitrary": None,
-}
 
 
 @not_compiled
@@ -77,12 +67,14 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         For "padding_causal_bottom_right" it is the whole [..., queries, keys] mask, diagonal included.
         """
         op = "FusedScaleMaskSoftmax"
-        _arguments.choose(op, "attn_mask_type", attn_mask_type, _DIAGONALS)
-        if not attn_mask_type.startswith("causal") and (mask is None) != (attn_mask_type == "no_mask"):
+        kind = _options.mask_type(op, "attn_mask_type", attn_mask_type)
+        needs_mask = kind.padding or kind.arbitrary
+        if (needs_mask or not kind.causal) and (mask is None) == needs_mask:
             remedy = "Pass a boolean tensor." if mask is None else "Pass None, or the type 'arbitrary'."
             raise ValueError(f"{op}: mask is {_arguments.show(mask)} and attn_mask_type {attn_mask_type!r}. {remedy}")
+        has_own_diagonals = kind.causal and kind.bottom_right and kind.padding
         if (
-            attn_mask_type == "padding_causal_bottom_right"
+            has_own_diagonals
             and isinstance(mask, torch.Tensor)
             and isinstance(inp, torch.Tensor)
             and mask.shape[-2:] != inp.shape[-2:]
@@ -91,7 +83,9 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
                 f"{op}: mask is {_arguments.show(mask)} and attn_mask_type {attn_mask_type!r}, whose diagonal differs "
                 f"between sequences. Pass a mask that includes it, with the last dimensions {list(inp.shape[-2:])}."
             )
-        return _softmax(op, inp, mask, 1.0 if scale is None else scale, _DIAGONALS[attn_mask_type], softmax_offset)
+        corner = "bottom_right" if kind.bottom_right else "top_left"
+        causal = corner if kind.causal and not has_own_diagonals else None
+        return _softmax(op, inp, mask, 1.0 if scale is None else scale, causal, softmax_offset)
 
 
 def _softmax(
