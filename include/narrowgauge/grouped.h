@@ -84,6 +84,12 @@ ng_status ng_grouped_gemm_over_rows(const ng_grouped_operand* a, const ng_groupe
                                     const ng_grouped_gemm_options* options, const ng_per_group* out,
                                     ng_stream stream);
 
+// Copies each group of x, [..., K] of any dtype, to the same group of `out`, which pads or unpads them. A
+// group that grows is filled up with zeros, and one that shrinks loses its last rows. Rows in no group are
+// undefined.
+ng_status ng_regroup(const DLTensor* x, const ng_groups* x_groups, const DLTensor* out,
+                     const ng_groups* out_groups, ng_stream stream);
+
 #ifdef __cplusplus
 }
 #endif

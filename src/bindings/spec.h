@@ -31,6 +31,11 @@ class Spec {
   ffi::Function function(const char* key) const { return fields_.at(key).cast<ffi::Function>(); }
   Spec operator[](const char* key) const { return {fields_.at(key).cast<Fields>(), arguments_}; }
 
+  std::vector<int64_t> integers(const char* key) const {
+    const auto values = fields_.at(key).cast<ffi::Array<int64_t>>();
+    return {values.begin(), values.end()};
+  }
+
   std::vector<Tensor> tensors(const char* key) const {
     std::vector<Tensor> result;
     for (const ffi::Any& item : fields_.at(key).cast<ffi::Array<ffi::Any>>())

@@ -1,6 +1,7 @@
 #include "bindings/specs.h"
 
 #include "bindings/attention_specs.h"
+#include "bindings/linear_specs.h"
 #include "bindings/tensor_specs.h"
 #include "layers/block.h"
 #include "layers/single_op.h"
@@ -8,28 +9,11 @@
 namespace ng::bindings {
 namespace {
 
-layers::Recipe read_recipe(const Spec& spec) {
-  return {read_quantizer(spec["input"]),       read_quantizer(spec["weight"]),
-          read_quantizer(spec["grad_output"]), spec.flag("fast_forward"),
-          spec.flag("fast_input_gradient"),    spec.flag("fast_weight_gradient")};
-}
-
 ops::ScaleState read_state(const Spec& spec) { return {spec.tensor("scale"), spec.tensor("amax_history")}; }
 
 ops::Norm read_norm(const Spec& spec) {
   return {spec.flag("rms"), spec.tensor("gamma"), spec.tensor("beta"), spec.number("epsilon"),
           spec.flag("zero_centered")};
-}
-
-layers::LinearOptions read_linear(const Spec& spec) {
-  return {.weight = read_weight(spec["weight"]),
-          .biases = spec.tensors("biases"),
-          .recipe = spec.has("recipe") ? std::optional(read_recipe(spec["recipe"])) : std::nullopt,
-          .state = optional_state(spec),
-          .product_index = spec.integer("product_index"),
-          .random_state = spec.tensor("random_state"),
-          .save_original_input = spec.flag("save_original_input"),
-          .delay_weight_gradient = spec.flag("delay_weight_gradient")};
 }
 
 layers::HyenaMixerOptions read_hyena_mixer(const Spec& spec) {
@@ -73,10 +57,7 @@ layers::LinearBackwardArguments read_linear_backward(const Spec& spec) {
 }
 
 void plan_blocks(layers::Pass& pass, const Spec& spec) {
-  const Tensor x = spec.tensor("x");
-  const layers::Precision precision{spec.has("recipe") ? read_recipe(spec["recipe"]) : layers::Recipe{},
-                                    spec.dtype("dtype", x.dtype), spec.has("dtype"), spec.flag("tf32")};
-  layers::plan_blocks(pass, precision, x, spec.each("blocks", read_block));
+  layers::plan_blocks(pass, read_precision(spec), spec.tensor("x"), spec.each("blocks", read_block));
 }
 
 void plan_norm(layers::Pass& pass, const Spec& spec) {

@@ -5,6 +5,8 @@
 #include "core/checks.h"
 #include "ops/copy/copy.h"
 #include "ops/custom/custom.h"
+#include "ops/grouped/grouped_gemm.h"
+#include "ops/grouped/grouped_quantize.h"
 
 namespace ng::layers {
 namespace {
@@ -51,10 +53,10 @@ Precision with_recipe(Precision precision, const std::optional<Recipe>& recipe) 
   return precision;
 }
 
-}  // namespace
-
-ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const ops::ScaleState& state,
-                          int64_t slot) {
+// For `count` slots, `step` apart.
+ops::Quantizer with_states(std::string_view op, ops::Quantizer quantizer, const ops::ScaleState& state,
+                           int64_t first, int64_t count, int64_t step) {
+  const int64_t slot = first + (count - 1) * step;
   if (!state.scale && quantizer.scaling != Scaling::kDelayed) return quantizer;
   Check(op, "fp8_meta's scale", state.scale).present().dtype(DType::kFloat32).rank(1);
   Check(op, "fp8_meta's amax_history", state.amax_history).present().dtype(DType::kFloat32).rank(2);
@@ -62,15 +64,27 @@ ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const o
           "{}: fp8_meta's scale has shape {} and its amax_history {}, but slot {} is needed. Restore their "
           "shapes.",
           op, state.scale.shape, state.amax_history.shape, slot);
-  quantizer.scale = state.scale.slice(0, slot, 1);
-  quantizer.amax = state.amax_history.select(0, 0).slice(0, slot, 1);
+  const auto chosen = [&](const Tensor& slots) {
+    Tensor view = slots.slice(0, first, count);
+    if (count > 1) view.strides[0] *= step;
+    return view;
+  };
+  quantizer.scale = chosen(state.scale);
+  quantizer.amax = chosen(state.amax_history.select(0, 0));
   return quantizer;
+}
+
+}  // namespace
+
+ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const ops::ScaleState& state,
+                          int64_t slot) {
+  return with_states(op, std::move(quantizer), state, slot, 1, 1);
 }
 
 Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
     : precision_(with_recipe(precision, options.recipe)),
       options_(std::move(options)),
-      weight_(pass.op, precision_, options_.weight),
+      weight_(pass.op, precision_, options_.weight, static_cast<bool>(options_.row_counts)),
       weight_wants_gradient_(pass.wants_gradient(weight_.parts())),
       bias_wants_gradient_(pass.wants_gradient(options_.biases)) {
   const auto& biases = options_.biases;
@@ -86,19 +100,41 @@ Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
 void Linear::check_input(const Pass& pass, const Dims& shape, const char* name) const {
   require(!shape.empty() && shape.back() == weight_.in_features(),
           "{}: {} has shape {}, but weight has shape {}. Make {}'s last dimension {}.", pass.op, name, shape,
-          weight_.shape(), name, weight_.in_features());
+          is_grouped() ? weight_.parts().front().shape : weight_.shape(), name, weight_.in_features());
 }
 
 ops::Quantizer Linear::forward_quantizer(const Pass& pass, int role) const {
   const ops::Quantizer& bare = role == kInput ? precision_.recipe.input : precision_.recipe.weight;
-  return with_noise(pass.op, with_state(pass.op, bare, options_.state, 3 * options_.product_index + role),
-                    options_.random_state, role);
+  const ops::Quantizer quantizer =
+      with_states(pass.op, bare, options_.state, 3 * options_.product_index + role, products(), 3);
+  return with_noise(pass.op, quantizer, options_.random_state, role);
+}
+
+ops::Quantized Linear::quantize(Program& program, const ops::Producer& rows, const ops::Quantizer& quantizer,
+                                const ops::Usage& usage) const {
+  return is_grouped() ? ops::grouped_quantize(program, rows, groups_, quantizer, usage).forms
+                      : ops::quantize(program, rows, quantizer, usage);
+}
+
+Tensor Linear::multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
+                        ops::GemmOptions options, bool transposed) const {
+  if (!is_grouped()) {
+    if (biased) options.bias = stack(pass.program, options_.biases, precision_.dtype);
+    return product(pass, precision_.dtype, rows, weight.operand, options, transposed);
+  }
+  ensure(!options.addend, "a grouped product has no addend");
+  Tensor out = pass.program.temporary(
+      precision_.dtype, {groups_.rows, weight.columnwise ? weight_.in_features() : out_features()});
+  ops::grouped_gemm(pass.program, pass.op, {rows, groups_}, weight, out,
+                    {.bias = biased ? ops::PerGroup{options_.biases} : ops::PerGroup{},
+                     .fast_accumulation = options.fast_accumulation});
+  return out;
 }
 
 std::optional<QuantizerTarget> Linear::offer_input(Pass& pass, int64_t rows, int64_t cols) const {
   const ops::Quantizer quantizer = forward_quantizer(pass, kInput);
   const bool per_tensor = quantizer.scaling == Scaling::kDelayed || quantizer.scaling == Scaling::kCurrent;
-  if (!per_tensor || options_.save_original_input) return std::nullopt;
+  if (!per_tensor || options_.save_original_input || is_grouped()) return std::nullopt;
   const auto temporary = [&](DType dtype, const Dims& shape) { return pass.program.temporary(dtype, shape); };
   return QuantizerTarget{quantizer, ops::lay_out(temporary, quantizer, rows, cols,
                                                  {.rowwise = true, .columnwise = weight_wants_gradient_})};
@@ -110,17 +146,20 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
   input_wants_gradient_ = input_wants_gradient;
   transposed_input_gradient_ = extras.transposed_input_gradient;
   if (options_.save_original_input) original_input_ = x.source;
+  if (is_grouped()) {
+    Check(pass.op, "m_splits", options_.row_counts.tensor).shape({weight_.experts()});
+    groups_ = options_.row_counts.groups(program, pass.op, x.rows);
+  }
 
   input_ = extras.quantized_input ? extras.quantized_input->quantized
-                                  : ops::quantize(program, x, forward_quantizer(pass, kInput),
-                                                  {.rowwise = true,
-                                                   .columnwise = weight_wants_gradient_ && !original_input_,
-                                                   .plain = extras.plain_input});
-  const ops::Operand weight = weight_.rowwise(pass, forward_quantizer(pass, kWeight));
-  Tensor y = product(pass, precision_.dtype, input_.rowwise, weight,
-                     {stack(program, options_.biases, precision_.dtype), extras.addend,
-                      precision_.recipe.fast_forward, precision_.tf32},
-                     extras.transposed_output);
+                                  : quantize(program, x, forward_quantizer(pass, kInput),
+                                             {.rowwise = true,
+                                              .columnwise = weight_wants_gradient_ && !original_input_,
+                                              .plain = extras.plain_input});
+  const ops::GroupedOperand weight = weight_.rowwise(pass, forward_quantizer(pass, kWeight));
+  Tensor y = multiply(pass, input_.rowwise, weight, true,
+                      {{}, extras.addend, precision_.recipe.fast_forward, precision_.tf32},
+                      extras.transposed_output);
 
   if (weight_wants_gradient_ && original_input_) {
     program.keep(original_input_);
@@ -129,7 +168,10 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
     input_.columnwise.keep(program);
   }
   if (input_wants_gradient) weight_.keep(program);
-  if (differentiates()) program.keep(options_.random_state);
+  if (differentiates()) {
+    program.keep(options_.random_state);
+    groups_.keep(program);
+  }
   return y;
 }
 
@@ -138,32 +180,34 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
   Program& program = pass.program;
   const Recipe& recipe = precision_.recipe;
   ops::Usage usage{.rowwise = input_wants_gradient_, .columnwise = weight_wants_gradient_};
-  if (bias_wants_gradient_)
-    usage.column_sums = program.temporary(options_.biases.front().dtype, {out_features()});
+  const Tensor grad_bias =
+      bias_wants_gradient_ ? program.temporary(options_.biases.front().dtype, {products() * out_features()})
+                           : Tensor{};
+  usage.column_sums = grad_bias && is_grouped() ? grad_bias.view({products(), out_features()}) : grad_bias;
   const ops::Quantizer quantizer =
-      with_state(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index);
+      with_states(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index, products(), 2);
   const ops::Quantized grad =
-      ops::quantize(program, grad_y, with_noise(pass.op, quantizer, arguments.random_state, 0), usage);
-  if (bias_wants_gradient_) pass.add_gradient(options_.biases, usage.column_sums);
+      quantize(program, grad_y, with_noise(pass.op, quantizer, arguments.random_state, 0), usage);
+  if (bias_wants_gradient_) pass.add_gradient(options_.biases, grad_bias);
 
   Tensor grad_x;
   if (input_wants_gradient_) {
-    const ops::Operand weight = weight_.columnwise(program, forward_quantizer(pass, kWeight));
-    grad_x = product(pass, precision_.dtype, grad.rowwise, weight,
-                     {{}, addend, recipe.fast_input_gradient, precision_.tf32}, transposed_input_gradient_);
+    const ops::GroupedOperand weight = weight_.columnwise(program, forward_quantizer(pass, kWeight));
+    grad_x = multiply(pass, grad.rowwise, weight, false,
+                      {{}, addend, recipe.fast_input_gradient, precision_.tf32}, transposed_input_gradient_);
   }
   if (!weight_wants_gradient_) return grad_x;
 
   if (original_input_) {
     const ops::Quantizer again = ops::repeating(forward_quantizer(pass, kInput), input_);
     input_.columnwise =
-        ops::quantize(program, ops::identity(program, original_input_), again, {.columnwise = true})
-            .columnwise;
+        quantize(program, ops::identity(program, original_input_), again, {.columnwise = true}).columnwise;
   }
   grad_columnwise_ = grad.columnwise;
   if (options_.delay_weight_gradient) {
     grad_columnwise_.keep(program);
     input_.columnwise.keep(program);
+    groups_.keep(program);
   } else {
     weight_gradient(pass, arguments);
   }
@@ -171,27 +215,45 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
 }
 
 void Linear::weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const {
-  const auto multiply = [&](int64_t first_row, const Tensor& out, const Tensor& addend) {
-    const bool transposed = weight_.is_transposed();
-    ops::gemm_mixed(
-        pass.program, pass.op,
-        (transposed ? input_.columnwise : grad_columnwise_).rows(pass.program, first_row, out.rows()),
-        transposed ? grad_columnwise_ : input_.columnwise, out,
-        {{}, addend, precision_.recipe.fast_weight_gradient, precision_.tf32});
-  };
-  if (arguments.accumulators.empty()) {
-    const Tensor gradient = pass.program.temporary(weight_.parts().front().dtype, weight_.shape());
-    multiply(0, gradient, {});
-    return pass.add_gradient(weight_.parts(), gradient);
+  const std::vector<Tensor>& parts = weight_.parts();
+  const std::vector<Tensor>& accumulators = arguments.accumulators;
+  ensure(accumulators.empty() || accumulators.size() == parts.size(), "each weight has an accumulator");
+  for (size_t i = 0; i < accumulators.size(); ++i)
+    Check(pass.op, "main_grad", accumulators[i]).wide().shape(parts[i].shape).writable();
+  const Tensor whole =
+      accumulators.empty() ? pass.program.temporary(parts.front().dtype, weight_.shape()) : Tensor{};
+  const bool adds = !whole && !arguments.overwrite;
+  if (is_grouped()) {
+    experts_gradients(pass, whole, accumulators, adds);
+  } else if (whole) {
+    gradient_rows(pass, 0, whole, false);
+  } else {
+    int64_t first_row = 0;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (accumulators[i]) gradient_rows(pass, first_row, accumulators[i], adds);
+      first_row += parts[i].rows();
+    }
   }
-  int64_t first_row = 0;
-  for (size_t i = 0; i < weight_.parts().size(); ++i) {
-    const Tensor& part = weight_.parts()[i];
-    const Tensor& accumulator = arguments.accumulators.at(i);
-    Check(pass.op, "main_grad", accumulator).wide().shape(part.shape).writable();
-    if (accumulator) multiply(first_row, accumulator, arguments.overwrite ? Tensor{} : accumulator);
-    first_row += part.rows();
-  }
+  if (whole) pass.add_gradient(parts, whole);
+}
+
+void Linear::gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, bool adds) const {
+  const bool transposed = weight_.is_transposed();
+  ops::gemm_mixed(
+      pass.program, pass.op,
+      (transposed ? input_.columnwise : grad_columnwise_).rows(pass.program, first_row, out.rows()),
+      transposed ? grad_columnwise_ : input_.columnwise, out,
+      {{}, adds ? out : Tensor{}, precision_.recipe.fast_weight_gradient, precision_.tf32});
+}
+
+void Linear::experts_gradients(Pass& pass, const Tensor& whole, const std::vector<Tensor>& accumulators,
+                               bool adds) const {
+  const ops::PerGroup out{accumulators,
+                          whole ? whole.view({products(), out_features(), weight_.in_features()}) : Tensor{}};
+  if (!whole) out.check(pass.op, "main_grad", products(), weight_.parts().front().shape, true);
+  ops::grouped_gemm_over_rows(
+      pass.program, pass.op, {grad_columnwise_, groups_, true}, {input_.columnwise, groups_, true}, out,
+      {.accumulate = adds, .fast_accumulation = precision_.recipe.fast_weight_gradient});
 }
 
 }  // namespace ng::layers

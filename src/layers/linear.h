@@ -1,7 +1,8 @@
 // The linear core, y = x * w^T + bias, under any recipe. Every layer's products go through it.
 //
 // It takes x and the gradient of y as producers, so whatever computes them also quantizes them. For backward
-// it keeps x in the one orientation that the weight gradient needs.
+// it keeps x in the one orientation that the weight gradient needs. With row counts, each part of the weight
+// is an expert's, and each quantization and product is a grouped one.
 #pragma once
 
 #include <optional>
@@ -9,6 +10,7 @@
 
 #include "layers/pass.h"
 #include "layers/recipe.h"
+#include "layers/row_counts.h"
 #include "layers/weight.h"
 #include "ops/gemm/gemm.h"
 
@@ -28,6 +30,8 @@ struct LinearOptions {
 
   bool save_original_input = false;
   bool delay_weight_gradient = false;
+
+  RowCounts row_counts;  // Expert e has the slots of product `product_index + e`.
 };
 
 // `quantizer` with the scale and amax of a slot of delayed scaling's state, which others need not have.
@@ -75,8 +79,21 @@ class Linear {
   void weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const;
 
  private:
+  bool is_grouped() const { return weight_.experts() > 0; }
+  int64_t products() const { return is_grouped() ? weight_.experts() : 1; }
   // That of the input (role 0) or of the weight (role 1), with its state.
   ops::Quantizer forward_quantizer(const Pass& pass, int role) const;
+  // For x, or the gradient of y.
+  ops::Quantized quantize(Program& program, const ops::Producer& rows, const ops::Quantizer& quantizer,
+                          const ops::Usage& usage) const;
+  // A new matrix that holds rows * weight^T, plus the biases if `biased`.
+  Tensor multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
+                  ops::GemmOptions options, bool transposed) const;
+  // Writes rows of a dense weight's gradient to `out`, or adds them.
+  void gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, bool adds) const;
+  // The same for all experts, into `whole` or else the accumulators.
+  void experts_gradients(Pass& pass, const Tensor& whole, const std::vector<Tensor>& accumulators,
+                         bool adds) const;
 
   Precision precision_;
   LinearOptions options_;
@@ -87,6 +104,7 @@ class Linear {
   bool bias_wants_gradient_;
 
   // What one pass leaves for the next.
+  ops::Groups groups_;
   Tensor original_input_;
   ops::Quantized input_;
   ops::Operand grad_columnwise_;

@@ -25,6 +25,7 @@ class StoredMatrix {
   int64_t rows() const { return rows_; }
   int64_t cols() const { return cols_; }
   const ops::Quantizer& quantizer() const { return quantizer_; }
+  const ops::Quantized& codes() const { return codes_; }
   // Whether these codes can stand for those that `other` would write.
   bool has_format_of(const ops::Quantizer& other) const;
 

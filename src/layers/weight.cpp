@@ -1,9 +1,11 @@
 #include "layers/weight.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/checks.h"
 #include "ops/copy/copy.h"
+#include "ops/grouped/grouped_quantize.h"
 
 namespace ng::layers {
 namespace {
@@ -15,13 +17,17 @@ ops::Quantized oriented(ops::Quantized codes, bool flipped) {
 
 }  // namespace
 
-Weight::Weight(std::string_view op, const Precision& precision, WeightOptions options)
+Weight::Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts)
     : options_(std::move(options)), dtype_(precision.dtype) {
   auto& [parts, stored, transposed, fill_cache, cache] = options_;
   ensure(!parts.empty() && (!transposed || parts.size() == 1),
          "a weight has parts, and only a whole is transposed");
   stored.resize(parts.size());
   Check(op, "weight", parts[0]).present().rank(2);
+  if (of_experts) {
+    ops::PerGroup{parts}.check(op, "weight", std::ssize(parts), parts[0].shape);
+    groups_ = ops::even_groups(op, std::ssize(parts), parts[0].rows());
+  }
   shape_ = {0, parts[0].cols()};
   for (size_t i = 0; i < parts.size(); ++i) {
     Check(op, "weight", parts[i])
@@ -42,7 +48,9 @@ Weight::Weight(std::string_view op, const Precision& precision, WeightOptions op
           op, precision.dtype, parts[0].dtype);
   const auto& first = stored.front();
   flipped_ = transposed && !first && !precision.recipe.weight.custom;
-  as_stored_ = parts.size() == 1 && first && first->has_format_of(precision.recipe.weight);
+  if (of_experts) stored_experts_ = StoredExperts::of(stored, groups_);
+  const bool is_one_operand = of_experts ? stored_experts_.has_value() : parts.size() == 1;
+  as_stored_ = is_one_operand && first && first->has_format_of(precision.recipe.weight);
   ensure(!as_stored_ || !(fill_cache || cache), "stored codes are not cached");
 }
 
@@ -50,6 +58,7 @@ ops::Producer Weight::values(Program& program, const ops::Quantizer& quantizer) 
   const auto& parts = options_.parts;
   const bool quantized = quantizer.scaling != ops::Scaling::kNone || quantizer.custom;
   const DType dtype = quantized ? parts.front().dtype : dtype_;
+  if (stored_experts_) return stored_experts_->values(program, dtype);
   if (parts.size() == 1) {
     if (const auto& stored = options_.stored.front()) return stored->values(program, dtype);
     return ops::identity(program, is_transposed() && !flipped_ ? parts.front().transposed() : parts.front(),
@@ -68,33 +77,51 @@ ops::Producer Weight::values(Program& program, const ops::Quantizer& quantizer) 
   return ops::identity(program, whole, dtype_);
 }
 
-ops::Quantized Weight::quantize(Program& program, const ops::Quantizer& quantizer, ops::Usage usage) const {
-  if (flipped_) std::swap(usage.rowwise, usage.columnwise);
-  return oriented(ops::quantize(program, values(program, quantizer), quantizer, usage), flipped_);
+ops::GroupedTensor Weight::quantize(Program& program, const ops::Quantizer& quantizer,
+                                    ops::Usage usage) const {
+  if (experts() == 0) {
+    if (flipped_) std::swap(usage.rowwise, usage.columnwise);
+    return {.forms =
+                oriented(ops::quantize(program, values(program, quantizer), quantizer, usage), flipped_)};
+  }
+  if (std::ranges::none_of(options_.stored, &std::optional<StoredMatrix>::has_value))
+    return ops::grouped_quantize(program, {options_.parts}, dtype_, quantizer, usage);
+  return ops::grouped_quantize(program, values(program, quantizer), groups_, quantizer, usage);
 }
 
-ops::Operand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer) {
+int64_t Weight::cache_bytes(const ops::Quantizer& quantizer) const {
+  const Dims shape = quantized_shape();
+  return experts() > 0 ? ops::storage_bytes(quantizer, groups_, shape[1])
+                       : ops::storage_bytes(quantizer, shape[0], shape[1]);
+}
+
+ops::GroupedTensor Weight::cached(const ops::Quantizer& quantizer) const {
+  const Dims shape = quantized_shape();
+  if (experts() > 0) return ops::stored(options_.cache, quantizer, groups_, shape[1]);
+  return {.forms = oriented(ops::stored(options_.cache, quantizer, shape[0], shape[1]), flipped_)};
+}
+
+ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer) {
+  if (stored_experts_ && as_stored_) return stored_experts_->rowwise(pass.program);
   if (const auto& stored = options_.stored.front(); stored && as_stored_)
-    return stored->rowwise(pass.program);
-  const Dims shape = flipped_ ? shape_ : Dims{out_features(), in_features()};
+    return {stored->rowwise(pass.program)};
   if (options_.cache) {
-    codes_ = oriented(ops::stored(options_.cache, quantizer, shape[0], shape[1]), flipped_);
-    return codes_.rowwise;
+    codes_ = cached(quantizer);
+    return codes_.rowwise();
   }
   ops::Usage usage{.rowwise = true};
   if (options_.fill_cache) {
-    usage.storage =
-        pass.program.temporary(DType::kUInt8, {ops::storage_bytes(quantizer, shape[0], shape[1])});
+    usage.storage = pass.program.temporary(DType::kUInt8, {cache_bytes(quantizer)});
     pass.add_weight_cache(usage.storage);
   }
   codes_ = quantize(pass.program, quantizer, usage);
-  if (!options_.fill_cache) codes_.columnwise = {};
-  return codes_.rowwise;
+  if (!options_.fill_cache) codes_.forms.columnwise = {};
+  return codes_.rowwise();
 }
 
 void Weight::keep(Program& program) const {
-  if (codes_.columnwise) return codes_.columnwise.keep(program);
-  codes_.keep_scale(program);
+  if (codes_.forms.columnwise) return codes_.columnwise().keep(program);
+  codes_.forms.keep_scale(program);
   for (size_t i = 0; i < options_.parts.size(); ++i) {
     if (const auto& stored = options_.stored[i]) {
       stored->keep(program);
@@ -104,10 +131,12 @@ void Weight::keep(Program& program) const {
   }
 }
 
-ops::Operand Weight::columnwise(Program& program, const ops::Quantizer& quantizer) const {
-  if (const auto& stored = options_.stored.front(); stored && as_stored_) return stored->columnwise(program);
-  if (codes_.columnwise) return codes_.columnwise;
-  return quantize(program, ops::repeating(quantizer, codes_), {.columnwise = true}).columnwise;
+ops::GroupedOperand Weight::columnwise(Program& program, const ops::Quantizer& quantizer) const {
+  if (stored_experts_ && as_stored_) return stored_experts_->columnwise(program);
+  if (const auto& stored = options_.stored.front(); stored && as_stored_)
+    return {stored->columnwise(program)};
+  if (codes_.forms.columnwise) return codes_.columnwise();
+  return quantize(program, ops::repeating(quantizer, codes_.forms), {.columnwise = true}).columnwise();
 }
 
 }  // namespace ng::layers

@@ -1,4 +1,5 @@
-// A linear stage's weight, [out_features, in_features], in the two orientations that its products read.
+// A linear stage's weight, [out_features, in_features], in the two orientations that its products read. Or
+// one such matrix for each expert, as a grouped tensor.
 //
 // For backward it keeps at most a scale, unless it is cached: quantizing it again is cheap, holds no memory,
 // and lets a sharded weight be freed in between.
@@ -8,7 +9,7 @@
 #include <vector>
 
 #include "layers/recipe.h"
-#include "layers/stored_matrix.h"
+#include "layers/stored_experts.h"
 
 namespace ng::layers {
 
@@ -24,32 +25,40 @@ struct WeightOptions {
 
 class Weight {
  public:
-  Weight(std::string_view op, const Precision& precision, WeightOptions options);
+  Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts);
 
   const std::vector<Tensor>& parts() const { return options_.parts; }
   bool is_transposed() const { return options_.transposed; }
   // That of the parts together, which their gradient has.
   const Dims& shape() const { return shape_; }
-  int64_t out_features() const { return shape_[is_transposed() ? 1 : 0]; }
+  // 0 unless each part is an expert's.
+  int64_t experts() const { return groups_.count; }
+  int64_t out_features() const { return experts() > 0 ? parts()[0].rows() : shape_[is_transposed() ? 1 : 0]; }
   int64_t in_features() const { return shape_[is_transposed() ? 0 : 1]; }
 
-  // For the forward product.
-  ops::Operand rowwise(Pass& pass, const ops::Quantizer& quantizer);
+  // For the forward product. Without experts, there are no groups.
+  ops::GroupedOperand rowwise(Pass& pass, const ops::Quantizer& quantizer);
   // After rowwise(), preserves what columnwise() needs in a later pass.
   void keep(Program& program) const;
-  ops::Operand columnwise(Program& program, const ops::Quantizer& quantizer) const;
+  ops::GroupedOperand columnwise(Program& program, const ops::Quantizer& quantizer) const;
 
  private:
   // Its transpose, if `flipped_`.
   ops::Producer values(Program& program, const ops::Quantizer& quantizer) const;
-  ops::Quantized quantize(Program& program, const ops::Quantizer& quantizer, ops::Usage usage) const;
+  ops::GroupedTensor quantize(Program& program, const ops::Quantizer& quantizer, ops::Usage usage) const;
+  int64_t cache_bytes(const ops::Quantizer& quantizer) const;
+  ops::GroupedTensor cached(const ops::Quantizer& quantizer) const;
+  // That of the matrix which is quantized.
+  Dims quantized_shape() const { return flipped_ ? shape_ : Dims{out_features(), in_features()}; }
 
   WeightOptions options_;
   DType dtype_;  // That of unquantized operands.
   Dims shape_;
-  bool flipped_;          // It is quantized as it lies, and its orientations then trade places.
-  bool as_stored_;        // The stored codes are the operand.
-  ops::Quantized codes_;  // It has both orientations only if they are cached.
+  ops::Groups groups_;
+  std::optional<StoredExperts> stored_experts_;
+  bool flipped_;              // It is quantized as it lies, and its orientations then trade places.
+  bool as_stored_;            // The stored codes are the operand.
+  ops::GroupedTensor codes_;  // It has both orientations only if they are cached.
 };
 
 }  // namespace ng::layers

@@ -24,6 +24,7 @@ BOUNDS = {
     "fp8_current_linear_128": FP8_ONE_PRODUCT,
     "fp8_delayed_linear_128": FP8_ONE_PRODUCT,
     "fp8_delayed_mlp": FP8_CHAIN,
+    "grouped_linear": FLOAT32,
     "layer_bert": FLOAT32,
     "layer_decoder": FLOAT32,
     "layer_falcon": FLOAT32,

@@ -20,6 +20,17 @@ SIGNATURES = {
         delay_wgrad_compute=False, symmetric_ar_type=None, save_original_input=False, name=None
     """,
     "Linear.forward": "inp, is_first_microbatch=None, fp8_output=False, fp8_grad=False",
+    "GroupedLinear": """
+        num_gemms, in_features, out_features, sequence_parallel=False, fuse_wgrad_accumulation=False, tp_group=None,
+        tp_size=1, get_rng_state_tracker=None, rng_tracker_name=None, init_method=None, bias=True, return_bias=False,
+        params_dtype=None, parallel_mode=None, device=None, ub_overlap_rs=False, ub_overlap_ag=False, ub_name=None,
+        delay_wgrad_compute=False, save_original_input=False, name=None
+    """,
+    "GroupedLinear.forward": "inp, m_splits, is_first_microbatch=None",
+    "Fp8Padding": "num_gemms, align_size=None",
+    "Fp8Padding.forward": "inp, m_splits",
+    "Fp8Unpadding": "num_gemms, align_size=None",
+    "Fp8Unpadding.forward": "inp, m_splits",
     "LayerNormLinear": """
         in_features, out_features, eps=1e-5, sequence_parallel=False, fuse_wgrad_accumulation=False, tp_group=None,
         tp_size=1, get_rng_state_tracker=None, init_method=None, bias=True, normalization="LayerNorm",

@@ -82,6 +82,11 @@ class Weight(NamedTuple):
     cache: Slot | None
 
 
+class RowCounts(NamedTuple):
+    tensor: Slot | None
+    values: tuple[int, ...] = ()  # In its place. They become part of the plan.
+
+
 class Linear(NamedTuple):
     weight: Weight
     biases: tuple[Slot, ...]
@@ -91,6 +96,7 @@ class Linear(NamedTuple):
     delay_weight_gradient: bool
     random_state: Slot | None
     recipe: Recipe | None  # Its own, in place of the pass's.
+    row_counts: RowCounts | None = None  # If each part of the weight is an expert's.
 
 
 class Activation(NamedTuple):

@@ -33,10 +33,12 @@ from narrowgauge.torch.conv.modal import implicit_filter, modal_mixer
 from narrowgauge.torch.conv.rearrange import rearrange
 from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
+from narrowgauge.torch.grouped_linear import GroupedLinear, GroupedMLP
 from narrowgauge.torch.hyena import HyenaLayer
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear
 from narrowgauge.torch.norm import L2Normalization, LayerNorm, RMSNorm
+from narrowgauge.torch.padding import Fp8Padding, Fp8Unpadding
 from narrowgauge.torch.permutation import (
     moe_permute,
     moe_permute_with_probs,
@@ -75,7 +77,11 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "FusedScaleMaskSoftmax",
+    "GroupedLinear",
+    "GroupedMLP",
     "HyenaLayer",
     "InferenceParams",
     "L2Normalization",

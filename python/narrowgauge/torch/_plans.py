@@ -36,6 +36,18 @@ def _nothing(shape: object) -> None:
     return None
 
 
+def _cuts(parts: list[tuple[int, int, int]], rows: int) -> tuple[list[int], list[tuple[int, int]]]:
+    """Sizes that cut `rows` into each part (first row, rows, index) and the gaps, and each index with its piece."""
+    sizes: list[int] = []
+    takers = []
+    for first, count, index in sorted(parts):
+        if gap := first - sum(sizes):
+            sizes.append(gap)
+        takers.append((index, len(sizes)))
+        sizes.append(count)
+    return [*sizes, rows - sum(sizes)], takers
+
+
 class Plan:
     """What src/bindings/plans.cpp says of a pass. `differentiated` are the forward slots that want gradients."""
 
@@ -62,7 +74,13 @@ class Plan:
         self.leaves = _picker(differentiated)
         places = {argument: (given + output, first, rows) for argument, output, first, rows in fields["gradients"]}
         self._gradients = _picker([places[slot][0] if slot in places else -1 for slot in differentiated])
-        self._parts = [(differentiated.index(slot), *place[1:]) for slot, place in places.items() if place[2] >= 0]
+        parts: dict[int, list[tuple[int, int, int]]] = {}
+        for index, slot in enumerate(differentiated):
+            if slot in places and places[slot][2] >= 0:
+                parts.setdefault(places[slot][0], []).append((*places[slot][1:], index))
+        self._parts = [
+            (output, *_cuts(rows, self._allocations[output - given][1][0])) for output, rows in parts.items()
+        ]
 
     def try_run(self, given: Sequence[Any]) -> Slots | None:
         """Runs the pass, unless it was planned for other shapes, dtypes, strides, alignments or devices."""
@@ -82,8 +100,10 @@ class Plan:
     def gradients(self, slots: Slots) -> list[torch.Tensor | None]:
         """One for each of `differentiated`."""
         gradients = [*self._gradients((*slots, None))]
-        for index, first, rows in self._parts:
-            gradients[index] = gradients[index].narrow(0, first, rows)
+        for output, sizes, takers in self._parts:
+            pieces = slots[output].split_with_sizes(sizes)
+            for index, piece in takers:
+                gradients[index] = pieces[piece]
         return gradients
 
 

@@ -1,6 +1,7 @@
 """The base of the modules that have matrix products."""
 
 import functools
+import string
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +55,12 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
             self._owed_gradients.popleft()  # Only now, so that the call can be repeated after an error.
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        if name.endswith("bias") and param is not None and name != "layer_norm_bias" and not self.use_bias:
+        if (
+            name.rstrip(string.digits).endswith("bias")
+            and param is not None
+            and name != "layer_norm_bias"
+            and not self.use_bias
+        ):
             raise ValueError(f"{self._op}: {name} is being set, but would not be added. Build it with bias=True.")
         if param is not self._parameters.get(name):
             self._weight_caches.clear()

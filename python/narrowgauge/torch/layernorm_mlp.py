@@ -6,15 +6,13 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch import _activations
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device, Initializer, WatchedDict, check_warm_up_shape, refuse_parallelism
+from narrowgauge.torch._module import Device, Initializer, check_warm_up_shape, refuse_parallelism
 from narrowgauge.torch._products import ProductModule, with_bias
 
 __all__ = ["LayerNormMLP"]
-
-_PLAIN = ("gelu", "qgelu", "relu", "srelu", "silu")
-_GATED = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu")
 
 
 class LayerNormMLP(ProductModule):
@@ -67,18 +65,8 @@ class LayerNormMLP(ProductModule):
         _arguments.refuse(op, checkpoint=checkpoint)
         check_warm_up_shape(op, seq_length, micro_batch_size)
         _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)
-        _arguments.choose(op, "activation", activation, _PLAIN + _GATED)
-        if activation_params and activation != "clamped_swiglu":
-            raise ValueError(
-                f"{op}: activation_params is {activation_params!r}, but '{activation}' has none. Leave it out."
-            )
-        for key in activation_params or ():
-            _arguments.choose(op, "a key of activation_params", key, ("limit", "alpha"))
         self.activation = activation
-        self.activation_params = WatchedDict(
-            (key, _arguments.number(op, f"activation_params['{key}']", value))
-            for key, value in (activation_params or {}).items()
-        )
+        self.activation_params = _activations.checked_params(op, activation, activation_params)
         self.use_bias = bias
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
@@ -86,7 +74,7 @@ class LayerNormMLP(ProductModule):
 
         hidden_size = _arguments.count(op, "hidden_size", hidden_size)
         ffn_hidden_size = _arguments.count(op, "ffn_hidden_size", ffn_hidden_size)
-        fc1_rows = ffn_hidden_size * (2 if activation in _GATED else 1)
+        fc1_rows = ffn_hidden_size * (2 if activation in _activations.GATED else 1)
         self._add_layer_norm(hidden_size, eps, normalization, zero_centered_gamma)
         self._add_weight("fc1_weight", (fc1_rows, hidden_size), init_method)
         self._add_bias("fc1_bias", fc1_rows, bias)

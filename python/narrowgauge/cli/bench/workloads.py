@@ -8,7 +8,15 @@ import torch
 
 import narrowgauge.torch as ng
 from narrowgauge import _specs
-from narrowgauge.cli.bench import baselines, block_rows, conv_rows, fft_conv_rows, modal_rows, tiled_attention_rows
+from narrowgauge.cli.bench import (
+    baselines,
+    block_rows,
+    conv_rows,
+    expert_rows,
+    fft_conv_rows,
+    modal_rows,
+    tiled_attention_rows,
+)
 from narrowgauge.cli.bench.baselines import LayerSize
 from narrowgauge.cli.bench.harness import (
     BF16_DISTANCE,
@@ -178,6 +186,7 @@ ROWS: dict[str, Callable[[torch.device], Workload]] = {
     "attention-causal": partial(causal_attention, replace(_LARGE, batch=8)),
     "attention-window": partial(causal_attention, replace(_LARGE, length=16384), window=1024),
     **tiled_attention_rows.ROWS,
+    **expert_rows.ROWS,
     **conv_rows.ROWS,
     **fft_conv_rows.ROWS,
     **modal_rows.ROWS,

@@ -1,0 +1,199 @@
+"""GroupedLinear and GroupedMLP: the experts of a mixture."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from narrowgauge import _arguments, _specs
+from narrowgauge._specs.experts import ExpertLoopPass
+from narrowgauge.recipe import CustomRecipe
+from narrowgauge.torch import _activations, _autocast, _row_counts
+from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
+from narrowgauge.torch._products import ProductModule
+
+__all__ = ["GroupedLinear", "GroupedMLP"]
+
+MOST_EXPERTS = 1024  # Their weights' addresses ride in a kernel's parameters.
+
+
+def _count_experts(op: str, num_gemms: int) -> int:
+    count = _arguments.count(op, "num_gemms", num_gemms, least=1)
+    if count > MOST_EXPERTS:
+        raise ValueError(f"{op}: num_gemms is {count}, but the limit is {MOST_EXPERTS}. Use several modules.")
+    return count
+
+
+class _Experts(ProductModule):
+    """A module whose linear stages have a weight for each of `num_gemms` experts."""
+
+    num_gemms: int
+
+    def _names(self, stem: str) -> list[str]:
+        return [f"{stem}{expert}" for expert in range(self.num_gemms)]
+
+    def _add_stage(self, stage: int, prefix: str, shape: tuple[int, int], initializer: Initializer | None) -> None:
+        for expert in range(self.num_gemms):
+            self._add_weight(f"{prefix}weight{expert}", shape, initializer, stage * self.num_gemms + expert)
+            self._add_bias(f"{prefix}bias{expert}", shape[0], self.use_bias)
+
+    def _describe_stage(
+        self, blocks: Blocks, stage: int, prefix: str, adds_bias: bool, counts: _specs.RowCounts
+    ) -> _specs.Linear:
+        weights, biases = self._names(f"{prefix}weight"), self._names(f"{prefix}bias") if adds_bias else ()
+        return self._describe_product(blocks, stage * self.num_gemms, weights, biases)._replace(row_counts=counts)
+
+    def _needs_loop(self, stage: int = 0) -> bool:
+        """Grouped products take operands of one kind, from our own quantizers. A custom recipe may have others."""
+        mode = _autocast.current.mode
+        if not (mode.spec and isinstance(mode.recipe, CustomRecipe)):
+            return False
+        quantizers = self._describe_custom(stage * self.num_gemms, mode.recipe)[:3]
+        return any(quantizer.custom or quantizer.scaling != quantizers[0].scaling for quantizer in quantizers)
+
+    def _run_experts(
+        self, inp: torch.Tensor, m_splits: _row_counts.Counts, is_first_microbatch: bool | None, loops: bool = False
+    ) -> torch.Tensor:
+        inputs = self._inputs(inp)
+        if isinstance(m_splits, torch.Tensor) and m_splits.device == inp.device and not loops:
+            counts = _specs.RowCounts(inputs.add("m_splits", m_splits))
+        else:
+            values = _row_counts.on_host(self._op, m_splits, self.num_gemms)
+            _row_counts.check_total(self._op, values, inp)
+            counts = _specs.RowCounts(None, values) if loops else _row_counts.describe(values, inp, inputs.add)
+        return self._run_blocks(inputs, is_first_microbatch, (counts, loops))[0]
+
+
+class GroupedLinear(_Experts):
+    """`num_gemms` linear layers of one shape, each applied to its own consecutive rows of the input.
+
+    Expert `i` has the parameters `weight{i}` and `bias{i}`, and scales of its own. The options are those of `Linear`;
+    `return_bias` returns a list of the biases. The number of launches does not depend on the number of experts.
+    """
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        device: Device = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_ag: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        save_original_input: bool = False,
+        name: str | None = None,
+    ) -> None:
+        num_gemms = _count_experts("GroupedLinear", num_gemms)
+        super().__init__(num_gemms, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        refuse_parallelism(self._op, locals())
+        _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
+        _arguments.functions(self._op, init_method=init_method)
+        self.num_gemms = num_gemms
+        self.in_features = _arguments.count(self._op, "in_features", in_features)
+        self.out_features = _arguments.count(self._op, "out_features", out_features)
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.parallel_mode = parallel_mode
+        self.save_original_input = save_original_input
+        self.weight_names, self.bias_names = self._names("weight"), self._names("bias")
+        self._looped = False
+        self._add_stage(0, "", (self.out_features, self.in_features), init_method)
+
+    @not_compiled
+    def forward(self, inp: torch.Tensor, m_splits: _row_counts.Counts, is_first_microbatch: bool | None = None) -> Any:
+        """`m_splits` counts each expert's rows. It may be a tensor on the input's device, which the host never reads.
+
+        Rows past the sum of such counts on a GPU give zeros. Anywhere else, counts must add up to the input's rows.
+        """
+        out = self._run_experts(inp, m_splits, is_first_microbatch, self._needs_loop())
+        return (out, [getattr(self, name) for name in self.bias_names]) if self.return_bias else out
+
+    def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
+        counts, loops = options
+        adds_bias = self.use_bias and not self.return_bias
+        if loops != self._looped:  # The two ways lay their caches out differently.
+            self._looped = loops
+            self._weight_caches.clear()
+        if not loops:
+            block = _specs.Block((self._describe_stage(blocks, 0, "", adds_bias, counts),))
+            return _specs.BlocksPass(0, (block,), blocks.mode.spec, dtype, tf32)
+        linears = tuple(
+            self._describe_product(blocks, expert, (weight,), (bias,) if adds_bias else ())
+            for expert, (weight, bias) in enumerate(zip(self.weight_names, self.bias_names, strict=True))
+        )
+        return ExpertLoopPass(0, linears, counts.values, blocks.mode.spec, dtype, tf32)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"num_gemms={self.num_gemms}, {sizes}, bias={self.use_bias}"
+
+
+class GroupedMLP(_Experts):
+    """A `GroupedLinear`, an activation and another, in one pass. The activation and its gradient write quantized.
+
+    Expert `i` has the parameters `fc1_weight{i}`, `fc1_bias{i}`, `fc2_weight{i}` and `fc2_bias{i}`. The options are
+    those of `LayerNormMLP`, and the arguments of a call those of `GroupedLinear`.
+    """
+
+    def __init__(
+        self,
+        num_gemms: int,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        *,
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        bias: bool = True,
+        init_method: Initializer | None = None,
+        output_layer_init_method: Initializer | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        delay_wgrad_compute: bool = False,
+        params_dtype: torch.dtype | None = None,
+        device: Device = None,
+        name: str | None = None,
+    ) -> None:
+        op = "GroupedMLP"
+        num_gemms = _count_experts(op, num_gemms)
+        super().__init__(2 * num_gemms, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)
+        self.num_gemms = num_gemms
+        self.activation = activation
+        self.activation_params = _activations.checked_params(op, activation, activation_params)
+        self.use_bias = bias
+        hidden_size = _arguments.count(op, "hidden_size", hidden_size)
+        ffn_hidden_size = _arguments.count(op, "ffn_hidden_size", ffn_hidden_size)
+        fc1_rows = ffn_hidden_size * (2 if activation in _activations.GATED else 1)
+        self._add_stage(0, "fc1_", (fc1_rows, hidden_size), init_method)
+        self._add_stage(1, "fc2_", (hidden_size, ffn_hidden_size), output_layer_init_method)
+
+    @not_compiled
+    def forward(
+        self, inp: torch.Tensor, m_splits: _row_counts.Counts, is_first_microbatch: bool | None = None
+    ) -> torch.Tensor:
+        if self._needs_loop(0) or self._needs_loop(1):
+            raise NotImplementedError(
+                f"{self._op}: the CustomRecipe has a quantizer that is written in Python, or operands of different "
+                "kinds, which is not supported. Use two GroupedLinear modules."
+            )
+        return self._run_experts(inp, m_splits, is_first_microbatch)
+
+    def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        linears = (self._describe_stage(blocks, i, f"fc{i + 1}_", self.use_bias, options[0]) for i in range(2))
+        return (_specs.Block(tuple(linears), activation=_specs.Activation(self.activation, **self.activation_params)),)
+
+    def extra_repr(self) -> str:
+        return f"num_gemms={self.num_gemms}, activation={self.activation}, bias={self.use_bias}"
