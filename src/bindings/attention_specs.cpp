@@ -60,7 +60,8 @@ layers::DotProductAttentionOptions read_attention(const Spec& spec) {
                     .backend = spec.choice<ops::AttentionBackend>("backend", {"fastest", "cudnn", "tiled"})},
       .mask_name = spec.text("mask_name"),
       .cached_step = spec.has("cached_step") ? read_cached_step(spec["cached_step"]) : layers::CachedStep{},
-      .fp8 = optional_fp8(spec)};
+      .fp8 = optional_fp8(spec),
+      .running_max_logit = spec.tensor("running_max_logit")};
 }
 
 void plan_attention(layers::Pass& pass, const Spec& spec) {

@@ -59,6 +59,16 @@ inline constexpr size_t kFirstSize<ng_fp8_heads> = 40;
 template <>
 inline constexpr size_t kFirstSize<ng_cross_entropy_options> = 24;
 template <>
+inline constexpr size_t kFirstSize<ng_tensor_list> = 32;
+template <>
+inline constexpr size_t kFirstSize<ng_weights> = 56;
+template <>
+inline constexpr size_t kFirstSize<ng_step_options> = 88;
+template <>
+inline constexpr size_t kFirstSize<ng_newton_schulz> = 48;
+template <>
+inline constexpr size_t kFirstSize<ng_projection> = 72;
+template <>
 inline constexpr size_t kFirstSize<ng_kv_cache_options> = 24;
 template <>
 inline constexpr size_t kFirstSize<ng_conv_tensors> = 40;

@@ -5,6 +5,7 @@
 #include "core/checks.h"
 #include "layers/stored_matrix.h"
 #include "ops/copy/copy.h"
+#include "ops/optimizer/qk_clip.h"
 
 namespace ng::layers {
 namespace {
@@ -103,6 +104,7 @@ Tensor DotProductAttention::batch_first(const Tensor& heads) const {
 
 ops::Attention DotProductAttention::problem_for(Pass& pass, const Heads& inputs) const {
   ops::Attention problem = options_.attention;
+  problem.wants_max_logit = problem.wants_max_logit || options_.running_max_logit;
   problem.query = batch_first(inputs.query);
   problem.key = batch_first(inputs.key);
   problem.value = batch_first(inputs.value);
@@ -141,7 +143,10 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
     keep_options(program, problem_);
     program.keep(log_sum_exp_);
   }
-  const Tensor max_logit = problem_.wants_max_logit ? program.temporary(dtype, {options_.heads}) : Tensor{};
+  const Tensor& running = options_.running_max_logit;
+  const Tensor max_logit = problem_.wants_max_logit
+                               ? program.temporary(running ? DType::kFloat32 : dtype, {options_.heads})
+                               : Tensor{};
   Tensor merged = out_.view(
       Dims(out_.shape.begin(), out_.shape.end() - 1).with_last(options_.heads * options_.value_size));
   if (options_.fp8 && options_.fp8->quantizes()) {
@@ -156,7 +161,8 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
       for (const Tensor& tensor : {query, problem_.key, problem_.value, out_}) program.keep(tensor);
     }
   }
-  if (max_logit) pass.add_report(max_logit);
+  if (running) ops::raise_max_logit(program, pass.op, max_logit, running);
+  if (options_.attention.wants_max_logit) pass.add_report(ops::cast(program, max_logit, dtype));
   pass.attention_backends.emplace_back([target = program.target(), op = pass.op, problem = problem_,
                                         fp8 = fp8_, has_backward = differentiates_,
                                         bias_gradient = pass.wants_gradient(problem_.bias)](bool backward) {

@@ -37,6 +37,7 @@ struct DotProductAttentionOptions {
   std::string mask_name;   // For messages.
   CachedStep cached_step;  // Optional. It gives the extents.
   std::optional<Fp8AttentionOptions> fp8;
+  Tensor running_max_logit;  // Optional, FP32 [heads]. It is raised to each head's largest score.
 };
 
 class DotProductAttention {

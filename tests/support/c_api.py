@@ -20,6 +20,7 @@ INVALID_ARGUMENT, UNSUPPORTED, MISSING_LIBRARY, RUNTIME_ERROR, OUT_OF_MEMORY = r
 DELAYED, CURRENT, BLOCK, MXFP8, NVFP4 = range(1, 6)
 
 DLPACK_CODES = {
+    torch.int16: 0,
     torch.int32: 0,
     torch.int64: 0,
     torch.uint8: 1,
@@ -120,6 +121,20 @@ AttentionOptions = struct(
 )
 Fp8Heads = struct(**pointers("values quantizer codes scale_inv"))
 CrossEntropyOptions = struct(**integers("reduction reserved"), label_smoothing=c_double)
+TensorList = struct(count=c_int64, **pointers("tensors scales"))
+Weights = struct(**pointers("gradients parameters masters remainders first_moments second_moments"))
+StepOptions = struct(
+    weight_decay=c_double,
+    **integers("decoupled_decay bias_correction nesterov first_run"),
+    step=c_int64,
+    **pointers("step_count lr skip inverse_scale gradient_norm"),
+    max_grad_norm=c_double,
+)
+NewtonSchulz = struct(a=c_double, b=c_double, c=c_double, eps=c_double, **integers("steps rate"))
+Projection = struct(
+    **pointers("tensor max_logit"),
+    **dict.fromkeys(["kv_heads", "head_size", "query_row", "query_stride", "key_row", "key_stride"], c_int64),
+)
 KvCacheOptions = struct(**pointers("page_table starts"))
 ConvTensors = struct(**pointers("x weight bias initial_state"))
 ConvOptions = struct(silu=c_int64, **pointers("seq_idx cu_seqlens"))

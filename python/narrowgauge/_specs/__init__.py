@@ -200,6 +200,7 @@ class Attention(NamedTuple):
     sink_logits: Slot | None = None
     dropout: Dropout | None = None
     wants_max_logit: bool = False
+    running_max_logit: Slot | None = None
     backend: str = "fastest"  # Or "cudnn" or "tiled".
     fp8: Fp8Attention | None = None
 

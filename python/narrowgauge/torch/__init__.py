@@ -1,7 +1,7 @@
 """PyTorch layers with Transformer Engine's names and defaults. The public surface is `__all__`."""
 
 from narrowgauge import recipe
-from narrowgauge.torch import custom_recipes, permutation, router, tensor
+from narrowgauge.torch import custom_recipes, optimizers, permutation, router, tensor
 from narrowgauge.torch._autocast import autocast
 from narrowgauge.torch._model_init import quantized_model_init
 from narrowgauge.torch._queries import (
@@ -26,6 +26,7 @@ from narrowgauge.torch.attention import (
     record_attention_backends,
     scaled_masked_softmax,
     set_attention_backend,
+    track_max_logit,
 )
 from narrowgauge.torch.conv.direct import b2b_causal_conv1d, causal_conv, causal_conv1d, causal_conv1d_update
 from narrowgauge.torch.conv.fft import fft_causal_conv1d, fft_conv1d, fft_conv2d, packed_fft_causal_conv1d
@@ -129,6 +130,7 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "optimizers",
     "packed_fft_causal_conv1d",
     "parallel_cross_entropy",
     "permutation",
@@ -143,4 +145,5 @@ __all__ = [
     "scaled_masked_softmax",
     "set_attention_backend",
     "tensor",
+    "track_max_logit",
 ]

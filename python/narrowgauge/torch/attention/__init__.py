@@ -3,6 +3,7 @@
 from narrowgauge.torch.attention.backends import AttentionBackends, record_attention_backends, set_attention_backend
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.inference import InferenceParams
+from narrowgauge.torch.attention.max_logit import track_max_logit
 from narrowgauge.torch.attention.multi_head_attention import MultiheadAttention
 from narrowgauge.torch.attention.rope import (
     RotaryPositionEmbedding,
@@ -23,4 +24,5 @@ __all__ = [
     "record_attention_backends",
     "scaled_masked_softmax",
     "set_attention_backend",
+    "track_max_logit",
 ]

@@ -31,6 +31,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
     """
 
     softmax_offset: torch.Tensor | None
+    running_max_logit: torch.Tensor | None = None  # Set by `track_max_logit`.
 
     def __init__(
         self,
@@ -95,6 +96,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             sink_logits=blocks.add_parameter(self, "softmax_offset") if self.softmax_type == "learnable" else None,
             dropout=blocks.dropout(self.attention_dropout, self.training),
             wants_max_logit=bool(self.return_max_logit),
+            running_max_logit=blocks.add_optional("max_logit", self.running_max_logit if self.training else None),
             backend=self.backend,
             fp8=self._describe_fp8(blocks),
         )

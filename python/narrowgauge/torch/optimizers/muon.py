@@ -1,0 +1,158 @@
+"""Muon and MuonClip."""
+
+import math
+from typing import Any
+
+import torch
+
+from narrowgauge import _arguments
+from narrowgauge._specs import optimizer as specs
+from narrowgauge.torch.attention import MultiheadAttention, track_max_logit
+from narrowgauge.torch.optimizers import _projections, _rules, _states
+from narrowgauge.torch.optimizers._fused import FusedOptimizer, StepDescription
+from narrowgauge.torch.optimizers._stateful import Group
+from narrowgauge.torch.optimizers._states import MASTER
+
+
+class Muon(FusedOptimizer):
+    """torch.optim.Muon, with FP32 momentum buffers.
+
+    A group with `use_muon=False` takes AdamW's step instead, with its `betas` and `adam_eps`. That is for embeddings,
+    the head, and all that is no matrix. `master_weights` and `max_grad_norm` are those of `FusedAdam`.
+    """
+
+    _op = "Muon"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | torch.Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        betas: tuple[float, float] = (0.9, 0.95),
+        adam_eps: float = 1e-8,
+        master_weights: bool = False,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        self.master_weights = bool(master_weights)
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "betas": betas,
+            "adam_eps": adam_eps,
+            "use_muon": True,
+        }
+        super().__init__(params, defaults, max_grad_norm)
+
+    def _method(self, group: Group) -> _rules.Method:
+        return _rules.muon(self._op, group) if group["use_muon"] else _rules.adam(self._op, group, True, "adam_eps")
+
+    def _settle(self, group: Group) -> None:
+        super()._settle(group)
+        for param in group["params"] if group["use_muon"] else ():
+            if param.ndim != 2:
+                raise ValueError(
+                    f"{self._op}: a parameter has shape {list(param.shape)}, and Muon takes only matrices. "
+                    "Put it in a group with use_muon=False."
+                )
+
+
+class MuonClip(Muon):
+    """`Muon`, and then the QK clip of every `MultiheadAttention` in `model` whose projections it trains.
+
+    A head whose largest score since the last step is `ratio` times `threshold`, with a ratio above 1, has its queries
+    divided by `ratio ** alpha` and its keys by `ratio ** (1 - alpha)`. Where heads share a key, the queries take it
+    all. `max_logit` holds those scores after the step. Replicas that see different data pass their `process_group`,
+    so that they clip alike. Other options are `Muon`'s, but by default the rate suits AdamW's settings.
+    """
+
+    _op = "MuonClip"
+
+    def __init__(
+        self,
+        params: Any,
+        model: torch.nn.Module,
+        lr: float | torch.Tensor = 1e-3,
+        *,
+        threshold: float = 100.0,
+        alpha: float = 0.5,
+        process_group: Any = None,
+        adjust_lr_fn: str | None = "match_rms_adamw",
+        **options: Any,
+    ) -> None:
+        op = self._op
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(
+                f"{op}: model is {_arguments.show(model)}. Pass the module that holds the attention layers."
+            )
+        super().__init__(params, lr, adjust_lr_fn=adjust_lr_fn, **options)
+        self.threshold = _arguments.number(op, "threshold", threshold, least=torch.finfo(torch.float32).tiny)
+        self.alpha = _arguments.probability(op, "alpha", alpha)
+        self.process_group = process_group
+        trained = {param for group in self.param_groups for param in group["params"]}
+        self.layers: list[tuple[MultiheadAttention, list[_projections.Rows]]] = []
+        for name, module in model.named_modules():
+            if isinstance(module, MultiheadAttention) and not trained.isdisjoint(module.parameters()):
+                parts = list(_projections.query_and_key_rows(op, name, module))
+                frozen = [part.name for part in parts if part.param not in trained]
+                if 0 < len(frozen) < len(parts):
+                    raise ValueError(f"{op}: the clip must rescale {frozen[0]}, which is not in params. Add it.")
+                self.layers += [] if frozen else [(module, parts)]
+        if not self.layers:
+            raise ValueError(f"{op}: model has no MultiheadAttention whose projections are in params. Use Muon.")
+        self.running_max_logit = track_max_logit(torch.nn.ModuleList(module for module, _ in self.layers))
+        self.max_logit = self.running_max_logit.clone()
+
+    def _conditions(self) -> Any:
+        return super()._conditions(), self.threshold, self.alpha
+
+    def _before_step(self) -> None:
+        if self.process_group is not None:
+            torch.distributed.all_reduce(self.running_max_logit, torch.distributed.ReduceOp.MAX, self.process_group)
+
+    def _after_step(self) -> None:
+        self.max_logit.copy_(self.running_max_logit)
+        self.running_max_logit.fill_(-math.inf)
+
+    def _describe_qk_clip(self, description: StepDescription) -> specs.QkClip | None:
+        if description.device != self.running_max_logit.device:
+            return None
+        group_of = {param: group for group in self.param_groups for param in group["params"]}
+        heads = self.running_max_logit.split([module.num_attention_heads for module, _ in self.layers])
+        described = []
+        for (module, parts), max_logit in zip(self.layers, heads, strict=True):
+            layer = (
+                description.add("max_logit", max_logit),
+                module.num_gqa_groups,
+                module.hidden_size_per_attention_head,
+            )
+            for name, param, *place in parts:
+                for slot in self._add_copies(description, name, param, group_of[param]):
+                    described.append(specs.HeadRows(name, slot, *layer, *place))
+        return specs.QkClip(float(self.threshold), float(self.alpha), tuple(described))
+
+    def _add_copies(self, description: StepDescription, name: str, param: torch.Tensor, group: Group) -> list[int]:
+        """The parameter, unless it will be written from its master, and that master."""
+        if _states.is_sharded(param):
+            raise NotImplementedError(
+                f"{self._op}: {name} is a DTensor, and the clip needs whole heads. Use FusedAdam."
+            )
+        state = self._state_of(param, group)
+        description.changed.append(param)
+        slots = [description.add_held(f"the master of {name}", state, MASTER)] if MASTER in state else []
+        if _states.is_quantized(param):
+            description.quantized[param] = state
+            return slots
+        return [*slots, description.add(name, param)]
