@@ -36,10 +36,12 @@ VERSION_1 = {
 }
 HYENA_SETTINGS = {**SETTINGS, "model": "hyena", "attention": False}
 VERSION_2 = {**VERSION_1, "format_version": "2", "settings": json.dumps(HYENA_SETTINGS)}
+MUON_SETTINGS = {**HYENA_SETTINGS, "optimizer": "muonclip"}
+VERSION_3 = {**VERSION_1, "format_version": "3", "settings": json.dumps(MUON_SETTINGS)}
 
 
 def example(**tensors):
-    return Checkpoint(Settings(**HYENA_SETTINGS), DataRecord(None, 1000, "ab"), Timing(2, 0.5), tensors)
+    return Checkpoint(Settings(**MUON_SETTINGS), DataRecord(None, 1000, "ab"), Timing(2, 0.5), tensors)
 
 
 @pytest.fixture
@@ -47,25 +49,30 @@ def path(tmp_path):
     return tmp_path / "checkpoint.safetensors"
 
 
-def test_writes_version_2_as_plain_safetensors(path):
+def test_writes_version_3_as_plain_safetensors(path):
     matrix = torch.arange(6.0).view(2, 3)
     checkpoint.save(path, example(strided=matrix.T, shared=matrix[1]))
     with safetensors.safe_open(path, framework="pt") as file:
-        assert file.metadata() == VERSION_2
+        assert file.metadata() == VERSION_3
         assert file.get_tensor("strided").tolist() == [[0, 3], [1, 4], [2, 5]]
         assert file.get_tensor("shared").tolist() == [3, 4, 5]
     assert os.listdir(path.parent) == [path.name]
 
 
 @pytest.mark.parametrize(
-    ("metadata", "model", "attention"), [(VERSION_1, "transformer", True), (VERSION_2, "hyena", False)]
+    ("metadata", "model", "attention", "optimizer"),
+    [
+        (VERSION_1, "transformer", True, "adam"),
+        (VERSION_2, "hyena", False, "adam"),
+        (VERSION_3, "hyena", False, "muonclip"),
+    ],
 )
-def test_reads_every_version(path, metadata, model, attention):
+def test_reads_every_version(path, metadata, model, attention, optimizer):
     safetensors.torch.save_file({"losses": torch.tensor([8.0, 7.5])}, path, metadata)
     loaded = checkpoint.load(path)
     expected = example()
     assert (loaded.settings, loaded.data, loaded.timing) == (
-        Settings(**SETTINGS, model=model, attention=attention),
+        Settings(**SETTINGS, model=model, attention=attention, optimizer=optimizer),
         expected.data,
         expected.timing,
     )
@@ -78,8 +85,8 @@ def test_reads_every_version(path, metadata, model, attention):
         (None, "not written by narrowgauge train"),
         ({"format": "pt"}, "not written by narrowgauge train"),
         (
-            {"format": "narrowgauge-train", "format_version": "3"},
-            "format version 3.*up to version 2.*Upgrade",
+            {"format": "narrowgauge-train", "format_version": "4"},
+            "format version 4.*up to version 3.*Upgrade",
         ),
         ({**VERSION_1, "format_version": "one"}, "damaged"),
         ({**VERSION_1, "settings": "{"}, "damaged"),

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from narrowgauge.cli import main
-from narrowgauge.cli.train import folder
+from narrowgauge.cli.train import folder, optimizer
 from narrowgauge.cli.train.batches import Batches
 from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.settings import Settings
@@ -120,6 +120,56 @@ def test_resumed_hyena_equals_an_uninterrupted_one(device, model, after_step, ca
     assert f"--model transformer (the run has hyena), {other} (the run has" in capsys.readouterr().err
     assert resume(device, "--out parts") == 0
     torch.testing.assert_close(tensors("parts"), tensors("whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model", ["", HYENA["mixers only"]])
+def test_muonclip_learns_and_resumes_bit_for_bit(device, model, after_step):
+    flags = f"{model} --optimizer muonclip --steps 60 --deterministic"
+    assert train(device, f"{flags} --out whole") == 0
+    assert 0.49 < metrics("whole")["held_out_bits"] < 0.53
+    with_momentum = {name.split(".")[1] for name in tensors("whole") if name.endswith("momentum_buffer")}
+    assert with_momentum == {"layers"}
+
+    after_step(3, lambda trainer: signal.raise_signal(signal.SIGINT))
+    assert train(device, f"{flags} --out parts") == 130
+    assert resume(device, "--out parts --optimizer adam") == 1
+    assert resume(device, "--out parts") == 0
+    torch.testing.assert_close(tensors("parts"), tensors("whole"), rtol=0, atol=0)
+
+
+def torch_adamw(model, settings):
+    """What wrote the checkpoints of versions 1 and 2."""
+    matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
+    adamw = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}], betas=(0.9, 0.95)
+    )
+
+    def clip(*_):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    adamw.register_step_pre_hook(clip)
+    return adamw
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_checkpoint_goes_on_as_torchs_adamw_would(device, version, after_step, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(optimizer, "build", torch_adamw)
+        assert train(device, "--deterministic --out whole") == 0
+        after_step(7, lambda trainer: signal.raise_signal(signal.SIGINT))
+        assert train(device, "--deterministic --out parts") == 130
+    path = Path("parts/checkpoint.safetensors")
+    with safetensors.safe_open(path, framework="pt") as file:
+        metadata = file.metadata()
+    known = {*TINY, "recipe", "seed", "deterministic", *(["model", "attention"] if version == 2 else [])}
+    settings = {name: value for name, value in json.loads(metadata["settings"]).items() if name in known}
+    metadata |= {"format_version": str(version), "settings": json.dumps(settings)}
+    safetensors.torch.save_file(safetensors.torch.load(path.read_bytes()), path, metadata)
+
+    assert resume(device, "--out parts") == 0
+
+    expected = {name: value for name, value in tensors("whole").items() if not name.endswith(".step")}
+    torch.testing.assert_close(tensors("parts"), expected, rtol=1e-5, atol=1e-7)
 
 
 def test_recipe_and_seed_each_change_the_run(device):

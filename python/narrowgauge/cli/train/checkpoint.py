@@ -14,9 +14,12 @@ from narrowgauge.cli.train import folder
 from narrowgauge.cli.train.settings import Settings
 
 FORMAT = "narrowgauge-train"
-VERSION = 2
-# The settings that version 1 lacks.
-_IMPLIED_BY_VERSION_1 = {"model": "transformer", "attention": True}
+VERSION = 3
+# The settings that each version added, with the values that earlier ones imply.
+_ADDED_SETTINGS: dict[int, dict[str, Any]] = {
+    2: {"model": "transformer", "attention": True},
+    3: {"optimizer": "adam"},
+}
 
 _Record = TypeVar("_Record")
 
@@ -62,7 +65,13 @@ def load(path: Path, prefix: str = "") -> Checkpoint:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
-            implied = _IMPLIED_BY_VERSION_1 if _format_version(path, metadata) == 1 else {}
+            version = _format_version(path, metadata)
+            implied = {
+                name: value
+                for since, added in _ADDED_SETTINGS.items()
+                for name, value in added.items()
+                if version < since
+            }
             names = [name for name in list(file.keys()) if name.startswith(prefix)]
             return Checkpoint(
                 settings=_record(Settings, metadata["settings"], **implied),

@@ -123,7 +123,7 @@ def _announce(corpus: Corpus, trainer: Trainer, device: torch.device) -> None:
     _say(
         "Training",
         f"{_count(chosen.steps, 'step')} of {chosen.batch} x {chosen.context} tokens, "
-        f"{chosen.precision}, on {_device_name(device)}",
+        f"{chosen.precision}, {settings.OPTIMIZERS[chosen.optimizer]}, on {_device_name(device)}",
     )
 
 

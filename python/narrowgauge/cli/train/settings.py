@@ -12,6 +12,7 @@ from narrowgauge.cli.errors import UserError
 from narrowgauge.cli.recipes import RECIPES
 
 MODELS = {"transformer": "Transformer", "hyena": "StripedHyena 2"}
+OPTIMIZERS = {"adam": "AdamW", "muonclip": "MuonClip"}
 
 # Evo 2's stripes: the fourth layer of every seven is attention, and the others take the mixers in turn.
 _MIXERS = ("short", "medium", "long")
@@ -35,6 +36,7 @@ class Settings:
     deterministic: bool = False
     model: str = "transformer"
     attention: bool = True
+    optimizer: str = "adam"
 
     @property
     def precision(self) -> str:
@@ -56,6 +58,10 @@ class Settings:
             raise UserError(f"the recipe {self.recipe!r} is not one of {', '.join(RECIPES)}. Upgrade narrowgauge.")
         if self.model not in MODELS:
             raise UserError(f"the model {self.model!r} is not one of {', '.join(MODELS)}. Upgrade narrowgauge.")
+        if self.optimizer not in OPTIMIZERS:
+            raise UserError(
+                f"the optimizer {self.optimizer!r} is not one of {', '.join(OPTIMIZERS)}. Upgrade narrowgauge."
+            )
         if self.model == "transformer" and not self.attention:
             raise UserError("--no-attention would leave a Transformer without layers. Add --model hyena.")
         if self.has_attention and self.hidden % (2 * self.heads):
@@ -99,6 +105,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         choices=RECIPES,
         help="BF16; FP8 with delayed, current or block scaling; MXFP8; or NVFP4 (default: delayed)",
+    )
+    group.add_argument(
+        "--optimizer", choices=OPTIMIZERS, help="AdamW, or Muon with a clip on attention's scores (default: adam)"
     )
     group.add_argument("--seed", type=values.seed, metavar="N", help="seeds weights and data order (default: 0)")
     for name, meaning in (

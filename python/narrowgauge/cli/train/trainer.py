@@ -6,14 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from narrowgauge.cli.train import optimizer
 from narrowgauge.cli.train.batches import Batches
 from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.model import ByteModel
 from narrowgauge.cli.train.settings import Settings
 
-_BETAS = (0.9, 0.95)
-_WEIGHT_DECAY = 0.1
-_MAX_GRADIENT_NORM = 1.0
 _WARM_UP_ONE_IN = 20
 
 
@@ -23,11 +21,6 @@ def learning_rate(step: int, settings: Settings) -> float:
     if step < warm_up:
         return settings.lr * (step + 1) / warm_up
     return settings.lr * (settings.steps - step) / (settings.steps - warm_up)
-
-
-def _decays(name: str, parameter: torch.Tensor) -> bool:
-    """Matrices do, but a mixer's filters do not: a log rate that is pulled towards zero forgets the past."""
-    return parameter.ndim > 1 and ".mixer." not in name
 
 
 class Trainer:
@@ -43,13 +36,7 @@ class Trainer:
             torch.cuda.default_generators[self._losses.device.index] if on_gpu else torch.default_generator
         )
         self._parameters = dict(self.model.named_parameters())
-        matrices = [(name, value) for name, value in self._parameters.items() if _decays(name, value)]
-        others = [(name, value) for name, value in self._parameters.items() if not _decays(name, value)]
-        self._optimizer = torch.optim.AdamW(
-            [{"params": matrices, "weight_decay": _WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}],
-            betas=_BETAS,
-            fused=True,
-        )
+        self._optimizer = optimizer.build(self.model, settings)
 
     def step(self) -> None:
         """Queue one optimizer step. Nothing here waits for the device."""
@@ -60,7 +47,6 @@ class Trainer:
         self._generator.manual_seed(int(noise_seed[0]))
         loss = self.model(*self._batches.training(self.steps_done)).mean()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self._parameters.values(), _MAX_GRADIENT_NORM, foreach=True)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._losses[self.steps_done] = loss.detach() / math.log(2)
@@ -93,18 +79,15 @@ class Trainer:
         return tensors
 
     def restore(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Raises KeyError or RuntimeError if a tensor is missing or has the wrong shape."""
+        """Raises KeyError, RuntimeError or ValueError if a tensor is missing or has the wrong shape."""
         self.model.load_state_dict(
             {key.removeprefix("model."): value for key, value in tensors.items() if key.startswith("model.")}
         )
-        optimizer = self._optimizer.state_dict()
-        for group in optimizer["param_groups"]:
-            for index, name in zip(group["params"], group["param_names"], strict=True):
-                shape = self._parameters[name].shape
-                optimizer["state"][index] = {
-                    key: tensors[f"optimizer.{name}.{key}"].reshape(expected).clone()
-                    for key, expected in (("step", ()), ("exp_avg", shape), ("exp_avg_sq", shape))
-                }
-        self._optimizer.load_state_dict(optimizer)
         self.steps_done = len(tensors["losses"])
+        saved = self._optimizer.state_dict()
+        for group in saved["param_groups"]:
+            group["step"] = self.steps_done
+            for index, name in zip(group["params"], group["param_names"], strict=True):
+                saved["state"][index] = {key: tensors[f"optimizer.{name}.{key}"] for key in optimizer.states_of(group)}
+        self._optimizer.load_state_dict(saved)
         self._losses[: self.steps_done] = tensors["losses"]
