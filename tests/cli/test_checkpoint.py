@@ -38,10 +38,12 @@ HYENA_SETTINGS = {**SETTINGS, "model": "hyena", "attention": False}
 VERSION_2 = {**VERSION_1, "format_version": "2", "settings": json.dumps(HYENA_SETTINGS)}
 MUON_SETTINGS = {**HYENA_SETTINGS, "optimizer": "muonclip"}
 VERSION_3 = {**VERSION_1, "format_version": "3", "settings": json.dumps(MUON_SETTINGS)}
+EXPERT_SETTINGS = {**MUON_SETTINGS, "experts": 4, "topk": 2}
+VERSION_4 = {**VERSION_1, "format_version": "4", "settings": json.dumps(EXPERT_SETTINGS)}
 
 
 def example(**tensors):
-    return Checkpoint(Settings(**MUON_SETTINGS), DataRecord(None, 1000, "ab"), Timing(2, 0.5), tensors)
+    return Checkpoint(Settings(**EXPERT_SETTINGS), DataRecord(None, 1000, "ab"), Timing(2, 0.5), tensors)
 
 
 @pytest.fixture
@@ -49,30 +51,31 @@ def path(tmp_path):
     return tmp_path / "checkpoint.safetensors"
 
 
-def test_writes_version_3_as_plain_safetensors(path):
+def test_writes_version_4_as_plain_safetensors(path):
     matrix = torch.arange(6.0).view(2, 3)
     checkpoint.save(path, example(strided=matrix.T, shared=matrix[1]))
     with safetensors.safe_open(path, framework="pt") as file:
-        assert file.metadata() == VERSION_3
+        assert file.metadata() == VERSION_4
         assert file.get_tensor("strided").tolist() == [[0, 3], [1, 4], [2, 5]]
         assert file.get_tensor("shared").tolist() == [3, 4, 5]
     assert os.listdir(path.parent) == [path.name]
 
 
 @pytest.mark.parametrize(
-    ("metadata", "model", "attention", "optimizer"),
+    ("metadata", "model", "attention", "optimizer", "experts", "topk"),
     [
-        (VERSION_1, "transformer", True, "adam"),
-        (VERSION_2, "hyena", False, "adam"),
-        (VERSION_3, "hyena", False, "muonclip"),
+        (VERSION_1, "transformer", True, "adam", 0, 0),
+        (VERSION_2, "hyena", False, "adam", 0, 0),
+        (VERSION_3, "hyena", False, "muonclip", 0, 0),
+        (VERSION_4, "hyena", False, "muonclip", 4, 2),
     ],
 )
-def test_reads_every_version(path, metadata, model, attention, optimizer):
+def test_reads_every_version(path, metadata, model, attention, optimizer, experts, topk):
     safetensors.torch.save_file({"losses": torch.tensor([8.0, 7.5])}, path, metadata)
     loaded = checkpoint.load(path)
     expected = example()
     assert (loaded.settings, loaded.data, loaded.timing) == (
-        Settings(**SETTINGS, model=model, attention=attention, optimizer=optimizer),
+        Settings(**SETTINGS, model=model, attention=attention, optimizer=optimizer, experts=experts, topk=topk),
         expected.data,
         expected.timing,
     )
@@ -85,8 +88,8 @@ def test_reads_every_version(path, metadata, model, attention, optimizer):
         (None, "not written by narrowgauge train"),
         ({"format": "pt"}, "not written by narrowgauge train"),
         (
-            {"format": "narrowgauge-train", "format_version": "4"},
-            "format version 4.*up to version 3.*Upgrade",
+            {"format": "narrowgauge-train", "format_version": "5"},
+            "format version 5.*up to version 4.*Upgrade",
         ),
         ({**VERSION_1, "format_version": "one"}, "damaged"),
         ({**VERSION_1, "settings": "{"}, "damaged"),

@@ -25,6 +25,7 @@ TEXT = "a naïve café costs 3€. "
 CONTEXT = 16
 MODELS = {
     "transformer": "--layers 2",
+    "experts": "--layers 2 --experts 4",
     "striped": "--model hyena --layers 4",
     "mixers": "--model hyena --layers 3 --no-attention",
 }
@@ -96,6 +97,12 @@ def test_logits_after_a_prompt_in_parts_are_those_of_a_full_pass(device, runs, m
 def test_every_precision_recites_the_text(device, runs, flag, capsys):
     status, out, _ = generate(capsys, runs("striped"), TEXT, "--max-tokens=14", flag, f"--device={device}")
     assert (status, out) == (0, "a naïve café\n")
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "delayed", "block"])
+def test_a_mixture_of_experts_recites_the_text(device, runs, recipe, capsys):
+    flags = "--max-tokens=14", f"--recipe={recipe}", f"--device={device}"
+    assert generate(capsys, runs("experts"), TEXT, *flags)[:2] == (0, "a naïve café\n")
 
 
 def test_a_recipe_keeps_the_weights_of_the_layers_alone_quantized(runs):

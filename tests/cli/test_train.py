@@ -15,6 +15,7 @@ from narrowgauge.cli import main
 from narrowgauge.cli.train import folder, optimizer
 from narrowgauge.cli.train.batches import Batches
 from narrowgauge.cli.train.data import Corpus
+from narrowgauge.cli.train.mixture import Mixture
 from narrowgauge.cli.train.settings import Settings
 from narrowgauge.cli.train.trainer import Trainer, learning_rate
 
@@ -170,6 +171,46 @@ def test_an_earlier_checkpoint_goes_on_as_torchs_adamw_would(device, version, af
 
     expected = {name: value for name, value in tensors("whole").items() if not name.endswith(".step")}
     torch.testing.assert_close(tensors("parts"), expected, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("model", ["", "--topk 1 --model hyena --recipe block --optimizer muonclip"])
+def test_experts_learn_and_resume_bit_for_bit(device, model, after_step, capsys):
+    flags = f"{model} --experts 4 --steps 80 --deterministic"
+    assert train(device, f"{flags} --out whole") == 0
+    assert 0.49 < metrics("whole")["held_out_bits"] < 0.53
+    assert "Experts   4 in each layer" in capsys.readouterr().out
+
+    after_step(3, lambda trainer: signal.raise_signal(signal.SIGINT))
+    assert train(device, f"{flags} --out parts") == 130
+    assert resume(device, "--out parts --experts 8") == 1
+    assert "--experts 8 (the run has 4)" in capsys.readouterr().err
+    assert resume(device, "--out parts") == 0
+    torch.testing.assert_close(tensors("parts"), tensors("whole"), rtol=0, atol=0)
+
+
+def test_a_mixture_matches_float64(device):
+    mixture = Mixture(Settings(**TINY, experts=4, topk=2), lambda weight: weight.normal_(std=0.2), torch.device(device))
+    x = torch.randn(3, 16, 32, device=device)
+    exact = {name: value.detach().cpu().double().requires_grad_() for name, value in mixture.named_parameters()}
+    tokens = torch.nn.functional.rms_norm(x.cpu().double().flatten(0, 1), [32], exact["norm.weight"], 1e-5)
+    logits = tokens @ exact["router"].T
+    best, chosen = logits.topk(2)
+    probs = torch.zeros_like(logits).scatter(1, chosen, best.softmax(1))
+    expected = 0
+    for expert in range(4):
+        gate, value = (tokens @ exact[f"experts.fc1_weight{expert}"].T).chunk(2, 1)
+        hidden = torch.nn.functional.silu(gate) * value
+        expected += probs[:, expert, None] * hidden @ exact[f"experts.fc2_weight{expert}"].T
+    shares = chosen.flatten().bincount(minlength=4) / chosen.numel()
+    expected_loss = 0.01 * 4 * (shares * logits.softmax(1).mean(0)).sum()
+    (expected.square().mean() + expected_loss).backward()
+
+    y, loss = mixture(x), mixture.take_loss()
+    (y.square().mean() + loss).backward()
+
+    actual = y.flatten(0, 1), loss, *(value.grad for value in mixture.parameters())
+    wanted = expected, expected_loss, *(value.grad for value in exact.values())
+    torch.testing.assert_close(actual, wanted, rtol=1e-4, atol=1e-5, check_dtype=False, check_device=False)
 
 
 def test_recipe_and_seed_each_change_the_run(device):

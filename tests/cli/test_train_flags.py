@@ -66,6 +66,9 @@ def test_bad_flag_is_one_line(capsys, flags, message):
         ("--no-attention", "--no-attention would leave a Transformer without layers. Add --model hyena"),
         ("--model hyena --no-attention --heads 2", "--heads 2 has no effect: a model with --no-attention has no"),
         ("--model hyena --layers 3 --attention", "--attention has no effect: a Hyena model of --layers 3 has no"),
+        ("--topk 2", "--topk 2 has no effect: the model has no experts"),
+        ("--experts 2 --topk 3", "--topk 3 cannot be chosen from --experts 2"),
+        ("--experts 1025", "--experts 1025 is out of range"),
         ("--device tpu", "--device 'tpu' is not a device"),
         ("--device cuda:99", "--device cuda:99: "),
         ("--out short.fa", "cannot make the folder short.fa"),
@@ -106,6 +109,8 @@ def test_model_without_attention_has_only_mixers_and_any_width():
     [
         ({"hidden": 768}, 2048, 12),
         ({"hidden": 32}, 128, 1),
+        ({"hidden": 768, "experts": 8}, 1024, 12),
+        ({"hidden": 768, "experts": 1}, 2048, 12),
         ({"hidden": 200}, 576, 2),
         ({"hidden": 768, "ffn": 100, "heads": 4}, 100, 4),
     ],

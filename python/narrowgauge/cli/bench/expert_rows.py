@@ -15,7 +15,7 @@ def experts(counts: list[int], in_features: int, out_features: int, recipe: Reci
     ours = ng.GroupedLinear(
         len(counts), in_features, out_features, bias=False, params_dtype=torch.bfloat16, device=device
     )
-    weights = list(ours.parameters())
+    weights: list[torch.Tensor] = list(ours.parameters())
     stacked = torch.stack(weights).detach().requires_grad_()
     ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
     x = random_leaf(device, sum(counts), in_features)
@@ -38,7 +38,7 @@ def experts(counts: list[int], in_features: int, out_features: int, recipe: Reci
 class _Stacked:
     """Separate weights, as one leaf for the check."""
 
-    def __init__(self, weights: list[torch.nn.Parameter]) -> None:
+    def __init__(self, weights: list[torch.Tensor]) -> None:
         self._weights = weights
 
     @property

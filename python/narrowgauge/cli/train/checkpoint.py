@@ -14,11 +14,12 @@ from narrowgauge.cli.train import folder
 from narrowgauge.cli.train.settings import Settings
 
 FORMAT = "narrowgauge-train"
-VERSION = 3
+VERSION = 4
 # The settings that each version added, with the values that earlier ones imply.
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {"model": "transformer", "attention": True},
     3: {"optimizer": "adam"},
+    4: {"experts": 0, "topk": 0},
 }
 
 _Record = TypeVar("_Record")

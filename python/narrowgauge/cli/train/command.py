@@ -118,6 +118,8 @@ def _announce(corpus: Corpus, trainer: Trainer, device: torch.device) -> None:
         f"{settings.MODELS[chosen.model]} of {_parameters(trainer):,} parameters: layers {chosen.layers}, "
         f"hidden {chosen.hidden}, FFN {chosen.ffn}" + (f", heads {chosen.heads}" if chosen.has_attention else ""),
     )
+    if chosen.experts:
+        _say("Experts", f"{chosen.experts} in each layer, {chosen.topk} for each token")
     if chosen.model == "hyena":
         _say("Layers", ", ".join(chosen.layer_kinds()))
     _say(

@@ -8,6 +8,7 @@ from torch import nn
 
 import narrowgauge.torch as ng
 from narrowgauge.cli.recipes import RECIPES
+from narrowgauge.cli.train.mixture import Mixture
 from narrowgauge.cli.train.settings import Settings
 
 VOCABULARY = 256
@@ -48,6 +49,8 @@ class ByteModel(nn.Module):
         self.layers = nn.ModuleList(
             _layer(number, kind, settings, init, device) for number, kind in enumerate(settings.layer_kinds(), 1)
         )
+        for layer in self.layers if settings.experts else ():
+            layer.layernorm_mlp = Mixture(settings, init, device)
         self.norm = ng.RMSNorm(settings.hidden, device=device)
         with ng.quantized_model_init(enabled=False):
             self.head = ng.Linear(settings.hidden, VOCABULARY, bias=False, device=device)
@@ -66,3 +69,7 @@ class ByteModel(nn.Module):
             logits = self.head(self.norm(hidden))
         losses: torch.Tensor = ng.parallel_cross_entropy(logits, targets, ignore_idx=IGNORED_TARGET)
         return losses
+
+    def take_balance_losses(self) -> list[torch.Tensor]:
+        """Those that the last training pass has left, one for each mixture of experts."""
+        return [layer.layernorm_mlp.take_loss() for layer in self.layers if isinstance(layer.layernorm_mlp, Mixture)]

@@ -17,6 +17,8 @@ OPTIMIZERS = {"adam": "AdamW", "muonclip": "MuonClip"}
 # Evo 2's stripes: the fourth layer of every seven is attention, and the others take the mixers in turn.
 _MIXERS = ("short", "medium", "long")
 _FIRST_ATTENTION, _ATTENTION_PERIOD = 3, 7
+_TOPK = 2
+_MOST_EXPERTS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Settings:
     model: str = "transformer"
     attention: bool = True
     optimizer: str = "adam"
+    experts: int = 0  # In each layer; with none, it has a plain MLP.
+    topk: int = 0
 
     @property
     def precision(self) -> str:
@@ -61,6 +65,14 @@ class Settings:
         if self.optimizer not in OPTIMIZERS:
             raise UserError(
                 f"the optimizer {self.optimizer!r} is not one of {', '.join(OPTIMIZERS)}. Upgrade narrowgauge."
+            )
+        if not 0 <= self.experts <= _MOST_EXPERTS:
+            raise UserError(f"--experts {self.experts} is out of range. Pass from 1 to {_MOST_EXPERTS}.")
+        if self.topk and not self.experts:
+            raise UserError(f"--topk {self.topk} has no effect: the model has no experts. Add --experts.")
+        if self.experts and not 1 <= self.topk <= self.experts:
+            raise UserError(
+                f"--topk {self.topk} cannot be chosen from --experts {self.experts}. Pass from 1 to {self.experts}."
             )
         if self.model == "transformer" and not self.attention:
             raise UserError("--no-attention would leave a Transformer without layers. Add --model hyena.")
@@ -109,12 +121,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--optimizer", choices=OPTIMIZERS, help="AdamW, or Muon with a clip on attention's scores (default: adam)"
     )
+    group.add_argument(
+        "--experts", type=values.count, metavar="N", help="make each MLP a mixture of N experts (default: plain MLPs)"
+    )
+    group.add_argument("--topk", type=values.count, metavar="N", help=f"experts for each token (default: {_TOPK})")
     group.add_argument("--seed", type=values.seed, metavar="N", help="seeds weights and data order (default: 0)")
     for name, meaning in (
         ("steps", "optimizer steps"),
         ("layers", "layers"),
         ("hidden", "hidden size"),
-        ("ffn", "feed-forward size; follows --hidden"),
+        ("ffn", "feed-forward size, of each expert if there are any; follows --hidden and --topk"),
         ("heads", "attention heads; follows --hidden"),
         ("context", "tokens in a sequence"),
         ("batch", "sequences in a step"),
@@ -152,8 +168,10 @@ def for_new_run(flags: Mapping[str, Any], device_type: str) -> Settings:
     defaults = _defaults(flags.get("model", Settings.model), device_type)
     hidden = flags.get("hidden", defaults.hidden)
     most_heads = hidden * defaults.heads // defaults.hidden
+    topk = flags.get("topk", min(_TOPK, flags.get("experts", 0)))
     scaled = {
-        "ffn": 64 * math.ceil(8 * hidden / (3 * 64)),
+        "topk": topk,
+        "ffn": 64 * math.ceil(8 * hidden / (3 * 64 * max(topk, 1))),
         "heads": next((n for n in range(most_heads, 1, -1) if hidden % (2 * n) == 0), 1),
     }
     settings = dataclasses.replace(defaults, **{**scaled, **flags})

@@ -46,7 +46,7 @@ class Trainer:
         noise_seed = np.random.SeedSequence(self.settings.seed, spawn_key=[self.steps_done]).generate_state(1)
         self._generator.manual_seed(int(noise_seed[0]))
         loss = self.model(*self._batches.training(self.steps_done)).mean()
-        loss.backward()
+        torch.autograd.backward([loss, *self.model.take_balance_losses()])
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._losses[self.steps_done] = loss.detach() / math.log(2)

@@ -1,0 +1,53 @@
+"""A mixture of experts, in place of a layer's MLP."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import narrowgauge.torch as ng
+from narrowgauge.cli.train.settings import Settings
+from narrowgauge.torch import router
+
+BALANCE_WEIGHT = 0.01
+
+
+class Mixture(nn.Module):
+    """A norm, and then for each token the `topk` experts that the router chooses. Nothing waits for the device."""
+
+    def __init__(self, settings: Settings, init: Any, device: torch.device) -> None:
+        super().__init__()
+        self.topk = settings.topk
+        self._losses: list[torch.Tensor] = []
+        self.norm = ng.RMSNorm(settings.hidden, device=device)
+        self.router = nn.Parameter(init(torch.empty(settings.experts, settings.hidden, device=device)))
+        self.experts = ng.GroupedMLP(
+            settings.experts,
+            settings.hidden,
+            settings.ffn,
+            activation="swiglu",
+            bias=False,
+            init_method=init,
+            output_layer_init_method=init,
+            device=device,
+        )
+
+    def forward(self, hidden: torch.Tensor, is_first_microbatch: bool | None = None) -> torch.Tensor:
+        tokens = self.norm(hidden).flatten(0, -2)
+        with torch.autocast(tokens.device.type, enabled=False):  # Logits of 16 bits would often tie.
+            logits = nn.functional.linear(tokens.float(), self.router)
+        # A softmax over one chosen expert is constant, and would not train the router.
+        probs, chosen = router.fused_topk_with_score_function(
+            logits, self.topk, self.topk == 1, None, None, None, "softmax", None
+        )
+        counts = chosen.sum(0)
+        if logits.requires_grad:
+            _, scores = router.fused_compute_score_for_moe_aux_loss(logits, self.topk, "softmax")
+            loss = router.fused_moe_aux_loss(scores, counts, len(tokens), len(counts), self.topk, BALANCE_WEIGHT)
+            self._losses = [loss]
+        routed, rows = ng.moe_permute(tokens, chosen, self.topk * len(tokens))
+        return ng.moe_unpermute(self.experts(routed, counts, is_first_microbatch), rows, probs).view(hidden.shape)
+
+    def take_loss(self) -> torch.Tensor:
+        """The last training pass's load-balancing loss, which is BALANCE_WEIGHT if all experts had equal shares."""
+        return self._losses.pop()
