@@ -43,7 +43,8 @@ def report(name: str, step: Callable[[], Any], bytes_moved: int = 0) -> None:
 
 def time_model(hidden: int, ffn: int, layers: int) -> None:
     params = llama(hidden, ffn, layers, torch.float32)
-    size, gradients = sum(param.numel() for param in params), [param.grad for param in params]
+    size = sum(param.numel() for param in params)
+    gradients = [param.grad for param in params if param.grad is not None]
     print(f"{size:,} elements in {len(params)} tensors, on {torch.cuda.get_device_name()}")
     report("FusedAdam", optimizers.FusedAdam(params).step, 28 * size)
     report("torch AdamW", torch.optim.AdamW(params, fused=True).step, 28 * size)

@@ -68,11 +68,11 @@ ops::HeadRows read_head_rows(const Spec& spec) {
 
 void plan_step(layers::Pass& pass, const Spec& spec) {
   const std::vector<Spec> groups = spec.each("groups", +[](const Spec& group) { return group; });
-  ops::StepOptions shared{.live_numbers = spec.tensor("numbers"),
-                          .skip = spec.tensor("skip"),
-                          .inverse_loss_scale = spec.tensor("inverse_loss_scale"),
-                          .loss_scale = spec.tensor("loss_scale"),
-                          .gradient_norm = spec.tensor("gradient_norm")};
+  const ops::StepOptions shared{.live_numbers = spec.tensor("numbers"),
+                                .skip = spec.tensor("skip"),
+                                .inverse_loss_scale = spec.tensor("inverse_loss_scale"),
+                                .loss_scale = spec.tensor("loss_scale"),
+                                .gradient_norm = spec.tensor("gradient_norm")};
   if (shared.gradient_norm) {
     std::vector<Tensor> gradients;
     for (const Spec& group : groups) {

@@ -227,6 +227,7 @@ def test_adam_continues_from_torchs_state_dict(device):
         (lambda saved: saved.update(version=2), "version 2, and this release reads up to 1"),
         (lambda saved: saved["state"][4].update(exp_avg=torch.ones(3)), r"exp_avg of parameter 4 .* shape \[3\]"),
         (lambda saved: saved["state"][3].pop("exp_avg_sq"), "exp_avg_sq of parameter 3 is None"),
+        (lambda saved: saved["param_groups"][0].update(weight_decay=0.1, decoupled_weight_decay=False), "adam_w_mode"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), r"groups of \[4\] parameters"),
         (lambda saved: saved["param_groups"][0].update(betas=(0.9, 1.0)), r"betas is \(0.9, 1.0\)"),
     ],
@@ -298,6 +299,17 @@ def test_a_quantized_weight_is_the_rounding_of_its_master(device, recipe):
     assert_follows([ours.state[weight]["master_param"]], twins)
     assert isinstance(weight, ng.QuantizedTensor)
     torch.testing.assert_close(weight.float().cpu().double(), twins[0].detach(), rtol=2**-4 + 2**-7, atol=1e-5)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_state_that_is_cleared_starts_again(steps):
+    params, twins = make("cpu")
+    ours, theirs = FusedSGD(params, 0.1, 0.9, 0.5), torch.optim.SGD(twins, 0.1, 0.9, 0.5)
+    run(range(steps), params, ours, twins, theirs)
+    ours.state[params[1]].clear()
+    theirs.state[twins[1]].clear()
+    run(range(2), params, ours, twins, theirs)
+    assert_follows(params, twins)
 
 
 def test_a_step_between_forward_and_backward_is_caught():

@@ -93,6 +93,19 @@ def test_steps_follow_torch_unless_the_flag_is_set(device, variant):
     torch.testing.assert_close(p.float(), master, rtol=2**-8, atol=0)
 
 
+@pytest.mark.gpu
+def test_the_capturable_step_can_be_captured():
+    g, p, m, v = (torch.full((5,), value, device="cuda") for value in (2.0, 0.0, 0.0, 0.0))
+    lr, inverse, step = torch.tensor(0.25, device="cuda"), torch.ones(1, device="cuda"), flag("cuda", 1)
+    arguments = None, [[g], [p], [m], [v]], lr, 0.9, 0.99, 0.0, step, 1, True, 0.0, inverse
+    apply(optimizers.multi_tensor_adam_capturable, *arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        apply(optimizers.multi_tensor_adam_capturable, *arguments)
+    step += 1
+    graph.replay()
+    assert p.tolist() == pytest.approx([-0.5] * 5)  # A steady gradient moves it by the rate in each step.
+
+
 @pytest.mark.parametrize(
     ("lists", "message"),
     [

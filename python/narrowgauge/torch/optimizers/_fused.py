@@ -87,7 +87,8 @@ class FusedOptimizer(StatefulOptimizer):
         op, states = self._op, self.state
         attribute = "decoupled_grad" if self.use_decoupled_grad else "grad"
         limit = 0.0 if self.max_grad_norm is None else _rules.amount(op, "max_grad_norm", self.max_grad_norm)
-        gradients, rows, counted = [], [], []
+        gradients: list[torch.Tensor] = []
+        rows, counted = [], []
         conditions = [self._conditions()]
         for group in self.param_groups:
             rule, numbers = self._method(group)
@@ -106,7 +107,10 @@ class FusedOptimizer(StatefulOptimizer):
         if not gradients:
             return
         if conditions != self._described_for:
-            self._descriptions, self._described_for = self._describe(attribute), conditions
+            entries = sum(map(len, states.values()))
+            self._descriptions = self._describe(attribute)
+            # Describing makes the states that are missing, and `conditions` tells of those before.
+            self._described_for = conditions if entries == sum(map(len, states.values())) else None
         self._before_step()
         for description in self._descriptions:
             self._run(description, gradients, rows)
@@ -193,8 +197,8 @@ class FusedOptimizer(StatefulOptimizer):
         if rule.method == "sgd" and any(moment not in self.state[param] for moment in rule.states):
             self._unstarted.add(param)
         state = self._state_of(param, group)
-        moments = [_states.describe(description, name, state, moment) for moment in rule.states]
-        weights = specs.Weights(name, gradient, None, *moments)
+        moments = (_states.describe(description, name, state, moment) for moment in rule.states)
+        weights = specs.Weights(name, gradient, None, next(moments, None), next(moments, None))
         if _states.is_quantized(param):
             description.quantized[param] = state
         else:

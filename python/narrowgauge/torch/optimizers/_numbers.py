@@ -7,6 +7,21 @@ import torch
 from narrowgauge._specs.optimizer import StepNumbers
 
 
+def _is_captured(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def for_one_call(op: str, numbers: StepNumbers, device: torch.device) -> torch.Tensor:
+    """A CUDA graph keeps these as they are, as it does any other argument."""
+    holder = DeviceNumbers(1, device)
+    if _is_captured(holder.tensor):
+        for element, number in zip(holder.tensor[0], numbers, strict=True):
+            element.fill_(number)
+    else:
+        holder.set(op, [numbers])
+    return holder.tensor
+
+
 class DeviceNumbers:
     """A row of FP64 for each group. Its address stays, so a CUDA graph of the step reads the latest."""
 
@@ -17,7 +32,7 @@ class DeviceNumbers:
     def set(self, op: str, rows: Sequence[StepNumbers]) -> None:
         if rows == self._rows:
             return
-        if self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if _is_captured(self.tensor):
             raise RuntimeError(
                 f"{op}: a CUDA graph is being captured, and would freeze a step count or an option that has changed. "
                 "Pass capturable=True to FusedAdam, keep lr in a tensor, and take one step before the capture."

@@ -142,6 +142,12 @@ class StatefulOptimizer(torch.optim.Optimizer):
             if steps := [int(entry["step"]) for entry in entries if "step" in entry]:  # Where torch.optim keeps it.
                 group["step"] = max(steps)
             self._settle(group)
+            decoupled = self._method(group)[0].decoupled_decay
+            if group["weight_decay"] and group.pop("decoupled_weight_decay", decoupled) != decoupled:
+                raise ValueError(
+                    f"{op}: the state dict has decoupled_weight_decay={not decoupled}. "
+                    f"Load it into a FusedAdam with adam_w_mode={not decoupled}."
+                )
             for param, entry, number in zip(own["params"], entries, numbers, strict=False):
                 if entry:
                     states[param] = self._read_state(f"parameter {number}", param, group, entry)

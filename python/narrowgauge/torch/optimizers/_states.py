@@ -69,8 +69,8 @@ def zeros(param: torch.Tensor, name: str, dtype: torch.dtype) -> State:
 
 def _convert(op: str, name: str, source: State, target: State) -> None:
     description = Description(op)
-    ends = [(describe(description, "the parameter", state, name),) for state in (source, target)]
-    description.spec = ScaleTensorsPass(*ends)
+    inputs, outputs = [(describe(description, "the parameter", state, name),) for state in (source, target)]
+    description.spec = ScaleTensorsPass(inputs, outputs)
     description.run(description.gather())
 
 

@@ -14,8 +14,7 @@ from narrowgauge import _arguments
 from narrowgauge._specs import optimizer as specs
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._plans import Description, Plan, Slots, plain
-from narrowgauge.torch.optimizers import _rules, _states
-from narrowgauge.torch.optimizers._numbers import DeviceNumbers
+from narrowgauge.torch.optimizers import _numbers, _rules, _states
 
 Lists = Sequence[Sequence[torch.Tensor]]
 Flag = torch.Tensor | None
@@ -101,10 +100,9 @@ def multi_tensor_unscale_l2norm(
 
 def _step(call: _ListCall, group: specs.Group, numbers: specs.StepNumbers, flag: Flag, inv_scale: Flag = None) -> None:
     if call.length:
-        on_device = DeviceNumbers(1, call.tensors[0].device)
-        on_device.set(call.op, [numbers])
+        on_device = _numbers.for_one_call(call.op, numbers, call.tensors[0].device)
         controls = call.add_optional("noop_flag", flag), call.add_optional("inv_scale", inv_scale)
-        call(specs.OptimizerStepPass(call.add("the numbers", on_device.tensor), (group,), *controls))
+        call(specs.OptimizerStepPass(call.add("the numbers", on_device), (group,), *controls))
 
 
 def _adam(op: str, counts: Sequence[int], given: dict[str, Any], remainders: bool = False) -> None:

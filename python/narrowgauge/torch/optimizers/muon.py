@@ -138,9 +138,9 @@ class MuonClip(Muon):
                 module.num_gqa_groups,
                 module.hidden_size_per_attention_head,
             )
-            for name, param, *place in parts:
+            for name, param, first, group_rows, keys in parts:
                 for slot in self._add_copies(description, name, param, group_of[param]):
-                    described.append(specs.HeadRows(name, slot, *layer, *place))
+                    described.append(specs.HeadRows(name, slot, *layer, first, group_rows, keys))
         return specs.QkClip(float(self.threshold), float(self.alpha), tuple(described))
 
     def _add_copies(self, description: StepDescription, name: str, param: torch.Tensor, group: Group) -> list[int]:
