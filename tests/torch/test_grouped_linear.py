@@ -215,6 +215,7 @@ def test_frozen_experts(device):
         (torch.tensor([5, 299]), ValueError, "m_splits has (2 counts|shape .2.)"),
         ([5.0, 0, 129, 128, 42], TypeError, r"m_splits is \[5.0, .*5 integers"),
         (torch.tensor(COUNTS).float(), (TypeError, ValueError), "m_splits (has dtype float32|is .5.0)"),
+        (torch.tensor(COUNTS, device="meta"), ValueError, "m_splits is on the meta device"),
         (None, TypeError, "m_splits is None"),
     ],
 )

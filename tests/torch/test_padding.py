@@ -38,10 +38,10 @@ def test_values_and_gradients(dtype, cols, start, multiple, device):
     assert torch.equal(torch.autograd.grad(unpadded, other, x)[0], expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.bool])
 def test_any_dtype(dtype, device):
-    x = torch.randint(1, 256, (ROWS, 3), dtype=dtype, device=device)
-    assert torch.equal(ng.Fp8Padding(len(COUNTS))(x, COUNTS)[0], padded_by_pytorch(x, COUNTS, 16))
+    x = torch.randint(1, 256, (ROWS, 3), device=device).to(dtype)
+    torch.testing.assert_close(ng.Fp8Padding(len(COUNTS))(x, COUNTS)[0], padded_by_pytorch(x, COUNTS, 16))
 
 
 def test_the_recipe_gives_the_default_multiple(device):

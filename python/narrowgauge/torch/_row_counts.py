@@ -14,6 +14,8 @@ Counts = Sequence[int] | torch.Tensor
 
 def on_host(op: str, m_splits: Any, experts: int) -> tuple[int, ...]:
     """Checked counts. Reading a tensor that is on a GPU waits for that."""
+    if isinstance(m_splits, torch.Tensor) and m_splits.is_meta:
+        raise ValueError(f"{op}: m_splits is on the meta device. Pass counts that have values.")
     values = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
     try:
         counts = tuple(map(operator.index, values))

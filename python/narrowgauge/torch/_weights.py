@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -111,8 +112,8 @@ class WeightsModule(Module):
 
     def _whole_float8_weights(self) -> dict[str, QuantizedTensor]:
         """Those whose one scale is that of their product's weight operand."""
-        products = list(self._weight_products.values())
-        whole = {name for name, product in self._weight_products.items() if products.count(product) == 1}
+        parts = Counter(self._weight_products.values())
+        whole = {name for name, product in self._weight_products.items() if parts[product] == 1}
         weights = self._quantized_weights().items()
         return {name: weight for name, weight in weights if name in whole and isinstance(weight, Float8Tensor)}
 

@@ -33,7 +33,8 @@ class _Padding(torch.nn.Module):
         if source == result:
             return x
         described = (_row_counts.describe(counts, x, call.add) for counts in (source, result))
-        return call(RegroupPass(0, next(described), next(described), sum(result)))
+        out = call(RegroupPass(0, next(described), next(described), sum(result)))
+        return out.view(torch.bool) if x.dtype is torch.bool else out  # A pass takes booleans as bytes.
 
     def extra_repr(self) -> str:
         return f"num_gemms={self.num_gemms}, align_size={self.align_size}"
