@@ -11,18 +11,19 @@ from narrowgauge.recipe import DelayedScaling, Float8BlockScaling, Recipe
 
 
 def experts(counts: list[int], in_features: int, out_features: int, recipe: Recipe, device: torch.device) -> Workload:
-    """Ours takes the counts as a list, and so sends them to the device in every step."""
+    """Both sides find the counts on the device, where a router leaves them."""
     ours = ng.GroupedLinear(
         len(counts), in_features, out_features, bias=False, params_dtype=torch.bfloat16, device=device
     )
     weights: list[torch.Tensor] = list(ours.parameters())
     stacked = torch.stack(weights).detach().requires_grad_()
-    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+    m_splits = torch.tensor(counts, device=device)
+    ends = m_splits.cumsum(0, dtype=torch.int32)
     x = random_leaf(device, sum(counts), in_features)
 
     def forward() -> torch.Tensor:
         with ng.autocast(recipe=recipe):
-            out: torch.Tensor = ours(x, counts)
+            out: torch.Tensor = ours(x, m_splits)
         return out
 
     gradient = random_leaf(device, len(x), out_features).detach()
