@@ -49,9 +49,10 @@ def product(ng, kind, a, b, fast=False):
     """a * b^T, and the bound on its error before it is rounded."""
     length = min(a.shape[1], b.shape[1])
     a, b = a[:, :length], b[:, :length]
-    # Hopper's FP8 tensor cores keep about 14 bits of a sum: of 128 elements, unless accumulation is fast.
+    # Hopper's FP8 tensor cores truncate each term to about 14 bits of the largest. They sum 128 elements so, or all
+    # of them if accumulation is fast.
     narrow = ng.device == "cuda" and (kind in fp8.FORMATS or (isinstance(kind, Kind) and kind.scaling == BLOCK))
-    relative = 2.0**-11 * (max(1, length / 128) if fast else 1) if narrow else (length + 4) * U
+    relative = 2.0**-10 * (max(1, length / 128) if fast else 1) if narrow else (length + 4) * U
     return a @ b.T, relative * (a.abs() @ b.abs().T)
 
 

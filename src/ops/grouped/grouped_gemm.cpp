@@ -133,7 +133,8 @@ void describe_out(GroupedProblem& problem, const Tensor& out) {
 }
 
 void plan(Program& program, const GroupedProblem& problem) {
-  (program.target().cuda ? grouped_gemm_cuda : grouped_gemm_cpu)(program, problem);
+  if (program.target().cuda) return grouped_gemm_cuda(program, problem);
+  grouped_gemm_cpu(program, problem);
 }
 
 // [groups, n], dense.
@@ -190,6 +191,7 @@ void grouped_gemm(Program& program, std::string_view op, const GroupedOperand& a
   p.k = static_cast<int>(k);
   problem.length = k;
   problem.row_tiles = a.groups.tiles() + (a.groups.is_even() ? 0 : 1);  // One more for what is left over.
+  problem.has_bias = static_cast<bool>(options.bias);
   problem.args.bind(p.bias, stacked_bias(program, options.bias, out.dtype));
   write_matrix(program, out, [&](const Tensor& matrix) {
     describe_out(problem, matrix);

@@ -15,6 +15,7 @@ struct GroupedProblem {
   bool aligned = false;      // The operands' runs start on vectors.
   bool aligned_out = false;  // Out's rows are whole vectors.
   bool scaled = false;       // The operands have blocks.
+  bool has_bias = false;
   bool fast_accumulation = false;
 
   bool is_listed() const { return args->b.listed || args->out_listed; }

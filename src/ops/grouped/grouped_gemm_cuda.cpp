@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstdlib>
+#include <array>
 
 #include "ops/grouped/grouped_gemm_backends.h"
 #include "ops/grouped/grouped_gemm_sm90_params.h"
@@ -41,11 +41,10 @@ void launch_on_hopper(Program& program, const GroupedProblem& problem) {
   Arguments<grouped::Windows> windows;
   *windows = {window(p.a, p.m), window(p.b, p.n),
               cuda::make_window(target, p.out_dtype, grouped::kOutBox, p.n, p.out_stride)};
-  const char* tune = std::getenv("NG_TUNE");  // DEVELOP
   const std::string kernel = format(
       "ng::grouped::multiply<ng::grouped::Config<{}, {}, {}, ng::grouped::Sums({}), {}, {}, {}, {}>, {}>",
       kernel_type(p.a.dtype), kernel_type(p.b.dtype), kernel_type(p.out_dtype),
-      static_cast<int>(sums_of(problem)), p.a.transposed, p.b.transposed, p.over_rows, tune ? tune : "0",
+      static_cast<int>(sums_of(problem)), p.a.transposed, p.b.transposed, p.over_rows, problem.has_bias,
       problem.list_type());
   const int64_t tiles = problem.row_tiles * ceil_div(p.n, grouped::kTileCols);
   const int64_t clusters =

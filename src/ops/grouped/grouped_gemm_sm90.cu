@@ -10,43 +10,21 @@
 // one
 //   writer and one order of summation.
 #include "ops/grouped/grouped_gemm_loader.cuh"
-#include "runtime/cuda/wgmma.cuh"
+#include "ops/grouped/grouped_gemm_results.cuh"
 
 namespace ng::grouped {
 
 constexpr int kTeamRows = 64;               // A warpgroup's.
 constexpr int kSlices = kWindowBytes / 32;  // The instructions that cover a stage's part of the sum.
-constexpr int kClearingWarps = 3;
-
-// Zeroes what no product reaches: the rows that belong to no group, or the results of empty groups.
-template <class C, class List>
-__device__ void clear_the_rest(const GroupedGemmParams& p, const List& list, int warp) {
-  const auto clear = [&](char* matrix, int64_t rows) {
-    for (int64_t row = warp * gridDim.x + blockIdx.x; row < rows; row += kClearingWarps * gridDim.x) {
-      auto* vectors = reinterpret_cast<uint4*>(matrix + row * p.out_stride);
-      for (int i = lane(); i < p.n / (16 / sizeof(typename C::Out)); i += kWarpSize) vectors[i] = {};
-    }
-  };
-  if constexpr (C::kOverRows) {
-    for (int first = 0; first < p.groups.count && !p.accumulate; first += kWarpSize) {
-      const bool empty = first + lane() < p.groups.count && p.groups[first + lane()].rows == 0;
-      for (uint32_t left = __ballot_sync(kWholeWarp, empty); left != 0; left &= left - 1) {
-        if (char* out = p.out_of(p.groups[first + __ffs(left) - 1], list)) clear(out, p.m);
-      }
-    }
-  } else {
-    const Group rest = p.groups.left_over();
-    clear(p.out + rest.first_row * p.out_stride, rest.rows);
-  }
-}
 
 // One warp's 16 rows of the tiles.
 template <class C>
 class Multiplier {
  public:
-  __device__ Multiplier(Shared<C>& shared, int warp) : shared_(shared), warp_(warp) {}
+  __device__ Multiplier(const GroupedGemmParams& p, const Window& out, Shared<C>& shared, int warp)
+      : shared_(shared), warp_(warp), results_(p, out, shared, warp) {}
 
-  __device__ void run(const GroupedGemmParams& p, const Window& out) {
+  __device__ void run() {
     for (uint32_t taken = 0;; ++taken) {
       wait_for(turn_);
       const Work& work = shared_.work[taken % (2 * kStages)];
@@ -63,7 +41,7 @@ class Multiplier {
       } else {
         multiply_promoting(sums, steps);
       }
-      write(p, out, work, sums);
+      results_.write(work, sums);
     }
     if (lane() == 0) wait_for_stores();
   }
@@ -71,7 +49,6 @@ class Multiplier {
  private:
   using A = C::A;
   using B = C::B;
-  using Out = C::Out;
 
   __device__ int first_row() const { return warp_ / 4 * kTeamRows; }  // Of the warpgroup.
   __device__ void wait_for(Turn turn) { shared_.filled[turn.stage()].wait(turn.parity()); }
@@ -128,7 +105,6 @@ class Multiplier {
     for (Floats<4>& block : sums) block = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++turn_.count) {
-      if (!(C::kTune & 1)) wait_for(turn_);
       const Panels a = panels_of_a();
       const Panels b = panels_of_b();
 #pragma unroll
@@ -141,7 +117,8 @@ class Multiplier {
         for (int i = 1; i < kSlices; ++i)
           wgmma_fp8<A, B, kHalf, true>(part, a.at(32 * i), b.at(first + 32 * i));
         commit_products();
-        if ((C::kTune & 1) && half == 1 && step + 1 < steps) wait_for({turn_.count + 1});
+        // Between two products, every cycle counts, so the wait for the next stage runs beside this one.
+        if (half == 1 && step + 1 < steps) wait_for({turn_.count + 1});
         promote(sums + half * kHalf / 8, part, half);
       }
     }
@@ -151,7 +128,7 @@ class Multiplier {
   __device__ void promote(Floats<4>* sums, Floats<4> (&part)[kHalf / 8], int half) {
     constexpr bool kRuns = C::kSums == Sums::kRuns;
     constexpr int kVectors = kHalf / 16;  // Of the columns' scales.
-    constexpr int kEarly = C::kTune / 2;  // There are registers to read so many while the product runs.
+    constexpr int kEarly = 4;             // There are registers to read so many while the product runs.
     const auto& scales = shared_.scales[turn_.stage()];
     float of_rows[2] = {1.0F, 1.0F};
     if constexpr (C::kScaled) {
@@ -188,64 +165,9 @@ class Multiplier {
     }
   }
 
-  __device__ void write(const GroupedGemmParams& p, const Window& out, const Work& work,
-                        Floats<4> (&sums)[kTileCols / 8]) {
-    constexpr int kPanelCols = kWindowBytes / sizeof(Out);
-    const int rows = work.rows - warp_ * kOutBox;
-    if (rows <= 0) return;
-    const Box<kOutBox> box(work.out + warp_ * kOutBox * p.out_stride, p.out_stride, rows);
-    const int first_col = work.col;
-    float factor = work.factor;
-    if (!C::kOverRows && p.bias.data != nullptr) {
-      const int group = work.group;
-#pragma unroll
-      for (int j = 0; j < kTileCols / 8; ++j) {
-        const Floats<2> bias =
-            unpack(load<Out, 2>(p.bias, group, min(first_col + 8 * j + lane() % 4 * 2, p.n - 2)));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[j][i] = fmaf(sums[j][i], factor, bias[i % 2]);
-      }
-      factor = 1.0F;
-    }
-#pragma unroll
-    for (int n = 0; n < kTileCols / kPanelCols; ++n) {
-      char* panel = shared_.results[warp_][n % C::kOutPanels];
-      const int col = first_col + n * kPanelCols;
-      if (lane() == 0) wait_for_stores<C::kOutPanels - 1>();
-      __syncwarp();
-      fill_panel(panel, sums + n * kPanelCols / 8, factor);
-      publish_to_products();
-      __syncwarp();
-      if (lane() == 0) {
-        if (col < p.n) box.store(out, col, panel, C::kOverRows && p.accumulate);
-        commit_stores();
-      }
-    }
-  }
-
-  __device__ static void fill_panel(char* panel, const Floats<4>* sums, float factor) {
-    const auto pair = [&](int block, int lower) {
-      return pack<Out>(Floats<2>{sums[block][2 * lower] * factor, sums[block][2 * lower + 1] * factor});
-    };
-    const auto chunk_at = [&](int row, int chunk) {
-      return panel + row * kWindowBytes + (chunk ^ row % 8) * 16;
-    };
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (sizeof(Out) == 2) {
-        store_blocks(chunk_at(lane() % 16, 2 * i + lane() / 16),
-                     {pair(2 * i, 0).words[0], pair(2 * i, 1).words[0], pair(2 * i + 1, 0).words[0],
-                      pair(2 * i + 1, 1).words[0]});
-      } else {
-#pragma unroll
-        for (int lower = 0; lower < 2; ++lower)
-          store(chunk_at(8 * lower + lane() / 4, 2 * i + lane() % 4 / 2), lane() % 2 * 2, pair(i, lower));
-      }
-    }
-  }
-
   Shared<C>& shared_;
   int warp_;
+  ResultWriter<C> results_;
   Turn turn_;
 };
 
@@ -255,7 +177,6 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
              const __grid_constant__ List list) {
   static_assert(sizeof(Shared<C>) <= kSharedBytes);
   static_assert(kThreads == (kMultiplyingWarps + 1 + kClearingWarps) * kWarpSize);
-  constexpr int kRegisters = C::kTune / 2 > 4 ? 232 : 224;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (threadIdx.x < kStages) {
@@ -266,10 +187,10 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
 
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kMultiplyingWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-    Multiplier<C>(shared, warp).run(p, windows.out);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    Multiplier<C>(p, windows.out, shared, warp).run();
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kRegisters));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (warp == kMultiplyingWarps) {
       Loader<C>(p, windows, shared).run(list);
     } else {

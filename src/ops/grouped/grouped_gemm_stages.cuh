@@ -12,16 +12,16 @@ inline constexpr int kMultiplyingWarps = 8;
 inline constexpr int kHalf = kTileCols / 2;
 
 template <class AType, class BType, class OutType, Sums sums, bool transposed_a, bool transposed_b,
-          bool over_rows, int tune = 0>
+          bool over_rows, bool bias>
 struct Config {
   using A = AType;
   using B = BType;
   using Out = OutType;
-  static constexpr int kTune = tune;
   static constexpr Sums kSums = sums;
   static constexpr bool kTransposedA = transposed_a;
   static constexpr bool kTransposedB = transposed_b;
   static constexpr bool kOverRows = over_rows;
+  static constexpr bool kBias = bias;
   static constexpr bool kScaled = sums == Sums::kSquares || sums == Sums::kRuns;
   static constexpr int kStep = kWindowBytes / sizeof(A);  // Elements of the sum in a stage.
   static constexpr int kScalesOfB = sums == Sums::kRuns ? kTileCols : kTileCols / kScaleBlock;

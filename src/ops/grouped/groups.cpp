@@ -13,7 +13,7 @@ namespace {
 
 // Kernels count rows, padding included, in 32 bits.
 constexpr int64_t kMostGroups = 1 << 20;
-constexpr int64_t kMostRows = (int64_t{1} << 31) - 2 * kGroupTile;
+constexpr int64_t kMostRows = (int64_t{1} << 31) - int64_t{2} * kGroupTile;
 
 int64_t most_tiles(int64_t count, int64_t rows) {
   return (rows + std::min(count, rows) * (kGroupTile - 1)) / kGroupTile;

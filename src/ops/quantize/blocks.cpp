@@ -61,7 +61,8 @@ void launch(Program& program, const Producer& producer, const Quantizer& quantiz
   grouping->amax_stride = group_stride(quantizer.amax);
   grouping->columnwise_amax_stride =
       group_stride(quantizer.hadamard ? quantizer.hadamard_amax : quantizer.amax);
-  (program.target().cuda ? write_blocks_cuda : write_blocks_cpu)(program, producer, args, parts, grouping);
+  if (program.target().cuda) return write_blocks_cuda(program, producer, args, parts, grouping);
+  write_blocks_cpu(program, producer, args, parts, grouping);
 }
 
 // The passes that come before the codes. A row pass takes over the plain values.
