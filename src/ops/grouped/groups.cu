@@ -8,25 +8,6 @@
 
 namespace ng {
 
-// The sum of `value` over the threads before this one, plus `total`, to which all threads' are then added.
-__device__ inline int64_t sum_before(int64_t value, int64_t& total) {
-  __shared__ int64_t of_warps[kTableThreads / kWarpSize];
-  int64_t sum = value;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int64_t other = __shfl_up_sync(kWholeWarp, sum, distance);
-    if (threadIdx.x % kWarpSize >= distance) sum += other;
-  }
-  __syncthreads();  // The call before may still be reading.
-  if (threadIdx.x % kWarpSize == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = sum;
-  __syncthreads();
-  sum += total - value;
-  for (int warp = 0; warp < kTableThreads / kWarpSize; ++warp) {
-    if (warp < threadIdx.x / kWarpSize) sum += of_warps[warp];
-    total += of_warps[warp];
-  }
-  return sum;
-}
-
 template <class Count>
 __global__ void __launch_bounds__(kTableThreads) tabulate_groups(const __grid_constant__ GroupTableParams p) {
   const int64_t all_rows = p.rows;
