@@ -231,7 +231,7 @@ BAD_OUTPUTS = [
     ({"plain": blank([4, 9])}, r"y.plain has shape \[4, 9\]. Pass a tensor of shape \[4, 8\]"),
     ({"plain": blank([4, 8], torch.float16)}, "y.plain has dtype float16. Convert it to float32"),
     ({"plain": torch.zeros(1, 8).expand(4, 8)}, r"y.plain is written.*strides \[0, 1\]"),
-    ({"rowwise": blank([4, 8], torch.uint8)}, "y.rowwise has dtype uint8. Pass a float8"),
+    ({"rowwise": blank([4, 8], torch.uint8)}, "y.rowwise has dtype uint8 or bool. Pass a float8"),
     ({"rowwise": blank([32], E4M3)}, r"y.rowwise has shape \[32\]"),
     ({"columnwise": blank([4, 8], E4M3)}, r"y.columnwise has shape \[4, 8\].*\[8, 4\]"),
     ({"columnwise": blank([8, 4], E5M2)}, "y.columnwise has dtype float8_e5m2. Convert it to float8_e4m3fn"),

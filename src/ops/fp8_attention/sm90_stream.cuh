@@ -36,13 +36,15 @@ struct Job {
 template <class C>
 struct Shared {
   static constexpr int kJobs = 4;
+  using TileRing = Ring<C::kStages, C::kTransposed>;
+  using JobRing = Ring<kJobs, true>;
 
   char tiles[C::kStages][C::kColumns * C::kTileWidth];
   char own[C::kGroups][C::kOwnBytes];
   Statistics statistics[C::kStages][C::kColumns / 16];
   Job<C> jobs[kJobs];
-  Ring<C::kStages> tile_ring;
-  Ring<kJobs> job_ring;
+  TileRing tile_ring;
+  JobRing job_ring;
 
   __device__ static Shared& get() {
     static_assert(sizeof(Shared) <= C::kSharedBytes);
@@ -166,8 +168,8 @@ class Fetcher {
   const AttentionParams& p_;
   const Params& f_;
   Shared<C>& shared_ = Shared<C>::get();
-  typename Ring<Shared<C>::kJobs>::Place job_;
-  typename Ring<C::kStages>::Place tile_;
+  typename Shared<C>::JobRing::Place job_;
+  typename Shared<C>::TileRing::Place tile_;
 };
 
 // Tells the compiler that a warp's lanes agree, so that it keeps the value and its uses off their registers.
@@ -185,7 +187,7 @@ struct Step {
 // A warpgroup that multiplies. For each job, all its threads call stream() once.
 template <class C>
 class Worker {
-  using JobPlace = typename Ring<Shared<C>::kJobs>::Place;
+  using JobPlace = typename Shared<C>::JobRing::Place;
 
  public:
   __device__ Worker(const AttentionParams& p, int group) : p_(p), group_(group) {}
@@ -241,6 +243,8 @@ class Worker {
       ring.wait_for(tile_);
       use(Step{shared_.tiles[tile_.slot], shared_.tiles[previous.slot], shared_.statistics[tile_.slot], first,
                first < clear.begin || first + C::kColumns > clear.end});
+      // The loads of the statistics come before the copy engine's next write.
+      if (C::kTransposed) publish_to_products();
       if (!C::kLags || previous.slot != tile_.slot) ring.release(C::kLags ? previous : tile_);
       previous = tile_;
       tile_ = tile_.next();
@@ -295,7 +299,7 @@ class Worker {
   int group_;
   Shared<C>& shared_ = Shared<C>::get();
   JobPlace job_;
-  typename Ring<C::kStages>::Place tile_;
+  typename Shared<C>::TileRing::Place tile_;
 };
 
 // A kernel's whole body. The warpgroups that multiply call work(worker), with the registers of the last.

@@ -57,7 +57,9 @@ class Gate {
   uint64_t state_;
 };
 
-template <int kSlots>
+// With kLoaded, threads read the slots by loads of their own, and so each reports that it has finished. One
+// lane speaks for a warp whose products alone read them.
+template <int kSlots, bool kLoaded>
 class Ring {
  public:
   // Each side keeps its own.
@@ -73,7 +75,7 @@ class Ring {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       full_[slot].reset(1);
-      free_[slot].reset(reading_warps);
+      free_[slot].reset(reading_warps * (kLoaded ? 32 : 1));
     }
   }
 
@@ -85,6 +87,7 @@ class Ring {
   __device__ void wait_for(Place place) { full_[place.slot].wait(place.lap); }
   // The whole warp calls, after wait_for().
   __device__ void release(Place place) {
+    if (kLoaded) return free_[place.slot].arrive();
     __syncwarp();
     uint32_t elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
