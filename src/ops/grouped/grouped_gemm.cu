@@ -1,8 +1,7 @@
 // The grouped product for any GPU, type, shape and alignment.
 //
 // Algorithm: a block takes a 128x128 tile of one group's result, and each of its eight warps 64x32 of that.
-// The
-//   operands pass through registers into two buffers of shared memory, 32 elements of the sum at a time, so
+//   The operands pass through registers into two buffers of shared memory, a step of the sum at a time, so
 //   that one step's loads are in flight during the products of the step before. FP8 is widened to FP16 on the
 //   way, which is exact. 16-bit types are multiplied on tensor cores, and FP32 by FMAs on the same fragments.
 // Traffic: each operand is read once for each tile of the other, mostly from L2.

@@ -7,8 +7,7 @@
 //   of b for both: L2 could not feed the tensor cores otherwise.
 // Traffic: operands come from memory about once for each band of the schedule, and out is written once.
 // Limits: rows are aligned to 16 bytes, and only 16-bit operands may be transposed. Each element of out has
-// one
-//   writer and one order of summation.
+//   one writer and one order of summation.
 #include "ops/grouped/grouped_gemm_loader.cuh"
 #include "ops/grouped/grouped_gemm_results.cuh"
 
@@ -28,8 +27,8 @@ class Multiplier {
     for (uint32_t taken = 0;; ++taken) {
       wait_for(turn_);
       const Work& work = shared_.work[taken % (2 * kStages)];
-      const int steps =
-          __shfl_sync(kWholeWarp, work.steps, 0);  // The compiler then knows them to be uniform.
+      // Shuffles tell the compiler that these are uniform.
+      const int steps = __shfl_sync(kWholeWarp, work.steps, 0);
       if (steps == 0) break;
       if (__shfl_sync(kWholeWarp, work.rows, 0) <= first_row()) {
         pass_over(steps);
@@ -117,7 +116,7 @@ class Multiplier {
         for (int i = 1; i < kSlices; ++i)
           wgmma_fp8<A, B, kHalf, true>(part, a.at(32 * i), b.at(first + 32 * i));
         commit_products();
-        // Between two products, every cycle counts, so the wait for the next stage runs beside this one.
+        // The gap between products limits the speed, so the wait for the next stage runs beside this one.
         if (half == 1 && step + 1 < steps) wait_for({turn_.count + 1});
         promote(sums + half * kHalf / 8, part, half);
       }

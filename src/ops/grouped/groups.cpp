@@ -92,7 +92,7 @@ Groups ragged_groups(Program& program, std::string_view op, std::string_view nam
   args.bind(args->table, groups.table);
   if (program.target().cuda) {
     program.launch({"ops/grouped/groups.cu",
-                    format("ng::tabulate_groups<{}>", narrow ? "int32_t" : "int64_t"), 1, kTableThreads},
+                    format("ng::tabulate_groups<{}>", narrow ? "int32_t" : "int64_t"), 1, kGroupTableThreads},
                    {args});
   } else {
     program.call(args, [narrow, op = std::string(op), name = std::string(name)](const GroupTableParams& p) {

@@ -82,7 +82,7 @@ struct GroupSumParams {
   }
 };
 
-inline constexpr int kTableThreads = 256;
+inline constexpr int kGroupTableThreads = 1024;
 
 struct GroupTableParams {
   const void* counts;
