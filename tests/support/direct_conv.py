@@ -66,8 +66,9 @@ def _moved(values, device, convert=lambda tensor: tensor):
     return {k: convert(v.to(device)) if isinstance(v, torch.Tensor) else v for k, v in values.items()}
 
 
-def run_both(ours, exact, device, inputs, options):
-    actual, upstream = differentiate(ours, _moved(inputs, device), _moved(options, device) | {"tap_order": "fir"})
+def run_both(ours, exact, device, inputs, options, upstream=()):
+    ours_options = _moved(options, device) | {"tap_order": "fir"}
+    actual, upstream = differentiate(ours, _moved(inputs, device), ours_options, [g.to(device) for g in upstream])
     upstream = [gradient.cpu().double() for gradient in upstream]
     expected, _ = differentiate(exact, _moved(inputs, "cpu", torch.Tensor.double), options, upstream)
     for name, value in actual.items():
@@ -75,8 +76,8 @@ def run_both(ours, exact, device, inputs, options):
     return actual, expected, upstream
 
 
-def check_rows(ours, exact, device, inputs, **options):
-    actual, expected, _ = run_both(ours, exact, device, inputs, options)
+def check_rows(ours, exact, device, inputs, upstream=(), **options):
+    actual, expected, _ = run_both(ours, exact, device, inputs, options, upstream)
     for side in (actual, expected) if "skip" in inputs else ():
         # The skip is one more tap of the mixer, and its gradient one more sum of that size.
         side["grad_skip"] = torch.cat([side["grad_skip"], side["grad_mixer_weight"][:, :8].flatten()])

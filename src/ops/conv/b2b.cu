@@ -1,9 +1,9 @@
 // The short and medium Hyena mixers, each direction in one kernel.
 //
 // Algorithm: a warp copies a tile of one triple of rows to shared memory. Lanes project and gate their runs
-// in
-//   registers, and the mixer is applied through Toeplitz or Sliding. Backward recomputes all of that, and so
-//   forward saves nothing. The skip is added to the mixer's first tap.
+//   in registers, and the mixer is applied through Toeplitz or Sliding. Backward recomputes all of that, and
+//   so forward saves nothing. The skip is added to the mixer's first tap. In FP16, each tile of the mixer's
+//   input and of its result's gradient has a scale.
 // Traffic: forward reads x and writes y; backward reads x and grad_y, and writes grad_x. Halos come from L2.
 // Limits: unit stride in time; up to 32 projection taps and 256 mixer taps.
 #include "ops/conv/short_filter.cuh"
@@ -64,14 +64,17 @@ class Triple {
   }
 
   // The mixer's input, for the tile and the taps before it.
-  __device__ void multiply(Strip<T, kTaps>& u, int live) const {
+  __device__ void multiply(Strip<T, kTaps>& u, Scale<T>& scale, int live) const {
     const int index = kRun * lane() - kTaps;
+    scale.fit([&](auto scaled) {
 #pragma unroll(kProjectionTaps <= 4 ? 5 : 1)
-    for (int step = 0; step * kStep < kTaps + kTile<T>; ++step) {
-      if (index + step * kStep >= kTile<T>) break;
-      u.write(index, step,
-              step * kStep - kTaps < live ? key(index, step) * value(index, step) : Values<Real<T>>{});
-    }
+      for (int step = 0; step * kStep < kTaps + kTile<T>; ++step) {
+        if (index + step * kStep >= kTile<T>) break;
+        u.write(
+            index, step,
+            step * kStep - kTaps < live ? scaled(key(index, step) * value(index, step)) : Values<Real<T>>{});
+      }
+    });
   }
 
  private:
@@ -81,14 +84,15 @@ class Triple {
   Shared& x_;
 };
 
-// Replaces a strip's tile by its convolution.
-template <bool kFuture, class Mixer, class Signal>
-__device__ void mix(const Mixer& mixer, Signal& signal) {
+// Replaces a strip's tile by its convolution, and returns what a 1 in that stands for.
+template <bool kFuture, class Mixer, class Signal, class T>
+__device__ Real<T> mix(const Mixer& mixer, Signal& signal, const Scale<T>& scale) {
   none unpacked;
   typename Mixer::Sums sums{};
   mixer.template add<kFuture>(sums, signal, unpacked);
   __syncwarp();
-  mixer.write(sums, signal, unpacked, [](auto sum) { return sum; });
+  mixer.write(sums, signal, unpacked, [](Real<T> sum) { return sum / Scale<T>::kLimit; });
+  return mixer.unit() * Scale<T>::kLimit * scale.unit();
 }
 
 template <template <class, int, bool> class Method, class T, int kProjectionTaps, int kTaps>
@@ -106,6 +110,7 @@ __global__ void __launch_bounds__(kWarpSize) b2b(const __grid_constant__ B2bPara
   inputs.load();
   Mixer mixer(shared);
   mixer.load(p.mixer, span.channel, 0, p.skip.at<Real<T>>(span.channel));
+  Scale<T> u_scale;
 
   for (int64_t start = span.begin; start < span.end; start += kTile<T>) {
     const bool more = start + kTile<T> < span.end;
@@ -113,14 +118,14 @@ __global__ void __launch_bounds__(kWarpSize) b2b(const __grid_constant__ B2bPara
     finish_fetches();
     inputs.add_state(start);
     const int live = inputs.live(start);
-    inputs.multiply(u, live);
+    inputs.multiply(u, u_scale, live);
     __syncwarp();
-    mix<false>(mixer, u);
+    const Real<T> unit = mix<false>(mixer, u, u_scale);
     __syncwarp();
 #pragma unroll(kProjectionTaps <= 4 ? 4 : 1)
     for (int step = 0; step < kTile<T> / kStep; ++step) {
       if (step * kStep >= live) break;
-      u.write(kRun * lane(), step, inputs.gate(kRun * lane(), step) * u.read(kRun * lane(), step));
+      u.write(kRun * lane(), step, inputs.gate(kRun * lane(), step) * (u.read(kRun * lane(), step) * unit));
     }
     __syncwarp();
     if (more) inputs.fetch(start + kTile<T>);
@@ -149,6 +154,8 @@ __global__ void __launch_bounds__(kWarpSize) b2b_backward(const __grid_constant_
   mixer.load(p.mixer, span.channel, 0, p.skip.at<R>(span.channel));
   typename Mixer::Gradient grad_mixer{};
   ShortFilterGradient<R, kProjectionTaps> grad_projections[3];
+  Scale<T> u_scale;
+  Scale<T> grad_scale;
   const int index = kRun * lane();
 
   for (int64_t start = last_tile<T>(horizon); start >= span.begin; start -= kTile<T>) {
@@ -157,19 +164,29 @@ __global__ void __launch_bounds__(kWarpSize) b2b_backward(const __grid_constant_
     finish_fetches();
     inputs.add_state(start);
     const int live = inputs.live(start);
-    inputs.multiply(u, live);
+    inputs.multiply(u, u_scale, live);
+    grad_scale.fit([&](auto scaled) {
 #pragma unroll(kProjectionTaps <= 4 ? 5 : 1)
-    for (int step = 0; step * kStep < kTile<T> + kTaps; ++step) {
-      if (index + step * kStep >= kTile<T> + kTaps) break;
-      grad_mix.write(index, step,
-                     step * kStep < live ? inputs.gate(index, step) * grad_y.read(index, step) : Values<R>{});
-    }
+      for (int step = 0; step * kStep < kTile<T> + kTaps; ++step) {
+        if (index + step * kStep >= kTile<T> + kTaps) break;
+        grad_mix.write(
+            index, step,
+            step * kStep < live ? scaled(inputs.gate(index, step) * grad_y.read(index, step)) : Values<R>{});
+      }
+    });
     __syncwarp();
     const bool own = start < span.end;
-    none unpacked;
-    if (own) mixer.correlate(grad_mixer, u, grad_mix, unpacked);
-    mix<false>(mixer, u);
-    mix<true>(mixer, grad_mix);
+    if (none unpacked; own) {
+      if constexpr (Scale<T>::kNeeded) {
+        typename Mixer::Gradient share{};
+        mixer.correlate(share, u, grad_mix, unpacked);
+        grad_mixer.add(share, u_scale.unit() * grad_scale.unit());
+      } else {
+        mixer.correlate(grad_mixer, u, grad_mix, unpacked);
+      }
+    }
+    const R mix_unit = mix<false>(mixer, u, u_scale);
+    const R grad_u_unit = mix<true>(mixer, grad_mix, grad_scale);
     __syncwarp();
 
 #pragma unroll(kProjectionTaps <= 4 ? 2 : 1)
@@ -178,8 +195,9 @@ __global__ void __launch_bounds__(kWarpSize) b2b_backward(const __grid_constant_
       const auto step_back = [&](int i, auto& input, const Values<R>& gradient) {
         return grad_projections[i].step_back(inputs.projections[i], input.read(index, step), gradient);
       };
-      grad_y.write(index, step, step_back(0, x.gate, grad_y.read(index, step) * u.read(index, step)));
-      const Values<R> grad_u = grad_mix.read(index, step);
+      grad_y.write(index, step,
+                   step_back(0, x.gate, grad_y.read(index, step) * (u.read(index, step) * mix_unit)));
+      const Values<R> grad_u = grad_mix.read(index, step) * grad_u_unit;
       u.write(index, step, step_back(1, x.key, grad_u * inputs.value(index, step)));
       grad_mix.write(index, step, step_back(2, x.value, grad_u * inputs.key(index, step)));
     }

@@ -6,6 +6,7 @@
 #include "ops/conv/filter.h"
 #include "ops/conv/offsets.h"
 #include "ops/conv/operands.h"
+#include "ops/conv/scaled_product.h"
 #include "ops/conv/sequences.h"
 #include "ops/conv/signal.h"
 
@@ -61,11 +62,16 @@ void plan_backward(Program& program, Prepared prepared, Tensor grad_y, const Con
   const Conv& problem = prepared.problem;
   Finish finish = problem.silu ? Finish::kSilu : Finish::kNone;
   grad_y = prepared.layout.input(grad_y);
+  Tensor peaks;
   // Recomputing a long filter's sums would triple its kernel's halo, so that is a pass of its own.
   if (problem.silu && prepared.method.is_long()) {
     const Tensor slopes = laid_out_like(program, problem.x, grad_y.shape);
     prepared.forward(program, slopes, Finish::kSiluSlope);
-    combine(program, slopes, grad_y, {}, slopes);
+    if (slopes.dtype == DType::kFloat16) {
+      peaks = scaled_product(program, slopes, grad_y);
+    } else {
+      combine(program, slopes, grad_y, {}, slopes);
+    }
     grad_y = slopes;
     finish = Finish::kNone;
   }
@@ -75,6 +81,7 @@ void plan_backward(Program& program, Prepared prepared, Tensor grad_y, const Con
   const PartialSums grad_weight(program, gradients.weight, grad_y.size(1), extent);
   const PartialSums grad_bias(program, gradients.bias, grad_y.size(1), extent);
   Arguments<ConvParams> args = prepared.arguments(extent, grad_y, finish);
+  args.bind(args->peaks, peaks);
   bind(args, args->grad_x, grad_x, gradients.state);
   grad_weight.bind(args, args->grad_weight);
   grad_bias.bind(args, args->grad_bias);

@@ -29,6 +29,9 @@ NG_PORTABLE constexpr int64_t team_shared_memory(int64_t strips, int64_t taps) {
   return kTeamChannels * (2 * (strips * kConvTileBytes + 2 * taps) * 9 / 8 + strips * 128 + 2 * (taps + 16));
 }
 
+// The largest power of two in FP16.
+inline constexpr float kFloat16Room = 0x1p15F;
+
 // [batch, channels, length]. A null `data` means that it is absent, here and below.
 struct SignalRef {
   void* data;
@@ -122,6 +125,8 @@ struct ConvParams {
   Finish finish;  // Read by the CPU back end.
   DType dtype;
 
+  // If present, y is what scaled_product() made of the result's gradient and SiLU's slopes.
+  const float* peaks;
   StatefulRef grad_x;
   PartialsRef grad_weight;
   PartialsRef grad_bias;

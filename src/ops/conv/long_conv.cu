@@ -5,8 +5,7 @@
 //   products.
 // Traffic: forward reads x and writes y; backward reads x and grad_y, and writes grad_x. Halos come from L2.
 // Limits: unit stride in time, or for a team of warps over channels, and then kTaps must cover the filter.
-//   Backward gives grad_x only if kTaps
-// covers the filter, and knows no activation.
+//   Backward gives grad_x only if kTaps covers the filter, and knows no activation.
 #include "ops/conv/sliding.cuh"
 #include "ops/conv/team.cuh"
 #include "ops/conv/toeplitz.cuh"
@@ -33,6 +32,17 @@ __device__ void fetch_sequences(Packing& sequences, const ConvParams& p, uint32_
   }
 }
 
+// SiLU's slopes are stored times this, so that small ones keep their digits.
+template <class T>
+inline constexpr Real<T> kSlopeFactor = Scale<T>::kLimit;
+
+// What a 1 in the span's row of grad_y stands for.
+template <class T>
+__device__ Real<T> gradient_unit(const ConvParams& p, const Span& span) {
+  if (!Scale<T>::kNeeded || p.peaks == nullptr) return 1;
+  return Scale<T>(p.peaks[span.batch * p.extent.channels.value + span.channel]).unit() / kSlopeFactor<T>;
+}
+
 // With kFuture, this is the transposed convolution, which takes grad_y to grad_x.
 template <template <class, int, bool> class Method, class T, int kTaps, bool kPacked, int kWarps,
           bool kFuture, Finish kFinish>
@@ -55,6 +65,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) long_conv(const __grid_cons
   Filter filter(memory.filters[Team<kWarps>::warp()]);
   const bool whole = kWarps > 1 || kTaps < kMostTapsAtOnce || p.weight.taps <= kTaps;
   const Real<T> bias = kFuture ? 0 : p.bias.at<Real<T>>(span.channel);
+  const Real<T> unit = kFuture ? gradient_unit<T>(p, span) : 1;
   const int64_t oldest = p.x.before.data == nullptr ? 0 : -p.extent.history;
 
   for (int64_t start = span.begin; start < span.end; start += kTile<T>) {
@@ -73,7 +84,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) long_conv(const __grid_cons
       tap += kTaps;
       if (whole || tap >= reach) break;
     }
-    filter.write(sums, x, sequences, [&](Real<T> sum) { return finished(kFinish, sum + bias); });
+    filter.write(sums, x, sequences, [&](Real<T> sum) {
+      const Real<T> result = finished(kFinish, sum * (filter.unit() * unit) + bias);
+      return kFinish == Finish::kSiluSlope ? result * kSlopeFactor<T> : result;
+    });
     memory.x.store(y_row, start);
     Team<kWarps>::sync();
   }
@@ -109,6 +123,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if constexpr (kWhole) filter.load(p.weight, span.channel, 0);
   typename Filter::Gradient gradient{};
   R grad_bias = 0;
+  const R unit = gradient_unit<T>(p, span);
 
   for (int64_t start = span.begin; start < span.end && start + first_tap < p.extent.length;
        start += kTile<T>) {
@@ -135,14 +150,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       typename Filter::Sums sums{};
       filter.template add<true>(sums, grad_y, sequences);
       __syncwarp();
-      filter.write(sums, x, sequences, [](R sum) { return sum; });
+      filter.write(sums, x, sequences, [&](R sum) { return sum * (filter.unit() * unit); });
       memory.x.store(grad_x_row, start);
     }
     Team<kWarps>::sync();
   }
-  filter.flush(gradient,
-               [&](int tap, R sum) { p.grad_weight.put(span.part, span.channel, first_tap + tap, sum); });
-  p.grad_bias.put(span.part, span.channel, first_tap + lane(), warp_reduce<Sum>(grad_bias));
+  filter.flush(gradient, [&](int tap, R sum) {
+    p.grad_weight.put(span.part, span.channel, first_tap + tap, sum * unit);
+  });
+  p.grad_bias.put(span.part, span.channel, first_tap + lane(), warp_reduce<Sum>(grad_bias) * unit);
 }
 
 }  // namespace ng

@@ -57,6 +57,8 @@ class Sliding {
     __syncwarp();
   }
 
+  __device__ R unit() const { return 1; }
+
   template <bool kFuture, class Source, class Packing>
   __device__ void add(Sums& sums, Source& x, Packing& sequences) const {
 #pragma unroll

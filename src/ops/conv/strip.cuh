@@ -26,6 +26,12 @@ struct Values {
     for (int i = 0; i < N; ++i) product[i] = values[i] * other[i];
     return product;
   }
+  __device__ Values operator*(R factor) const {
+    Values product;
+#pragma unroll
+    for (int i = 0; i < N; ++i) product[i] = values[i] * factor;
+    return product;
+  }
 };
 
 // Sequence numbers are staged like samples, and stay integers.

@@ -4,8 +4,12 @@
 // matrix, whose 8x8 blocks repeat along diagonals and so fit in kTaps / 8 + 1 registers. One channel fills
 // the product, so filters need not be grouped, and each block of samples that is loaded serves eight
 // products.
+//
+// FP16 taps are scaled so that their sizes add up to nearly the top of its range. Sums are left in that
+// scale.
 #pragma once
 
+#include "ops/conv/scale.cuh"
 #include "ops/conv/strip.cuh"
 
 namespace ng {
@@ -28,17 +32,37 @@ class Toeplitz {
   // Element [i, c] is the sum of own[t + c] * later[t + i] over every eighth t. Its diagonals add up to taps.
   struct Gradient {
     Floats<4> rows[kTaps / 16 + 1];
+
+    __device__ void add(const Gradient& share, float unit) {
+#pragma unroll
+      for (int i = 0; i < 4 * (kTaps / 16 + 1); ++i) rows[i / 4][i % 4] += share.rows[i / 4][i % 4] * unit;
+    }
   };
 
   __device__ explicit Toeplitz(Shared& shared) : shared_(shared) {}
 
-  // Takes the taps from `first_tap` on, and adds `skip` to the first.
+  // Takes the taps from `first_tap` on, and adds `skip` to the first. Those from 0 on set the whole filter's
+  // scale.
   __device__ void load(const FilterRef& filter, uint32_t channel, int64_t first_tap, float skip = 0) {
+    constexpr int kOwn = ceil_div(8 + kTaps + 8, kWarpSize);
+    Floats<kOwn> own;
+    float size = 0;
 #pragma unroll
-    for (int first = -8; first < kTaps + 8; first += kWarpSize) {
-      const int j = first + lane();
+    for (int i = 0; i < kOwn; ++i) {
+      const int j = i * kWarpSize + lane() - 8;
       const float tap = j >= 0 && j < kTaps ? filter.at<float>(channel, first_tap + j) : 0.0F;
-      if (j < kTaps + 8) store_one<T>(shared_.taps, 8 + j, j == 0 ? tap + skip : tap);
+      own[i] = j == 0 ? tap + skip : tap;
+      size += fabsf(own[i]);
+    }
+    if (Scale<T>::kNeeded && first_tap == 0) {
+      for (int64_t j = kTaps + lane(); kTaps == kMostTapsAtOnce && j < filter.taps; j += kWarpSize)
+        size += fabsf(filter.at<float>(channel, j));
+      scale_ = Scale<T>(warp_reduce<Sum>(size));
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const int place = i * kWarpSize + lane();
+      if (place < 8 + kTaps + 8) store_one<T>(shared_.taps, place, own[i] * scale_.factor());
     }
     __syncwarp();
     constexpr int kSign = kHeldForFuture ? 1 : -1;
@@ -48,6 +72,9 @@ class Toeplitz {
       blocks_[i] = taps[kSign * 8 * i].bits | taps[kSign * (8 * i + 1)].bits << 16;
     __syncwarp();
   }
+
+  // What a sum of 1 stands for. No sum is over Scale<T>::kLimit times the largest sample, if T needs a scale.
+  __device__ float unit() const { return scale_.unit(); }
 
   // sums[t] += the sum over j of w[j] * x[t - j], or of w[j] * x[t + j] if kFuture.
   template <bool kFuture, class Source>
@@ -140,6 +167,7 @@ class Toeplitz {
   }
 
   Shared& shared_;
+  Scale<T> scale_;
   Blocks<kReach + 1> blocks_;  // Those that a column of results has for its inputs, the earliest first.
 };
 

@@ -46,10 +46,10 @@ void plan_conv(Program& program) {
   plan_plain(program, kBFloat16, 4, {.silu = true});
   plan_plain(program, kFloat64, 1, {});
   plan_plain(program, kBFloat16, 4, {.channel_last = true, .packed = true, .silu = true});
-  plan_plain(program, kFloat16, 300, {});
+  plan_plain(program, kFloat16, 300, {.silu = true});
   plan_plain(program, kFloat64, 17, {.packed = true, .silu = true});
   plan_plain(program, kBFloat16, 16, {.channel_last = true});
-  plan_b2b(program, kBFloat16, 3, 7);
+  plan_b2b(program, kFloat16, 3, 7);
   plan_b2b(program, kFloat64, 5, 256);
   const Tensor x = program.temporary(kFloat16, {2, kChannels, 3});
   causal_conv1d_update(program, kOp, {x, like(program, x), program.temporary(kFloat16, {1, 4})},
