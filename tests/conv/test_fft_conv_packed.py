@@ -66,6 +66,12 @@ def test_any_true_bound_serves(device, max_seqlen):
     check(device, [300, 20, 150], (2, 400), max_seqlen=max_seqlen)
 
 
+@pytest.mark.parametrize("taps", [600, 2000])
+def test_the_bucket_of_the_longest_may_be_empty(device, taps):
+    """It is the one that writes the filter's gradient first."""
+    check(device, [200] * 6, (2, taps), max_seqlen=1100)
+
+
 def test_a_batch_of_one_in_correlation_order_with_int64_offsets_on_the_host(device):
     offsets = [0, 70, 300]
     x, weight, grad_y = random_problem((3, 300), (3, 90))
@@ -103,6 +109,20 @@ def test_a_nan_stays_in_its_sequence_and_channel(device, taps):
     for before, after in zip(clean[:2], dirty[:2], strict=True):
         assert_same_bits(after[0, :100], before[0, :100])
         assert_same_bits(after[0, 200:1100], before[0, 200:1100])
+
+
+@pytest.mark.gpu
+@pytest.mark.unsanitized
+def test_buckets_that_run_side_by_side_keep_their_order():
+    """More filters than one wave takes, so that kernels overlap. The call is soon replayed as a graph."""
+    offsets = offsets_of([9000, 100, 5000, 3000, 700, 8000])
+    problem = random_problem((140, offsets[-1]), (140, 9000), BF16)
+    function = packed(offsets, 9000, device="cuda")
+    first = differentiate(function, "cuda", *problem)
+    assert_all_close(first, packed_reference(*problem, offsets, scipy_reference))
+    for _ in range(8):
+        for again, expected in zip(differentiate(function, "cuda", *problem), first, strict=True):
+            assert_same_bits(again, expected)
 
 
 def test_results_repeat_bit_for_bit(device):

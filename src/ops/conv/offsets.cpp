@@ -1,11 +1,31 @@
 #include "ops/conv/offsets.h"
 
 #include <algorithm>
+#include <limits>
 #include <string>
 
 #include "core/checks.h"
+#include "ops/copy/copy.h"
 
 namespace ng::ops {
+namespace {
+
+void fill_if(Program& program, const Tensor& flag, bool if_set, float value, const Tensor& result) {
+  Arguments<FillIfParams> args;
+  *args = {.if_set = if_set,
+           .value = value,
+           .rows = result.rows(),
+           .cols = result.cols(),
+           .row_stride = result.stride(-2),
+           .col_stride = result.stride(-1)};
+  args.bind(args->flag, flag);
+  args.bind(args->data, result);
+  program.launch({"ops/conv/offsets.cu", format("ng::fill_if<{}>", kernel_type(result)),
+                  std::min<int64_t>(args->rows, program.target().multiprocessors), kFillThreads},
+                 {args});
+}
+
+}  // namespace
 
 void check_offsets(std::string_view op, const Tensor& offsets) {
   Check(op, "cu_seqlens", offsets).present().rank(1);
@@ -53,16 +73,11 @@ void measure_sequences(Program& program, std::string_view op, const Tensor& offs
 
 void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result) {
   if (!refused || !result || !program.target().cuda) return;
-  Arguments<PoisonParams> args;
-  *args = {.rows = result.rows(),
-           .cols = result.cols(),
-           .row_stride = result.stride(-2),
-           .col_stride = result.stride(-1)};
-  args.bind(args->refused, refused);
-  args.bind(args->data, result);
-  program.launch({"ops/conv/offsets.cu", format("ng::poison_if_refused<{}>", kernel_type(result)),
-                  std::min<int64_t>(args->rows, program.target().multiprocessors), kPoisonThreads},
-                 {args});
+  fill_if(program, refused, true, std::numeric_limits<float>::quiet_NaN(), result);
+}
+
+void zero_if_none(Program& program, const Tensor& count, const Tensor& result) {
+  program.target().cuda ? fill_if(program, count, false, 0, result) : fill_zero(program, result);
 }
 
 }  // namespace ng::ops

@@ -30,4 +30,8 @@ void measure_sequences(Program& program, std::string_view op, const Tensor& offs
 // int32, and this then makes `result` NaN: a matrix, or a batch of one. Either may be absent.
 void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result);
 
+// Precedes steps that write all of `result`, unless the int32 `count` of their sequences is zero. Then it is
+// zero.
+void zero_if_none(Program& program, const Tensor& count, const Tensor& result);
+
 }  // namespace ng::ops

@@ -28,10 +28,12 @@ struct Offsets {
   }
 };
 
-inline constexpr int kPoisonThreads = 1024;
+inline constexpr int kFillThreads = 1024;
 
-struct PoisonParams {
-  const int* refused;
+struct FillIfParams {
+  const int* flag;
+  bool if_set;  // Or else if it is zero.
+  float value;
   void* data;
   int64_t rows;
   int64_t cols;

@@ -1,6 +1,7 @@
 #include "ops/fft_conv/packed.h"
 
 #include <algorithm>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -127,15 +128,24 @@ void plan(Program& program, std::string_view op, const PackedFftConv& problem, c
   with_contiguous_signals(program, op, given, [&](ConvOperands operands) {
     // The buckets add to the filter's gradient in turn, which must not round in between.
     const DType real = accumulator_of(problem.x.dtype);
-    if (given.grad_weight) {
-      if (given.grad_weight.dtype != real)
-        operands.grad_weight = program.temporary(real, given.grad_weight.shape);
-      fill_zero(program, operands.grad_weight);
+    if (given.grad_weight && given.grad_weight.dtype != real)
+      operands.grad_weight = program.temporary(real, given.grad_weight.shape);
+    // The longest go first, so that most of that gradient is written once and not read.
+    bool first = true;
+    for (Tiling& tiling : tilings | std::views::reverse) {
+      if (tiling.windows.segments.numel() == 0) continue;
+      if (const Tensor& sum = operands.grad_weight; sum && first) {
+        const int64_t taps = tiling.rows.taps;
+        zero_if_none(program, tiling.windows.segment_count, sum.slice(1, 0, taps));
+        fill_zero(program, sum.slice(1, taps, sum.cols() - taps));
+      }
+      // Each bucket fills the multiprocessors that the last wave of the one before leaves idle.
+      tiling.windows.overlaps =
+          !first && tiling.windows.log_size <= most_kernel_log(program.target(), problem.x.dtype);
+      convolve(program, op, tiling, arranged(operands, tiling), !first);
+      first = false;
     }
-    for (const Tiling& tiling : tilings) {
-      if (tiling.windows.segments.numel() > 0)
-        convolve(program, op, tiling, arranged(operands, tiling), true);
-    }
+    if (operands.grad_weight && first) fill_zero(program, operands.grad_weight);
     if (operands.grad_weight.buffer != given.grad_weight.buffer)
       copy(program, operands.grad_weight, given.grad_weight);
   });

@@ -7,8 +7,10 @@
 //   prefetched while the one before it is transformed.
 // Traffic: each operand crosses memory once, but for the rows that chunks share.
 // Limits: 2^7 to 2^14 points. The window, the filter's spectrum and the sum are in registers, and the
-//   partner's spectrum is in shared memory.
+//   partner's spectrum is in shared memory. One that starts early waits only before it touches a remainder or
+//   the filter's gradient.
 #include "ops/fft_conv/comb.cuh"
+#include "runtime/cuda/overlap.cuh"
 
 namespace ng {
 
@@ -49,7 +51,7 @@ enum class Stage { kFilter, kPartner, kInput, kGradient };
 
 // A team's way through one task, and the windows that it meets there. T, W and G are the types of the
 // signals, the filter and its gradient. W is `none` if there is no output, and G if there is no gradient.
-template <class T, class W, class G, class Transform, WindowForm kForm>
+template <class T, class W, class G, class Transform, WindowForm kForm, Start kStart>
 class Walk {
   using Registers = typename Transform::Registers;
   static constexpr Stage kItemStart = kPresent<G> ? Stage::kPartner : Stage::kInput;
@@ -99,6 +101,7 @@ class Walk {
       join(v);
     }
     if constexpr (kFolded) {
+      wait_for_earlier_kernels<kStart>();
       signal_comb<R, kTeethWritten>(p_.output, p_.plain_window<int>(p_.output, filter_, item)).store(v);
     } else {
       signal_comb<T, kTeethWritten>(p_.output, p_.signal_window<int>(p_.output, filter_, item)).store(v);
@@ -106,6 +109,7 @@ class Walk {
   }
 
   __device__ void store_gradient(Registers& v) {
+    wait_for_earlier_kernels<kStart>();
     if (kJoined && split_ == 0) {
       remainder_comb(p_.gradient_remainder, 0).load(remainder_);
       join(v);
@@ -161,6 +165,7 @@ class Walk {
 
   __device__ void prepare_to_join(Registers& input) {
     if constexpr (kPresent<W>) {
+      wait_for_earlier_kernels<kStart>();
       const auto comb = remainder_comb(p_.output_remainder, item_);
       kLoadsRemainderEarly ? comb.load(remainder_) : comb.prefetch();
     }
@@ -190,7 +195,8 @@ class Walk {
   Registers remainder_;
 };
 
-template <class T, class W, class G, int kLog, WindowForm kForm, bool kInParts, int kThreads, int kBlocks>
+template <class T, class W, class G, int kLog, WindowForm kForm, bool kInParts, int kThreads, int kBlocks,
+          Start kStart>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     multiply_windows(const __grid_constant__ ProductParams p) {
   using R = Real<T>;
@@ -207,11 +213,12 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   const Transform transform(shared + (kGradient ? partner.kBytes : 0));
 
   const int items = p.items();
-  if (items == 0) return;
+  if (p.segments != nullptr) let_next_kernel_start();
+  if (items == 0) return wait_for_earlier_kernels<kStart>();
   const int teams = gridDim.x * kTeams;
   const int team = blockIdx.x * kTeams + (kTeams > 1 ? threadIdx.x / Transform::kTeam : 0);
   for (int task = team; task < p.tasks(); task += teams) {
-    Walk<T, W, G, Transform, kForm> walk(p, items, task, task + teams);
+    Walk<T, W, G, Transform, kForm, kStart> walk(p, items, task, task + teams);
     Registers filter;
     Registers sum;
 #pragma unroll
@@ -255,6 +262,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
       if constexpr (kOutput) walk.store_output(v);
     }
   }
+  wait_for_earlier_kernels<kStart>();
 }
 
 }  // namespace ng

@@ -32,6 +32,8 @@ struct Windows {
   Tensor segment_count;
   // If present, the Segment that each outer item is.
   Tensor segments;
+  // Whether the steps just before this product are those of other segments, and its inputs are older.
+  bool overlaps = false;
 };
 
 struct Windowed {

@@ -63,12 +63,13 @@ void multiply_in_kernel(Program& program, const Product& product) {
   }
   const int64_t teams_per_block = shape.threads / shape.team;
   const int64_t resident = program.target().multiprocessors * shape.blocks;
+  const bool early = product.windows.overlaps && program.target().capability >= 90;
   run_in_tasks(program, product, resident * teams_per_block, [&](const Arguments<ProductParams>& args) {
     const std::string kernel = format(
-        "ng::multiply_windows<{}, {}, {}, {}, ng::WindowForm::{}, {}, {}, {}>",
+        "ng::multiply_windows<{}, {}, {}, {}, ng::WindowForm::{}, {}, {}, {}, ng::Start::{}>",
         kernel_type(product.input.tensor), kernel_type(product.output ? product.filter.tensor : Tensor{}),
         product.grad_filter ? kernel_type(args->grad_filter.dtype) : kernel_type(Tensor{}), args->log_size,
-        name_of(args->form), shape.in_parts, shape.threads, shape.blocks);
+        name_of(args->form), shape.in_parts, shape.threads, shape.blocks, early ? "kEarly" : "kInTurn");
     program.launch(
         {"ops/fft_conv/product.cu", kernel, std::min(resident, ceil_div(args->tasks(), teams_per_block)),
          shape.threads, shape.shared_memory},

@@ -30,6 +30,7 @@ struct Driver {
   NG_IMPORT(cuFuncGetAttribute);
   NG_IMPORT(cuFuncSetAttribute);
   NG_IMPORT(cuLaunchKernel);
+  NG_IMPORT(cuLaunchKernelEx);
   NG_IMPORT(cuStreamCreate);
   NG_IMPORT(cuStreamDestroy);
   NG_IMPORT(cuStreamSynchronize);

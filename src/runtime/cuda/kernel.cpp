@@ -11,6 +11,27 @@
 #include "runtime/cuda/driver.h"
 
 namespace ng::cuda {
+namespace {
+
+// See overlap.cuh. Older drivers cannot put such a launch into a graph.
+bool starts_early(const std::string& name) {
+  static const bool kSupported = [] {
+    int version = 0;
+    return driver().cuDriverGetVersion(&version) == CUDA_SUCCESS && version >= 12030;
+  }();
+  return kSupported && name.ends_with("ng::Start::kEarly>");
+}
+
+CUresult launch_early(CUfunction function, const Geometry& geometry, void** arguments, CUstream stream) {
+  CUlaunchAttribute early{};
+  early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{geometry.blocks, 1,      1, geometry.threads, 1, 1, geometry.shared_memory,
+                              stream,          &early, 1};
+  return driver().cuLaunchKernelEx(&config, function, arguments, nullptr);
+}
+
+}  // namespace
 
 std::shared_ptr<Kernel> Kernel::get(const std::string& file, const std::string& name, const Target& target) {
   // Unbounded: a captured graph may launch a kernel at any later time, and no kernel depends on a length.
@@ -62,9 +83,11 @@ void Kernel::load() {
 }
 
 void Kernel::launch(const Geometry& geometry, void** arguments, void* stream) const {
-  const CUresult result =
-      driver().cuLaunchKernel(function_, geometry.blocks, 1, 1, geometry.threads, 1, 1,
-                              geometry.shared_memory, static_cast<CUstream>(stream), arguments, nullptr);
+  const CUresult result = starts_early(name_)
+                              ? launch_early(function_, geometry, arguments, static_cast<CUstream>(stream))
+                              : driver().cuLaunchKernel(function_, geometry.blocks, 1, 1, geometry.threads, 1,
+                                                        1, geometry.shared_memory,
+                                                        static_cast<CUstream>(stream), arguments, nullptr);
   if (result != CUDA_SUCCESS) check(result, ("launch " + name_).c_str());
 }
 
