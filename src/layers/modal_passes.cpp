@@ -19,7 +19,7 @@ void plan_modal_mixer(Pass& pass, ops::ModalMixer mixer, ops::TapOrder order, bo
   ops::check_modal_mixer(pass.op, mixer);
   const Tensor x = mixer.x;
   // If x needs a transposing copy, backward gets that in its place.
-  mixer.x = ops::UnitStride(program, 2).input(x);
+  mixer.x = ops::modal_input(program, mixer);
   const std::vector<Tensor> others{mixer.projection, mixer.modes.log_poles, mixer.modes.residues,
                                    mixer.skip,       mixer.initial.history, mixer.initial.modes};
   const bool differentiates = pass.wants_gradient(x) || pass.wants_gradient(others);

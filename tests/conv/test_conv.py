@@ -64,11 +64,19 @@ def test_long_filters_of_every_width(device, dtype, taps):
 
 
 @pytest.mark.parametrize(
-    ("taps", "length", "activation"),
-    [(13, 1, None), (32, 1024, "silu"), (128, 4099, None), (256, 1025, None), (300, 700, None)],
+    ("taps", "length", "channels", "activation"),
+    [
+        (13, 2, 32, None),
+        (32, 1024, 24, "silu"),
+        (32, 1100, 35, None),
+        (32, 1100, 9, None),
+        (128, 4099, 16, None),
+        (256, 1025, 16, None),
+        (300, 1300, 16, None),
+    ],
 )
-def test_long_filters_on_teams_of_channels_last(device, taps, length, activation):
-    inputs = make(BF16, taps, length, "last", channels=32 if taps < 100 else 16, state=True)
+def test_long_filters_on_teams_of_channels_last(device, taps, length, channels, activation):
+    inputs = make(BF16, taps, length, "last", channels=channels, state=True)
     check_rows(ng.causal_conv1d, exact_conv, device, inputs, activation=activation, return_state=True)
 
 

@@ -73,6 +73,31 @@ def test_grouped_fp32_filters_in_every_layout(device, order):
     assert actual["grad_x"].stride() == inputs["x"].stride()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "taps", "channels", "length", "state"),
+    [
+        (BF16, (3, 7), 24, 1025, True),
+        (BF16, (3, 7), 17, 2, True),
+        (BF16, (3, 128), 16, 4200, False),
+        (BF16, (3, 128), 19, 1100, True),
+        (F16, (10, 20), 10, 1100, True),
+        (BF16, (1, 256), 20, 1300, False),
+    ],
+)
+def test_teams_of_channels_last(device, dtype, taps, channels, length, state):
+    """Vectors of each width, a last team that overlaps the one before, and teams that shared memory makes smaller."""
+    batch = 1 if length > 1200 else 2
+    check(device, make(dtype, taps, length, "last", batch, channels, state=state), return_state=state)
+
+
+@pytest.mark.parametrize("gradient_order", ["first", "time_major"])
+def test_a_team_takes_a_slice_of_channels_and_a_gradient_in_another_order(device, gradient_order):
+    inputs = make(BF16, (3, 7), 300, "last", channels=16)
+    wider = in_order(normal(BF16, 2, 56, 300), "last").to(device)
+    inputs["x"] = wider[:, 1:49]
+    check(device, inputs, upstream=[in_order(normal(BF16, 2, 16, 300), gradient_order)])
+
+
 def test_correlation_order_against_scipy(device):
     inputs = make(F64, (3, 33), 200, batch=1, channels=1)
     x, projection, mixer, skip = (tensor.numpy() for tensor in inputs.values())

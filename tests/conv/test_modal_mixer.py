@@ -68,6 +68,21 @@ def test_optional_inputs_are_zero(device, dtype, length, absent):
     check(device, without(make_inputs(dtype, length), *absent), stateless)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "channels", "length", "modes", "function"),
+    [
+        (torch.bfloat16, 24, 600, 16, stateless),
+        (torch.bfloat16, 17, 9, 16, mixer),
+        (torch.bfloat16, 17, 2570, 16, mixer),
+        (torch.float16, 10, 1024, 20, mixer),
+    ],
+)
+def test_teams_of_channels_last(device, dtype, channels, length, modes, function):
+    inputs = make_inputs(dtype, length, batch=1 if length > 1000 else 2, channels=channels, modes=modes)
+    inputs["x"] = inputs["x"].mT.contiguous().mT
+    check(device, inputs if function is mixer else without(inputs, "history", "modes"), function)
+
+
 @pytest.mark.parametrize("modes", [1, 15, 17, 33, 64, 65, 200])
 @pytest.mark.parametrize("dtype", SCANS, ids=str)
 def test_any_number_of_modes(device, dtype, modes):

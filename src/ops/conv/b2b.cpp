@@ -11,8 +11,6 @@
 namespace ng::ops {
 namespace {
 
-constexpr int kTime = 2;
-
 int64_t history_of(const B2bConv& problem) { return problem.projection.size(1) + problem.mixer.size(1) - 2; }
 
 bool fits_one_kernel(const Target& target, const B2bConv& problem) {
@@ -20,12 +18,18 @@ bool fits_one_kernel(const Target& target, const B2bConv& problem) {
          (problem.projection.size(1) <= kMostProjectionTaps && problem.mixer.size(1) <= kMostTapsAtOnce);
 }
 
-Arguments<B2bParams> arguments(const Program& program, const UnitStride& layout, const B2bConv& problem,
-                               const Tensor& y, bool backward) {
+Team team_for(const Program& program, const B2bConv& problem, bool backward) {
+  return choose_b2b_team(program.target(), problem.x, problem.projection.size(1), problem.mixer.size(1),
+                         backward);
+}
+
+// `x` and `y` are laid out for the team.
+Arguments<B2bParams> arguments(const Program& program, const Team& team, const B2bConv& problem,
+                               const Tensor& x, const Tensor& y, bool backward) {
   Arguments<B2bParams> args;
   args->extent =
-      divide_rows(program.target(), y, history_of(problem), backward, static_cast<bool>(problem.state));
-  bind(args, args->x, layout.input(problem.x), problem.state);
+      divide_rows(program.target(), team, y, history_of(problem), backward, static_cast<bool>(problem.state));
+  bind(args, args->x, x, problem.state);
   bind(args, args->y.now, y);
   bind(args, args->projection, problem.projection, problem.x.size(1));
   bind(args, args->mixer, problem.mixer, y.size(1));
@@ -34,29 +38,38 @@ Arguments<B2bParams> arguments(const Program& program, const UnitStride& layout,
   return args;
 }
 
-void launch(Program& program, const Arguments<B2bParams>& args, bool backward) {
-  if (program.target().cuda) return b2b_cuda(program, args, backward);
+void launch(Program& program, const Team& team, const Arguments<B2bParams>& args, bool backward) {
+  if (program.target().cuda) return b2b_cuda(program, team, args, backward);
   program.call(args, backward ? b2b_backward_cpu : b2b_cpu);
 }
 
 void fused(Program& program, const B2bConv& problem, const Tensor& y) {
-  UnitStride layout(program, kTime);
-  launch(program, arguments(program, layout, problem, layout.output(y), false), false);
+  Team team = team_for(program, problem, false);
+  UnitStride layout(program, team.axis());
+  const Tensor x = layout.input(problem.x);
+  const Tensor result = layout.output(y);
+  team.fit({x, result});
+  launch(program, team, arguments(program, team, problem, x, result, false), false);
   layout.finish();
 }
 
 void fused_backward(Program& program, const B2bConv& problem, const Tensor& grad_y,
                     const B2bConv& gradients) {
-  UnitStride layout(program, kTime);
-  Arguments<B2bParams> args = arguments(program, layout, problem, layout.input(grad_y), true);
+  Team team = team_for(program, problem, true);
+  UnitStride layout(program, team.axis());
+  const Tensor x = layout.input(problem.x);
+  const Tensor upstream = layout.input(grad_y);
+  const Tensor grad_x = layout.output(gradients.x);
+  team.fit({x, upstream, grad_x});
+  Arguments<B2bParams> args = arguments(program, team, problem, x, upstream, true);
   const PartialSums grad_projection(program, gradients.projection, problem.x.size(1), args->extent);
   const PartialSums grad_mixer(program, gradients.mixer, grad_y.size(1), args->extent);
   const PartialSums grad_skip(program, gradients.skip, grad_y.size(1), args->extent);
-  bind(args, args->grad_x, layout.output(gradients.x), gradients.state);
+  bind(args, args->grad_x, grad_x, gradients.state);
   grad_projection.bind(args, args->grad_projection);
   grad_mixer.bind(args, args->grad_mixer);
   grad_skip.bind(args, args->grad_skip);
-  launch(program, args, true);
+  launch(program, team, args, true);
   grad_projection.finish(program);
   grad_mixer.finish(program);
   grad_skip.finish(program);

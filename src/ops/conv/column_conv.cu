@@ -1,8 +1,8 @@
 // Causal convolution of channel-last signals, for filters of up to 12 taps, and packed sequences of them.
 //
 // Algorithm: a thread takes V channels and walks down a span of time with the filter's window in registers,
-//   eight loads at a time. Backward gives all gradients in that one walk: grad_x trails by the window's
-//   width.
+//   eight loads at a time, while the next eight come to L2. Backward gives all gradients in that one walk:
+//   grad_x trails by the window's width.
 // Traffic: forward reads x and writes y; backward reads x and grad_y, and writes grad_x. Each span reads its
 //   neighbours' last and first taps - 1 steps again, and leaves its share of the parameters' gradients.
 // Limits: unit stride over channels, and vectors of V channels aligned.
@@ -85,6 +85,12 @@ struct Walk {
     }
   }
 
+  // Brings the group after that of `time` to L2. The lanes of a warp take the pieces of its steps.
+  __device__ void prefetch(const SignalRef& signal, int64_t time) const {
+    const int64_t step = time + kColumnGroup + lane() % kColumnGroup;
+    if (step < end) prefetch_to_l2(signal.at<T>(batch, channel, step));
+  }
+
   __device__ bool is_padding() const { return kPacked && sequences[0] == 0; }
   // Whether the tokens of these ages are of one sequence.
   __device__ bool joined(int age, int other) const {
@@ -119,6 +125,7 @@ __global__ void __launch_bounds__(kColumnThreads) column_conv(const __grid_const
     const int count = steps_before(walk.end, time);
     Packed<T, V> x[kColumnGroup];
     walk.fetch(p.x.now, time, count, x);
+    walk.prefetch(p.x.now, time);
     uint32_t sequences[kColumnGroup];
 #pragma unroll
     for (int i = 0; i < kColumnGroup; ++i) sequences[i] = walk.sequence_at(time + i);
@@ -149,6 +156,8 @@ __global__ void __launch_bounds__(kColumnThreads) column_conv_backward(const __g
     Packed<T, V> grad_y[kColumnGroup];
     walk.fetch(p.x.now, time, count, x);
     walk.fetch(p.y.now, time, count, grad_y);
+    walk.prefetch(p.x.now, time);
+    walk.prefetch(p.y.now, time);
     uint32_t sequences[kColumnGroup];
 #pragma unroll
     for (int i = 0; i < kColumnGroup; ++i) sequences[i] = walk.sequence_at(time + i);

@@ -32,7 +32,7 @@ struct Prepared {
 
   Prepared(Program& program, std::string_view op, const Conv& given)
       : method(ConvMethod::choose(program.target(), given.x, given.weight.size(1), is_packed(given))),
-        layout(program, method.axis(), method.alignment()),
+        layout(program, method.axis()),
         sequences(number_sequences(program, op, given.x, given.seq_idx, given.cu_seqlens)),
         problem(given) {
     problem.x = layout.input(given.x);
@@ -64,7 +64,7 @@ void plan_backward(Program& program, Prepared prepared, Tensor grad_y, const Con
   grad_y = prepared.layout.input(grad_y);
   Tensor peaks;
   // Recomputing a long filter's sums would triple its kernel's halo, so that is a pass of its own.
-  if (problem.silu && prepared.method.is_long()) {
+  if (problem.silu && prepared.method.kernel == ConvKernel::kLong) {
     const Tensor slopes = laid_out_like(program, problem.x, grad_y.shape);
     prepared.forward(program, slopes, Finish::kSiluSlope);
     if (slopes.dtype == DType::kFloat16) {

@@ -21,13 +21,6 @@ inline constexpr int kConvTileBytes = 2048;
 // Channel-last kernels load this many time steps at once.
 inline constexpr int kColumnGroup = 8;
 inline constexpr int kColumnThreads = 128;
-// Channel-last kernels for long filters take this many channels to a block, a warp to each.
-inline constexpr int kTeamChannels = 16;
-
-// Their shared memory: each warp has this many strips, one of them with a halo, each twice; and a filter.
-NG_PORTABLE constexpr int64_t team_shared_memory(int64_t strips, int64_t taps) {
-  return kTeamChannels * (2 * (strips * kConvTileBytes + 2 * taps) * 9 / 8 + strips * 128 + 2 * (taps + 16));
-}
 
 // The largest power of two in FP16.
 inline constexpr float kFloat16Room = 0x1p15F;

@@ -65,7 +65,7 @@ void PartialSums::finish(Program& program) const {
 Tensor UnitStride::stand_in(const Tensor& signal) const {
   if (!signal) return {};
   const Tensor inner_last = signal.transposed(axis_, 2);
-  if (inner_last.has_contiguous_rows() && inner_last.row_alignment() >= alignment_) return {};
+  if (inner_last.has_contiguous_rows()) return {};
   const Dims aligned =
       inner_last.shape.with_last(round_up(signal.size(axis_), kVectorBytes / size_of(signal.dtype)));
   return program_.temporary(signal.dtype, aligned).slice(2, 0, signal.size(axis_)).transposed(axis_, 2);

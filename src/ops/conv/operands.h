@@ -69,11 +69,10 @@ class PartialSums {
   PartialsRef layout_{.group = Divisor::of(1)};
 };
 
-// Kernels want unit stride along one axis of a signal: time, or the channels. Some want its rows aligned.
+// Kernels want unit stride along one axis of a signal: time, or the channels.
 class UnitStride {
  public:
-  UnitStride(Program& program, int axis, int64_t alignment = 1)
-      : program_(program), axis_(axis), alignment_(alignment) {}
+  UnitStride(Program& program, int axis) : program_(program), axis_(axis) {}
 
   // These give the tensor itself if it will do, and pass an absent one through.
   Tensor input(const Tensor& signal) const;
@@ -86,7 +85,6 @@ class UnitStride {
 
   Program& program_;
   int axis_;
-  int64_t alignment_;
   std::vector<std::pair<Tensor, Tensor>> copies_;
 };
 

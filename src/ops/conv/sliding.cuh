@@ -46,6 +46,7 @@ class Sliding {
   };
   // A lane has one group of taps. Those that have the same one share the tile.
   using Gradient = Values<R>;
+  using Totals = Gradient;
 
   __device__ explicit Sliding(Shared& shared) : shared_(shared) {}
 
@@ -105,11 +106,13 @@ class Sliding {
     for (int j = 0; j < kRun; ++j) gradient[j] += sums[j];
   }
 
+  __device__ static Totals fold(const Gradient& gradient) { return gradient; }
+
   template <class Function>
-  __device__ void flush(const Gradient& gradient, Function put) const {
+  __device__ static void flush(const Totals& totals, Function put) {
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
-      R sum = gradient[j];
+      R sum = totals[j];
 #pragma unroll
       for (int distance = kGroups; distance < kWarpSize; distance *= 2) {
         sum += __shfl_xor_sync(kWholeWarp, sum, distance);

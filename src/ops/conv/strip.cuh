@@ -2,7 +2,7 @@
 // is here: they compute on whole tiles, in which samples outside the signal are zero.
 #pragma once
 
-#include "ops/conv/conv_params.h"
+#include "ops/conv/team.cuh"
 #include "runtime/cuda/mma.cuh"
 #include "runtime/cuda/reduce.cuh"
 
@@ -25,6 +25,10 @@ struct Values {
 #pragma unroll
     for (int i = 0; i < N; ++i) product[i] = values[i] * other[i];
     return product;
+  }
+  __device__ void operator+=(const Values& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] += other[i];
   }
   __device__ Values operator*(R factor) const {
     Values product;
@@ -67,10 +71,6 @@ __device__ Packed<T, N> narrow(const Values<Real<T>, N>& x) {
 
 __device__ inline int lane() { return threadIdx.x % kWarpSize; }
 
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // The start of the tile that holds the sample before `end`.
 template <class T>
 __device__ int64_t last_tile(int64_t end) {
@@ -95,6 +95,14 @@ struct Span {
     end = min(begin + extent.span, extent.length);
   }
 
+  // That of this warp of a team. All but the channel is uniform over the block, which saves registers.
+  template <class Team>
+  __device__ static Span in(const ConvExtent& extent, uint32_t block = blockIdx.x) {
+    Span span(extent, Team::first_span(extent, block));
+    span.channel += Team::warp();
+    return span;
+  }
+
   // A march back in time takes in `reach` samples after the span, and starts at the tile that holds the last.
   __device__ int64_t horizon(const ConvExtent& extent, int reach) const {
     return min(end + reach, extent.length);
@@ -110,6 +118,9 @@ struct Row {
   uint32_t channel;
   int64_t length = extent.length;  // Samples from here on count as zero.
   T* now = signal.now.template at<T>(batch, channel);
+
+  // The row `count` channels on.
+  __device__ Row following(int count) const { return {signal, extent, batch, channel + count, length}; }
 
   // Brings a tile to L2, which hides the latency of memory without a second buffer. Backward kernels have
   // enough loads in flight, and measure slower if they run a tile ahead.
@@ -208,11 +219,15 @@ class Strip {
 
  public:
   using Run = Values<Real<T>>;
+  static constexpr int kFirst = -kBefore;
+  static constexpr int kEnd = kSamples + kAfter;
+
+  // The byte at which a sample lies.
+  __device__ static int place(int index) { return padded<kPadded>((kBefore + index) * kSize); }
 
   // Sample `index + step * kStep`. Steps are apart so that an unrolled loop over them has constant offsets.
   __device__ T* at(int index, int step = 0) {
-    return reinterpret_cast<T*>(bytes_ + padded<kPadded>((kBefore + index) * kSize) +
-                                step * padded<kPadded>(kStep * kSize));
+    return reinterpret_cast<T*>(bytes_ + place(index) + step * padded<kPadded>(kStep * kSize));
   }
 
   __device__ Run read(int index, int step = 0) { return widen(load<T, kRun>(at(index, step), 0)); }

@@ -32,12 +32,9 @@ class Toeplitz {
   // Element [i, c] is the sum of own[t + c] * later[t + i] over every eighth t. Its diagonals add up to taps.
   struct Gradient {
     Floats<4> rows[kTaps / 16 + 1];
-
-    __device__ void add(const Gradient& share, float unit) {
-#pragma unroll
-      for (int i = 0; i < 4 * (kTaps / 16 + 1); ++i) rows[i / 4][i % 4] += share.rows[i / 4][i % 4] * unit;
-    }
   };
+  // Those sums: a lane has one of each 32 taps.
+  using Totals = Values<float, ceil_div(kReach, 4)>;
 
   __device__ explicit Toeplitz(Shared& shared) : shared_(shared) {}
 
@@ -114,32 +111,45 @@ class Toeplitz {
     });
   }
 
-  // Calls put(tap, sum) in one lane for each tap.
-  template <class Function>
-  __device__ void flush(const Gradient& gradient, Function put) const {
-    const int row = lane() / 4;
+  __device__ static Totals fold(const Gradient& gradient) {
+    Totals totals;
 #pragma unroll
     for (int first = 0; first < kReach; first += 4) {
-      float mine = 0;
+      // Each row of a block gets its tap's terms, from two columns to a lane.
+      Floats<4> sums{};
 #pragma unroll
       for (int block = first; block < min(first + 4, kReach); ++block) {
-        float sum = 0;
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
           const int c = 2 * (lane() % 4) + e;
           const float here = gradient.rows[block / 2][block % 2 * 2 + e];
           const float below = gradient.rows[(block + 1) / 2][(block + 1) % 2 * 2 + e];
-          sum += __shfl_sync(kWholeWarp, row >= c ? here : below, lane() + 4 * c);
+          const float term = __shfl_sync(kWholeWarp, lane() / 4 >= c ? here : below, lane() + 4 * c);
+          sums[block - first] = e == 0 ? term : sums[block - first] + term;
         }
-        sum = warp_reduce<Sum, 4>(sum);
-        if (lane() % 4 == block - first) mine = sum;
       }
-      const int tap = 8 * (first + lane() % 4) + row;
-      if (tap < kTaps) put(tap, mine);
+      totals[first / 4] = share_out(share_out(sums[0], sums[1], 1), share_out(sums[2], sums[3], 1), 2);
+    }
+    return totals;
+  }
+
+  // Calls put(tap, sum) in one lane for each tap.
+  template <class Function>
+  __device__ static void flush(const Totals& totals, Function put) {
+#pragma unroll
+    for (int first = 0; first < kReach; first += 4) {
+      const int tap = 8 * (first + lane() % 4) + lane() / 4;
+      if (tap < kTaps) put(tap, totals[first / 4]);
     }
   }
 
  private:
+  // Of two lanes `distance` apart, the first gets the sum of their `low` and the second that of their `high`.
+  __device__ static float share_out(float low, float high, int distance) {
+    const bool second = (lane() & distance) != 0;
+    return (second ? high : low) + __shfl_xor_sync(kWholeWarp, second ? low : high, distance);
+  }
+
   // Two columns of blocks: with the segments as rows, or transposed.
   template <bool kTransposed, class Source>
   __device__ static Blocks<4> load_columns(Source& x, int left, int right) {

@@ -29,6 +29,7 @@ class ChunkScanner {
 
  public:
   using Element = T;
+  static constexpr int kSetCount = kSets;
   class Gradient;
 
   struct Shared {

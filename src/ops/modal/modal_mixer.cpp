@@ -52,58 +52,75 @@ void bind_output(Args& args, UnitStride& layout, ModalStateRef& field, const Mod
   bind(args, field.modes, layout.output(state.modes));
 }
 
-// The parameters that forward and backward share.
-Args arguments(const Target& target, const UnitStride& layout, const ModalMixer& mixer, const Tensor& y) {
+// The parameters that forward and backward share. `x` and `y` are laid out for the kernel.
+Args arguments(const Target& target, const UnitStride& states, const ModalMixer& mixer, const Tensor& x,
+               const Tensor& y) {
   const int64_t channels = y.size(1);
   const int64_t span = target.cuda ? choose_modal_span(target, y.rows(), y.cols()) : y.cols();
   Args args;
   args->extent = extent_of(y, mixer.projection ? mixer.projection.cols() - 1 : 0, 0, span);
   args->dtype = y.dtype;
   args->alignment = kVectorBytes;
-  bind_signal(args, args->x, layout.input(mixer.x));
+  bind_signal(args, args->x, x);
+  bind_signal(args, args->y, y);
   bind(args, args->projection, mixer.projection, 3 * channels);
   bind(args, args->modes, mixer.modes, channels);
   bind(args, args->skip, mixer.skip, channels);
-  bind_input(args, layout, args->initial, mixer.initial);
+  bind_input(args, states, args->initial, mixer.initial);
   return args;
+}
+
+Team team_for(const Program& program, const ModalMixer& mixer, bool backward) {
+  return choose_modal_team(program.target(), mixer.x, mixer.modes.log_poles.cols(), backward);
 }
 
 void scan(Program& program, const ModalMixer& mixer, const Tensor& y, const ModalState& final,
           const Tensor& checkpoints) {
-  UnitStride layout(program, 2);
-  Args args = arguments(program.target(), layout, mixer, y);
-  bind_signal(args, args->y, layout.output(y));
-  bind_output(args, layout, args->final, final);
+  Team team = team_for(program, mixer, false);
+  UnitStride signals(program, team.axis());
+  UnitStride states(program, 2);
+  const Tensor x = signals.input(mixer.x);
+  const Tensor result = signals.output(y);
+  team.fit({x, result});
+  Args args = arguments(program.target(), states, mixer, x, result);
+  bind_output(args, states, args->final, final);
   args.bind(args->checkpoints, checkpoints);
-  program.target().cuda ? modal_mixer_cuda(program, args, final.history || final.modes)
+  program.target().cuda ? modal_mixer_cuda(program, team, args, final.history || final.modes)
                         : program.call(args, modal_mixer_cpu);
-  layout.finish();
+  signals.finish();
+  states.finish();
 }
 
 void scan_backward(Program& program, const ModalMixer& mixer, const Tensor& checkpoints, const Tensor& grad_y,
                    const ModalState& grad_final, const ModalMixerGradients& gradients) {
   const bool cuda = program.target().cuda;
-  UnitStride layout(program, 2);
-  Args args = arguments(program.target(), layout, mixer, grad_y);
+  Team team = team_for(program, mixer, true);
+  UnitStride signals(program, team.axis());
+  UnitStride states(program, 2);
+  const Tensor x = signals.input(mixer.x);
+  const Tensor upstream = signals.input(grad_y);
+  const Tensor grad_x = signals.output(gradients.x);
+  team.fit({x, upstream, grad_x});
+  Args args = arguments(program.target(), states, mixer, x, upstream);
   args.bind(args->checkpoints, checkpoints ? checkpoints : allocate_modal_checkpoints(program, mixer));
-  if (cuda && !checkpoints) modal_checkpoints_cuda(program, args);
+  if (cuda && !checkpoints) modal_checkpoints_cuda(program, team, args);
 
-  bind_signal(args, args->y, layout.input(grad_y));
-  bind_input(args, layout, args->final, grad_final);
-  bind_signal(args, args->grad_x, layout.output(gradients.x));
-  bind_output(args, layout, args->grad_initial, gradients.initial);
+  bind_input(args, states, args->final, grad_final);
+  bind_signal(args, args->grad_x, grad_x);
+  bind_output(args, states, args->grad_initial, gradients.initial);
   const PartialSums projection(program, gradients.projection, mixer.x.size(1), args->extent);
   const ModePartialSums modes(program, gradients.modes, args->extent);
   const PartialSums skip(program, gradients.skip, grad_y.size(1), args->extent);
   projection.bind(args, args->grad_projection);
   modes.bind(args, args->grad_modes);
   skip.bind(args, args->grad_skip);
-  cuda ? modal_mixer_backward_cuda(program, args, grad_final.history || grad_final.modes)
+  cuda ? modal_mixer_backward_cuda(program, team, args, grad_final.history || grad_final.modes)
        : program.call(args, modal_mixer_backward_cpu);
   projection.finish(program);
   modes.finish(program);
   skip.finish(program);
-  layout.finish();
+  signals.finish();
+  states.finish();
 }
 
 // A GPU's scan keeps the projection's taps in registers. More of them make a convolution of their own, in the
@@ -178,6 +195,10 @@ void check_modal_mixer(std::string_view op, const ModalMixer& mixer) {
   Check(op, "skip", mixer.skip).shape({channels_of(mixer)});
   check_parameter(op, "skip", mixer.skip, x);
   check_state(op, "the initial state", mixer.initial, mixer);
+}
+
+Tensor modal_input(Program& program, const ModalMixer& mixer) {
+  return UnitStride(program, team_for(program, mixer, true).axis()).input(mixer.x);
 }
 
 ModalState allocate_modal_state(Program& program, const ModalMixer& mixer) {

@@ -6,7 +6,7 @@
 // Traffic: x is read once and y written once. A row of several spans first has a sweep over two thirds of
 //   x, which finds what each span adds to the modes.
 // Limits: 8 taps at most. No block depends on another, and no atomics are used.
-#include "ops/modal/span.cuh"
+#include "ops/modal/tiles.cuh"
 
 namespace ng {
 
@@ -31,15 +31,18 @@ __device__ void end_early(const ModalMixerParams& p, const Span& span, int count
   }
 }
 
-template <class Span, Sweep kSweep>
-__global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false))
+template <class Tiles, Sweep kSweep>
+__global__ void __launch_bounds__(Tiles::Span::Team::kThreads, resident_blocks<typename Tiles::Span>(false))
     modal_mixer(const __grid_constant__ ModalMixerParams p) {
+  using Span = typename Tiles::Span;
+  using Team = typename Span::Team;
   using Scanner = typename Span::Scanner;
   using R = typename Span::R;
   constexpr bool kSummary = kSweep == Sweep::kSummary;
   constexpr bool kFinal = kSweep == Sweep::kOutputAndState;
   constexpr bool kOutput = kSweep == Sweep::kOutput || kFinal;
-  __shared__ typename Scanner::Shared shared;
+  static_assert(has_room<Span, SweepMemory<Tiles>>(false));
+  auto& shared = Team::template shared<&SweepMemory<Tiles>::scanners>()[Team::warp()];
 
   const Span span(p);
   const bool last_span = span.end == span.tiles;
@@ -49,8 +52,8 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false
   const R* const start = p.extent.spans.value > 1 ? seam : span.modes(p.initial);
   span.copy_modes(scanner.carry(), kSummary ? nullptr : start);
 
-  auto* const y = p.y.at<typename Span::T>(span.batch, span.channel);
-  const auto visit = [&](int tile, auto* rows) {
+  const Tiles tiles(p, span);
+  const auto visit = [&](int tile, auto rows) {
     const Samples<R> u = span.project(rows, 1) * span.project(rows, 2);
     if (!kSummary) span.copy_modes(span.checkpoint(tile), scanner.carry());
     if (kFinal && tile + 1 == span.tiles) {
@@ -64,11 +67,12 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false
     }
     const Samples<R> z = scanner.template advance<kOutput>(u);
     if constexpr (kOutput) {
-      Span::write(rows[0], span.project(rows, 0) * z);
-      span.template flush<1>(rows, tile, y);
+      Span::write(rows[Tiles::kResultRow], span.project(rows, 0) * z);
+      tiles.store_result(rows, tile);
     }
   };
-  for_each_tile<kOutput ? kPostGate | kProduct : kProduct, 1>(span, span.begin, span.end - span.begin, visit);
+  tiles.template for_each<kOutput ? kPostGate | kProduct : kProduct, 1>(span.begin, span.end - span.begin,
+                                                                        visit);
 
   if (kSummary) span.copy_modes(seam, scanner.carry());
   if (kFinal && last_span && p.extent.length % kModalTile == 0)

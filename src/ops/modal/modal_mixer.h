@@ -39,6 +39,9 @@ struct ModalMixerGradients {
 
 // The ops check their arguments. This is for a caller that needs their shapes first.
 void check_modal_mixer(std::string_view op, const ModalMixer& mixer);
+
+// x in a layout that both directions take as it lies: itself, or a transposing copy.
+Tensor modal_input(Program& program, const ModalMixer& mixer);
 // Temporaries for the final state.
 ModalState allocate_modal_state(Program& program, const ModalMixer& mixer);
 // A temporary for the modes' values at every 512th sample, which spare backward a sweep over x. It is absent

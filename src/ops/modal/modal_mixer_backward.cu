@@ -6,13 +6,15 @@
 // Traffic: x and the gradient of y are read once, and the gradient of x is written once. A row of several
 //   spans first has a sweep over half of the inputs.
 // Limits: 8 taps at most. Each warp writes its own share of the parameters' gradients: no atomics.
-#include "ops/modal/span.cuh"
+#include "ops/modal/tiles.cuh"
 
 namespace ng {
 
 // The backward pass of the three projections.
-template <class Span>
+template <class Tiles>
 class ProjectionGradient {
+  using Span = typename Tiles::Span;
+  using Rows = typename Tiles::Rows;
   using Scanner = typename Span::Scanner;
   using T = typename Span::T;
   using R = Real<T>;
@@ -34,7 +36,7 @@ class ProjectionGradient {
   }
 
   // Adds to the gradient of projection i's taps.
-  __device__ void correlate(TileRow<T>* rows, int i, const Samples<R>& grad) {
+  __device__ void correlate(Rows rows, int i, const Samples<R>& grad) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const auto x = Span::window(rows[i], r);
@@ -47,7 +49,7 @@ class ProjectionGradient {
   }
 
   // Replaces x_i by its gradient.
-  __device__ void spread(TileRow<T>* rows, int i, const Samples<R>& grad) {
+  __device__ void spread(Rows rows, int i, const Samples<R>& grad) {
     Values<R, 2> next[kTaps];
 #pragma unroll
     for (int e = 0; e < kPast; ++e) {
@@ -72,7 +74,7 @@ class ProjectionGradient {
   }
 
   // The final history is a copy of the last samples of x.
-  __device__ void add_final_history(TileRow<T>* rows, int tile) const {
+  __device__ void add_final_history(Rows rows, int tile) const {
     const int64_t index = p_.extent.length - kPast + lane() - int64_t{tile} * kModalTile;
     __syncwarp();
     if (lane() >= kPast || index < 0 || index >= kModalTile) return;
@@ -140,26 +142,32 @@ __device__ void add_final_modes(const ModalMixerParams& p, const Span& span, con
 }
 
 // kFinal says whether the final state has a gradient. Without it the loop is a fifth shorter.
-template <class Span, bool kFinal>
-__global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true))
+template <class Tiles, bool kFinal>
+__global__ void __launch_bounds__(Tiles::Span::Team::kThreads, resident_blocks<typename Tiles::Span>(true))
     modal_mixer_backward(const __grid_constant__ ModalMixerParams p) {
+  using Span = typename Tiles::Span;
+  using Team = typename Span::Team;
   using Scanner = typename Span::Scanner;
   using R = typename Span::R;
-  __shared__ typename Scanner::Shared shared;
-  __shared__ typename Scanner::Gradient::Shared gradient_shared;
-  __shared__ typename ProjectionGradient<Span>::Shared projection_shared;
+  struct Memory : SweepMemory<Tiles> {
+    typename Scanner::Gradient::Shared modes[Team::kWarps];
+    typename ProjectionGradient<Tiles>::Shared projections[Team::kWarps];
+  };
+  static_assert(has_room<Span, Memory>(true));
 
   const Span span(p);
   const int first = min(span.end, span.tiles - 1);
 
-  Scanner scanner(p, span.channel, shared, span.seam(span.index));
-  typename Scanner::Gradient modes(scanner, gradient_shared, span.scratch());
-  ProjectionGradient<Span> projections(p, span, projection_shared);
+  Scanner scanner(p, span.channel, Team::template shared<&Memory::scanners>()[Team::warp()],
+                  span.seam(span.index));
+  typename Scanner::Gradient modes(scanner, Team::template shared<&Memory::modes>()[Team::warp()],
+                                   span.scratch());
+  ProjectionGradient<Tiles> projections(p, span, Team::template shared<&Memory::projections>()[Team::warp()]);
   span.copy_modes(scanner.carry(), p.extent.spans.value > 1 ? span.seam(span.index) : nullptr);
   modes.expect(span.checkpoint(first));
 
-  auto* const grad_x = p.grad_x.at<typename Span::T>(span.batch, 3 * span.channel);
-  const auto visit = [&](int tile, auto* rows) {
+  const Tiles tiles(p, span);
+  const auto visit = [&](int tile, auto rows) {
     // The tile beyond the span leaves nothing in the sums.
     if (tile + 1 >= span.end) {
       span.copy_modes(modes.log_poles(), nullptr);
@@ -187,12 +195,12 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true)
     projections.spread(rows, 1, grad_pre_gate);
     projections.spread(rows, 2, grad_value);
 
-    if (tile == span.end || grad_x == nullptr) return;
+    if (tile == span.end || p.grad_x.data == nullptr) return;
     if (kFinal && tile + 2 >= span.tiles && p.final.history.data != nullptr)
       projections.add_final_history(rows, tile);
-    span.template flush<3>(rows, tile, grad_x, p.grad_x.channel_stride);
+    tiles.store_gradient(rows, tile);
   };
-  for_each_tile<kPostGate | kProduct | kGradient, -1>(span, first, first + 1 - span.begin, visit);
+  tiles.template for_each<kPostGate | kProduct | kGradient, -1>(first, first + 1 - span.begin, visit);
 
   if (span.index == 0) span.copy_modes(span.modes(p.grad_initial), scanner.carry());
   projections.finish();
@@ -205,11 +213,13 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(true)
 
 // Leaves, at the seam of the span before, what the tiles between the two spans' starts add to the
 // gradient of the modes.
-template <class Span>
-__global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false))
+template <class Tiles>
+__global__ void __launch_bounds__(Tiles::Span::Team::kThreads, resident_blocks<typename Tiles::Span>(false))
     modal_mixer_backward_summary(const __grid_constant__ ModalMixerParams p) {
+  using Span = typename Tiles::Span;
+  using Team = typename Span::Team;
   using Scanner = typename Span::Scanner;
-  __shared__ typename Scanner::Shared shared;
+  auto& shared = Team::template shared<&SweepMemory<Tiles>::scanners>()[Team::warp()];
 
   const Span span(p);
   if (span.index == 0) return;
@@ -217,7 +227,7 @@ __global__ void __launch_bounds__(kWarpSize, Span::Scanner::resident_warps(false
   Scanner scanner(p, span.channel, shared, seam);
   span.copy_modes(scanner.carry(), nullptr);
   const int first = min(span.end, span.tiles - 1);
-  for_each_tile<kPostGate | kGradient, -1>(span, first, first - span.begin, [&](int, auto* rows) {
+  Tiles(p, span).template for_each<kPostGate | kGradient, -1>(first, first - span.begin, [&](int, auto rows) {
     scanner.retreat(Span::read(rows[3]) * span.project(rows, 0));
   });
   span.copy_modes(seam, scanner.carry());

@@ -17,20 +17,31 @@ std::string scanner(const ModalMixerParams& p) {
   return format("ng::LaneScanner<{}>", kernel_type(p.dtype));
 }
 
-std::string span_class(const ModalMixerParams& p) {
-  return format("ng::Span<{}, {}, {}>", scanner(p), p.extent.history + 1,
+// The class that moves tiles.
+std::string tiles(const ModalMixerParams& p, const Team& team) {
+  const int64_t taps = p.extent.history + 1;
+  if (!team.alone()) return format("ng::TeamTiles<{}, {}, {}>", scanner(p), taps, team.kernel_class());
+  return format("ng::RowTiles<{}, {}, {}>", scanner(p), taps,
                 p.alignment == kVectorBytes ? "uint4" : "unsigned");
+}
+
+Team::Memory team_memory(int64_t modes, bool backward) {
+  return [=](const Team& team) {
+    return modal_team_bytes(team.warps, team.width, ceil_div(modes, kModalSet), backward);
+  };
 }
 
 int64_t count_spans(const ModalMixerParams& p) { return p.rows() * p.extent.spans.value; }
 
-Launch forward_sweep(const ModalMixerParams& p, const char* sweep) {
-  return {"ops/modal/modal_mixer.cu", format("ng::modal_mixer<{}, ng::Sweep::{}>", span_class(p), sweep),
-          count_spans(p), kWarp};
+Launch forward_sweep(const ModalMixerParams& p, const Team& team, const char* sweep) {
+  return team.launch("ops/modal/modal_mixer.cu",
+                     format("ng::modal_mixer<{}, ng::Sweep::{}>", tiles(p, team), sweep), p.extent, 1,
+                     team_memory(p.modes.count(), false));
 }
 
-Launch backward_sweep(const ModalMixerParams& p, const std::string& kernel) {
-  return {"ops/modal/modal_mixer_backward.cu", kernel, count_spans(p), kWarp};
+Launch backward_sweep(const ModalMixerParams& p, const Team& team, const std::string& kernel) {
+  return team.launch("ops/modal/modal_mixer_backward.cu", kernel, p.extent, 1,
+                     team_memory(p.modes.count(), true));
 }
 
 Tensor modes_of_spans(Program& program, const ModalMixerParams& p, int64_t copies) {
@@ -49,9 +60,9 @@ void plan_seams(Program& program, Args& args, const Launch& summarise, bool back
                  {args});
 }
 
-void plan_forward(Program& program, Args& args, const char* sweep) {
-  plan_seams(program, args, forward_sweep(*args, "kSummary"), false);
-  if (args->extent.length > kModalSteps) return program.launch(forward_sweep(*args, sweep), {args});
+void plan_forward(Program& program, const Team& team, Args& args, const char* sweep) {
+  plan_seams(program, args, forward_sweep(*args, team, "kSummary"), false);
+  if (args->extent.length > kModalSteps) return program.launch(forward_sweep(*args, team, sweep), {args});
   program.launch(
       {"ops/modal/modal_mixer_steps.cu", format("ng::modal_mixer_steps<{}>", kernel_type(args->dtype)),
        ceil_div(args->rows(), kModalStepThreads / kModalStepTeam), kModalStepThreads},
@@ -59,6 +70,13 @@ void plan_forward(Program& program, Args& args, const char* sweep) {
 }
 
 }  // namespace
+
+// A team's size is limited by the registers that each warp needs.
+Team choose_modal_team(const Target& target, const Tensor& x, int64_t modes, bool backward) {
+  if (modes > kMostModesOnTensorCores || x.size(2) <= kModalSteps) return {};
+  return Team::choose(target, x, x.size(1) / 3, backward || modes > kModalSet ? 8 : 16,
+                      team_memory(modes, backward));
+}
 
 // Spans cost a second sweep over half of the inputs, so rows stay whole if they keep most of the GPU busy.
 int64_t choose_modal_span(const Target& target, int64_t rows, int64_t length) {
@@ -70,19 +88,22 @@ int64_t choose_modal_span(const Target& target, int64_t rows, int64_t length) {
   return kModalTile * std::max(kLeastTiles, ceil_div(length, kModalTile * spans));
 }
 
-void modal_mixer_cuda(Program& program, Args args, bool with_final) {
-  plan_forward(program, args, with_final ? "kOutputAndState" : "kOutput");
+void modal_mixer_cuda(Program& program, const Team& team, Args args, bool with_final) {
+  plan_forward(program, team, args, with_final ? "kOutputAndState" : "kOutput");
 }
 
-void modal_checkpoints_cuda(Program& program, Args args) { plan_forward(program, args, "kStates"); }
+void modal_checkpoints_cuda(Program& program, const Team& team, Args args) {
+  plan_forward(program, team, args, "kStates");
+}
 
-void modal_mixer_backward_cuda(Program& program, Args args, bool with_final) {
-  const std::string span = span_class(*args);
-  plan_seams(program, args, backward_sweep(*args, format("ng::modal_mixer_backward_summary<{}>", span)),
-             true);
+void modal_mixer_backward_cuda(Program& program, const Team& team, Args args, bool with_final) {
+  const std::string mover = tiles(*args, team);
+  plan_seams(program, args,
+             backward_sweep(*args, team, format("ng::modal_mixer_backward_summary<{}>", mover)), true);
   args.bind(args->scratch, modes_of_spans(program, *args, 2));
   program.launch(
-      backward_sweep(*args, format("ng::modal_mixer_backward<{}, {}>", span, with_final ? "true" : "false")),
+      backward_sweep(*args, team,
+                     format("ng::modal_mixer_backward<{}, {}>", mover, with_final ? "true" : "false")),
       {args});
 }
 

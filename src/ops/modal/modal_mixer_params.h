@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/conv/team_params.h"
 #include "ops/modal/modes_params.h"
 
 namespace ng {
@@ -14,12 +15,21 @@ inline constexpr int kModalSteps = 8;
 inline constexpr int kModalStepThreads = 128;
 inline constexpr int kModalStepTeam = 4;
 
+// What a team's shared memory needs at most: four rows for each warp, and its tables for that many sets of
+// modes.
+NG_PORTABLE constexpr int64_t modal_team_bytes(int64_t warps, int64_t width, int64_t sets, bool backward) {
+  constexpr int64_t kRowBytes = 128 + 2 * kModalTile;
+  const int64_t tables = 1920 + 2560 * sets + (backward ? 96 + 2240 * sets : 0);
+  return panel_bytes(3 * warps, kRowBytes, width, kModalRun + kModalTile) +
+         panel_bytes(warps, kRowBytes, width, kModalTile) + warps * tables;
+}
+
 struct ModalStateRef {
   SignalRef history;
   SignalRef modes;
 };
 
-// The last axis of every signal and state is contiguous.
+// The last axis of every state is contiguous, and that of every signal unless a team takes them channel-last.
 struct ModalMixerParams {
   ConvExtent extent;  // Of y. A GPU cuts a row into spans of whole tiles, which run side by side.
   DType dtype;

@@ -1,21 +1,17 @@
-// What a warp of the mixer's kernels knows of its span: where its signals lie, and how to project them.
+// What a warp of the mixer's kernels knows of its span: where its states lie, and how to project them.
 #pragma once
 
+#include "ops/conv/team.cuh"
 #include "ops/modal/chunk_scanner.cuh"
 #include "ops/modal/lane_scanner.cuh"
 
 namespace ng {
 
-// Sets of a channel's signals: the three of x, and the gradient of y.
-inline constexpr int kPostGate = 0b0001;
-inline constexpr int kProduct = 0b0110;
-inline constexpr int kGradient = 0b1000;
-
-// Whole tiles move in Units, uint4 or uint32_t, if the rows are aligned to them.
-template <class TileScanner, int kProjectionTaps, class Unit>
+template <class TileScanner, int kProjectionTaps, class Warps>
 class Span {
  public:
   using Scanner = TileScanner;
+  using Team = Warps;
   static constexpr int kTaps = kProjectionTaps;
   using T = typename Scanner::Element;
   using R = Real<T>;
@@ -25,16 +21,15 @@ class Span {
   using Window = Values<R, kPast + kModalRun>;
 
   __device__ explicit Span(const ModalMixerParams& p)
-      : row(p.extent.spans.quotient(blockIdx.x)),
-        index(p.extent.spans.remainder(blockIdx.x)),
-        batch(p.extent.channels.quotient(row)),
-        channel(p.extent.channels.remainder(row)),
+      : row(p.extent.spans.quotient(Team::first_span(p.extent, blockIdx.x)) + Team::warp()),
+        index(p.extent.spans.remainder(Team::first_span(p.extent, blockIdx.x))),
+        batch(p.extent.channels.quotient(row - Team::warp())),
+        channel(p.extent.channels.remainder(row - Team::warp()) + Team::warp()),
         tiles(p.tiles()),
         begin(index * p.extent.span / kModalTile),
         end(min((index + 1) * p.extent.span / kModalTile, p.tiles())),
-        p_(p),
-        x_(p.x.at<T>(batch, 3 * channel)),
-        grad_y_(p.y.at<T>(batch, channel)) {
+        p_(p) {
+    __builtin_assume(threadIdx.x < Team::kThreads);
     R tap = 1;
     if (p.projection.data != nullptr && lane() < 3 * kTaps)
       tap = p.projection.at<R>(3 * channel + lane() / kTaps, lane() % kTaps);
@@ -51,7 +46,9 @@ class Span {
   __device__ R* seam(int span) const {
     return modes_in(p_.seams, int64_t{row} * p_.extent.spans.value + span);
   }
-  __device__ R* scratch() const { return modes_in(p_.scratch, 2 * int64_t{blockIdx.x}); }
+  __device__ R* scratch() const {
+    return modes_in(p_.scratch, 2 * (int64_t{row} * p_.extent.spans.value + index));
+  }
   __device__ R* checkpoint(int tile) const { return modes_in(p_.checkpoints, int64_t{row} * tiles + tile); }
   __device__ R* modes(const ModalStateRef& state) const { return state.modes.at<R>(batch, channel); }
   __device__ T* history(const ModalStateRef& state, int i) const {
@@ -69,44 +66,13 @@ class Span {
       destination[m] = source == nullptr ? 0 : source[m];
   }
 
-  // Starts to fetch a tile of some signals.
-  template <int kSignals>
-  __device__ void fetch(TileRow<T>* rows, int tile) const {
-    const int64_t first = int64_t{tile} * kModalTile;
-    const bool with_past = kPast > 0 && tile > 0;
-    if (moves_in_units(tile)) {
-#pragma unroll
-      for (int i = 0; i < 3; ++i) {
-        if (kSignals >> i & 1)
-          rows[i].template fetch_whole<Unit>(x_ + i * p_.x.channel_stride + first, with_past);
-      }
-      if (kSignals & kGradient) rows[3].template fetch_whole<Unit>(grad_y_ + first, false);
-    } else {
-#pragma unroll 1
-      for (int i = 0; kSignals >> i != 0; ++i) {
-        if (kSignals >> i & 1)
-          rows[i].fetch((i < 3 ? x_ + i * p_.x.channel_stride : grad_y_) + first, count(tile),
-                        with_past && i < 3);
-      }
-    }
-    if (tile > 0 || lane() >= 3 * kPast) return;
+  // Puts the samples before time 0 into the rows of the first tile.
+  template <class Rows>
+  __device__ void add_history(Rows rows) const {
+    if (lane() >= 3 * kPast) return;
     const int i = lane() % 3;
     rows[i].sample(lane() / 3 - kPast) =
         p_.initial.history.data == nullptr ? T{} : history(p_.initial, i)[lane() / 3];
-  }
-
-  // Writes a tile of kCount rows, which lie `stride` apart.
-  template <int kCount>
-  __device__ void flush(TileRow<T>* rows, int tile, T* first_row, int64_t stride = 0) const {
-    T* destination = first_row + int64_t{tile} * kModalTile;
-    __syncwarp();
-    if (moves_in_units(tile)) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) rows[i].template flush_whole<Unit>(destination + i * stride);
-      return;
-    }
-#pragma unroll 1
-    for (int i = 0; i < kCount; ++i) rows[i].flush(destination + i * stride, count(tile));
   }
 
   __device__ static Samples<R> read(TileRow<T>& source) {
@@ -143,7 +109,8 @@ class Span {
     return window;
   }
 
-  __device__ Samples<R> project(TileRow<T>* rows, int i) const {
+  template <class Rows>
+  __device__ Samples<R> project(Rows rows, int i) const {
     Samples<R> projected;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -188,34 +155,11 @@ class Span {
   R taps[3][kTaps];
 
  private:
-  __device__ bool moves_in_units(int tile) const {
-    return (sizeof(Unit) == 16 || p_.alignment >= sizeof(Unit)) && count(tile) == kModalTile;
-  }
-
   __device__ R* modes_in(void* data, int64_t entry) const {
     return data == nullptr ? nullptr : static_cast<R*>(data) + entry * p_.modes.count();
   }
 
   const ModalMixerParams& p_;
-  const T* x_;
-  const T* grad_y_;
 };
-
-// Calls visit(tile, rows) on `count` tiles, from `first` in steps of kStep, while it fetches the next.
-template <int kSignals, int kStep, class Span, class Visit>
-__device__ void for_each_tile(const Span& span, int first, int count, Visit visit) {
-  __shared__ TileRow<typename Span::T> stages[2][kSignals & kGradient ? 4 : 3];
-#pragma unroll 1
-  for (int i = -1; i < count; ++i) {
-    __syncwarp();
-    if (i + 1 < count) span.template fetch<kSignals>(stages[(i + 1) & 1], first + (i + 1) * kStep);
-    commit_copies();
-    if (i < 0) continue;
-    wait_for_copies<1>();
-    __syncwarp();
-    visit(first + i * kStep, stages[i & 1]);
-  }
-  __syncwarp();
-}
 
 }  // namespace ng

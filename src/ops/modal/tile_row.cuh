@@ -13,12 +13,13 @@ template <class R>
 using Samples = Values<R, 2 * kModalRun>;
 
 template <class T>
-class alignas(128) TileRow {
+class alignas(16) TileRow {
  public:
   using Run = Values<Real<T>, kModalRun>;
 
   // Indices go down to those of one run before the tile.
-  __device__ T& sample(int index) { return at<T>(place(index * int{sizeof(T)})); }
+  __device__ static int byte_of(int index) { return kLine + place(index * int{sizeof(T)}); }
+  __device__ T& sample(int index) { return *reinterpret_cast<T*>(bytes_ + byte_of(index)); }
 
   __device__ Run run(int index) {
     Packed<T, kModalRun> packed;

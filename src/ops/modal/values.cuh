@@ -1,4 +1,4 @@
-// Short arrays of FP32 or FP64 in registers, for kernels whose blocks are single warps.
+// Short arrays of FP32 or FP64 in registers, for kernels that give each warp work of its own.
 #pragma once
 
 #include "runtime/cuda/reduce.cuh"
@@ -7,10 +7,7 @@ namespace ng {
 
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
-__device__ inline int lane() {
-  __builtin_assume(threadIdx.x < kWarpSize);
-  return threadIdx.x;
-}
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
 __device__ inline bool is_aligned(const void* data) { return reinterpret_cast<uint64_t>(data) % 16 == 0; }
 
 template <class R, int N>

@@ -16,6 +16,11 @@ constexpr int64_t kLength = 4096;
 
 Tensor like(Program& program, const Tensor& other) { return program.temporary(other.dtype, other.shape); }
 
+Tensor signal(Program& program, DType dtype, int64_t channels, bool channel_last) {
+  return channel_last ? program.temporary(dtype, {32, kLength, channels}).transposed()
+                      : program.temporary(dtype, {2, channels, kLength});
+}
+
 struct Variant {
   bool channel_last = false;
   bool packed = false;
@@ -23,8 +28,7 @@ struct Variant {
 };
 
 void plan_plain(Program& program, DType dtype, int64_t taps, Variant variant) {
-  const Tensor x = variant.channel_last ? program.temporary(dtype, {32, kLength, kChannels}).transposed()
-                                        : program.temporary(dtype, {2, kChannels, kLength});
+  const Tensor x = signal(program, dtype, kChannels, variant.channel_last);
   const Conv conv{.x = x,
                   .weight = program.temporary(dtype, {kChannels, taps}),
                   .seq_idx = variant.packed ? program.temporary(kInt32, {x.size(0), kLength}) : Tensor{},
@@ -33,11 +37,12 @@ void plan_plain(Program& program, DType dtype, int64_t taps, Variant variant) {
   causal_conv1d_backward(program, kOp, conv, x, {}, {x, like(program, conv.weight)});
 }
 
-void plan_b2b(Program& program, DType dtype, int64_t projection_taps, int64_t mixer_taps) {
-  const B2bConv conv{program.temporary(dtype, {2, 3 * kChannels, kLength}),
+void plan_b2b(Program& program, DType dtype, int64_t projection_taps, int64_t mixer_taps,
+              bool channel_last = false) {
+  const B2bConv conv{signal(program, dtype, 3 * kChannels, channel_last),
                      program.temporary(dtype, {1, projection_taps}),
                      program.temporary(dtype, {1, mixer_taps})};
-  const Tensor y = program.temporary(dtype, conv.result_shape(kOp));
+  const Tensor y = signal(program, dtype, kChannels, channel_last);
   b2b_conv(program, kOp, conv, y, {});
   b2b_conv_backward(program, kOp, conv, y, {}, conv);
 }
@@ -50,6 +55,7 @@ void plan_conv(Program& program) {
   plan_plain(program, kFloat64, 17, {.packed = true, .silu = true});
   plan_plain(program, kBFloat16, 16, {.channel_last = true});
   plan_b2b(program, kFloat16, 3, 7);
+  plan_b2b(program, kBFloat16, 3, 7, true);
   plan_b2b(program, kFloat64, 5, 256);
   const Tensor x = program.temporary(kFloat16, {2, kChannels, 3});
   causal_conv1d_update(program, kOp, {x, like(program, x), program.temporary(kFloat16, {1, 4})},

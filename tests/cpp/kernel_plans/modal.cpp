@@ -27,6 +27,16 @@ void plan_mixer(Program& program, DType dtype, int64_t length, int64_t taps, int
                        {.modes = mixer.modes});
 }
 
+// An odd number of channels, which move one by one.
+void plan_team(Program& program) {
+  const ModalMixer mixer{program.temporary(kBFloat16, {1, 512, 27}).transposed(),
+                         program.temporary(kBFloat16, {1, 3}), make_modes(program, kBFloat16, 16)};
+  const Tensor y = program.temporary(kBFloat16, {1, 512, 9}).transposed();
+  modal_mixer(program, kOp, mixer, y, {});
+  modal_mixer_backward(program, kOp, mixer, allocate_modal_checkpoints(program, mixer), y, {},
+                       {.x = mixer.x});
+}
+
 void plan_transpose(Program& program, DType from, DType to, int64_t side) {
   dense(program, program.temporary(from, {side, side}).transposed(), to);
 }
@@ -37,6 +47,7 @@ void plan_modal(Program& program) {
   plan_mixer(program, kFloat32, 1, 3, 16, false);
   plan_mixer(program, kBFloat16, 512, 3, 16, true);
   plan_mixer(program, kFloat32, 8192, 2, 16, true);
+  plan_team(program);
 
   implicit_filter(program, kOp, make_modes(program, kBFloat16, 16), program.temporary(kBFloat16, {1, 8}));
   const Modes modes = make_modes(program, kFloat64, 16);
