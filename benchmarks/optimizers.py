@@ -22,17 +22,20 @@ def llama(hidden: int, ffn: int, layers: int, dtype: torch.dtype) -> list[torch.
 
 
 def report(name: str, step: Callable[[], Any], bytes_moved: int = 0) -> None:
-    """The host queues each step behind a delay on the device, so neither's time hides the other's."""
+    """Medians of the time to queue a step, and of the time to run one that was queued behind a delay."""
     for _ in range(6):
         step()
     device, host = [], []
+    torch.cuda.synchronize()
     for _ in range(9):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(20_000_000)
-        start.record()
         began = time.perf_counter()
         step()
         host.append((time.perf_counter() - began) * 1e3)
+    for _ in range(5):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(40_000_000)
+        start.record()
+        step()
         end.record()
         end.synchronize()
         device.append(start.elapsed_time(end))

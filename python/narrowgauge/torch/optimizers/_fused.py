@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +85,7 @@ class FusedOptimizer(StatefulOptimizer):
         return loss
 
     def _step(self) -> None:
-        op, states = self._op, self.state
+        op = self._op
         attribute = "decoupled_grad" if self.use_decoupled_grad else "grad"
         limit = 0.0 if self.max_grad_norm is None else _rules.amount(op, "max_grad_norm", self.max_grad_norm)
         gradients: list[torch.Tensor] = []
@@ -92,25 +93,21 @@ class FusedOptimizer(StatefulOptimizer):
         conditions = [self._conditions()]
         for group in self.param_groups:
             rule, numbers = self._method(group)
-            before = len(gradients)
-            for param in group["params"]:
-                if (gradient := getattr(param, attribute, None)) is not None:
-                    gradients.append(gradient)
-                    state = states[param]
-                    conditions.append((id(param), id(state), len(state)))
-            step = group.get("step")
+            params = group["params"]
+            found = [getattr(param, attribute, None) for param in params]
+            present = [gradient is not None for gradient in found]
+            gradients += compress(found, present)
+            step = group.get("step", 0)
             counts = rule.method == "adam" and not isinstance(step, torch.Tensor)
-            rows.append(specs.StepNumbers(*numbers[:6], (step or 0) + 1 if counts else 0, 1.0, limit))
-            if counts and len(gradients) > before:
+            rows.append(specs.StepNumbers(*numbers[:6], step + 1 if counts else 0, 1.0, limit))
+            if counts and any(present):
                 counted.append(group)
-            conditions.append((rule, id(group), counts, isinstance(group["lr"], torch.Tensor)))
+            conditions += [*map(id, params)], present, rule, id(group), counts, isinstance(group["lr"], torch.Tensor)
         if not gradients:
             return
-        if conditions != self._described_for:
-            entries = sum(map(len, states.values()))
+        if (conditions, self._held_states()) != self._described_for:
             self._descriptions = self._describe(attribute)
-            # Describing makes the states that are missing, and `conditions` tells of those before.
-            self._described_for = conditions if entries == sum(map(len, states.values())) else None
+            self._described_for = conditions, self._held_states()
         self._before_step()
         for description in self._descriptions:
             self._run(description, gradients, rows)
@@ -120,6 +117,11 @@ class FusedOptimizer(StatefulOptimizer):
             self._unstarted -= {param for description in self._descriptions for param in description.changed}
             self._described_for = None
         self._after_step()
+
+    def _held_states(self) -> Any:
+        """Changes when a parameter's state is replaced, or gains or loses an entry."""
+        states = self.state.values()
+        return [*map(id, states)], [*map(len, states)]
 
     def _conditions(self) -> Any:
         """What the descriptions depend on, apart from the groups. GradScaler sets the last two for each step."""
