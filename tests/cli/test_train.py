@@ -193,7 +193,7 @@ def test_a_mixture_matches_float64(device):
     x = torch.randn(3, 16, 32, device=device)
     exact = {name: value.detach().cpu().double().requires_grad_() for name, value in mixture.named_parameters()}
     tokens = torch.nn.functional.rms_norm(x.cpu().double().flatten(0, 1), [32], exact["norm.weight"], 1e-5)
-    logits = tokens @ exact["router"].T
+    logits = tokens @ exact["router.weight"].T
     best, chosen = logits.topk(2)
     probs = torch.zeros_like(logits).scatter(1, chosen, best.softmax(1))
     expected = 0

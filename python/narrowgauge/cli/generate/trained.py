@@ -22,9 +22,10 @@ def load(path: Path, precision: Precision) -> LanguageModel:
         raise
     except RuntimeError as error:
         raise checkpoint.damaged(path, error) from None
-    for module in model.modules():
+    for name, module in model.named_modules():
         # Filters stay in FP32, as in training: a long one's poles are too close to 1 for 16 bits.
-        if not isinstance(module, HyenaMixer) and not any(module.children()):
+        # So do routers.
+        if not (isinstance(module, HyenaMixer) or name.endswith(".router") or any(module.children())):
             module.to(precision.dtype)
     rope = ng.RotaryPositionEmbedding(settings.hidden // settings.heads) if settings.has_attention else None
     # Attention has never seen a distance beyond the context, so past that it slides.

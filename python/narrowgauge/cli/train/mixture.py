@@ -20,7 +20,8 @@ class Mixture(nn.Module):
         self.topk = settings.topk
         self._losses: list[torch.Tensor] = []
         self.norm = ng.RMSNorm(settings.hidden, device=device)
-        self.router = nn.Parameter(init(torch.empty(settings.experts, settings.hidden, device=device)))
+        with ng.quantized_model_init(enabled=False):
+            self.router = ng.Linear(settings.hidden, settings.experts, bias=False, init_method=init, device=device)
         self.experts = ng.GroupedMLP(
             settings.experts,
             settings.hidden,
@@ -34,8 +35,9 @@ class Mixture(nn.Module):
 
     def forward(self, hidden: torch.Tensor, is_first_microbatch: bool | None = None) -> torch.Tensor:
         tokens = self.norm(hidden).flatten(0, -2)
-        with torch.autocast(tokens.device.type, enabled=False):  # Logits of 16 bits would often tie.
-            logits = nn.functional.linear(tokens.float(), self.router)
+        # Logits of 16 bits would often tie.
+        with torch.autocast(tokens.device.type, enabled=False), ng.autocast(enabled=False):
+            logits = self.router(tokens.float())
         # A softmax over one chosen expert is constant, and would not train the router.
         probs, chosen = router.fused_topk_with_score_function(
             logits, self.topk, self.topk == 1, None, None, None, "softmax", None
