@@ -177,6 +177,20 @@ def _rescale(weight: QuantizedTensor, values: torch.Tensor, scale: torch.Tensor)
         Float8Quantizer(scale, torch.zeros_like(scale), weight._fp8_dtype).update_quantized(values, weight)
 
 
+@torch.no_grad()
+def unrounded(weight: QuantizedTensor) -> torch.Tensor:
+    """The values that it has kept, unless a write since then has left them behind; or else its own."""
+    values = weight.float()
+    kept: torch.Tensor | None = getattr(weight, "get_high_precision_init_val", lambda: None)()
+    if kept is None:
+        return values
+    kept = kept.to(weight.device)
+    rounded = weight._copy(weight.device).quantize_(kept)
+    if isinstance(weight, Float8Tensor):  # Its scale may be a checkpoint's.
+        _rescale(rounded, kept, weight._scale.clone())
+    return kept if torch.equal(rounded.float(), values) else values
+
+
 def is_held(weight: Any) -> bool:
     """PyTorch lets a tensor change its kind only while nothing but its gradient's accumulator refers to it."""
     accumulator = [torch.autograd.graph.get_gradient_edge(weight)] if weight.requires_grad else []

@@ -52,6 +52,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _settle(self, group: Group) -> None:
         """Checks a new or loaded group, and puts its rate and step where this optimizer keeps them."""
+        _arguments.refuse(self._op, amsgrad=group.get("amsgrad"), maximize=group.get("maximize"))
         counts_steps = self._method(group)[0].method == "adam"
         if counts_steps:
             group["step"] = _arguments.count(self._op, "step", int(group.get("step", 0)))
@@ -65,7 +66,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             self._settle(self.param_groups[-1])
-        except ValueError:
+        except Exception:
             self.param_groups.pop()
             raise
 
@@ -122,6 +123,8 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _read_saved(self, saved: dict[str, Any], states: dict[torch.Tensor, State]) -> list[Group]:
         """Fills `states`, and returns the groups."""
         op = self._op
+        if missing := [key for key in ("state", "param_groups") if key not in saved]:
+            raise ValueError(f"{op}: the state dict has no {missing[0]!r}. Pass what an optimizer's state_dict gave.")
         if saved.get("version", VERSION) not in range(1, VERSION + 1):
             raise ValueError(
                 f"{op}: the state dict has version {saved['version']!r}, and this release reads up to {VERSION}. "
@@ -136,7 +139,6 @@ class StatefulOptimizer(torch.optim.Optimizer):
         groups = []
         numbers = itertools.count()
         for own, given in zip(self.param_groups, saved["param_groups"], strict=True):
-            _arguments.refuse(op, amsgrad=given.get("amsgrad"), maximize=given.get("maximize"))
             entries = [saved["state"].get(index, {}) for index in given["params"]]
             group = self.defaults | given | {"params": own["params"]}
             if steps := [int(entry["step"]) for entry in entries if "step" in entry]:  # Where torch.optim keeps it.

@@ -6,6 +6,8 @@ import torch
 
 from narrowgauge._specs.optimizer import Scaled, ScaleTensorsPass
 from narrowgauge.torch._plans import Description
+from narrowgauge.torch._weights import unrounded
+from narrowgauge.torch.tensor import QuantizedTensor
 
 State = dict[str, Any]
 
@@ -95,8 +97,7 @@ def read(op: str, state: State, name: str) -> torch.Tensor:
 
 def initial_master(param: torch.Tensor) -> torch.Tensor:
     """A quantized weight may have kept the values that it was rounded from."""
-    values = local(param).detach()
-    if not is_quantized(param):
-        return values  # type: ignore[no-any-return]
-    kept = getattr(local(param), "get_high_precision_init_val", lambda: None)()
-    return values.float() if kept is None else kept  # type: ignore[no-any-return]
+    values: torch.Tensor = local(param)
+    if isinstance(values, QuantizedTensor):
+        return unrounded(values)
+    return values.detach().float() if is_quantized(param) else values.detach()

@@ -7,7 +7,7 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge._specs import optimizer as specs
-from narrowgauge.torch.attention import MultiheadAttention, track_max_logit
+from narrowgauge.torch.attention import DotProductAttention, MultiheadAttention, track_max_logit
 from narrowgauge.torch.optimizers import _projections, _rules, _states
 from narrowgauge.torch.optimizers._fused import FusedOptimizer, StepDescription
 from narrowgauge.torch.optimizers._stateful import Group
@@ -112,13 +112,21 @@ class MuonClip(Muon):
                 self.layers += [] if frozen else [(module, parts)]
         if not self.layers:
             raise ValueError(f"{op}: model has no MultiheadAttention whose projections are in params. Use Muon.")
-        self.running_max_logit = track_max_logit(torch.nn.ModuleList(module for module, _ in self.layers))
+        attentions = torch.nn.ModuleList(module for module, _ in self.layers)
+        self.running_max_logit = track_max_logit(attentions)
+        cores = (module for module in attentions.modules() if isinstance(module, DotProductAttention))
+        self.tracked = [(core, core.running_max_logit) for core in cores]
         self.max_logit = self.running_max_logit.clone()
 
     def _conditions(self) -> Any:
         return super()._conditions(), self.threshold, self.alpha
 
     def _before_step(self) -> None:
+        if any(core.running_max_logit is not scores for core, scores in self.tracked):
+            raise RuntimeError(
+                f"{self._op}: an attention's running_max_logit has been replaced, by track_max_logit or by another "
+                "MuonClip, so nothing would be clipped. Build this optimizer last, and read its max_logit."
+            )
         if self.process_group is not None:
             torch.distributed.all_reduce(self.running_max_logit, torch.distributed.ReduceOp.MAX, self.process_group)
 
