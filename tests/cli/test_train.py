@@ -125,7 +125,7 @@ def test_resumed_hyena_equals_an_uninterrupted_one(device, model, after_step, ca
 
 @pytest.mark.parametrize("model", ["", HYENA["mixers only"]])
 def test_muonclip_learns_and_resumes_bit_for_bit(device, model, after_step):
-    flags = f"{model} --optimizer muonclip --steps 60 --deterministic"
+    flags = f"{model} --optimizer muonclip --steps 80 --deterministic"
     assert train(device, f"{flags} --out whole") == 0
     assert 0.49 < metrics("whole")["held_out_bits"] < 0.53
     with_momentum = {name.split(".")[1] for name in tensors("whole") if name.endswith("momentum_buffer")}

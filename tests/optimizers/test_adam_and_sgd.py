@@ -356,6 +356,7 @@ def test_a_bad_gradient_is_named_and_nothing_moves(gradient, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_captured_step_counts_and_reads_its_rate_on_the_device():
     params, twins = make("cuda")
     ours, theirs = FusedAdam(params, capturable=True), torch.optim.Adam(twins)

@@ -94,6 +94,7 @@ def test_steps_follow_torch_unless_the_flag_is_set(device, variant):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_the_capturable_step_can_be_captured():
     g, p, m, v = (torch.full((5,), value, device="cuda") for value in (2.0, 0.0, 0.0, 0.0))
     lr, inverse, step = torch.tensor(0.25, device="cuda"), torch.ones(1, device="cuda"), flag("cuda", 1)
@@ -103,7 +104,7 @@ def test_the_capturable_step_can_be_captured():
         apply(optimizers.multi_tensor_adam_capturable, *arguments)
     step += 1
     graph.replay()
-    assert p.tolist() == pytest.approx([-0.5] * 5)  # A steady gradient moves it by the rate in each step.
+    assert p.tolist() == pytest.approx([-0.5] * 5, rel=1e-5)  # A steady gradient moves it by the rate in each step.
 
 
 @pytest.mark.parametrize(

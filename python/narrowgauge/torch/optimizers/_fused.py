@@ -88,7 +88,7 @@ class FusedOptimizer(StatefulOptimizer):
         op = self._op
         attribute = "decoupled_grad" if self.use_decoupled_grad else "grad"
         limit = 0.0 if self.max_grad_norm is None else _rules.amount(op, "max_grad_norm", self.max_grad_norm)
-        gradients: list[torch.Tensor] = []
+        gradients: list[Any] = []
         rows, counted = [], []
         conditions = [self._conditions()]
         for group in self.param_groups:
