@@ -67,10 +67,8 @@ def best(values, count):
 
 
 def route(logits, topk, pre_softmax=False, groups=None, group_topk=None, scale=None, function="softmax", bias=None):
-    if function == "sigmoid":
-        scores = logits.sigmoid()
-    else:
-        scores = logits.softmax(-1) if pre_softmax else logits
+    scores = logits.sigmoid() if function == "sigmoid" else logits
+    scores = scores.softmax(-1) if pre_softmax else scores
     ranked = scores.detach() if bias is None else scores.detach() + bias
     if group_topk:
         grouped = ranked.unflatten(-1, (groups, -1))
