@@ -21,6 +21,7 @@ CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shape
   tests/torch/test_cached_layers.py tests/optimizers/test_muon.py
 KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py tests/optimizers/test_adam*.py)) \
   $(wildcard tests/conv/test_*.py tests/attention/test_*.py) tests/torch/test_attention.py tests/torch/test_cross_entropy.py \
+  tests/torch/test_permutation.py tests/torch/test_router.py \
   tests/optimizers/test_multi_tensor.py
 # One process a file, since compute-sanitizer hangs on pytest's workers. PyTorch's allocator would hide overruns.
 sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 compute-sanitizer \

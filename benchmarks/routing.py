@@ -1,6 +1,10 @@
-"""Times token movement and the router on a GPU, each against a copy that moves as many bytes."""
+"""Token movement and the router against a copy of as many bytes. Needs a GPU, and prints Markdown tables.
+
+python benchmarks/routing.py
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -19,7 +23,7 @@ def microseconds(step: Callable[[], object]) -> float:
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(CALLS):
             step()
-    times = []
+    times: list[float] = []
     for _ in range(7):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
@@ -34,7 +38,7 @@ def report(name: str, step: Callable[[], object], moved: int) -> None:
     source = torch.zeros(moved // 2, dtype=torch.uint8, device="cuda")
     destination = torch.empty_like(source)
     ours, copy = microseconds(step), microseconds(lambda: destination.copy_(source))
-    print(f"  {name:40} {ours:8.1f} us   copy {copy:8.1f} us   {ours / copy:5.2f}x", flush=True)
+    print(f"| {name} | {ours:.1f} | {copy:.1f} |", flush=True)
 
 
 def both_ways(
@@ -71,15 +75,16 @@ def time_shape(tokens: int, hidden: int, experts: int, topk: int) -> None:
     report("chunk sort", lambda: ng.moe_sort_chunks_by_index(x, counts, order), 2 * x.nbytes)
 
     bias, size = torch.randn(experts, device="cuda"), logits.nbytes
-    options = {"softmax": (None, None, None, "softmax", None), "grouped sigmoid": (8, topk // 2, 2.5, "sigmoid", bias)}
-    for name, given in options.items():
-        both_ways(
-            f"top-k, {name}",
-            lambda given=given: router.fused_topk_with_score_function(logits, topk, False, *given)[0],
-            [logits],
-            2 * size + mask.nbytes,
-            3 * size + mask.nbytes,
-        )
+    options = {
+        "softmax": (None, None, None, "softmax", None),
+        "grouped sigmoid": (min(8, experts // 2), topk // 2, 2.5, "sigmoid", bias),
+    }
+
+    def route(function: str) -> torch.Tensor:
+        return router.fused_topk_with_score_function(logits, topk, False, *options[function])[0]
+
+    for name in options:
+        both_ways(f"top-k, {name}", partial(route, name), [logits], 2 * size + mask.nbytes, 3 * size + mask.nbytes)
     both_ways("loss", lambda: router.fused_moe_aux_loss(logits, counts, tokens, experts, topk, 1), [logits], size, size)
 
 
@@ -87,7 +92,7 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     with torch.cuda.stream(torch.cuda.Stream()):
         for name, shape in SHAPES.items():
-            print(name, shape)
+            print(f"\n| {name} | µs | A copy, µs |\n|---|--:|--:|")
             time_shape(*shape)
 
 

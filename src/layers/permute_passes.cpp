@@ -16,28 +16,30 @@ void check_choices(const Pass& pass, const Tensor& choices, int64_t tokens) {
           tokens);
 }
 
-Tensor make_map(Pass& pass, const Permutation& permutation, int64_t tokens, int64_t rows) {
+struct Map {
+  Tensor entries;
+  Tensor routes;
+};
+
+Map make_map(Pass& pass, const Permutation& permutation, int64_t tokens, int64_t rows) {
   Program& program = pass.program;
   const Tensor& choices = permutation.choices;
-  Tensor map;
   if (permutation.routing == Routing::kChunks) {
-    map = program.temporary(DType::kInt32, {tokens});
+    const Tensor map = program.temporary(DType::kInt32, {tokens});
     ops::map_from_chunks(program, pass.op, choices, permutation.order, map);
-    return map;
+    return {map};
   }
   check_choices(pass, choices, tokens);
   if (permutation.routing == Routing::kMask) {
-    map = program.temporary(DType::kInt32, {tokens, 2 * choices.cols() + 1});
-    ops::map_from_mask(program, pass.op, choices, rows, map, {});
-  } else {
-    map = program.temporary(DType::kInt32, {choices.numel()});
-    ops::map_from_ids(program, pass.op, choices, ops::kMostExperts, rows, map);
+    const Tensor map = program.temporary(DType::kInt32, {tokens, 2 * choices.cols() + 1});
+    return {map, ops::map_from_mask(program, pass.op, choices, rows, map, {})};
   }
-  return map;
+  const Tensor map = program.temporary(DType::kInt32, {choices.numel()});
+  return {map, ops::map_from_ids(program, pass.op, choices, ops::kMostExperts, rows, map)};
 }
 
 // Returns the allocation that holds the permuted rows' scales.
-Tensor permute_scales(Pass& pass, const Tensor& map, const RowScales& scales, int64_t tokens, int64_t rows) {
+Tensor permute_scales(Pass& pass, const Map& map, const RowScales& scales, int64_t tokens, int64_t rows) {
   ensure(block_height(scales.blocks) == 1, "scales that move each belong to one row");
   Tensor allocation;
   const auto allocate = [&](DType dtype, const Dims& shape) {
@@ -46,8 +48,9 @@ Tensor permute_scales(Pass& pass, const Tensor& map, const RowScales& scales, in
   };
   const Tensor moved = ops::lay_out_scales(allocate, scales.blocks, rows, scales.cols);
   if (moved.numel() != allocation.numel()) ops::fill_zero(pass.program, allocation);
-  ops::permute(pass.program, pass.op, map,
-               stored_scales(pass.op, scales.allocation, scales.blocks, tokens, scales.cols), {}, moved, {});
+  ops::permute(pass.program, pass.op, map.entries,
+               stored_scales(pass.op, scales.allocation, scales.blocks, tokens, scales.cols), {}, moved, {},
+               map.routes);
   return allocation;
 }
 
@@ -60,15 +63,16 @@ void plan_permute(Pass& pass, const Permutation& permutation, const Tensor& x, c
   if (pass.wants_gradient(x)) Check(pass.op, "inp", x).wide();
   const int64_t natural = permutation.routing == Routing::kChunks ? x.rows() : permutation.choices.numel();
   const int64_t rows = permutation.rows < 0 ? natural : permutation.rows;
-  const Tensor map = make_map(pass, permutation, x.rows(), rows);
+  const Map made = make_map(pass, permutation, x.rows(), rows);
+  const Tensor& map = made.entries;
   const Tensor y = program.temporary(x.dtype, {rows, x.cols()});
   const Tensor permuted_probs = probs ? program.temporary(probs.dtype, {rows}) : Tensor{};
-  ops::permute(program, pass.op, map, x, probs, y, permuted_probs);
+  ops::permute(program, pass.op, map, x, probs, y, permuted_probs, made.routes);
 
   pass.add_report(map);
   is_codes ? pass.add_report(y) : pass.add_result(y);
   if (probs) pass.add_result(permuted_probs);
-  if (scales.blocks != Blocks::kNone) pass.add_report(permute_scales(pass, map, scales, x.rows(), rows));
+  if (scales.blocks != Blocks::kNone) pass.add_report(permute_scales(pass, made, scales, x.rows(), rows));
   if (!pass.wants_gradient(x) && !pass.wants_gradient(probs)) return;
   program.keep(map);
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
@@ -84,7 +88,7 @@ void plan_unpermute(Pass& pass, const Tensor& map, const Tensor& x, const Tensor
   Check(pass.op, "inp", x).wide().rank(2);
   Check(pass.op, "row_id_map", map).min_rank(1);
   Check(pass.op, "merging_probs", weights).min_rank(1);
-  if (tokens < 0) tokens = (weights && map.rank() == 1 ? weights : map).size(0);
+  if (tokens < 0) tokens = weights && map.rank() == 1 ? ops::tokens_of(weights) : map.size(0);
   const Tensor y = program.temporary(x.dtype, {tokens, x.cols()});
   ops::unpermute(program, pass.op, map, x, weights, y);
   pass.add_result(y);

@@ -110,6 +110,15 @@ def test_probabilities_go_with_their_tokens(dtype, rows, device):
     assert_same_bits(given.grad, expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.uint8, width) for width in (3, 6, 12, 24)] + [(FP16, 6), (torch.int64, 3)]
+)
+def test_any_bits_move_at_any_alignment(dtype, width, device):
+    mask, x = routing(9, 4, 2, "mask"), torch.randint(1, 200, (9, width)).to(dtype)
+    y, _ = ng.moe_permute(x.to(device), mask.to(device), 20)
+    assert_same_bits(y, Routes.of(mask, "mask", 20).permute(x))
+
+
 @pytest.mark.parametrize(("tokens", "experts"), [(4200, 9), (70, 300)])
 def test_maps_of_large_transposed_masks(tokens, experts, device):
     mask = (torch.rand(experts, tokens) < 0.3).T
@@ -132,6 +141,17 @@ def test_the_number_of_tokens_needs_no_restore_shape(device):
     assert_sums(ng.moe_unpermute(rows, by_mask.row_id_map().to(device)), by_mask, x)
     assert_sums(ng.moe_unpermute(rows, row_id_map, probs=weights.to(device), map_type="index"), by_ids, x, weights)
     assert_same_bits(ng.moe_unpermute(rows, row_id_map, map_type="index"), x[by_ids.row_id_map()])
+
+
+def test_tokens_and_probabilities_may_have_several_axes(device):
+    mask, x = routing(6, 4, 2, "mask"), torch.randint(9, (2, 3, 8)).float()
+    inp, probs = leaf(x, device), leaf(torch.full((2, 3, 4), 0.5), device)
+    rows, permuted, row_id_map = ng.moe_permute_with_probs(inp, probs, mask.to(device))
+    y = ng.moe_unpermute(rows, row_id_map, probs, x.shape)
+    (y.sum() + permuted.sum()).backward()
+    assert_same_bits(y, x)
+    assert_same_bits(inp.grad, torch.ones_like(x))
+    assert_same_bits(probs.grad, mask.view(2, 3, 4) * (1 + x.sum(2, keepdim=True)))
 
 
 def test_only_the_weights_need_a_gradient(device):

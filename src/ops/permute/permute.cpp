@@ -25,6 +25,8 @@ int64_t common_alignment(std::initializer_list<Tensor> matrices) {
   return bytes;
 }
 
+Tensor as_column(const Tensor& vector) { return vector ? vector.view({vector.numel(), 1}) : vector; }
+
 // The map's checks, and the steps that every direction is made of.
 class Mover {
  public:
@@ -60,8 +62,10 @@ class Mover {
     if (!tensor) return shape;
     Check(op_, name, tensor).real().min_rank(1);
     // A slotted map of no tokens does not show its number of slots.
-    if (map.tokens == 0 && !map.listed && tensor.size(0) == 0) return shape;
-    if (map.columns != 1 || tensor.shape != Dims{map.tokens}) Check(op_, name, tensor).shape(shape);
+    if (map.tokens == 0 && !map.listed && tensor.numel() == 0) return shape;
+    const bool fits =
+        tensor.rank() == 1 ? Dims{tensor.numel(), 1} == shape : Dims{tensor.rows(), tensor.cols()} == shape;
+    if (!fits) Check(op_, name, tensor).shape(shape);
     return shape;
   }
 
@@ -69,14 +73,18 @@ class Mover {
     return as_matrix(program_, reshape(program_, tensor, per_column(name, tensor)));
   }
 
-  void scatter(const Tensor& tokens, const Tensor& probs, const Tensor& rows, const Tensor& row_probs) const {
-    const int64_t bytes = common_alignment({tokens, rows});
+  void scatter(const Tensor& tokens, const Tensor& probs, const Tensor& rows, const Tensor& row_probs,
+               const Tensor& routes) const {
+    // A run is whole words, or one element.
+    const int64_t alignment = common_alignment({tokens, rows});
+    const int64_t bytes = alignment >= 4 ? alignment : size_of(tokens.dtype);
     Arguments<PermuteParams> args = over(tokens, rows, probs, bytes);
-    const Tensor reached = program_.zeros(DType::kUInt8, {rows.rows()});
+    const Tensor reached = routes ? Tensor{} : program_.zeros(DType::kUInt8, {rows.rows()});
+    args.bind(args->routes, routes);
     args.bind(args->row_probs, row_probs);
     args.bind(args->reached, reached);
     over_pieces(args, scatter_rows_cpu, format("ng::scatter_rows<{}>", as_bits(tokens, bytes)));
-    clear_unreached(rows, row_probs, reached);
+    if (reached) clear_unreached(rows, row_probs, reached);
   }
 
   // Returns the parts of each row's dot product with its token, if there are `inputs` to take it of.
@@ -103,10 +111,10 @@ class Mover {
   }
 
   void gather_probs(const Tensor& parts, std::string_view name, const Tensor& probs) const {
-    const Dims shape = per_column(name, probs);
+    per_column(name, probs);
     Check(op_, name, probs).writable();
     if (probs.numel() == 0) return;
-    write_matrix(program_, probs.view(shape), [&](const Tensor& matrix) {
+    write_matrix(program_, probs.rank() == 1 ? as_column(probs) : probs, [&](const Tensor& matrix) {
       Arguments<PermuteParams> args = base_;
       args->pieces = Divisor::of(1);
       args->row_prob_parts = static_cast<int>(parts.cols());
@@ -174,12 +182,10 @@ void check_rows(std::string_view op, std::string_view name, const Tensor& rows, 
   if (rows) Check(op, name, rows).shape({rows.size(0), tokens.cols()});
 }
 
-Tensor as_column(const Tensor& vector) { return vector ? vector.view({vector.numel(), 1}) : vector; }
-
 }  // namespace
 
 void permute(Program& program, std::string_view op, const Tensor& map, const Tensor& x, const Tensor& probs,
-             const Tensor& y, const Tensor& permuted_probs) {
+             const Tensor& y, const Tensor& permuted_probs, const Tensor& routes) {
   Check(op, "the input", x).present().min_rank(2);
   Check(op, "the output", y).present().writable();
   check_rows(op, "the output", y, x);
@@ -189,7 +195,7 @@ void permute(Program& program, std::string_view op, const Tensor& map, const Ten
   const Mover mover(program, op, map, x.rows(), y.rows());
   write_matrix(program, y, [&](const Tensor& rows) {
     mover.scatter(as_matrix(program, x), mover.read_per_column("probs", probs), rows,
-                  as_column(permuted_probs));
+                  as_column(permuted_probs), routes);
   });
 }
 
@@ -197,7 +203,7 @@ void unpermute_probs(Program& program, std::string_view op, const Tensor& map, c
                      const Tensor& probs) {
   Check(op, "grad_permuted_probs", permuted_probs).present().real().rank(1);
   Check(op, "grad_probs", probs).present().min_rank(1);
-  const Mover mover(program, op, map, probs.size(0), permuted_probs.numel());
+  const Mover mover(program, op, map, tokens_of(probs), permuted_probs.numel());
   mover.gather_probs(as_column(permuted_probs), "grad_probs", probs);
 }
 

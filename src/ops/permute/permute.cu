@@ -2,7 +2,7 @@
 //
 // Algorithm: a warp keeps one piece of a token, 2 KiB if rows are aligned, in registers. Its lanes look the
 //   token's routes up side by side, and it then writes the piece to each of their rows, or sums it from them.
-//   Rows that no token reached are cleared afterwards, so no map can leave an output unwritten.
+//   Rows that no token reached are cleared, so no map can leave an output unwritten.
 // Traffic: each token and each row crosses memory once, in both directions and in their gradients.
 // Limits: under 2^31 tokens and rows, with any number of elements. No atomics, so results repeat bit for bit.
 #include "ops/permute/permute_params.h"
@@ -103,16 +103,22 @@ __global__ void __launch_bounds__(kPermuteThreads) scatter_rows(const __grid_con
   const Piece<T, N> piece(p);
   if (!piece.exists()) return;
   const auto runs = piece.load(p.tokens, piece.token);
+  const int64_t first_spare = p.routes == nullptr ? p.map.rows : *p.routes;
   piece.share_routes([&](Route route, uint32_t lanes) {
     for (uint32_t left = lanes; left != 0; left &= left - 1) {
       piece.store(p.rows, __shfl_sync(kWholeWarp, route.row, __ffs(left) - 1),
                   [&](int i) { return runs.of[i]; });
     }
     if (piece.index != 0 || !piece.is_among(lanes)) return;
-    p.reached[route.row] = 1;
+    if (p.reached != nullptr) p.reached[route.row] = 1;
     if (p.probs.data != nullptr)
       store_any(p.row_probs, route.row, 0, load_any<double>(p.probs, piece.token, route.column));
   });
+  for (int64_t row = first_spare + piece.token; row < p.map.rows; row += p.map.tokens) {
+    piece.store(p.rows, row, [](int) { return Packed<T, N>{}; });
+    if (piece.index == 0 && piece.lane() == 0 && p.probs.data != nullptr)
+      store_any(p.row_probs, row, 0, 0.0F);
+  }
 }
 
 // rows[row] = weight * tokens[token], and row_probs[row, piece] = inputs[row] . tokens[token] over the piece.

@@ -12,10 +12,14 @@
 
 namespace ng::ops {
 
+// The number of tokens that these probabilities are for.
+inline int64_t tokens_of(const Tensor& probs) { return probs.rank() == 1 ? probs.numel() : probs.rows(); }
+
 // y[row] = x[token] and permuted_probs[row] = probs[token, column], for each route. x may have any dtype,
-// since only its bits are moved. The probabilities are optional.
+// since only its bits are moved. The probabilities are optional. So is `routes`, one int32 which promises
+// that the map reaches exactly the rows before it, and saves the search for the others.
 void permute(Program& program, std::string_view op, const Tensor& map, const Tensor& x, const Tensor& probs,
-             const Tensor& y, const Tensor& permuted_probs);
+             const Tensor& y, const Tensor& permuted_probs, const Tensor& routes = {});
 
 // The gradient of permute's `probs`, which is zero where there is no route. That of x is unpermute().
 void unpermute_probs(Program& program, std::string_view op, const Tensor& map, const Tensor& permuted_probs,

@@ -46,7 +46,8 @@ struct PermuteParams {
   MatrixRef probs;      // [tokens, columns]
   MatrixRef row_probs;  // [rows, row_prob_parts], which add up to each row's value.
   int row_prob_parts;
-  uint8_t* reached;  // [rows], zero at first.
+  uint8_t* reached;   // [rows], zero at first.
+  const int* routes;  // In its place: the first row that is not reached.
 };
 
 }  // namespace ng

@@ -56,8 +56,8 @@ void call_chunks_cpu(Program& program, std::string_view op, const Arguments<Chun
 
 }  // namespace
 
-void map_from_mask(Program& program, std::string_view op, const Tensor& mask, int64_t capacity,
-                   const Tensor& map, const Tensor& counts) {
+Tensor map_from_mask(Program& program, std::string_view op, const Tensor& mask, int64_t capacity,
+                     const Tensor& map, const Tensor& counts) {
   Check(op, "routing_map", mask).present().rank(2);
   require(mask.dtype == DType::kUInt8 || mask.dtype == DType::kInt32 || mask.dtype == DType::kInt64,
           "{}: routing_map has dtype {}. Pass bool, uint8, int32 or int64.", op, mask.dtype);
@@ -82,10 +82,11 @@ void map_from_mask(Program& program, std::string_view op, const Tensor& mask, in
   if (program.target().cuda)
     return map_from_mask_cuda(program, args, mask.dtype, totals, static_cast<bool>(map));
   program.call(args, [dtype = mask.dtype](const MaskMapParams& p) { map_from_mask_cpu(p, dtype); });
+  return {};
 }
 
-void map_from_ids(Program& program, std::string_view op, const Tensor& ids, int64_t experts, int64_t capacity,
-                  const Tensor& map) {
+Tensor map_from_ids(Program& program, std::string_view op, const Tensor& ids, int64_t experts,
+                    int64_t capacity, const Tensor& map) {
   Check(op, "routing_map", ids).present();
   Arguments<IdMapParams> args;
   args.bind(args->ids, integers(program, op, "routing_map", ids, 2));
@@ -93,13 +94,14 @@ void map_from_ids(Program& program, std::string_view op, const Tensor& ids, int6
           kMostExperts);
   Check(op, "row_id_map", map).present().dtype(DType::kInt32).shape({ids.numel()}).contiguous();
   args->capacity = checked_capacity(op, capacity);
-  if (ids.numel() == 0) return;
+  if (ids.numel() == 0) return {};
   args->tokens = static_cast<int>(ids.size(0));
   args->slots = static_cast<int>(ids.size(1));
   args->experts = static_cast<int>(experts);
   args.bind(args->map, map);
   if (program.target().cuda) return map_from_ids_cuda(program, args);
   program.call(args, [op = std::string(op)](const IdMapParams& p) { map_from_ids_cpu(op, p); });
+  return {};
 }
 
 void map_from_chunks(Program& program, std::string_view op, const Tensor& sizes, const Tensor& order,

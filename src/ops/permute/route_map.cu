@@ -92,6 +92,7 @@ __global__ void __launch_bounds__(kMapThreads) list_routes(const __grid_constant
   }
   for (int slot = count + lane; slot < p.experts; slot += kWarpSize) list[slot] = list[p.experts + slot] = -1;
   if (lane == 0) list[2 * p.experts] = count;
+  if (lane == 0 && token == 0) *p.routes = first_row;
 }
 
 // What a round of the sort finds at `index`. Each member is -1 if there is none, or no valid one.
@@ -101,7 +102,7 @@ struct SortItem {
 
   SortItem() = default;
   __device__ SortItem(const IdMapParams& p, int index) {
-    if (index >= (p.shift == 0 ? p.tokens * p.slots : p.state->valid)) return;
+    if (index >= (p.shift == 0 ? p.tokens * p.slots : *p.routes)) return;
     place = p.shift == 0 ? index : p.order[index];
     const int64_t value = p.ids.dtype == DType::kInt32 ? load<int, 1>(p.ids, place, 0).element
                                                        : load<int64_t, 1>(p.ids, place, 0).element;
@@ -113,7 +114,7 @@ struct SortItem {
 // A warp to a tile.
 __global__ void __launch_bounds__(kMapThreads) rank_ids(const __grid_constant__ IdMapParams p) {
   constexpr int kSteps = kIdTile / kWarpSize;
-  __shared__ int4 histograms[kMapThreads / kWarpSize][kDigits / 4];
+  __shared__ int4 histograms[kMapThreads / kWarpSize][kIdBins / 4];
   const int tile = warp_index();
   if (tile >= p.tally.tiles || p.tally.is_skipped()) return;
   const int lane = lane_index();
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(kMapThreads) rank_ids(const __grid_constant__ 
   for (int step = 0; step < kSteps; ++step) items[step] = {p, first + step * kWarpSize};
   int4* vectors = histograms[threadIdx.x / kWarpSize];
   int* histogram = reinterpret_cast<int*>(vectors);
-  for (int i = lane; i < kDigits / 4; i += kWarpSize) vectors[i] = {};
+  for (int i = lane; i < kIdBins / 4; i += kWarpSize) vectors[i] = {};
   __syncwarp();
 
 #pragma unroll
@@ -140,11 +141,11 @@ __global__ void __launch_bounds__(kMapThreads) rank_ids(const __grid_constant__ 
     __syncwarp();
     if (is_valid) p.ranks[first + step * kWarpSize] = rank;
     if (is_valid && peers >> lane == 1) histogram[digit] = rank + 1;
-    if (p.shift == 0 && items[step].id >= kDigits) p.state->has_high_digit = 1;
+    if (__any_sync(kWholeWarp, items[step].id >> p.shift >= kDigits) && lane == 0) histogram[kDigits] = 1;
     __syncwarp();
   }
   int4* counts = reinterpret_cast<int4*>(&p.tally.at(tile, 0));
-  for (int i = lane; i < kDigits / 4; i += kWarpSize) counts[i] = vectors[i];
+  for (int i = lane; i < kIdBins / 4; i += kWarpSize) counts[i] = vectors[i];
 }
 
 // A thread to an id.
@@ -155,13 +156,13 @@ __global__ void __launch_bounds__(kScanThreads) place_ids(const __grid_constant_
   const int index = blockIdx.x * kScanThreads + threadIdx.x;
   const int total = p.tally.totals[threadIdx.x];
   const SortItem item(p, index);
-  const bool is_last_round = p.shift != 0 || p.state->has_high_digit == 0;
+  const bool is_last_round = p.tally.totals[kDigits] == 0;
   int row = item.id < 0 ? 0 : p.tally.at(index / kIdTile, item.digit(p)) + p.ranks[index];
   int valid = 0;
   first_rows[threadIdx.x] = block_sum_before(total, valid);
   __syncthreads();
   row += first_rows[item.digit(p)];
-  if (index == 0 && p.shift == 0) p.state->valid = valid;
+  if (index == 0 && p.shift == 0) *p.routes = valid;
   if (item.place < 0) return;
   if (item.id < 0) {
     p.record(item.place, -1);

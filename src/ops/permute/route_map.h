@@ -18,15 +18,17 @@ namespace ng::ops {
 
 inline constexpr int64_t kMostExperts = 1 << 20;
 
+// The first two return what permute() takes as `routes`, which may be absent.
+
 // Makes a listed map from `mask`, [tokens, experts] of bytes, int32 or int64, where any value but zero
 // routes. `counts` is contiguous int32 [experts]: each expert's tokens, before any are dropped. Either output
 // may be absent.
-void map_from_mask(Program& program, std::string_view op, const Tensor& mask, int64_t capacity,
-                   const Tensor& map, const Tensor& counts);
+Tensor map_from_mask(Program& program, std::string_view op, const Tensor& mask, int64_t capacity,
+                     const Tensor& map, const Tensor& counts);
 
 // Makes a slotted map from `ids`, [tokens, slots] of int32 or int64, each from 0 to experts - 1.
-void map_from_ids(Program& program, std::string_view op, const Tensor& ids, int64_t experts, int64_t capacity,
-                  const Tensor& map);
+Tensor map_from_ids(Program& program, std::string_view op, const Tensor& ids, int64_t experts,
+                    int64_t capacity, const Tensor& map);
 
 // Makes the map of one slot that cuts the tokens into chunks of `sizes`, and joins those in `order`. Both are
 // int32 or int64 vectors.

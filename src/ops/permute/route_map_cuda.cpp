@@ -28,33 +28,41 @@ void tally(Program& program, Arguments<Params>& args, const Launch& counter, int
 
 }  // namespace
 
-void map_from_mask_cuda(Program& program, Arguments<MaskMapParams> args, DType dtype, const Tensor& totals,
-                        bool writes_map) {
+Tensor map_from_mask_cuda(Program& program, Arguments<MaskMapParams> args, DType dtype, const Tensor& totals,
+                          bool writes_map) {
   const int64_t tiles = ceil_div(args->tokens, kMaskTile);
   args.bind(args->bits, program.temporary(kInt32, {tiles, args->experts}));
   const Launch counter{kFile, format("ng::count_mask<uint{}_t>", 8 * size_of(dtype)),
                        ceil_div(tiles * args->experts, kMapThreads), kMapThreads};
   tally(program, args, counter, tiles, totals, {});
-  if (writes_map)
-    program.launch({kFile, "ng::list_routes", ceil_div(args->tokens, kWarps), kMapThreads}, {args});
+  if (!writes_map || args->tokens == 0) return {};
+  Tensor routes = program.temporary(kInt32, {1});
+  args.bind(args->routes, routes);
+  program.launch({kFile, "ng::list_routes", ceil_div(args->tokens, kWarps), kMapThreads}, {args});
+  return routes;
 }
 
-void map_from_ids_cuda(Program& program, const Arguments<IdMapParams>& given) {
+Tensor map_from_ids_cuda(Program& program, const Arguments<IdMapParams>& given) {
   static_assert(kMostExperts == int64_t{kDigits} * kDigits);
   const int64_t count = int64_t{given->tokens} * given->slots;
   const int64_t tiles = ceil_div(count, kIdTile);
-  const Tensor state = program.zeros(kInt32, {sizeof(IdSortState) / sizeof(int)});
-  const Tensor order = program.temporary(kInt32, {given->experts > kDigits ? count : 0});
-  for (int shift = 0; shift == 0 || (given->experts - 1) >> shift != 0; shift += kDigitBits) {
+  const int rounds = given->experts > kDigits ? 2 : 1;
+  const Tensor order = program.temporary(kInt32, {rounds > 1 ? count : 0});
+  Tensor routes = program.temporary(kInt32, {1});
+  Tensor needed;
+  for (int round = 0; round < rounds; ++round) {
+    const Tensor totals = program.temporary(kInt32, {kIdBins});
     Arguments<IdMapParams> args = given;
-    args->shift = shift;
+    args->shift = round * kDigitBits;
     args.bind(args->ranks, program.temporary(kUInt8, {count}));
     args.bind(args->order, order);
-    args.bind(args->state, state);
-    tally(program, args, {kFile, "ng::rank_ids", ceil_div(tiles, kWarps), kMapThreads}, tiles,
-          program.temporary(kInt32, {kDigits}), shift == 0 ? Tensor{} : state);
+    args.bind(args->routes, routes);
+    tally(program, args, {kFile, "ng::rank_ids", ceil_div(tiles, kWarps), kMapThreads}, tiles, totals,
+          needed);
     program.launch({kFile, "ng::place_ids", ceil_div(count, kScanThreads), kScanThreads}, {args});
+    needed = totals.slice(0, kDigits, 1);
   }
+  return routes;
 }
 
 void map_from_chunks_cuda(Program& program, Arguments<ChunkMapParams> args) {

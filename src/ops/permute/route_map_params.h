@@ -11,6 +11,8 @@ inline constexpr int kMaskTile = 32;  // Tokens, one to a bit.
 inline constexpr int kIdTile = 256;   // Ids that one warp ranks.
 inline constexpr int kDigitBits = 10;
 inline constexpr int kDigits = 1 << kDigitBits;
+// The bin after the digits counts the tiles that need another round.
+inline constexpr int kIdBins = kDigits + kScanBins;
 
 // The middle of a counting sort. Each tile counts its items by bin, and a scan then replaces each count by
 // the sum of those in earlier tiles.
@@ -35,11 +37,7 @@ struct MaskMapParams {
   int* map;
   Tally tally;
   uint32_t* bits;  // [tiles, experts]
-};
-
-struct IdSortState {
-  int has_high_digit;
-  int valid;  // How many ids are in range.
+  int* routes;     // How many there are, before any are dropped.
 };
 
 struct IdMapParams {
@@ -53,7 +51,7 @@ struct IdMapParams {
   int shift;       // Of the digit that this round sorts by.
   uint8_t* ranks;  // How many ids before each one in its tile have the same digit.
   int* order;      // The valid ids' places, sorted by their low digit.
-  IdSortState* state;
+  int* routes;     // How many ids are valid.
 
   NG_PORTABLE void record(int place, int row) const {
     map[place % slots * tokens + place / slots] = row < capacity ? row : -1;

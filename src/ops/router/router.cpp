@@ -15,6 +15,7 @@ constexpr const char* kFile = "ops/router/router.cu";
 constexpr int64_t kLanes = 32;
 constexpr int64_t kTokensInBlock = kRouterThreads / kLanes;
 constexpr int64_t kMostSharedBytes = 48 << 10;
+constexpr uint64_t kMostSlots = 16;
 constexpr int64_t kMostLogits = 1 << 29;
 
 // The parameters that forward and backward share.
@@ -59,7 +60,14 @@ void add_groups(std::string_view op, const Router& router, int64_t team, RouterP
   p.groups = static_cast<int>(router.groups);
   p.group_topk = static_cast<int>(router.group_topk);
   p.by_group_size = Divisor::of(size);
-  p.group_members = static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(team / router.groups, 1)));
+  p.best_of_group = static_cast<int>(router.topk / router.group_topk);
+  p.group_shift = static_cast<int>(std::bit_width<uint64_t>(std::max<int64_t>(team / router.groups, 1))) - 1;
+}
+
+// TokenRouter's kSlots.
+uint64_t slots_for(const Tensor& logits) {
+  const uint64_t slots = std::bit_ceil<uint64_t>(ceil_div(logits.cols(), kLanes));
+  return slots <= kMostSlots ? slots : 0;
 }
 
 void launch_route(Program& program, Arguments<RouterParams> args, const Tensor& logits) {
@@ -67,7 +75,7 @@ void launch_route(Program& program, Arguments<RouterParams> args, const Tensor& 
   const int64_t bytes = kTokensInBlock * keys * int64_t{sizeof(uint32_t)};
   const bool shared = bytes <= std::min(kMostSharedBytes, program.target().shared_memory);
   if (!shared) args.bind(args->keys, program.temporary(DType::kInt32, {args->tokens, keys}));
-  program.launch({kFile, format("ng::route<{}, {}>", kernel_type(logits), shared),
+  program.launch({kFile, format("ng::route<{}, {}, {}>", kernel_type(logits), slots_for(logits), shared),
                   ceil_div(args->tokens, kTokensInBlock), kRouterThreads, shared ? bytes : 0},
                  {args});
 }
@@ -109,7 +117,7 @@ void route_backward(Program& program, std::string_view op, const Router& router,
   write_matrix(program, grad_logits, [&](const Tensor& matrix) {
     args.bind(args->grad_logits, matrix);
     if (!program.target().cuda) return program.call(args, route_backward_cpu);
-    program.launch({kFile, format("ng::route_backward<{}>", kernel_type(logits)),
+    program.launch({kFile, format("ng::route_backward<{}, {}>", kernel_type(logits), slots_for(logits)),
                     ceil_div(args->tokens, kTokensInBlock), kRouterThreads},
                    {args});
   });

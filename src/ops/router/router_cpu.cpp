@@ -34,7 +34,7 @@ void for_each_token(const RouterParams& p, Visit visit) {
     dispatch_float(p.logits.dtype, [&]<class T>(T) {
       if constexpr (sizeof(T) > 1) {
         for (int64_t token = begin; token < end; ++token)
-          visit(TokenRouter<T, Thread>(p, token), keys.data());
+          visit(TokenRouter<T, Thread, 0>(p, token), keys.data());
       }
     });
   });

@@ -1,7 +1,8 @@
 // The router's parameters, and its work on one token. Both devices run this code, so that they choose alike.
 //
 // A Team is the threads that share the token: a warp, or one CPU thread. It has kSize, member(), sync(),
-// sum(float), most(uint32_t), least(int), most_among(uint64_t, members), load<T>() and store<T>().
+// sum(float), most(uint32_t), least(int), most_among(uint64_t, members), load<T>() and store<T>(); one
+// whose members have slots also has unroll<N>(visit).
 #pragma once
 
 #include "core/divisor.h"
@@ -18,7 +19,8 @@ struct RouterParams {
   int groups;  // Zero if they do not limit the choice.
   int group_topk;
   Divisor by_group_size;
-  int group_members;  // How many of a team take one group: a power of two.
+  int best_of_group;  // How many experts make up a group's score.
+  int group_shift;    // Two to this power of a team's members take one group.
   bool sigmoid;
   bool sums_all;  // Else the chosen.
   bool weights_all;
@@ -71,103 +73,136 @@ NG_PORTABLE uint32_t key_of(float value) {
 }
 NG_PORTABLE float value_of(uint32_t key) { return float_of(key >> 31 != 0 ? key ^ 1U << 31 : ~key); }
 
-template <class T, class Team>
+struct Expert {
+  int index;
+  int slot;  // Its place among those of one member of the team.
+};
+
+// Each member keeps the values of `kSlots` experts in registers, and the team then needs over half of them.
+// With no slots, it serves any number of experts, and works values out whenever they are needed.
+template <class T, class Team, int kSlots>
 class TokenRouter {
  public:
-  NG_PORTABLE TokenRouter(const RouterParams& p, int64_t token)
-      : p_(p), logits_(row<T>(p.logits, token)), mask_(row<uint8_t>(p.mask, token)), token_(token) {}
+  NG_PORTABLE TokenRouter(const RouterParams& p, int64_t token) : p_(p), token_(token) {}
 
   // `keys` has room for the experts and the groups.
   NG_PORTABLE void forward(uint32_t* keys) const {
+    const auto logit = read(p_.logits);
     // Scores rise with their logits, which rank them better: they do not saturate.
-    each_expert([&](int e) {
-      keys[e] = key_of(p_.bias == nullptr ? logit(e) : repeatable_sigmoid(logit(e)) + p_.bias[e]);
-    });
-    if (p_.groups > 0) exclude_groups(keys);
-    choose(keys, p_.experts, p_.topk);
+    if (p_.bias == nullptr) {
+      each_expert([&](Expert e) { keys[e.index] = key_of(logit(e)); });
+    } else {
+      each_expert([&](Expert e) { keys[e.index] = key_of(repeatable_sigmoid(logit(e)) + p_.bias[e.index]); });
+    }
+    if (p_.groups > 0) exclude_groups(keys, largest_logit(logit, [](Expert) { return false; }));
+    choose(keys, p_.topk, [&](auto visit) { each_expert([&](Expert e) { visit(e.index); }); });
 
-    const auto is_chosen = [&](int e) { return keys[e] == kChosenKey; };
-    const float max = largest_logit(is_chosen);
-    float sum = 0;
-    each_expert([&](int e) {
-      if (p_.sums_all || is_chosen(e)) sum += score(logit(e), max);
-    });
-    const float factor = p_.scale * inverse(Team::sum(sum));
-    T* probs = row<T>(p_.probs, token_);
-    each_expert([&](int e) {
-      mask_[e] = is_chosen(e);
-      Team::store(probs + e, p_.weights_all || is_chosen(e) ? factor * score(logit(e), max) : 0.0F);
+    const auto is_chosen = keep([&](Expert e) { return keys[e.index] == kChosenKey; });
+    const auto score = scores(logit, is_chosen);
+    const float factor = p_.scale * inverse(sum(score));
+    T* probs = row<T>(p_.probs);
+    auto* mask = row<uint8_t>(p_.mask);
+    each_expert([&](Expert e) {
+      mask[e.index] = is_chosen(e);
+      Team::store(probs + e.index, p_.weights_all || is_chosen(e) ? factor * score(e) : 0.0F);
     });
   }
 
   NG_PORTABLE void backward() const {
-    const auto is_chosen = [&](int e) { return p_.weights_all || mask_[e] != 0; };
-    const T* grad_probs = row<T>(p_.probs, token_);
-    const auto grad = [&](int e) { return is_chosen(e) ? Team::load(grad_probs + e) : 0.0F; };
-    const float max = largest_logit(is_chosen);
-    float sum = 0;
-    float along_scores = 0;
-    each_expert([&](int e) {
-      if (!p_.sums_all && !is_chosen(e)) return;
-      const float value = score(logit(e), max);
-      sum += value;
-      along_scores += value * grad(e);
-    });
-    const float factor = inverse(Team::sum(sum));
-    const float mean_grad = p_.normalizes ? Team::sum(along_scores) * factor : 0.0F;
-    T* grad_logits = row<T>(p_.grad_logits, token_);
-    each_expert([&](int e) {
-      float result = 0;
-      if (p_.sums_all || is_chosen(e)) {
-        const float x = logit(e);
-        const float slope = p_.sigmoid ? sigmoid(x) * sigmoid(-x) : fast_exp(x - max);
-        result = p_.scale * (slope * factor) * (grad(e) - mean_grad);
-      }
-      Team::store(grad_logits + e, result);
+    const auto logit = read(p_.logits);
+    const auto given = read(p_.probs);
+    const auto is_chosen =
+        keep([&](Expert e) { return p_.weights_all || row<uint8_t>(p_.mask)[e.index] != 0; });
+    const auto grad = [&](Expert e) { return is_chosen(e) ? given(e) : 0.0F; };
+    const auto score = scores(logit, is_chosen);
+    const float factor = inverse(sum(score));
+    const float mean_grad = p_.normalizes ? factor * sum([&](Expert e) { return score(e) * grad(e); }) : 0.0F;
+    T* grad_logits = row<T>(p_.grad_logits);
+    each_expert([&](Expert e) {
+      const float slope = p_.sigmoid ? score(e) * sigmoid(-logit(e)) : score(e);
+      const float result = p_.scale * (slope * factor) * (grad(e) - mean_grad);
+      Team::store(grad_logits + e.index, p_.sums_all || is_chosen(e) ? result : 0.0F);
     });
   }
 
  private:
   template <class Element>
-  NG_PORTABLE static Element* row(const MatrixRef& matrix, int64_t token) {
-    return static_cast<Element*>(matrix.data) + token * matrix.stride;
+  NG_PORTABLE Element* row(const MatrixRef& matrix) const {
+    return static_cast<Element*>(matrix.data) + token_ * matrix.stride;
   }
 
-  template <class Visit>
-  NG_PORTABLE static void each(int count, Visit visit) {
-    for (int i = Team::member(); i < count; i += Team::kSize) visit(i);
-  }
   template <class Visit>
   NG_PORTABLE void each_expert(Visit visit) const {
-    each(p_.experts, visit);
+    if constexpr (kSlots == 0) {
+      for (int index = Team::member(); index < p_.experts; index += Team::kSize) visit(Expert{index, 0});
+    } else {
+      Team::template unroll<kSlots>([&](int slot) {
+        const int index = slot * Team::kSize + Team::member();
+        if (slot < kSlots / 2 || index < p_.experts) visit(Expert{index, slot});
+      });
+    }
   }
 
-  NG_PORTABLE float logit(int expert) const { return Team::load(logits_ + expert); }
-  NG_PORTABLE float score(float x, float max) const { return p_.sigmoid ? sigmoid(x) : fast_exp(x - max); }
-  NG_PORTABLE float inverse(float sum) const { return p_.normalizes ? fast_reciprocal(sum + 1e-20F) : 1.0F; }
+  // Returns a function of an expert with the values of `function`, from the slots if there are any.
+  template <class Function>
+  NG_PORTABLE auto keep(Function function) const {
+    if constexpr (kSlots == 0) {
+      return function;
+    } else {
+      decltype(function(Expert{})) values[kSlots] = {};
+      each_expert([&](Expert e) { values[e.slot] = function(e); });
+      return [values](Expert e) { return values[e.slot]; };
+    }
+  }
+
+  NG_PORTABLE auto read(const MatrixRef& matrix) const {
+    return keep([values = row<T>(matrix)](Expert e) { return Team::load(values + e.index); });
+  }
+
+  template <class Term>
+  NG_PORTABLE float sum(const Term& term) const {
+    float total = 0;
+    each_expert([&](Expert e) { total += term(e); });
+    return Team::sum(total);
+  }
+
+  NG_PORTABLE float inverse(float total) const {
+    return p_.normalizes ? fast_reciprocal(total + 1e-20F) : 1.0F;
+  }
 
   // Of those that a softmax sums.
-  template <class IsChosen>
-  NG_PORTABLE float largest_logit(IsChosen is_chosen) const {
+  template <class Logit, class IsChosen>
+  NG_PORTABLE float largest_logit(const Logit& logit, const IsChosen& is_chosen) const {
     if (p_.sigmoid) return 0;
     float max = -float_of(kInfinityBits);
-    each_expert([&](int e) {
-      if ((p_.sums_all || is_chosen(e)) && logit(e) > max) max = logit(e);
-    });
+    each_expert([&](Expert e) { max = (p_.sums_all || is_chosen(e)) && logit(e) > max ? logit(e) : max; });
     return value_of(Team::most(key_of(max)));
   }
 
-  // Marks the `wanted` largest keys. Each member touches only those that each() gives it.
-  NG_PORTABLE static void choose(uint32_t* keys, int count, int wanted) {
+  // Before they are divided by their sum, and zero for the experts that it leaves out.
+  template <class Logit, class IsChosen>
+  NG_PORTABLE auto scores(const Logit& logit, const IsChosen& is_chosen) const {
+    return keep([this, &logit, &is_chosen, max = largest_logit(logit, is_chosen)](Expert e) {
+      const float power = fast_exp(p_.sigmoid ? -logit(e) : logit(e) - max);
+      const float score = p_.sigmoid ? fast_reciprocal(1.0F + power) : power;
+      return p_.sums_all || is_chosen(e) ? score : 0.0F;
+    });
+  }
+
+  // Marks the `wanted` largest keys. Each member touches only those that `each` visits, in rising order.
+  template <class Each>
+  NG_PORTABLE static void choose(uint32_t* keys, int wanted, Each each) {
+    constexpr int kNowhere = 1 << 30;
     for (int round = 0; round < wanted; ++round) {
       uint32_t best = kChosenKey;
-      int place = count;
-      each(count, [&](int i) {
-        place = keys[i] > best ? i : place;
-        best = keys[i] > best ? keys[i] : best;
+      int place = kNowhere;
+      each([&](int i) {
+        const uint32_t key = keys[i];
+        place = key > best ? i : place;
+        best = key > best ? key : best;
       });
       const uint32_t best_of_all = Team::most(best);
-      if (Team::least(best == best_of_all ? place : count) == place) keys[place] = kChosenKey;
+      if (Team::least(best == best_of_all ? place : kNowhere) == place) keys[place] = kChosenKey;
     }
   }
 
@@ -178,40 +213,48 @@ class TokenRouter {
     return p_.sums_all ? repeatable_exp(value - max) : value;
   }
 
-  NG_PORTABLE void exclude_groups(uint32_t* keys) const {
+  // The sum of a group's best, from the best down, so that it does not depend on the team.
+  NG_PORTABLE float group_score(const uint32_t* keys, int group, float max) const {
     const int size = p_.by_group_size.value;
-    const int members = p_.group_members;
-    const float max = largest_logit([](int) { return false; });
+    const int members = 1 << p_.group_shift;
+    // Each member starts at another bank of shared memory.
+    const int start = p_.by_group_size.remainder(Team::member() & -members);
+    const int end = group < p_.groups ? size : 0;
+    uint64_t previous = ~uint64_t{0};
+    float total = 0;
+    for (int round = 0; round < p_.best_of_group; ++round) {
+      uint64_t best = 0;
+      for (int step = 0; step <= (size - 1) >> p_.group_shift; ++step) {
+        const int i = (step << p_.group_shift) + (Team::member() & (members - 1));
+        const uint32_t key = i < end ? keys[group * size + start + i - (start + i < size ? 0 : size)] : 0;
+        const uint64_t ranked = uint64_t{key} << 32 | static_cast<uint32_t>(i);
+        best = ranked < previous && ranked > best ? ranked : best;
+      }
+      previous = Team::most_among(best, members);
+      total += share_of_group(static_cast<uint32_t>(previous >> 32), max);
+    }
+    return total;
+  }
+
+  NG_PORTABLE void exclude_groups(uint32_t* keys, float max) const {
     uint32_t* group_keys = keys + p_.experts;
     Team::sync();
-    for (int first = 0; first < p_.groups; first += Team::kSize / members) {
-      const int group = first + Team::member() / members;
-      const int end = group < p_.groups ? (group + 1) * size : 0;
-      // Experts are added from the best down, so the sum does not depend on the team.
-      uint64_t previous = ~uint64_t{0};
-      float sum = 0;
-      for (int round = 0; round < p_.topk / p_.group_topk; ++round) {
-        uint64_t best = 0;
-        for (int e = group * size + Team::member() % members; e < end; e += members) {
-          const uint64_t ranked = uint64_t{keys[e]} << 32 | static_cast<uint32_t>(e);
-          best = ranked < previous && ranked > best ? ranked : best;
-        }
-        previous = Team::most_among(best, members);
-        sum += share_of_group(static_cast<uint32_t>(previous >> 32), max);
-      }
-      if (group < p_.groups && Team::member() % members == 0) group_keys[group] = key_of(sum);
+    for (int first = 0; first < p_.groups; first += Team::kSize >> p_.group_shift) {
+      const int group = first + (Team::member() >> p_.group_shift);
+      const uint32_t key = key_of(group_score(keys, group, max));
+      if (group < p_.groups && Team::member() % (1U << p_.group_shift) == 0) group_keys[group] = key;
     }
     Team::sync();
-    choose(group_keys, p_.groups, p_.group_topk);
+    choose(group_keys, p_.group_topk, [&](auto visit) {
+      for (int group = Team::member(); group < p_.groups; group += Team::kSize) visit(group);
+    });
     Team::sync();
-    each_expert([&](int e) {
-      if (group_keys[p_.by_group_size.quotient(e)] != kChosenKey) keys[e] = kExcludedKey;
+    each_expert([&](Expert e) {
+      if (group_keys[p_.by_group_size.quotient(e.index)] != kChosenKey) keys[e.index] = kExcludedKey;
     });
   }
 
   const RouterParams& p_;
-  const T* logits_;
-  uint8_t* mask_;
   int64_t token_;
 };
 
