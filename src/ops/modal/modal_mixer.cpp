@@ -52,7 +52,7 @@ void bind_output(Args& args, UnitStride& layout, ModalStateRef& field, const Mod
   bind(args, field.modes, layout.output(state.modes));
 }
 
-// The parameters that forward and backward share. `x` and `y` are laid out for the kernel.
+// The parameters that forward and backward share. `x` is laid out for the kernel, and `y` gives its shape.
 Args arguments(const Target& target, const UnitStride& states, const ModalMixer& mixer, const Tensor& x,
                const Tensor& y) {
   const int64_t channels = y.size(1);
@@ -62,7 +62,6 @@ Args arguments(const Target& target, const UnitStride& states, const ModalMixer&
   args->dtype = y.dtype;
   args->alignment = kVectorBytes;
   bind_signal(args, args->x, x);
-  bind_signal(args, args->y, y);
   bind(args, args->projection, mixer.projection, 3 * channels);
   bind(args, args->modes, mixer.modes, channels);
   bind(args, args->skip, mixer.skip, channels);
@@ -83,6 +82,7 @@ void scan(Program& program, const ModalMixer& mixer, const Tensor& y, const Moda
   const Tensor result = signals.output(y);
   team.fit({x, result});
   Args args = arguments(program.target(), states, mixer, x, result);
+  bind_signal(args, args->y, result);
   bind_output(args, states, args->final, final);
   args.bind(args->checkpoints, checkpoints);
   program.target().cuda ? modal_mixer_cuda(program, team, args, final.history || final.modes)
@@ -105,6 +105,8 @@ void scan_backward(Program& program, const ModalMixer& mixer, const Tensor& chec
   args.bind(args->checkpoints, checkpoints ? checkpoints : allocate_modal_checkpoints(program, mixer));
   if (cuda && !checkpoints) modal_checkpoints_cuda(program, team, args);
 
+  // Not before: the sweep for checkpoints is a forward one, which may write to y if it is given one.
+  bind_signal(args, args->y, upstream);
   bind_input(args, states, args->final, grad_final);
   bind_signal(args, args->grad_x, grad_x);
   bind_output(args, states, args->grad_initial, gradients.initial);
