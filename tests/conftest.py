@@ -1,5 +1,6 @@
 """One suite for both devices: a test that takes `device` runs on the CPU, and on the GPU if there is one."""
 
+import gc
 import os
 
 import pytest
@@ -26,11 +27,25 @@ def pytest_configure(config):
         narrowgauge.limit_device(compute_capability=capability, shared_memory=shared_memory)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs the huge tests, since no two of them fit a GPU together."""
+    for item in items:
+        if item.get_closest_marker("huge"):
+            item.add_marker(pytest.mark.xdist_group("huge"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("unsanitized") and "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:
         pytest.skip("cannot run under `make sanitize`")
+
+
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("huge"):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

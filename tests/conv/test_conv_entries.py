@@ -94,7 +94,6 @@ def test_benchmark_rows_agree_with_their_baselines(row):
 
 @pytest.mark.gpu
 @pytest.mark.huge
-@pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize(
     ("shape", "channel_last", "taps"),
     [

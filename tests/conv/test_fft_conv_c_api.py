@@ -107,7 +107,6 @@ def test_too_many_rows_for_one_filter_are_refused():
 
 @pytest.mark.gpu
 @pytest.mark.huge
-@pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize("shape", [(2**32 // 1024 + 2, 1, 1024), (1, 1, 2**32 + 2048)], ids=["rows", "length"])
 def test_the_far_end_of_more_than_2_to_the_32_elements(shape):
     """All else is zero, so an index that wraps reads the wrong values, or leaves NaN at the end."""

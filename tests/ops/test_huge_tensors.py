@@ -25,7 +25,7 @@ from support.c_api import (
 )
 from support.layouts import POISON, normal
 
-pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
+pytestmark = pytest.mark.huge
 
 BF16 = torch.bfloat16
 COLS = 4096

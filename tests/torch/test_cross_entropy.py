@@ -301,7 +301,6 @@ def test_a_captured_graph_follows_its_inputs():
 
 @pytest.mark.gpu
 @pytest.mark.huge
-@pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_32_logits():
     classes = 50257
     rows = 2**32 // classes + 9

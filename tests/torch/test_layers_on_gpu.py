@@ -75,7 +75,6 @@ def test_tf32_is_used_only_when_pytorch_allows_it(monkeypatch):
 
 
 @pytest.mark.huge
-@pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize("recipe", ["delayed", "current"])
 def test_a_large_fp8_layer_holds_no_more_than_transformer_engine_does_in_bf16(recipe):
     options = LLAMA | {"num_gqa_groups": 8, "hidden_dropout": 0.0, "attention_dropout": 0.0}

@@ -312,7 +312,6 @@ def test_a_graph_follows_new_routes(map_type):
 
 @pytest.mark.gpu
 @pytest.mark.huge
-@pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize("map_type", MAP_TYPES)
 def test_more_than_four_billion_permuted_elements(map_type):
     tokens, topk, width = 2**16 + 64, 8, 8192

@@ -126,7 +126,6 @@ def test_zeros_stay_zeros_with_a_finite_scale(recipe, zero_rows, device):
 
 @pytest.mark.gpu
 @pytest.mark.huge
-@pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_32_elements():
     """Reported against causal-conv1d and Transformer Engine: offsets overflowed 32 bits."""
     torch.cuda.empty_cache()
