@@ -38,7 +38,8 @@ struct TokenPositions {
     const int start = starts[grid.sequence(row)];
     const uint32_t position = static_cast<uint32_t>(start) + grid.time(row);
     const int otherwise = is_table ? start : kNoPosition;
-    return position < static_cast<uint32_t>(limit) ? static_cast<int>(position) : otherwise;
+    const uint32_t end = limit;
+    return position < end ? static_cast<int>(position) : otherwise;
   }
 
   NG_PORTABLE int operator[](int row) const { return starts == nullptr ? grid.time(row) : shifted(row); }

@@ -24,10 +24,12 @@ void plan_passes(Program& program, DType dtype, int64_t head_size) {
   ops::reduce_sink_gradient(program, pass, args);
 }
 
-const KernelPlans kPlans("attention_passes", [](Program& program) {
+void plan_attention_passes(Program& program) {
   plan_passes(program, DType::kBFloat16, 64);
   plan_passes(program, DType::kFloat32, 7);
-});
+}
+
+const KernelPlans kPlans("attention_passes", plan_attention_passes);
 
 }  // namespace
 }  // namespace ng
