@@ -132,6 +132,7 @@ BAD_CALLS = {
     "logits has dtype float64": lambda x: route(x.double(), 2),
     "score_function is 'relu'": lambda x: route(x, 2, function="relu"),
     "num_groups is 5": lambda x: route(x, 2, groups=5, group_topk=1),
+    "num_groups is 4, but group_topk is not set": lambda x: route(x, 2, groups=4),
     "num_groups is 0": lambda x: route(x, 2, group_topk=1),
     "group_topk is 1.* Pass from 2 to 4": lambda x: route(x, 4, groups=4, group_topk=1),
     "group_topk is 3.* Pass from 1 to 2": lambda x: route(x, 2, groups=4, group_topk=3),

@@ -46,6 +46,8 @@ Arguments<RouterParams> arguments(Program& program, std::string_view op, const R
 }
 
 void add_groups(std::string_view op, const Router& router, int64_t team, RouterParams& p) {
+  require(router.group_topk != 0 || router.groups <= 1,
+          "{}: num_groups is {}, but group_topk is not set. Pass both or neither.", op, router.groups);
   if (router.group_topk == 0) return;
   require(router.groups >= 1 && p.experts % router.groups == 0,
           "{}: num_groups is {}, and group_topk is set. Pass a number that divides the {} experts.", op,
