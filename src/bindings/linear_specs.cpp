@@ -27,6 +27,12 @@ void plan_expert_loop(layers::Pass& pass, const Spec& spec) {
                            spec.integers("row_counts"));
 }
 
+void plan_cache_refill(layers::Pass& pass, const Spec& spec) {
+  const layers::Precision precision{.dtype = spec.dtype("dtype"), .converts = true};
+  layers::Linear(pass, precision, read_linear(spec["linear"])).refill_cache(pass);
+}
+
+const PassKind kCacheRefill("CacheRefillPass", plan_cache_refill);
 const PassKind kRegroup("RegroupPass", plan_regroup);
 const PassKind kExpertLoop("ExpertLoopPass", plan_expert_loop);
 

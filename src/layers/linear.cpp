@@ -131,6 +131,10 @@ Tensor Linear::multiply(Pass& pass, const ops::Operand& rows, const ops::Grouped
   return out;
 }
 
+void Linear::refill_cache(Pass& pass) const {
+  weight_.refill_cache(pass.program, forward_quantizer(pass, kWeight));
+}
+
 std::optional<QuantizerTarget> Linear::offer_input(Pass& pass, int64_t rows, int64_t cols) const {
   const ops::Quantizer quantizer = forward_quantizer(pass, kInput);
   const bool per_tensor = quantizer.scaling == Scaling::kDelayed || quantizer.scaling == Scaling::kCurrent;

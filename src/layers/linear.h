@@ -55,6 +55,9 @@ class Linear {
     return input_wants_gradient_ || weight_wants_gradient_ || bias_wants_gradient_;
   }
 
+  // A pass of its own, for a graph that reads the weight's cache at one address.
+  void refill_cache(Pass& pass) const;
+
   // Lets the stage before write x as forward() reads it, if that has one scale.
   std::optional<QuantizerTarget> offer_input(Pass& pass, int64_t rows, int64_t cols) const;
 

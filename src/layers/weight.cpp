@@ -119,6 +119,11 @@ ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer)
   return codes_.rowwise();
 }
 
+void Weight::refill_cache(Program& program, const ops::Quantizer& quantizer) const {
+  ensure(options_.cache && options_.cache.size(0) == cache_bytes(quantizer), "a cache fits its weight");
+  quantize(program, quantizer, {.rowwise = true, .storage = options_.cache});
+}
+
 void Weight::keep(Program& program) const {
   if (codes_.forms.columnwise) return codes_.columnwise().keep(program);
   codes_.forms.keep_scale(program);

@@ -38,6 +38,8 @@ class Weight {
 
   // For the forward product. Without experts, there are no groups.
   ops::GroupedOperand rowwise(Pass& pass, const ops::Quantizer& quantizer);
+  // Quantizes the weight into the cache that it was given.
+  void refill_cache(Program& program, const ops::Quantizer& quantizer) const;
   // After rowwise(), preserves what columnwise() needs in a later pass.
   void keep(Program& program) const;
   ops::GroupedOperand columnwise(Program& program, const ops::Quantizer& quantizer) const;

@@ -100,7 +100,6 @@ def autocast(**options):
     ("function", "name", "value"),
     [
         (autocast, "amax_reduction_group", "world"),
-        (autocast, "_graph", True),
     ],
 )
 def test_functions_refuse_what_is_not_implemented(function, name, value):

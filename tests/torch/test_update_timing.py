@@ -260,3 +260,12 @@ def test_calibration_records_each_products_input_and_weight(device):
     assert subject.module.fp8_meta["scaling_fwd"].amax_history[0].tolist() == pytest.approx(
         [a, b, 0, c, d, 0], rel=1e-5
     )
+
+
+def test_a_context_for_a_graph_leaves_the_update_to_the_next_one(linear):
+    with ng.autocast(recipe=DELAYED, _graph=True):
+        run(linear, 2)
+    assert state(linear) == (1, [2, 0, 0, 0])
+    with quantizing(DELAYED):
+        pass
+    assert state(linear) == (448 / 2, [0, 0, 0, 2])

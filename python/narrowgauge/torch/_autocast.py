@@ -69,7 +69,8 @@ class autocast(ContextDecorator):
     """Quantizes the products of the layers that this thread runs inside it. Call `backward` outside.
 
     Under delayed scaling, forward scales are updated when the outermost context ends, if it is enabled and
-    gradients are on. With `enabled=False, calibrating=True`, layers run unquantized and record amax.
+    gradients are on. With `enabled=False, calibrating=True`, layers run unquantized and record amax. With `_graph`,
+    its end leaves the update to the next context, and so out of a CUDA graph that is being captured.
     """
 
     @not_compiled
@@ -81,8 +82,8 @@ class autocast(ContextDecorator):
         amax_reduction_group: object = None,
         _graph: bool = False,
     ) -> None:
-        if amax_reduction_group is not None or _graph:
-            _arguments.refuse("autocast", amax_reduction_group=amax_reduction_group, _graph=_graph)
+        if amax_reduction_group is not None:
+            _arguments.refuse("autocast", amax_reduction_group=amax_reduction_group)
         if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
             raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
         if recipe is None:
@@ -90,6 +91,7 @@ class autocast(ContextDecorator):
         if not isinstance(recipe, Recipe):
             raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
         self._mode = mode = _mode(bool(enabled), bool(calibrating), recipe)
+        self._updates = mode.spec is not None and not _graph
         if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
             raise NotImplementedError(
                 "autocast: the recipe's reduce_amax is True, and reducing amax across ranks is not supported. "
@@ -106,7 +108,7 @@ class autocast(ContextDecorator):
     def __exit__(self, *exception: object) -> None:
         outer_modes = current.outer_modes
         current.mode = outer_modes.pop()
-        if self._mode.spec and not outer_modes and torch.is_grad_enabled() and (pending := current.forward_states):
+        if self._updates and not outer_modes and torch.is_grad_enabled() and (pending := current.forward_states):
             current.forward_states = {}
             _scaling.update(pending, True)
 

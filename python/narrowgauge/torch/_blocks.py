@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowgauge import _native, _specs
-from narrowgauge.torch import _autocast, _scaling
+from narrowgauge.torch import _autocast, _recorder, _scaling
 from narrowgauge.torch._call import (
     ForwardDescription,
     add_random_state,
@@ -31,7 +31,20 @@ class Product(NamedTuple):
     store_cache: Callable[[torch.Tensor], None] | None
     rounds_gradient_stochastically: bool
     to_main_grad: bool
-    owed_gradients: deque[Callable[[], None]] | None  # Where to leave its weight gradient, if that is delayed.
+    owed_gradients: "deque[OwedGradients] | None"  # Where to leave its weight gradient, if that is delayed.
+
+
+class OwedGradients(NamedTuple):
+    """Calling it computes the weight gradients that a backward pass has put off, from the tensors that it `kept`."""
+
+    blocks: "Blocks"
+    weights: list[list[Any]]  # By product.
+    plan: Plan
+    kept: Slots
+    versions: list[int]
+
+    def __call__(self) -> None:
+        self.blocks._pay_gradients(self.weights, self.plan, self.kept, self.versions)
 
 
 class Outdated(Exception):
@@ -60,7 +73,8 @@ class Blocks(ForwardDescription):
         super().__init__(op, inputs)
         self.device = device
         self.mode = _autocast.current.mode
-        self.is_first_microbatch = is_first_microbatch
+        recorder = _recorder.current.recorder
+        self.is_first_microbatch = recorder.begin_pass(self) if recorder else is_first_microbatch
         self.products: list[Product] = []
         self.attention_states: list[ScalingState] = []  # For the gradients of FP8 attention.
         self.conditions: Any = None  # Under which it may be used again.
@@ -171,7 +185,7 @@ class Blocks(ForwardDescription):
     ) -> None:
         if plan.plan_follower is not None and (owed := self.products[0].owed_gradients) is not None:
             kept = plan.kept(slots)
-            owed.append(functools.partial(self._pay_gradients, weights, plan, kept, _versions(kept)))
+            owed.append(OwedGradients(self, weights, plan, kept, _versions(kept)))
         for product, parts in zip(self.products, weights, strict=True):
             for slot, weight in zip(product.weights, parts, strict=True):
                 if product.to_main_grad and slot in plan.differentiated and hasattr(weight, "grad_added_to_main_grad"):

@@ -10,8 +10,8 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _custom, _stored_state, _weight_slots
-from narrowgauge.torch._blocks import Blocks, BlocksModule, Product
+from narrowgauge.torch import _custom, _recorder, _stored_state, _weight_slots
+from narrowgauge.torch._blocks import Blocks, BlocksModule, OwedGradients, Product
 from narrowgauge.torch._call import add_random_state
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device
@@ -45,7 +45,7 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         # By product: the quantized weight, and the quantizer that it is from.
         self._weight_caches: dict[int, torch.Tensor] = {}
         self._cache_quantizers: dict[int, _specs.Quantizer] = {}
-        self._owed_gradients: deque[Callable[[], None]] = deque()
+        self._owed_gradients: deque[OwedGradients] = deque()
 
     @not_compiled
     def backward_dw(self) -> None:
@@ -100,7 +100,12 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         )
 
     def _describe_product(
-        self, blocks: Blocks, index: int, weight_names: Sequence[str], bias_names: Sequence[str]
+        self,
+        blocks: Blocks,
+        index: int,
+        weight_names: Sequence[str],
+        bias_names: Sequence[str],
+        row_counts: _specs.RowCounts | None = None,
     ) -> _specs.Linear:
         mode = blocks.mode
         self._check_recomputation(mode)
@@ -116,6 +121,9 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
 
         # A weight that is kept quantized needs no cache.
         caches = recipe and recipe.weight != _specs.UNQUANTIZED and not any(part.stored for part in parts)
+        if recorder := _recorder.current.recorder:
+            recorder.add_product(self, weight_names)
+            caches = recipe and caches and recorder.add_cache(self, index, weight_names, recipe, row_counts is not None)
         store_cache, cache = self._describe_cache(blocks, index, recipe.weight if recipe and caches else None)
         weight = _specs.Weight(parts, self._transposed, bool(store_cache), cache)
 
@@ -132,7 +140,8 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         )
         stochastic = recipe and (recipe.input.stochastic or recipe.weight.stochastic)
         noise = add_random_state(blocks, blocks.device) if stochastic else None
-        return _specs.Linear(weight, biases, state, index, bool(self.save_original_input), delays, noise, own_recipe)
+        saves_input = bool(self.save_original_input)
+        return _specs.Linear(weight, biases, state, index, saves_input, delays, noise, own_recipe, row_counts)
 
     def _describe_custom(self, index: int, recipe: CustomRecipe) -> _specs.Recipe:
         """A product keeps its quantizers, which may have state, for as long as the recipe is the same."""

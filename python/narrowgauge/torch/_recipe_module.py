@@ -7,7 +7,7 @@ import torch
 
 from narrowgauge import _arguments, _native, _specs
 from narrowgauge.recipe import Recipe
-from narrowgauge.torch import _autocast, _stored_state
+from narrowgauge.torch import _autocast, _recorder, _stored_state
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._module import Device, Module, WatchedDict
 from narrowgauge.torch._scaling import ScalingState
@@ -82,6 +82,9 @@ class RecipeModule(Module):
         if mode.delayed is None:
             return None, None
         forward, backward = self.fp8_meta["scaling_fwd"], self.fp8_meta["scaling_bwd"] if mode.spec else None
+        if recorder := _recorder.current.recorder:
+            for way in _SLOTS:
+                recorder.add_state(self.fp8_meta["scaling_" + way])
         blocks.forward_states[weakref.ref(forward)] = mode
         if backward is not None:
             blocks.backward_states[weakref.ref(backward)] = mode

@@ -8,6 +8,7 @@ import torch
 
 from narrowgauge import _arguments, _native, _specs
 from narrowgauge.recipe import DelayedScaling
+from narrowgauge.torch import _recorder
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._plans import Description
 
@@ -102,6 +103,8 @@ _by_backward_run: dict[int, Pending] = {}
 
 def after_backward(states: Pending, ends_region: bool) -> None:
     """Gradients' scales are updated after their region's first pass, or else when `backward()` ends."""
+    if recorder := _recorder.current.recorder:
+        return recorder.defer_update(states)
     run = torch._C._current_graph_task_id()
     pending = _by_backward_run.get(run)
     if ends_region and not pending:

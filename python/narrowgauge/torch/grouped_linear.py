@@ -43,7 +43,7 @@ class _Experts(ProductModule):
         self, blocks: Blocks, stage: int, prefix: str, adds_bias: bool, counts: _specs.RowCounts
     ) -> _specs.Linear:
         weights, biases = self._names(f"{prefix}weight"), self._names(f"{prefix}bias") if adds_bias else ()
-        return self._describe_product(blocks, stage * self.num_gemms, weights, biases)._replace(row_counts=counts)
+        return self._describe_product(blocks, stage * self.num_gemms, weights, biases, counts)
 
     def _needs_loop(self, stage: int = 0) -> bool:
         """Grouped products take operands of one kind, from our own quantizers. A custom recipe may have others."""
