@@ -1,4 +1,4 @@
-# Finds the headers of DLPack, tvm-ffi and the CUDA libraries. The library links to none of the latter.
+# Finds the headers of DLPack, tvm-ffi, XLA and the CUDA libraries. The library links to none of them.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
@@ -16,6 +16,7 @@ function(find_header variable header package)
 endfunction()
 
 find_header(TVM_FFI_HEADERS tvm/ffi/function.h apache-tvm-ffi tvm_ffi/include)
+find_header(XLA_HEADERS xla/ffi/api/c_api.h jaxlib jaxlib/include)
 find_header(CUDA_HEADERS cuda.h nvidia-cuda-runtime nvidia/cu13/include)
 find_header(CRT_HEADERS crt/host_defines.h nvidia-cuda-crt nvidia/cu13/include)
 find_header(CCCL_HEADERS nv/target nvidia-cuda-cccl nvidia/cu13/include)

@@ -1,0 +1,40 @@
+"""Loads the C++ library, and registers its handler with XLA.
+
+It goes through ctypes, since tvm-ffi's Python package imports PyTorch wherever that is installed.
+"""
+
+import builtins
+import ctypes
+import importlib.metadata
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+TARGET = "narrowgauge_pass"
+
+_PATH = Path(__file__).parents[1] / "lib" / "libnarrowgauge_python.so"
+if not _PATH.exists():
+    raise ImportError(f"narrowgauge's native library, {_PATH}, is not built. Run `make build` or `pip install .`.")
+
+_tvm_ffi = importlib.metadata.distribution("apache-tvm-ffi").locate_file("tvm_ffi/lib/libtvm_ffi.so")
+ctypes.CDLL(str(_tvm_ffi), ctypes.RTLD_GLOBAL)
+_library = ctypes.CDLL(str(_PATH))
+_library.ng_xla_describe.restype = ctypes.c_char_p
+for _folder in filter(None, sys.path):
+    _library.ng_xla_add_package_folder(os.fsencode(_folder))
+
+jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_library.ng_xla_run_on_cpu), "cpu")
+_on_cuda = jax.ffi.pycapsule(_library.ng_xla_run_on_cuda)
+jax.ffi.register_ffi_target(TARGET, {"initialize": _on_cuda, "execute": _on_cuda}, "CUDA")
+
+
+def describe(request: str, gpu: int | None) -> Any:
+    """What src/bindings/xla_plans.cpp says of the plan on the GPU of that index, or on the CPU."""
+    answer = json.loads(_library.ng_xla_describe(request.encode(), -1 if gpu is None else gpu))
+    if "error" in answer:
+        raise getattr(builtins, answer["error"])(answer["message"])
+    return answer

@@ -1,0 +1,102 @@
+"""Delayed scaling's state: passes read its scales and raise its amaxes, and its gradient is its next value."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.jax._call import Call
+from narrowgauge.jax._operands import Role
+from narrowgauge.jax.quantize._quantizers import Quantizer
+from narrowgauge.recipe import DelayedScaling
+
+
+class Watched(NamedTuple):
+    """One entry for each group of a quantizer."""
+
+    scale: jax.Array
+    amax: jax.Array  # For a gauge.
+
+
+def check_state(op: str, name: str, quantizer: Quantizer, groups: int) -> None:
+    scale: Any = quantizer.scale
+    history: Any = quantizer.amax_history
+    length = quantizer.delayed.amax_history_len if quantizer.delayed else 0
+    shapes = [(length, groups), (length,)] if groups == 1 else [(length, groups)]
+    if jnp.shape(scale) != (groups,) or jnp.shape(history) not in shapes:
+        raise ValueError(
+            f"{op}: the scale of {name} has shape {list(jnp.shape(scale))} and its amax_history "
+            f"{list(jnp.shape(history))}, but {[groups]} and {list(shapes[-1])} are needed. Make the state with this "
+            f"recipe{f', and n_groups={groups}' if groups > 1 else ''}."
+        )
+    if scale.dtype != jnp.float32 or history.dtype != jnp.float32:
+        raise ValueError(
+            f"{op}: the scale of {name} has dtype {scale.dtype} and its amax_history {history.dtype}. "
+            "Keep both in float32."
+        )
+
+
+def _history(quantizer: Any) -> jax.Array:
+    history: jax.Array = quantizer.amax_history.reshape(quantizer.delayed.amax_history_len, -1)
+    return history
+
+
+@jax.custom_vjp
+def watch(quantizers: list[Any]) -> list[Watched]:
+    return [Watched(quantizer.scale, _history(quantizer)[0]) for quantizer in quantizers]
+
+
+def _next_states(quantizers: list[Any], readings: list[Watched]) -> tuple[list[Quantizer]]:
+    """Takes one launch for each recipe and format."""
+    alike = defaultdict(list)
+    for index, quantizer in enumerate(quantizers):
+        alike[quantizer.delayed, quantizer.spec.format].append(index)
+    updated = list(quantizers)
+    for (recipe, dtype), indices in alike.items():
+        newest = jnp.concatenate([readings[index].amax for index in indices])
+        older = jnp.concatenate([_history(quantizers[index])[1:] for index in indices], axis=1)
+        scale = jnp.concatenate([quantizers[index].scale for index in indices])
+        scale, history = _update(recipe, dtype, scale, jnp.concatenate([newest[None], older]))
+        end = 0
+        for index in indices:
+            old = quantizers[index]
+            own = slice(end, end := end + old.scale.size)
+            amax_history = history[:, own].reshape(old.amax_history.shape)
+            updated[index] = dataclasses.replace(old, scale=scale[own], amax_history=amax_history)
+    return (updated,)
+
+
+watch.defvjp(lambda quantizers: (watch(quantizers), quantizers), _next_states)
+
+
+def _update(recipe: DelayedScaling, dtype: str, scale: jax.Array, history: jax.Array) -> Sequence[jax.Array]:
+    if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
+        return _update_by_callbacks(recipe, float(jnp.finfo(dtype).max), scale, history)
+    call = Call("DelayedScaling")
+    state = _specs.ScaleState(
+        call.add("scale", scale, role=Role.STATE), call.add("amax_history", history, role=Role.STATE)
+    )
+    return call(_specs.ScaleUpdatePass((state,), dtype, float(recipe.margin), recipe.amax_compute_algo != "max"))
+
+
+def _update_by_callbacks(
+    recipe: DelayedScaling, fp8_max: float, scale: jax.Array, history: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The user's functions take and return JAX arrays, so the steps between them are JAX's too."""
+    choose = recipe.amax_compute_algo
+    amax = choose(history) if callable(choose) else history.max(0) if choose == "max" else history[0]
+    if getattr(amax, "shape", None) != scale.shape:
+        raise ValueError(
+            f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
+            f"column of the history, a tensor of shape {list(scale.shape)}."
+        )
+    if recipe.scaling_factor_compute_algo is not None:
+        new = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
+    else:
+        new = jnp.minimum(fp8_max / amax / 2**recipe.margin, jnp.finfo(jnp.float32).max)
+        new = jnp.where((amax > 0) & jnp.isfinite(amax), new, scale)
+    return jnp.broadcast_to(new, scale.shape).astype(scale.dtype), jnp.roll(history, -1, 0).at[0].set(0)

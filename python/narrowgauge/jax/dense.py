@@ -1,0 +1,114 @@
+"""Matrix products under any recipe."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.jax._blocks import Blocks
+from narrowgauge.jax._operands import as_array
+from narrowgauge.jax.quantize import QuantizerSet, noop_quantizer_set
+
+__all__ = ["dense", "grouped_dense"]
+
+Axes = Sequence[str | None] | None
+ContractingDims = tuple[Sequence[int], Sequence[int]]
+
+
+def _contracted(op: str, dims: Any, x: jax.Array, kernel: jax.Array) -> tuple[list[int], list[int]]:
+    """The contracted axes of each, counted from the front."""
+    try:
+        of_x, of_kernel = ([range(array.ndim)[axis] for axis in axes] for array, axes in zip((x, kernel), dims, strict=True))
+        is_valid = len(set(of_x)) == len(of_x) == len(of_kernel) == len(set(of_kernel))
+    except (IndexError, TypeError, ValueError):
+        is_valid = False
+    if not is_valid:
+        raise ValueError(
+            f"{op}: contracting_dims is {dims!r}, for shapes {list(x.shape)} and {list(kernel.shape)}. Pass two "
+            "sequences of equally many axes, one of the input's and one of the kernel's."
+        )
+    if [x.shape[axis] for axis in of_x] != [kernel.shape[axis] for axis in of_kernel]:
+        raise ValueError(
+            f"{op}: the input has shape {list(x.shape)}, but kernel has shape {list(kernel.shape)}. Make the input's "
+            f"axes {of_x} as long as the kernel's axes {of_kernel}."
+        )
+    return of_x, of_kernel
+
+
+def dense(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    contracting_dims: ContractingDims = ((1,), (0,)),
+    transpose_batch_sequence: bool = False,
+    input_axes: Axes = None,
+    kernel_axes: Axes = None,
+    output_axes: Axes = None,
+    collective_op_set: object = None,
+    quantizer_set: QuantizerSet = noop_quantizer_set,
+) -> jax.Array:
+    """`lax.dot_general(x, kernel, (contracting_dims, ((), ()))) + bias`, in the dtype of `x`.
+
+    Nothing is copied if the contracted axes come last in `x`, and first or last in `kernel`.
+    """
+    op = "dense"
+    _arguments.refuse(
+        op,
+        transpose_batch_sequence=transpose_batch_sequence,
+        input_axes=input_axes or None,
+        kernel_axes=kernel_axes or None,
+        output_axes=output_axes or None,
+        collective_op_set=collective_op_set,
+    )
+    x, kernel = as_array(op, "the input", x), as_array(op, "kernel", kernel)
+    of_x, of_kernel = _contracted(op, contracting_dims, x, kernel)
+    rows = [axis for axis in range(x.ndim) if axis not in of_x]
+    columns = [axis for axis in range(kernel.ndim) if axis not in of_kernel]
+    leading, features = [x.shape[axis] for axis in rows], [kernel.shape[axis] for axis in columns]
+    inner, outer = math.prod(x.shape[axis] for axis in of_x), math.prod(features)
+    if bias is not None:
+        bias = as_array(op, "bias", bias)
+        bias = bias.ravel() if list(bias.shape) == features else bias
+
+    blocks = Blocks(op, x.transpose(rows + of_x).reshape(*leading, inner))
+    if columns and columns + of_kernel == list(range(kernel.ndim)):
+        linear = blocks.add_linear(kernel.reshape(outer, inner), bias, quantizer_set, transposed=False)
+    else:
+        linear = blocks.add_linear(kernel.transpose(of_kernel + columns).reshape(inner, outer), bias, quantizer_set)
+    return blocks.run([_specs.Block((linear,))])[0].reshape((*leading, *features))
+
+
+def grouped_dense(
+    x: jax.Array,
+    kernel: jax.Array,
+    group_sizes: jax.Array,
+    contracting_dims: ContractingDims = ((1,), (1,)),
+    bias: jax.Array | None = None,
+    *,
+    quantizer_set: QuantizerSet = noop_quantizer_set,
+) -> jax.Array:
+    """Multiplies each run of `group_sizes[g]` rows of `x` by `kernel[g]`, and adds `bias[g]`.
+
+    `kernel` is [groups, in, out], or [groups, out, in] if its last axis is contracted. The sizes stay on the device.
+    """
+    op = "grouped_dense"
+    x, kernel = as_array(op, "the input", x), as_array(op, "kernel", kernel)
+    if x.ndim != 2 or kernel.ndim != 3 or kernel.shape[0] == 0:
+        raise ValueError(
+            f"{op}: the input has shape {list(x.shape)} and kernel {list(kernel.shape)}. Pass a matrix, and one or "
+            "more matrices in a stack."
+        )
+    of_x, of_kernel = _contracted(op, contracting_dims, x, kernel)
+    _arguments.choose(op, "contracting_dims", (tuple(of_x), tuple(of_kernel)), (((1,), (1,)), ((1,), (2,))))
+    groups, features = kernel.shape[0], kernel.shape[3 - of_kernel[0]]
+    for name, array, shape in (("group_sizes", group_sizes, (groups,)), ("bias", bias, (groups, features))):
+        if array is not None and as_array(op, name, array).shape != shape:
+            raise ValueError(
+                f"{op}: {name} has shape {list(array.shape)}, but kernel has shape {list(kernel.shape)}. Pass one of "
+                f"shape {list(shape)}."
+            )
+    blocks = Blocks(op, x)
+    linear = blocks.add_experts(kernel, bias, quantizer_set, group_sizes, transposed=of_kernel == [1])
+    return blocks.run([_specs.Block((linear,))])[0]

@@ -1,0 +1,120 @@
+"""The quantizers of a product or of an attention, and where they come from."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import jax
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.jax import _autocast
+from narrowgauge.jax.quantize._quantizers import Quantizer
+from narrowgauge.recipe import Recipe
+
+_STATE = "scale", "amax_history"
+
+
+class _Named:
+    """Gives the state of a set's quantizers the names that it has in a Flax collection."""
+
+    _NAMES: ClassVar[Mapping[str, str]]  # By attribute.
+
+    def _stateful(self) -> dict[str, Quantizer]:
+        return {name: each for name in self._NAMES if (each := getattr(self, name)) is not None and each.delayed}
+
+    def state(self, postfix: str = "") -> dict[str, jax.Array]:
+        """Such as `x{postfix}_scale` and `x{postfix}_amax_history`. Only delayed scaling has any."""
+        return {
+            f"{self._NAMES[name]}{postfix}_{part}": getattr(quantizer, part)
+            for name, quantizer in self._stateful().items()
+            for part in _STATE
+        }
+
+    def with_state(self, state: Mapping[str, Any], postfix: str = "") -> Self:
+        """The same quantizers with the arrays of `state`, which is named as by `state()`."""
+        if missing := [name for name in self.state(postfix) if name not in state]:
+            raise ValueError(f"with_state: state has {sorted(state)}, and lacks {missing}. Start from state().")
+        changed = {
+            name: dataclasses.replace(each, **{part: state[f"{self._NAMES[name]}{postfix}_{part}"] for part in _STATE})
+            for name, each in self._stateful().items()
+        }
+        return dataclasses.replace(self, **changed)  # type: ignore[type-var]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QuantizerSet(_Named):
+    """For a product's input, its kernel, and the gradient of its output. With none, it is unquantized."""
+
+    _NAMES: ClassVar = {"x": "x", "kernel": "kernel", "dgrad": "grad"}
+
+    x: Quantizer | None = None
+    kernel: Quantizer | None = None
+    dgrad: Quantizer | None = None
+    # Whether the forward product, the input's gradient and the kernel's go without a split accumulator.
+    fast_accumulation: tuple[bool, bool, bool] = field(default=(False, False, False), metadata={"static": True})
+    checkpoint_name: str | None = field(default=None, metadata={"static": True})
+
+
+noop_quantizer_set = QuantizerSet()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AttentionQuantizerSet(_Named):
+    """For attention under a recipe with `fp8_dpa` or `fp8_mha`."""
+
+    _NAMES: ClassVar = {"query": "query", "key": "key", "value": "value", "out": "out", "dout": "out_grad"}
+
+    query: Quantizer
+    key: Quantizer
+    value: Quantizer
+    out: Quantizer
+    dout: Quantizer
+    fuses: bool = field(default=False, metadata={"static": True})
+
+
+def _recipe_or_current(op: str, recipe: Recipe | None) -> Recipe | None:
+    return _autocast.current_recipe() if recipe is None else _autocast.checked_recipe(op, "fp8_recipe", recipe)
+
+
+class QuantizerFactory:
+    """Makes quantizers in their first state. Without `fp8_recipe`, sets follow the enclosing `autocast`."""
+
+    @staticmethod
+    def create_set(
+        n_quantizer_sets: int = 1,
+        *,
+        fp8_recipe: Recipe | None = None,
+        n_groups: int | None = None,
+        checkpoint_name: str | None = None,
+        key: jax.Array | None = None,
+    ) -> Any:
+        """One set, or a tuple of them. `n_groups` is for `grouped_dense`, and `key` for stochastic rounding."""
+        op = "QuantizerFactory.create_set"
+        count = _arguments.count(op, "n_quantizer_sets", n_quantizer_sets, least=1)
+        groups = None if n_groups is None else _arguments.count(op, "n_groups", n_groups, least=1)
+        recipe = _recipe_or_current(op, fp8_recipe)
+
+        def new_set(spec: _specs.Recipe, index: int) -> QuantizerSet:
+            def new(role: int, operand: _specs.Quantizer) -> Quantizer:
+                own = jax.random.fold_in(key, 3 * index + role) if operand.stochastic and key is not None else None
+                return Quantizer.new(operand, recipe, groups, own)
+
+            return QuantizerSet(
+                new(0, spec.input), new(1, spec.weight), new(2, spec.grad_output), spec[3:], checkpoint_name
+            )
+
+        sets = tuple(new_set(recipe._spec(), index) if recipe else noop_quantizer_set for index in range(count))
+        return sets[0] if count == 1 else sets
+
+    @staticmethod
+    def create_attention_set(fp8_recipe: Recipe | None = None) -> AttentionQuantizerSet | None:
+        """None unless the recipe has `fp8_dpa` or `fp8_mha`."""
+        recipe = _recipe_or_current("QuantizerFactory.create_attention_set", fp8_recipe)
+        spec = recipe._attention_spec() if recipe else None
+        if spec is None:
+            return None
+        query, key, value, out = (Quantizer.new(spec.input, recipe) for _ in range(4))
+        return AttentionQuantizerSet(query, key, value, out, Quantizer.new(spec.grad_output, recipe), spec.fuses)

@@ -1,0 +1,29 @@
+"""JAX shares the GPU with PyTorch and with other workers, and has eight CPU devices for the meshes."""
+
+import os
+
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture
+def device(device):
+    """Makes the suite's device JAX's default one."""
+    if device == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA plugin")
+    with jax.default_device(jax.devices(device)[0]):
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_unless_asked(request):
+    if "device" in request.fixturenames or request.node.get_closest_marker("gpu"):
+        yield
+    else:
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield
