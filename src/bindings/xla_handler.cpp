@@ -54,7 +54,8 @@ int device_of(Stream stream) {
   static const Api api;
   CUcontext context = nullptr;
   CUdevice device = 0;
-  cuda::check(api.cuStreamGetCtx(static_cast<CUstream>(stream), &context), "find the context of XLA's stream");
+  cuda::check(api.cuStreamGetCtx(static_cast<CUstream>(stream), &context),
+              "find the context of XLA's stream");
   cuda::check(api.cuCtxPushCurrent(context), "bind a context");
   const CUresult found = api.cuCtxGetDevice(&device);
   api.cuCtxPopCurrent(&context);
@@ -96,8 +97,8 @@ class SpareWorkspace {
       data_ = ::operator new(bytes_, kAlignment);
       return;
     }
-    XLA_FFI_DeviceMemory_Allocate_Args args{XLA_FFI_DeviceMemory_Allocate_Args_STRUCT_SIZE, nullptr, frame.ctx,
-                                            bytes_, kVectorBytes};
+    XLA_FFI_DeviceMemory_Allocate_Args args{XLA_FFI_DeviceMemory_Allocate_Args_STRUCT_SIZE, nullptr,
+                                            frame.ctx, bytes_, kVectorBytes};
     check(frame, frame.api->XLA_FFI_DeviceMemory_Allocate(&args), format("allocate {} bytes", bytes_));
     data_ = args.data;
   }
@@ -107,8 +108,8 @@ class SpareWorkspace {
       ::operator delete(data_, kAlignment);
       return;
     }
-    XLA_FFI_DeviceMemory_Free_Args args{XLA_FFI_DeviceMemory_Free_Args_STRUCT_SIZE, nullptr, frame_.ctx, bytes_,
-                                        data_};
+    XLA_FFI_DeviceMemory_Free_Args args{XLA_FFI_DeviceMemory_Free_Args_STRUCT_SIZE, nullptr, frame_.ctx,
+                                        bytes_, data_};
     frame_.api->XLA_FFI_DeviceMemory_Free(&args);
   }
   SpareWorkspace(const SpareWorkspace&) = delete;
@@ -126,8 +127,9 @@ class SpareWorkspace {
 };
 
 std::byte* address_of(const XLA_FFI_Buffer& buffer, int64_t alignment) {
-  ensure(reinterpret_cast<intptr_t>(buffer.data) % alignment == 0 || std::ranges::count(shape_of(buffer), 0) > 0,
-         "XLA aligns its buffers");
+  ensure(
+      reinterpret_cast<intptr_t>(buffer.data) % alignment == 0 || std::ranges::count(shape_of(buffer), 0) > 0,
+      "XLA aligns its buffers");
   return static_cast<std::byte*>(buffer.data);
 }
 
@@ -177,7 +179,8 @@ void serve(const Frame& frame, bool cuda) {
 
 XLA_FFI_Error* handle(const Frame& frame, bool cuda) {
   if (frame.extension_start != nullptr && frame.extension_start->type == XLA_FFI_Extension_Metadata) {
-    XLA_FFI_Metadata& metadata = *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame.extension_start)->metadata;
+    XLA_FFI_Metadata& metadata =
+        *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame.extension_start)->metadata;
     metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR, kMinorVersion};
     metadata.traits = 0;
     metadata.state_type_id = {0};

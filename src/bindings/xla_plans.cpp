@@ -48,7 +48,8 @@ std::vector<Tensor> declare_all(XlaPlan& plan, const Fields& request) {
 
 XlaPlan plan_first(const Fields& request, const Target& target) {
   const auto differentiated = request.at("differentiated").cast<ffi::Array<bool>>();
-  XlaPlan plan{{request.at("op").cast<std::string>(), target, {differentiated.begin(), differentiated.end()}}};
+  XlaPlan plan{
+      {request.at("op").cast<std::string>(), target, {differentiated.begin(), differentiated.end()}}};
   const std::vector<Tensor> arguments = declare_all(plan, request);
   plan_forward(plan.pass, {request.at("spec").cast<Fields>(), arguments});
   return plan;
@@ -73,7 +74,8 @@ XlaPlan plan_follower(const Fields& request, const Target& target) {
 XlaPlan make_plan(std::string_view text, const Target& target) {
   try {
     const auto request = ffi::json::Parse(std::string(text)).cast<Fields>();
-    XlaPlan plan = request.count("earlier") > 0 ? plan_follower(request, target) : plan_first(request, target);
+    XlaPlan plan =
+        request.count("earlier") > 0 ? plan_follower(request, target) : plan_first(request, target);
     plan.pass.program.finish();
     return plan;
   } catch (const ffi::Error& error) {

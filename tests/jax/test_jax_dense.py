@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support.jax_arrays import assert_close, assert_equal, assert_matches_float64, normal
 
 import narrowgauge.torch as nt
 from narrowgauge import recipe
 from narrowgauge.jax.dense import dense, grouped_dense
 from narrowgauge.jax.quantize import QuantizerFactory
+from support.jax_arrays import assert_close, assert_equal, assert_matches_float64, normal
 
 RECIPES = {
     "delayed": recipe.DelayedScaling(amax_history_len=4, margin=1),
@@ -45,7 +45,9 @@ def test_parameters_keep_their_type_under_narrow_inputs(device):
     x = x.astype(jnp.bfloat16)
     assert_matches_float64(dense, lambda x, kernel, bias: x @ kernel + bias, x, kernel, bias, tolerance=2**-6)
     y, pull = jax.eval_shape(functools.partial(jax.vjp, dense), x, kernel, bias)
-    assert [each.dtype for each in (y, *jax.eval_shape(lambda f, y: f(y), pull, y))] == ["bfloat16"] * 2 + ["float32"] * 2
+    assert [each.dtype for each in (y, *jax.eval_shape(lambda f, y: f(y), pull, y))] == ["bfloat16"] * 2 + [
+        "float32"
+    ] * 2
 
 
 @pytest.mark.parametrize("axis", [1, 2])
@@ -76,11 +78,17 @@ def test_equals_pytorch_step_after_step(name, groups, device):
     sizes = [16, 32] if groups else None
     *inputs, upstream, kernel = normal(0, (48, 32), (48, 32), (48, 32), (48, 16), (groups or 1, 32, 16))
     inputs[1] *= 5
-    layer = nt.GroupedLinear(2, 32, 16, bias=False, device=device) if groups else nt.Linear(32, 16, bias=False, device=device)
+    layer = (
+        nt.GroupedLinear(2, 32, 16, bias=False, device=device)
+        if groups
+        else nt.Linear(32, 16, bias=False, device=device)
+    )
     with torch.no_grad():
         for weight, own in zip(layer.parameters(), kernel, strict=True):
             weight.copy_(torch.tensor(own.T))
-    theirs = steps_in_pytorch(layer, RECIPES[name], inputs, torch.tensor(upstream, device=device), *[sizes] * bool(groups))
+    theirs = steps_in_pytorch(
+        layer, RECIPES[name], inputs, torch.tensor(upstream, device=device), *[sizes] * bool(groups)
+    )
 
     def product(x, kernel, quantizers):
         if groups:

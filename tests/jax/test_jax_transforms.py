@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
-from support.jax_arrays import assert_close, assert_equal, assert_matches_float64, in_float64, normal, with_gradients
 
 import narrowgauge.jax as ng
 from narrowgauge import recipe
 from narrowgauge.jax.dense import dense
 from narrowgauge.jax.quantize import QuantizerFactory
+from support.jax_arrays import assert_close, assert_equal, assert_matches_float64, in_float64, normal, with_gradients
 
 DELAYED = recipe.DelayedScaling(amax_history_len=3)
 

@@ -1,9 +1,9 @@
 """The call of every pass that has products, or quantizes attention: src/layers/block.h, and its state.
 
-    blocks = Blocks("layernorm_dense", x)
-    norm = blocks.add_norm(gamma, beta, "layernorm", False, 1e-6)
-    linear = blocks.add_linear(kernel, bias, quantizer_set)
-    (y,) = blocks.run([Block((linear,), norm)])
+blocks = Blocks("layernorm_dense", x)
+norm = blocks.add_norm(gamma, beta, "layernorm", False, 1e-6)
+linear = blocks.add_linear(kernel, bias, quantizer_set)
+(y,) = blocks.run([Block((linear,), norm)])
 """
 
 from collections.abc import Sequence
@@ -36,10 +36,14 @@ def allows_tf32(x: jax.Array) -> bool:
     )
 
 
-def add_norm(call: Call, gamma: Any, beta: Any, norm_type: str, zero_centered_gamma: bool, epsilon: float) -> _specs.Norm:
+def add_norm(
+    call: Call, gamma: Any, beta: Any, norm_type: str, zero_centered_gamma: bool, epsilon: float
+) -> _specs.Norm:
     op = call.op
     kind = norm_type.lower().strip().replace("-", "").replace("_", "") if isinstance(norm_type, str) else None
-    _arguments.choose(op, "norm_type", kind if kind in ("layernorm", "rmsnorm") else norm_type, ("layernorm", "rmsnorm"))
+    _arguments.choose(
+        op, "norm_type", kind if kind in ("layernorm", "rmsnorm") else norm_type, ("layernorm", "rmsnorm")
+    )
     if kind == "rmsnorm" and beta is not None:
         raise ValueError(f"{op}: beta is {_arguments.show(beta)}, but RMSNorm has none. Pass None.")
     epsilon = _arguments.number(op, "epsilon", epsilon, least=0)

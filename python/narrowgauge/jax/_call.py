@@ -1,7 +1,7 @@
 """Turns the description of a pass and its arrays into a differentiable call.
 
-    call = Call("softmax")
-    (y,) = call(SoftmaxPass(call.add("logits", x), 1.0, None, None, None))
+call = Call("softmax")
+(y,) = call(SoftmaxPass(call.add("logits", x), 1.0, None, None, None))
 """
 
 import functools
@@ -39,7 +39,9 @@ class Call(Operands):
         """The results; then the reports and the new value of each state, which have no gradient."""
         forward, backward = tuple(self.operands), tuple(self.backward.operands)
         gpu = gpu_for(self.op, self.arrays[0])
-        described = _Pass(self.op, gpu, spec, forward, self.backward_spec, backward, self.backward_fault, self.checkpoint_name)
+        described = _Pass(
+            self.op, gpu, spec, forward, self.backward_spec, backward, self.backward_fault, self.checkpoint_name
+        )
         arrays = self.arrays + self.backward.arrays
         axes = _manual.varying_axes(*arrays)
         arrays = [
@@ -91,7 +93,9 @@ def _forward(described: _Pass, arrays: Arrays, differentiated: Sequence[bool]) -
         for operand, array in zip(described.operands, outcome.operands, strict=True)
     ]
     returned = [request.outputs[index].restore(produced[index]) for index in request.returned]
-    returned += [array for operand, array in zip(described.operands, written, strict=True) if operand.role is Role.STATE]
+    returned += [
+        array for operand, array in zip(described.operands, written, strict=True) if operand.role is Role.STATE
+    ]
     kept = [array if slot in request.kept_slots else nothing for slot, array in enumerate(produced, len(request.views))]
     return (returned[: request.result_count], returned[request.result_count :]), written, kept
 

@@ -20,7 +20,9 @@ ContractingDims = tuple[Sequence[int], Sequence[int]]
 def _contracted(op: str, dims: Any, x: jax.Array, kernel: jax.Array) -> tuple[list[int], list[int]]:
     """The contracted axes of each, counted from the front."""
     try:
-        of_x, of_kernel = ([range(array.ndim)[axis] for axis in axes] for array, axes in zip((x, kernel), dims, strict=True))
+        of_x, of_kernel = (
+            [range(array.ndim)[axis] for axis in axes] for array, axes in zip((x, kernel), dims, strict=True)
+        )
         is_valid = len(set(of_x)) == len(of_x) == len(of_kernel) == len(set(of_kernel))
     except (IndexError, TypeError, ValueError):
         is_valid = False
