@@ -1,6 +1,7 @@
 """Which way a recipe's products run on a device."""
 
 import functools
+import logging
 from typing import NamedTuple
 
 from narrowgauge import _native, _specs
@@ -22,6 +23,17 @@ def find(recipe: _specs.Recipe, gpu: int | None) -> Path:
     # One operand with scales of any value takes its products off the paths for powers of two.
     quantizer = recipe.input._replace(power_of_two=all(each.power_of_two for each in quantizers))
     return _find(quantizer, gpu, None if gpu is None else _native.library.device_info(gpu)["capability"])
+
+
+def log(recipe: _specs.Recipe, gpu: int | None, device: str) -> None:
+    """Says once how a recipe's products run on a device."""
+    path = find(recipe, gpu)
+    _log(f"{path.format} on {device}: {path.text}")
+
+
+@functools.cache
+def _log(line: str) -> None:
+    logging.getLogger("narrowgauge").info(line)
 
 
 @functools.cache

@@ -23,8 +23,8 @@ from layer_harness import (
 )
 
 import narrowgauge.torch as ng
+from narrowgauge import _paths
 from narrowgauge.recipe import Float8BlockScaling, Format, MMParams, MXFP8BlockScaling, NVFP4BlockScaling, QParams
-from narrowgauge.torch import _autocast
 
 BLOCK, MXFP8, NVFP4 = Float8BlockScaling(), MXFP8BlockScaling(), NVFP4BlockScaling()
 # The reference has no noise.
@@ -218,7 +218,7 @@ def test_backward_holds_one_orientation_of_the_input(recipe, bytes_each, device)
 
 
 def test_one_log_line_names_each_recipes_path(device, caplog):
-    _autocast._log.cache_clear()
+    _paths._log.cache_clear()
     with caplog.at_level(logging.INFO, "narrowgauge"):
         for recipe in (MXFP8, MXFP8, NVFP4):
             step(linear(device)[0].module, linear(device)[1], recipe)

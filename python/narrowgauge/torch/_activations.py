@@ -1,21 +1,12 @@
-"""The activations that lie between an MLP's two products."""
+"""The options of an MLP's activation."""
 
 from collections.abc import Mapping
 
-from narrowgauge import _arguments
+from narrowgauge import _activations
+from narrowgauge._activations import GATED as GATED
+from narrowgauge._activations import PLAIN as PLAIN
 from narrowgauge.torch._module import WatchedDict
-
-PLAIN = ("gelu", "qgelu", "relu", "srelu", "silu")
-GATED = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu")
 
 
 def checked_params(op: str, activation: str, params: Mapping[str, float] | None) -> WatchedDict:
-    """Checks the options `activation` and `activation_params`, and returns the second."""
-    _arguments.choose(op, "activation", activation, PLAIN + GATED)
-    if params and activation != "clamped_swiglu":
-        raise ValueError(f"{op}: activation_params is {params!r}, but '{activation}' has none. Leave it out.")
-    for key in params or ():
-        _arguments.choose(op, "a key of activation_params", key, ("limit", "alpha"))
-    return WatchedDict(
-        (key, _arguments.number(op, f"activation_params['{key}']", value)) for key, value in (params or {}).items()
-    )
+    return WatchedDict(_activations.checked_params(op, activation, params))

@@ -1,7 +1,5 @@
 """The `autocast` context, and what it holds for the layers inside it."""
 
-import functools
-import logging
 import threading
 from contextlib import ContextDecorator
 from dataclasses import dataclass, field
@@ -9,36 +7,12 @@ from dataclasses import dataclass, field
 import torch
 
 from narrowgauge import _arguments, _paths, _specs
-from narrowgauge.recipe import DelayedScaling, Recipe
+from narrowgauge._modes import PLAIN as PLAIN
+from narrowgauge._modes import Mode as Mode
+from narrowgauge._modes import mode_of
+from narrowgauge.recipe import Recipe
 from narrowgauge.torch import _queries, _scaling
 from narrowgauge.torch._compiler import not_compiled
-
-
-@dataclass(frozen=True, eq=False)
-class Mode:
-    """How products are computed. Equal arguments give the same object, so layers compare by identity."""
-
-    recipe: Recipe | None = None  # None if nothing is quantized or calibrated.
-    spec: _specs.Recipe | None = None  # None if nothing is quantized.
-    delayed: DelayedScaling | None = None  # The recipe, if it has state.
-    calibrating: bool = False
-    attention: _specs.Fp8Attention | None = None  # None if attention is neither quantized nor calibrated.
-
-
-@functools.lru_cache(maxsize=256)
-def _mode(enabled: bool, calibrating: bool, recipe: Recipe) -> Mode:
-    spec = recipe._spec()
-    delayed = recipe if isinstance(recipe, DelayedScaling) else None
-    attention = recipe._attention_spec()
-    if enabled:
-        return Mode(recipe, spec, delayed, attention=attention)
-    measured = (
-        attention._replace(input=_specs.UNQUANTIZED, grad_output=_specs.UNQUANTIZED) if attention and delayed else None
-    )
-    return Mode(recipe, None, delayed, True, measured) if calibrating else PLAIN
-
-
-PLAIN = Mode()
 
 
 @dataclass
@@ -53,16 +27,9 @@ class _Thread(threading.local):
 current = _Thread()
 
 
-@functools.cache
-def _log(line: str) -> None:
-    logging.getLogger("narrowgauge").info(line)
-
-
 def log_path(recipe: _specs.Recipe | None, device: torch.device) -> None:
-    """Says once how a recipe's products run on a device."""
     if recipe is not None:
-        path = _paths.find(recipe, device.index if device.type == "cuda" else None)
-        _log(f"{path.format} on {device}: {path.text}")
+        _paths.log(recipe, device.index if device.type == "cuda" else None, str(device))
 
 
 class autocast(ContextDecorator):
@@ -90,7 +57,7 @@ class autocast(ContextDecorator):
             recipe = _queries.get_default_recipe()
         if not isinstance(recipe, Recipe):
             raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
-        self._mode = mode = _mode(bool(enabled), bool(calibrating), recipe)
+        self._mode = mode = mode_of(bool(enabled), bool(calibrating), recipe)
         self._updates = mode.spec is not None and not _graph
         if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
             raise NotImplementedError(

@@ -2,19 +2,14 @@
 
 import torch
 
-from narrowgauge import _native, _paths
+from narrowgauge import _modes, _native, _paths
 from narrowgauge.recipe import (
     DelayedScaling,
     Float8BlockScaling,
-    Float8CurrentScaling,
     MXFP8BlockScaling,
     NVFP4BlockScaling,
     Recipe,
 )
-
-_DELAYED = DelayedScaling()
-_CURRENT = Float8CurrentScaling()
-_MXFP8 = MXFP8BlockScaling()
 
 
 def _capability() -> tuple[int, int] | None:
@@ -48,8 +43,7 @@ def get_cudnn_version() -> tuple[int, int, int]:
 
 def get_default_recipe() -> Recipe:
     """The recipe of an `autocast` that names none."""
-    major = get_device_compute_capability()[0]
-    return _DELAYED if major < 10 else _MXFP8 if major < 12 else _CURRENT
+    return _modes.default_recipe(get_device_compute_capability()[0])
 
 
 def is_bf16_available() -> bool:
@@ -59,7 +53,7 @@ def is_bf16_available() -> bool:
 
 def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     """Whether there is a GPU with FP8 tensor cores."""
-    return _is_native(_DELAYED, "8.9", return_reason)
+    return _is_native(DelayedScaling(), "8.9", return_reason)
 
 
 def is_fp8_block_scaling_available(return_reason: bool = False) -> bool | tuple[bool, str]:
@@ -69,7 +63,7 @@ def is_fp8_block_scaling_available(return_reason: bool = False) -> bool | tuple[
 
 def is_mxfp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     """Whether there is a GPU with MXFP8 tensor cores."""
-    return _is_native(_MXFP8, "10.0", return_reason)
+    return _is_native(MXFP8BlockScaling(), "10.0", return_reason)
 
 
 def is_nvfp4_available(return_reason: bool = False) -> bool | tuple[bool, str]:

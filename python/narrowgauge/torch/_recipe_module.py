@@ -6,14 +6,12 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _native, _specs
+from narrowgauge._delayed_scaling import SLOTS
 from narrowgauge.recipe import Recipe
 from narrowgauge.torch import _autocast, _recorder, _stored_state
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._module import Device, Module, WatchedDict
 from narrowgauge.torch._scaling import ScalingState
-
-# Delayed scaling's slots for each product.
-_SLOTS = {"fwd": 3, "bwd": 2}
 
 
 class RecipeModule(Module):
@@ -66,7 +64,7 @@ class RecipeModule(Module):
                 _autocast.log_path(None if mode.recipe.custom() else mode.spec, device)
         if mode.delayed is None:
             return
-        for way, slots in _SLOTS.items():
+        for way, slots in SLOTS.items():
             state = self.fp8_meta.get("scaling_" + way)
             if state is None:
                 width = slots * self.fp8_meta["num_gemms"]
@@ -83,7 +81,7 @@ class RecipeModule(Module):
             return None, None
         forward, backward = self.fp8_meta["scaling_fwd"], self.fp8_meta["scaling_bwd"] if mode.spec else None
         if recorder := _recorder.current.recorder:
-            for way in _SLOTS:
+            for way in SLOTS:
                 recorder.add_state(self.fp8_meta["scaling_" + way])
         blocks.forward_states[weakref.ref(forward)] = mode
         if backward is not None:
@@ -128,14 +126,14 @@ class RecipeModule(Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if "scaling_fwd" in self.fp8_meta:
-            states = {way: vars(self.fp8_meta["scaling_" + way]) for way in _SLOTS}
-            tensors = {f"{name}_{way}": tensor for way in _SLOTS for name, tensor in states[way].items()}
+            states = {way: vars(self.fp8_meta["scaling_" + way]) for way in SLOTS}
+            tensors = {f"{name}_{way}": tensor for way in SLOTS for name, tensor in states[way].items()}
             tensors["scale_fwd"] = self._stored_scales(tensors["scale_fwd"])
             _stored_state.write(tensors, destination, prefix)
 
     def _check_fp8_state(self, state: _stored_state.Fp8State) -> None:
         if _stored_state.has_scales(state):
-            for way, slots in _SLOTS.items():
+            for way, slots in SLOTS.items():
                 _stored_state.check_scales(state, way, slots * self.fp8_meta["num_gemms"])
 
     @torch.no_grad()
@@ -143,7 +141,7 @@ class RecipeModule(Module):
         _native.outdate_descriptions()
         if _stored_state.has_scales(state):
             device = self._state_device()
-            for way in _SLOTS:
+            for way in SLOTS:
                 scale, history = state["scale_" + way], state["amax_history_" + way]
                 self._set_state(way, scale, history, scale.device if device.type == "meta" else device)
         if isinstance(state.get("recipe"), Recipe):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from narrowgauge import _arguments, _native, _specs
+from narrowgauge import _delayed_scaling, _native, _specs
 from narrowgauge.recipe import DelayedScaling
 from narrowgauge.torch import _recorder
 from narrowgauge.torch._compiler import not_compiled
@@ -52,7 +52,8 @@ def update(pending: Pending, forward: bool) -> None:
     for description in launches:
         description.run(description.gather())
     for state, recipe in by_callbacks:
-        _update_by_callbacks(state, recipe, recipe.fp8_format.value[0 if forward else 1])
+        with torch.no_grad():
+            _delayed_scaling.update_by_callbacks(state.scale, state.amax_history, recipe, forward, torch.where)
 
 
 @functools.lru_cache(maxsize=256)
@@ -65,7 +66,7 @@ def _describe_update(
         state, recipe = reference(), mode.delayed
         if state is None:
             continue
-        if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
+        if _delayed_scaling.has_callbacks(recipe):
             by_callbacks.append((state, recipe))
         else:
             groups.setdefault((recipe, state.scale.device), []).append(state)
@@ -73,29 +74,8 @@ def _describe_update(
     for (recipe, _), states in groups.items():
         launches.append(description := Description("DelayedScaling"))
         described = tuple(state.describe(description) for state in states)
-        most_recent = recipe.amax_compute_algo == "most_recent"
-        description.spec = _specs.ScaleUpdatePass(described, recipe._dtype(forward), float(recipe.margin), most_recent)
+        description.spec = _delayed_scaling.describe_update(described, recipe, forward)
     return launches, by_callbacks
-
-
-@torch.no_grad()
-def _update_by_callbacks(state: ScalingState, recipe: DelayedScaling, fp8_max: float) -> None:
-    """The user's functions take and return PyTorch tensors, so the steps between them are PyTorch's too."""
-    history, choose = state.amax_history, recipe.amax_compute_algo
-    amax = choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
-    if getattr(amax, "shape", None) != state.scale.shape:
-        raise ValueError(
-            f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
-            f"column of the history, a tensor of shape {list(state.scale.shape)}."
-        )
-    if recipe.scaling_factor_compute_algo is not None:
-        scale = recipe.scaling_factor_compute_algo(amax, state.scale, fp8_max, recipe)
-    else:
-        scale = (fp8_max / amax / 2**recipe.margin).clamp(max=torch.finfo(torch.float32).max)
-        scale = torch.where((amax > 0) & amax.isfinite(), scale, state.scale)
-    state.scale.copy_(scale)
-    history.copy_(history.roll(-1, 0))
-    history[0] = 0
 
 
 _by_backward_run: dict[int, Pending] = {}

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
+from narrowgauge import _delayed_scaling
+from narrowgauge._delayed_scaling import PREFIX, TENSOR_NAMES, VERSION
 from narrowgauge.torch import _extra_state
 
-VERSION = 1
-TENSOR_NAMES = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
-_PREFIX = "fp8_meta_"
-_KEYS = ("_extra_state", *(_PREFIX + name for name in ("version", *TENSOR_NAMES)))
+_KEYS = ("_extra_state", *(PREFIX + name for name in ("version", *TENSOR_NAMES)))
 _VALUE_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 # Any of TENSOR_NAMES, and "recipe".
@@ -27,7 +26,7 @@ class Attribute:
 
     def __set_name__(self, owner: type, key: str) -> None:
         self._key = key
-        self._field, _, self._way = key.removeprefix(_PREFIX).rpartition("_")
+        self._field, _, self._way = key.removeprefix(PREFIX).rpartition("_")
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
@@ -51,13 +50,13 @@ class Attribute:
 
 
 def write(tensors: dict[str, torch.Tensor], destination: dict[str, Any], prefix: str) -> None:
-    destination[f"{prefix}{_PREFIX}version"] = torch.tensor(VERSION, device="cpu")
+    destination[f"{prefix}{PREFIX}version"] = torch.tensor(VERSION, device="cpu")
     for name in TENSOR_NAMES:
         tensor = tensors[name]
         # An overflow can leave a NaN amax. Infinity holds the scale just as it does, and is not taken for damage.
         if name.startswith("amax") and not tensor.is_meta and (nans := tensor.isnan()).any():
             tensor = tensor.masked_fill(nans, torch.inf)
-        destination[prefix + _PREFIX + name] = tensor
+        destination[prefix + PREFIX + name] = tensor
 
 
 def kind_fault(tensor: torch.Tensor) -> str:
@@ -77,11 +76,11 @@ def split(state_dict: dict[str, Any], prefix: str) -> tuple[dict[str, Any], dict
 
 def read(stored: dict[str, Any]) -> Fp8State:
     """Raises ValueError if the entries cannot be understood."""
-    ours = {key.removeprefix(_PREFIX): value for key, value in stored.items() if key.startswith(_PREFIX)}
+    ours = {key.removeprefix(PREFIX): value for key, value in stored.items() if key.startswith(PREFIX)}
     if not ours:
         return _extra_state.read(stored.get("_extra_state"))
     _check_version(ours.get("version", VERSION))
-    if missing := [_PREFIX + name for name in ("version", *TENSOR_NAMES) if name not in ours]:
+    if missing := [PREFIX + name for name in ("version", *TENSOR_NAMES) if name not in ours]:
         raise ValueError(f"the FP8 state lacks {', '.join(missing)}. Keep all fp8_meta entries of a module, or none.")
     return ours
 
@@ -89,10 +88,7 @@ def read(stored: dict[str, Any]) -> Fp8State:
 def _check_version(version: object) -> None:
     if isinstance(version, torch.Tensor) and not version.is_meta and version.layout == torch.strided:
         version = version.tolist()
-    if type(version) not in (int, float) or version != VERSION:
-        remedy = "Upgrade narrowgauge" if isinstance(version, int) and version > VERSION else "Restore it from a copy"
-        shown = " ".join(repr(version).split())
-        raise ValueError(f"{_PREFIX}version is {shown}, and this release reads version {VERSION}. {remedy}.")
+    _delayed_scaling.check_version(version)
 
 
 def has_scales(state: Fp8State) -> bool:
@@ -118,13 +114,8 @@ def check_scales(state: Fp8State, way: str, width: int) -> None:
     for name, tensor in ((f"scale_{way}", scale), (f"amax_history_{way}", history)):
         if fault := kind_fault(tensor):
             raise ValueError(f"{name} {fault}")
-    kept = scale.float()
-    if not ((kept > 0) & kept.isfinite() & kept.reciprocal().isfinite()).all():
-        raise ValueError(
-            f"scale_{way} is {scale.tolist()}. Load scales that are positive and finite in FP32, as their inverses are."
-        )
-    if not (history >= 0).all():
-        raise ValueError(f"amax_history_{way} holds {history.min().item()}. Load magnitudes, neither negative nor NaN.")
+    _delayed_scaling.check_scale(way, scale, scale.float())
+    _delayed_scaling.check_history(way, history)
 
 
 def plain_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,7 +124,7 @@ def plain_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(
             f"plain_state_dict: state_dict is of type {type(state_dict).__name__}. Pass a module's state_dict()."
         )
-    ours = tuple(f".{key}" for key in _KEYS if key.startswith(_PREFIX))
+    ours = tuple(f".{key}" for key in _KEYS if key.startswith(PREFIX))
     plain = OrderedDict((key, value) for key, value in state_dict.items() if not f".{key}".endswith(ours))
     vars(plain).update(getattr(state_dict, "__dict__", {}))  # PyTorch keeps its modules' versions there.
     return plain

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._attention import is_sequence_first
 from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch._residual import add_residual
-from narrowgauge.torch.attention._options import is_sequence_first
 from narrowgauge.torch.hyena_mixer import HyenaMixer, Kind, State
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import ForwardDescription
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._residual import add_residual
-from narrowgauge.torch.attention import _options, inference_layers
+from narrowgauge.torch.attention import inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
@@ -21,15 +21,15 @@ from narrowgauge.torch.norm import LayerNorm, RMSNorm, is_fusable_norm
 __all__ = ["TransformerLayer"]
 
 _OP = "TransformerLayer"
-_SELF_NAMES = _options.MaskNames("attention_mask", "self_attn_mask_type", "window_size")
-_CROSS_NAMES = _options.MaskNames("enc_dec_attn_mask", "enc_dec_attn_mask_type", "enc_dec_window_size")
+_SELF_NAMES = _attention.MaskNames("attention_mask", "self_attn_mask_type", "window_size")
+_CROSS_NAMES = _attention.MaskNames("enc_dec_attn_mask", "enc_dec_attn_mask_type", "enc_dec_window_size")
 
 
 def _refuse_in_encoder(arguments: Mapping[str, Any]) -> None:
     """Among those of the constructor or of `forward`, refuses any that asks something of cross-attention."""
     for name in ("encoder_output", *_CROSS_NAMES):
         value = arguments.get(name)
-        if value is not None and not (isinstance(value, str | tuple) and value in ("no_mask", _options.UNBOUNDED)):
+        if value is not None and not (isinstance(value, str | tuple) and value in ("no_mask", _attention.UNBOUNDED)):
             raise ValueError(
                 f"{_OP}: {name} is {_arguments.show(value)}, but an encoder has no cross-attention. Leave it out, or "
                 "pass layer_type='decoder'."
@@ -122,11 +122,13 @@ class TransformerLayer(AttentionModule):
         self.name = name
         self.layer_number = layer_number
         self.layer_type = layer_type
-        self.attn_input_format = _options.layout(_OP, "attn_input_format", attn_input_format)
+        self.attn_input_format = _attention.layout(_OP, "attn_input_format", attn_input_format)
         self.self_attn_mask_type = self_attn_mask_type
-        self.window_size = _options.window_size(_OP, _SELF_NAMES, self_attn_mask_type, window_size)
+        self.window_size = _attention.window_size(_OP, _SELF_NAMES, self_attn_mask_type, window_size)
         self.enc_dec_attn_mask_type = enc_dec_attn_mask_type
-        self.enc_dec_window_size = _options.window_size(_OP, _CROSS_NAMES, enc_dec_attn_mask_type, enc_dec_window_size)
+        self.enc_dec_window_size = _attention.window_size(
+            _OP, _CROSS_NAMES, enc_dec_attn_mask_type, enc_dec_window_size
+        )
         self.hidden_dropout = _arguments.probability(_OP, "hidden_dropout", hidden_dropout)
         self.drop_path_rate = _arguments.probability(_OP, "drop_path_rate", drop_path_rate)
         self.apply_residual_connection_post_layernorm = after_norm = apply_residual_connection_post_layernorm

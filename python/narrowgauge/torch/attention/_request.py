@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _attention, _specs
+from narrowgauge._attention import MaskNames, MaskType
 from narrowgauge.torch._plans import Inputs, plain
-from narrowgauge.torch.attention import _options
-from narrowgauge.torch.attention._options import MaskNames, MaskType
 from narrowgauge.torch.attention._sequences import Sequences
 
-_BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
 _BothExtents = tuple[_specs.Extents | None, _specs.Extents | None]  # Of the queries, and of the keys.
 
 
 class Request(NamedTuple):
     names: MaskNames
     attn_mask_type: str
-    window_size: _options.WindowSize
+    window_size: _attention.WindowSize
     attention_mask: Any = None
     # Every attention module's `forward` has the rest under these names.
     core_attention_bias_type: str = "no_bias"
@@ -63,7 +61,7 @@ class Request(NamedTuple):
         return (
             all(map(is_, self[3:], _DEFAULTS))
             and type(self.attn_mask_type) is str
-            and (window is _options.UNBOUNDED or (type(window) is tuple and [*map(type, window)] == [int, int]))
+            and (window is _attention.UNBOUNDED or (type(window) is tuple and [*map(type, window)] == [int, int]))
         )
 
     def _describe_all(
@@ -73,7 +71,7 @@ class Request(NamedTuple):
         _arguments.refuse(op, checkpoint_core_attention=self.checkpoint_core_attention)
         # Padding is always zeroed, by the fastest means.
         _arguments.choose(op, "fast_zero_fill", self.fast_zero_fill, (True, False))
-        mask = _options.mask_type(op, names.type, self.attn_mask_type)
+        mask = _attention.mask_type(op, names.type, self.attn_mask_type)
         self._check_mask(op, mask, layout)
         sequences = self.sequences(op, layout, cross)
         if mask.padding and self.attention_mask is not None:
@@ -81,13 +79,12 @@ class Request(NamedTuple):
         else:
             extents = self._describe_sequences(inputs, layout, keys, *sequences)
 
-        bias_type = self._checked_bias_type(op)
-        left, right = _options.window_size(op, names, self.attn_mask_type, self.window_size)
-        right = 0 if mask.causal else right
-        has_diagonal = left >= 0 or right >= 0 or bias_type == "alibi"
+        bias_type = self.core_attention_bias_type
+        _attention.check_bias(op, bias_type, self.core_attention_bias, self.alibi_slopes)
+        window = _attention.window_size(op, names, self.attn_mask_type, self.window_size)
         return _specs.Attention(
             layout,
-            _specs.Window(left, right, mask.bottom_right and has_diagonal),
+            _attention.describe_window(mask, window, bias_type),
             *extents,
             mask_name=names.tensor,
             hidden=_add_mask(inputs, names.tensor, self.attention_mask) if mask.arbitrary else None,
@@ -169,23 +166,6 @@ class Request(NamedTuple):
             _check_same_rows(op, tokens, key_tokens, layout)
         longest = keys.check(op, tokens if key_tokens is None else key_tokens, -1, layout, scores)
         return of_queries, of_queries if queries and keys.is_same(queries) else keys.describe(inputs, layout, longest)
-
-    def _checked_bias_type(self, op: str) -> str:
-        kind, bias = self.core_attention_bias_type, self.core_attention_bias
-        _arguments.choose(op, "core_attention_bias_type", kind, _BIAS_TYPES)
-        if kind.endswith("scale_bias") and bias is None:
-            raise ValueError(f"{op}: core_attention_bias_type is '{kind}', but core_attention_bias is None. Pass one.")
-        if not kind.endswith("scale_bias") and bias is not None:
-            raise ValueError(
-                f"{op}: core_attention_bias is {_arguments.show(bias)}, but core_attention_bias_type is '{kind}'. "
-                "Pass 'pre_scale_bias' or 'post_scale_bias'."
-            )
-        if kind != "alibi" and self.alibi_slopes is not None:
-            raise ValueError(
-                f"{op}: alibi_slopes is {_arguments.show(self.alibi_slopes)}, but core_attention_bias_type is "
-                f"'{kind}'. Pass 'alibi'."
-            )
-        return kind
 
 
 _DEFAULTS = tuple(Request._field_defaults.values())

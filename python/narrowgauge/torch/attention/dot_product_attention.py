@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import refuse_parallelism
-from narrowgauge.torch.attention import _fp8, _options, inference_layers
+from narrowgauge.torch.attention import _fp8, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import read_request
 
 __all__ = ["DotProductAttention"]
 
 BACKENDS = "fastest", "cudnn", "tiled"
-_NAMES = _options.MaskNames()
+_NAMES = _attention.MaskNames()
 
 
 class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
@@ -62,9 +62,9 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         _arguments.only(op, "cp_comm_type", cp_comm_type, "p2p")
         _arguments.choose(op, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         _arguments.choose(op, "attention_type", attention_type, ("self", "cross"))
-        self.window_size = _options.window_size(op, _NAMES, attn_mask_type, window_size)
-        self.qkv_format = _options.layout(op, "qkv_format", qkv_format)
-        self.num_gqa_groups = _options.kv_head_count(op, num_attention_heads, num_gqa_groups)
+        self.window_size = _attention.window_size(op, _NAMES, attn_mask_type, window_size)
+        self.qkv_format = _attention.layout(op, "qkv_format", qkv_format)
+        self.num_gqa_groups = _attention.kv_head_count(op, num_attention_heads, num_gqa_groups)
         self.num_attention_heads = int(num_attention_heads)
         sizes: Any = kv_channels
         key_size, value_size = sizes if isinstance(sizes, tuple | list) and len(sizes) == 2 else (sizes, sizes)
@@ -138,7 +138,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         """
         op = self._op
         request = read_request(locals(), _NAMES, self.attn_mask_type, self.window_size)
-        layout = self.qkv_format if qkv_format is None else _options.layout(op, "qkv_format", qkv_format)
+        layout = self.qkv_format if qkv_format is None else _attention.layout(op, "qkv_format", qkv_format)
         heads = query_layer, key_layer, value_layer
         inputs, codes = _fp8.read_inputs(op, heads, inference_params is None, fp8_output)
         if inference_params is None:

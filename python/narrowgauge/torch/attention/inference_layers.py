@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._plans import Inputs, plain
-from narrowgauge.torch.attention import _options
 from narrowgauge.torch.attention._request import Request
 from narrowgauge.torch.attention.inference import InferenceParams, Step
 from narrowgauge.torch.attention.inference_caches import NativeCacheManager
@@ -78,10 +77,10 @@ def for_cross_attention(inputs: Inputs, request: Request, layout: str) -> Reques
     op, names, mask_type = inputs.op, request.names, request.attn_mask_type
     step = _checked_step(op, request.inference_params, inputs.names[0], inputs.tensors[0], layout)
     _check_sequences(op, request.among_queries(), step)
-    window = _options.window_size(op, names, mask_type, request.window_size)
+    window = _attention.window_size(op, names, mask_type, request.window_size)
     for name, value, has_diagonal in (
-        (names.type, mask_type, _options.mask_type(op, names.type, mask_type).causal),
-        (names.window, window, window != _options.UNBOUNDED),
+        (names.type, mask_type, _attention.mask_type(op, names.type, mask_type).causal),
+        (names.window, window, window != _attention.UNBOUNDED),
         ("core_attention_bias_type", "alibi", request.core_attention_bias_type == "alibi"),
     ):
         if has_diagonal:
@@ -141,7 +140,7 @@ def _claim_layer(op: str, step: Step, core: Any) -> int:
 def _without_sequences(op: str, request: Request, step: Step) -> Request:
     """The step says where the sequences lie. Arguments that say so too must agree with it."""
     names, mask_type = request.names, request.attn_mask_type
-    mask = _options.mask_type(op, names.type, mask_type)
+    mask = _attention.mask_type(op, names.type, mask_type)
     if any(option is not None for option in _sequence_options(request)):
         _check_sequences(op, request, step)
         request = request._replace(**_NO_SEQUENCE_OPTIONS)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
@@ -19,7 +19,7 @@ from narrowgauge.torch._module import (
 )
 from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch._products import with_bias
-from narrowgauge.torch.attention import _options, _qk_norm, inference_layers
+from narrowgauge.torch.attention import _qk_norm, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention._sequences import Sequences
@@ -32,7 +32,7 @@ __all__ = ["MultiheadAttention"]
 # One table of angles, or one for queries and one for keys.
 Angles = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 
-_NAMES = _options.MaskNames()
+_NAMES = _attention.MaskNames()
 _NO_POSITIONS = _specs.Positions()
 
 
@@ -121,7 +121,7 @@ class MultiheadAttention(AttentionModule):
         _arguments.choose(op, "normalization", normalization, ("LayerNorm", "RMSNorm"))
         if return_layernorm_output and not input_layernorm:
             raise ValueError(f"{op}: return_layernorm_output is True, but there is no norm. Pass input_layernorm=True.")
-        self.num_gqa_groups = _options.kv_head_count(op, num_attention_heads, num_gqa_groups)
+        self.num_gqa_groups = _attention.kv_head_count(op, num_attention_heads, num_gqa_groups)
         self.num_attention_heads = int(num_attention_heads)
         self.hidden_size = _arguments.count(op, "hidden_size", hidden_size, least=1)
         if kv_channels is None and hidden_size < num_attention_heads:
@@ -133,7 +133,7 @@ class MultiheadAttention(AttentionModule):
         self.name = name
         self.layer_number = layer_number
         self.attn_mask_type = attn_mask_type
-        self.window_size = _options.window_size(op, _NAMES, attn_mask_type, window_size)
+        self.window_size = _attention.window_size(op, _NAMES, attn_mask_type, window_size)
         self.qkv_format = qkv_format
         self.attention_type = attention_type
         self.input_layernorm = input_layernorm

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from narrowgauge import _arguments
+from narrowgauge import _arguments, _attention
 from narrowgauge._specs.softmax import SoftmaxPass
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch.attention import _options
 
 __all__ = ["FusedScaleMaskSoftmax", "scaled_masked_softmax"]
 
@@ -67,7 +66,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         For "padding_causal_bottom_right" it is the whole [..., queries, keys] mask, diagonal included.
         """
         op = "FusedScaleMaskSoftmax"
-        kind = _options.mask_type(op, "attn_mask_type", attn_mask_type)
+        kind = _attention.mask_type(op, "attn_mask_type", attn_mask_type)
         needs_mask = kind.padding or kind.arbitrary
         if (needs_mask or not kind.causal) and (mask is None) == needs_mask:
             remedy = "Pass a boolean tensor." if mask is None else "Pass None, or the type 'arbitrary'."

@@ -1,12 +1,13 @@
-"""The options that every attention module takes: mask types, windows, layouts and counts of heads."""
+"""The options that every attention module takes: mask types, windows, biases, layouts and counts of heads."""
 
 from typing import Any, NamedTuple
 
-from narrowgauge import _arguments
+from narrowgauge import _arguments, _specs
 
 WindowSize = tuple[int, int] | None
 
 UNBOUNDED = -1, -1
+_BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
 
 
 class MaskNames(NamedTuple):
@@ -56,6 +57,29 @@ def window_size(op: str, names: MaskNames, type_name: str, window: Any) -> tuple
     if not causal:
         return left, right
     return UNBOUNDED if left == -1 else (left, 0)
+
+
+def describe_window(mask: MaskType, window: tuple[int, int], bias_type: str) -> _specs.Window:
+    left, right = window[0], 0 if mask.causal else window[1]
+    has_diagonal = left >= 0 or right >= 0 or bias_type == "alibi"
+    return _specs.Window(left, right, mask.bottom_right and has_diagonal)
+
+
+def check_bias(op: str, kind: str, bias: object, alibi_slopes: object = None) -> None:
+    """`kind` is `core_attention_bias_type`, which says whether the other two may be given."""
+    _arguments.choose(op, "core_attention_bias_type", kind, _BIAS_TYPES)
+    if kind.endswith("scale_bias") and bias is None:
+        raise ValueError(f"{op}: core_attention_bias_type is '{kind}', but core_attention_bias is None. Pass one.")
+    if not kind.endswith("scale_bias") and bias is not None:
+        raise ValueError(
+            f"{op}: core_attention_bias is {_arguments.show(bias)}, but core_attention_bias_type is '{kind}'. "
+            "Pass 'pre_scale_bias' or 'post_scale_bias'."
+        )
+    if kind != "alibi" and alibi_slopes is not None:
+        raise ValueError(
+            f"{op}: alibi_slopes is {_arguments.show(alibi_slopes)}, but core_attention_bias_type is "
+            f"'{kind}'. Pass 'alibi'."
+        )
 
 
 def layout(op: str, name: str, tensor_format: str) -> str:

@@ -1,0 +1,73 @@
+"""Delayed scaling's state: its layout, its update, and what a stored one must hold.
+
+The functions that take tensors use only the methods that PyTorch's and Paddle's have in common.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.recipe import DelayedScaling
+
+# The slots of each product, by direction.
+SLOTS = {"fwd": 3, "bwd": 2}
+
+# A state dict's keys are the prefix, and then "version" or one of the names.
+PREFIX = "fp8_meta_"
+TENSOR_NAMES = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+VERSION = 1
+
+_LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
+
+
+def describe_update(
+    states: tuple[_specs.ScaleState, ...], recipe: DelayedScaling, forward: bool
+) -> _specs.ScaleUpdatePass:
+    most_recent = recipe.amax_compute_algo == "most_recent"
+    return _specs.ScaleUpdatePass(states, recipe._dtype(forward), float(recipe.margin), most_recent)
+
+
+def has_callbacks(recipe: DelayedScaling) -> bool:
+    return callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None
+
+
+def update_by_callbacks(
+    scale: Any, history: Any, recipe: DelayedScaling, forward: bool, where: Callable[[Any, Any, Any], Any]
+) -> None:
+    """The user's functions take and return a framework's tensors, so the steps between them are that framework's."""
+    choose, fp8_max = recipe.amax_compute_algo, recipe.fp8_format.value[0 if forward else 1]
+    amax = choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
+    if getattr(amax, "shape", None) != scale.shape:
+        raise ValueError(
+            f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
+            f"column of the history, a tensor of shape {list(scale.shape)}."
+        )
+    if recipe.scaling_factor_compute_algo is not None:
+        new = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
+    else:
+        new = (fp8_max / amax / 2**recipe.margin).clamp(max=_LARGEST_FLOAT32)
+        new = where((amax > 0) & amax.isfinite(), new, scale)
+    scale.copy_(new)
+    history.copy_(history.roll(-1, 0))
+    history[0] = 0
+
+
+def check_version(version: object) -> None:
+    if type(version) not in (int, float) or version != VERSION:
+        remedy = "Upgrade narrowgauge" if isinstance(version, int) and version > VERSION else "Restore it from a copy"
+        shown = " ".join(repr(version).split())
+        raise ValueError(f"{PREFIX}version is {shown}, and this release reads version {VERSION}. {remedy}.")
+
+
+def check_scale(way: str, stored: Any, kept: Any) -> None:
+    """`kept` is `stored` in FP32."""
+    if not ((kept > 0) & kept.isfinite() & kept.reciprocal().isfinite()).all():
+        raise ValueError(
+            f"scale_{way} is {stored.tolist()}. Load scales that are positive and finite in FP32, as their inverses "
+            "are."
+        )
+
+
+def check_history(way: str, history: Any) -> None:
+    if not (history >= 0).all():
+        raise ValueError(f"amax_history_{way} holds {history.min().item()}. Load magnitudes, neither negative nor NaN.")

@@ -1,0 +1,43 @@
+"""What an autocast context means for the layers inside it."""
+
+import functools
+from dataclasses import dataclass
+
+from narrowgauge import _specs
+from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
+
+_DELAYED = DelayedScaling()
+_CURRENT = Float8CurrentScaling()
+_MXFP8 = MXFP8BlockScaling()
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """How products are computed. Equal arguments give the same object, so layers compare by identity."""
+
+    recipe: Recipe | None = None  # None if nothing is quantized or calibrated.
+    spec: _specs.Recipe | None = None  # None if nothing is quantized.
+    delayed: DelayedScaling | None = None  # The recipe, if it has state.
+    calibrating: bool = False
+    attention: _specs.Fp8Attention | None = None  # None if attention is neither quantized nor calibrated.
+
+
+@functools.lru_cache(maxsize=256)
+def mode_of(enabled: bool, calibrating: bool, recipe: Recipe) -> Mode:
+    spec = recipe._spec()
+    delayed = recipe if isinstance(recipe, DelayedScaling) else None
+    attention = recipe._attention_spec()
+    if enabled:
+        return Mode(recipe, spec, delayed, attention=attention)
+    measured = (
+        attention._replace(input=_specs.UNQUANTIZED, grad_output=_specs.UNQUANTIZED) if attention and delayed else None
+    )
+    return Mode(recipe, None, delayed, True, measured) if calibrating else PLAIN
+
+
+PLAIN = Mode()
+
+
+def default_recipe(major: int) -> Recipe:
+    """For a GPU of this major compute capability, or 0 for none."""
+    return _DELAYED if major < 10 else _MXFP8 if major < 12 else _CURRENT
