@@ -68,6 +68,7 @@ class Plan(Generic[Tensor]):
         self._run, self._record = fields["run"], fields["record"]
         self._record.release_gil = False
         self.differentiated = differentiated
+        self.steps: int = fields["steps"]  # Its kernels and library calls.
         self.plan_follower = fields["plan_follower"]
         self.attention_backends = fields["attention_backends"]
         self.followers: dict[Any, list[Any]] = {}

@@ -153,6 +153,7 @@ Fields describe(Plan planned) {
           {"weight_caches", list_of(pass.weight_caches)},
           {"gradients", gradients},
           {"kept_slots", list_of(pass.program.kept_slots())},
+          {"steps", static_cast<int64_t>(pass.program.step_count())},
           {"run", bind(plan, run)},
           {"record", bind(plan, record)},
           {"attention_backends", bind(plan, attention_backends)},

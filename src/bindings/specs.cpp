@@ -11,11 +11,6 @@ namespace {
 
 ops::ScaleState read_state(const Spec& spec) { return {spec.tensor("scale"), spec.tensor("amax_history")}; }
 
-ops::Norm read_norm(const Spec& spec) {
-  return {spec.flag("rms"), spec.tensor("gamma"), spec.tensor("beta"), spec.number("epsilon"),
-          spec.flag("zero_centered")};
-}
-
 layers::HyenaMixerOptions read_hyena_mixer(const Spec& spec) {
   std::vector<Tensor> state = spec.tensors("initial_state");
   state.resize(2);
@@ -39,10 +34,7 @@ layers::BlockOptions read_block(const Spec& spec) {
                              .parallel = spec.flag("parallel")};
   if (spec.has("norm")) block.norm = read_norm(spec["norm"]);
   if (spec.has("activation")) {
-    auto activation = ops::Activation::named("LayerNormMLP", spec["activation"].text("name"));
-    activation.limit = spec["activation"].number("limit");
-    activation.alpha = spec["activation"].number("alpha");
-    block.middle = activation;
+    block.middle = read_activation("LayerNormMLP", spec["activation"]);
   } else if (spec.has("attention")) {
     block.middle = read_multi_head_attention(spec["attention"]);
   } else if (spec.has("hyena_mixer")) {
@@ -58,13 +50,6 @@ layers::LinearBackwardArguments read_linear_backward(const Spec& spec) {
 
 void plan_blocks(layers::Pass& pass, const Spec& spec) {
   layers::plan_blocks(pass, read_precision(spec), spec.tensor("x"), spec.each("blocks", read_block));
-}
-
-void plan_norm(layers::Pass& pass, const Spec& spec) {
-  ops::Norm norm = read_norm(spec["norm"]);
-  norm.sm_margin = static_cast<int>(spec.integer("forward_sm_margin"));
-  layers::plan_norm(pass, spec.dtype("dtype", norm.gamma.dtype), norm,
-                    static_cast<int>(spec.integer("backward_sm_margin")), spec.tensor("x"));
 }
 
 void plan_hyena_mixer(layers::Pass& pass, const Spec& spec) {
@@ -96,7 +81,6 @@ void plan_scale_update(layers::Pass& pass, const Spec& spec) {
 }
 
 const PassKind kBlocks("BlocksPass", plan_blocks);
-const PassKind kNorm("NormPass", plan_norm);
 const PassKind kHyenaMixer("HyenaMixerPass", plan_hyena_mixer);
 const PassKind kQuantize("QuantizePass", plan_quantize);
 const PassKind kBiasDropoutAdd("BiasDropoutAddPass", plan_bias_dropout_add);
@@ -107,6 +91,18 @@ const PassKind kScaleUpdate("ScaleUpdatePass", plan_scale_update);
 
 ops::ScaleState optional_state(const Spec& owner) {
   return owner.has("state") ? read_state(owner["state"]) : ops::ScaleState{};
+}
+
+ops::Norm read_norm(const Spec& spec) {
+  return {spec.flag("rms"), spec.tensor("gamma"), spec.tensor("beta"), spec.number("epsilon"),
+          spec.flag("zero_centered")};
+}
+
+ops::Activation read_activation(std::string_view op, const Spec& spec) {
+  auto activation = ops::Activation::named(op, spec.text("name"));
+  activation.limit = spec.number("limit");
+  activation.alpha = spec.number("alpha");
+  return activation;
 }
 
 ops::Dropout optional_dropout(const Spec& owner) {

@@ -1,7 +1,5 @@
 #include "layers/single_op.h"
 
-#include <algorithm>
-
 #include "core/checks.h"
 #include "ops/copy/copy.h"
 
@@ -21,42 +19,6 @@ Tensor gradient_for(Pass& pass, const Tensor& argument, const Tensor& stand_in) 
 }
 
 }  // namespace
-
-void plan_norm(Pass& pass, DType dtype, const ops::Norm& norm, int backward_sm_margin, const Tensor& x) {
-  Program& program = pass.program;
-  const Dims& trailing = norm.gamma.shape;
-  Check(pass.op, "the input", x).present().wide();
-  Check(pass.op, "weight", norm.gamma).present().wide();
-  Check(pass.op, "bias", norm.beta).like(norm.gamma);
-  require(
-      x.shape.size() >= trailing.size() && std::equal(trailing.rbegin(), trailing.rend(), x.shape.rbegin()),
-      "{}: the input has shape {}, but normalized_shape is {}. Make those its last dimensions.", pass.op,
-      x.shape, trailing);
-  const Dims leading(x.shape.begin(), x.shape.end() - std::ssize(trailing));
-  const Tensor matrix = ops::as_matrix(
-      program, ops::reshape(program, ops::cast(program, x, dtype), {leading.product(), trailing.product()}));
-  ops::Norm flat = norm;
-  flat.gamma = ops::reshape(program, norm.gamma, {trailing.product()});
-  flat.beta = ops::reshape(program, norm.beta, {trailing.product()});
-  const auto statistics = ops::NormStatistics::allocate(program, flat, matrix.rows());
-  pass.add_result(
-      ops::materialize(program, ops::normalize(program, pass.op, flat, matrix, statistics)).view(x.shape));
-
-  if (!keep_for(pass, {x, norm.gamma, norm.beta},
-                {matrix, flat.gamma, statistics.mean, statistics.inverse_deviation}))
-    return;
-  flat.sm_margin = backward_sm_margin;
-  pass.follower = [=](Pass& later, const BackwardArguments& given) {
-    const ops::NormGradients gradients{gradient_for(later, x, matrix),
-                                       gradient_for(later, norm.gamma, flat.gamma),
-                                       gradient_for(later, norm.beta, flat.beta)};
-    ops::normalize_backward(later.program, later.op, flat, matrix, statistics,
-                            ops::reshape(later.program, given.gradients.at(0), matrix.shape), {}, gradients);
-    later.add_gradient(x, gradients.x);
-    later.add_gradient(norm.gamma, gradients.gamma);
-    later.add_gradient(norm.beta, gradients.beta);
-  };
-}
 
 void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem) {
   Program& program = pass.program;

@@ -4,13 +4,9 @@
 #include "layers/pass.h"
 #include "ops/dropout/dropout.h"
 #include "ops/loss/cross_entropy.h"
-#include "ops/norm/norm.h"
 #include "ops/quantize/quantize.h"
 
 namespace ng::layers {
-
-// Normalizes over as many trailing axes as gamma has. The result has type `dtype`.
-void plan_norm(Pass& pass, DType dtype, const ops::Norm& norm, int backward_sm_margin, const Tensor& x);
 
 void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem);
 

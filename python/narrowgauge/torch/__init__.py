@@ -1,7 +1,7 @@
 """PyTorch layers with Transformer Engine's names and defaults. The public surface is `__all__`."""
 
 from narrowgauge import recipe
-from narrowgauge.torch import custom_recipes, optimizers, permutation, router, tensor
+from narrowgauge.torch import custom_recipes, ops, optimizers, permutation, router, tensor
 from narrowgauge.torch._autocast import autocast
 from narrowgauge.torch._model_init import quantized_model_init
 from narrowgauge.torch._queries import (
@@ -130,6 +130,7 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "ops",
     "optimizers",
     "packed_fft_causal_conv1d",
     "parallel_cross_entropy",

@@ -226,7 +226,7 @@ class BlocksModule(WatchedModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._blocks: dict[bool | None, Blocks] = {}  # By is_first_microbatch.
+        self._blocks: dict[tuple[bool | None, int], Blocks] = {}  # By is_first_microbatch and part.
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         raise NotImplementedError
@@ -238,9 +238,12 @@ class BlocksModule(WatchedModule):
         return Inputs(self._op, "the input", x)
 
     def _run_blocks(
-        self, inputs: Inputs, is_first_microbatch: bool | None, options: Slots = (), children: Slots = ()
+        self, inputs: Inputs, is_first_microbatch: bool | None, options: Slots = (), children: Slots = (), part: int = 0
     ) -> tuple[torch.Tensor, ...]:
-        """`options` go to `_describe_blocks`, which may also read the attributes of this module and of `children`."""
+        """`options` go to `_describe_blocks`, which may also read the attributes of this module and of `children`.
+
+        A module that runs several passes in one call gives each a `part` of its own.
+        """
         x = inputs.tensors[0]
         dtype, differentiable = autocast_dtype(x), torch.is_grad_enabled()
         tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -250,19 +253,19 @@ class BlocksModule(WatchedModule):
         grad_mode = differentiable, torch._C._current_graph_task_id() != -1, torch._C._is_fwd_grad_enabled()
         conditions = id(self), mode, device, dtype, tf32, grad_mode, options, children
         is_first_microbatch = None if is_first_microbatch is None else bool(is_first_microbatch)
-        blocks = self._blocks.get(is_first_microbatch)
+        blocks = self._blocks.get((is_first_microbatch, part))
         if blocks is None or blocks.conditions != (_native.generation, conditions):
             blocks = Blocks(self._op, inputs.names, device, is_first_microbatch)
             blocks.spec = self._describe_pass(blocks, dtype, tf32, *options)
             # A later microbatch that has to fill a cache uses it the next time.
             if is_first_microbatch or not any(product.store_cache for product in blocks.products):
                 blocks.conditions = _native.generation, conditions
-            self._blocks[is_first_microbatch] = blocks
+            self._blocks[is_first_microbatch, part] = blocks
         try:
             return blocks(inputs.tensors, differentiable)
         except Outdated:
             blocks.conditions = None
-        return self._run_blocks(inputs, is_first_microbatch, options, children)
+        return self._run_blocks(inputs, is_first_microbatch, options, children, part)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_blocks": {}}  # type: ignore[no-untyped-call]

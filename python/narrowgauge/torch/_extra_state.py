@@ -110,12 +110,27 @@ def _convert(value: Any) -> Any:
     return ours(**{name: _convert(item) for name, item in vars(value).items() if name in known})
 
 
+def _as_a_modules(state: dict[str, Any]) -> dict[str, Any]:
+    """A fusible operation has a dictionary for each direction, and only the slots that it uses. Those come first."""
+    if not state.keys() & {"forward", "backward"}:
+        return state
+    state = state.get("backward", {}) | state.get("forward", {})
+    if histories := [state[key] for key in ("amax_history_fwd", "amax_history_bwd") if key in state]:
+        for way, slots in (("fwd", 3), ("bwd", 2)):
+            scale = state.get("scale_" + way, torch.ones(0, device="cpu"))
+            history = state.get("amax_history_" + way, histories[0][:, :0])
+            unused = 0, max(slots - len(scale), 0)
+            state["scale_" + way] = torch.nn.functional.pad(scale, unused, value=1.0)
+            state["amax_history_" + way] = torch.nn.functional.pad(history, unused)
+    return state
+
+
 def read(stored: object) -> dict[str, Any]:
     """The entries of the pickled dictionary. Raises ValueError if it cannot be read."""
     if stored is None or (isinstance(stored, torch.Tensor) and stored.numel() == 0):
         return {}
     try:
-        state = dict(_unpickle(stored) or {})
+        state = _as_a_modules(dict(_unpickle(stored) or {}))
     except Exception as error:
         raise ValueError(
             f"_extra_state cannot be read: {error}. Remove that entry to load the weights without their FP8 state."

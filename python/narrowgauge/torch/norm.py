@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._specs import chain
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import Call, autocast_dtype
 from narrowgauge.torch._compiler import not_compiled
@@ -62,8 +63,15 @@ class _Norm(Module):
         call = Call(self._op, "the input", input)
         gamma, beta = call.add("weight", self.weight), call.add_optional("bias", self.bias)
         norm = _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma))
-        margin = self._sm_margins["forward" if torch.is_grad_enabled() else "inference"]
-        return call(_specs.NormPass(0, norm, autocast_dtype(input), margin, self._sm_margins["backward"]))
+        return call(_specs.NormPass(0, norm, autocast_dtype(input), *self._margins()))
+
+    _fusable_forward: ClassVar[Any] = forward  # While it is this one, `ops.Sequential` may use `_stage` instead.
+
+    def _margins(self) -> tuple[int, int]:
+        return self._sm_margins["forward" if torch.is_grad_enabled() else "inference"], self._sm_margins["backward"]
+
+    def _stage(self, blocks: Blocks) -> chain.Normalize:
+        return chain.Normalize(self._describe(blocks), *self._margins())
 
     def _describe(self, blocks: Blocks) -> _specs.Norm:
         """For a parent that does this module's work in its own pass."""

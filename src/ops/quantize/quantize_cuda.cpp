@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ops/compose/compose.h"
 #include "ops/quantize/quantize_backends.h"
 
 namespace ng::ops {
@@ -7,7 +8,9 @@ namespace {
 
 std::string producer_type(const Producer& producer, bool aligned_outputs) {
   const bool wide = producer.aligned && aligned_outputs && producer.yielded_cols() % 8 == 0;
-  return format("{}, {}>", producer.template_prefix, wide ? 8 : 1);
+  std::string type = format("{}, {}>", producer.template_prefix, kWidthMark);
+  std::ranges::replace(type, kWidthMark, wide ? '8' : '1');
+  return type;
 }
 
 // Launches `kernel` on each tile, or on `least_blocks` if there are fewer. Groups have a kernel of their own.

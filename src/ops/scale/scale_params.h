@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/portable.h"
+
+namespace ng {
+
+struct ScaledParams {
+  MatrixRef x;
+  float factor;
+};
+
+}  // namespace ng
