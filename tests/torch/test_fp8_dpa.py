@@ -256,8 +256,6 @@ def test_recomputation(device):
     out.backward(problem.grad_out.to(device).flatten(2))
     results = Results(out.detach().unflatten(-1, (4, 128)), None, None, *(tensor.grad for tensor in inputs))
     fp8.assert_right(fp8.with_rounded_inputs(problem), results, fp8.has_fp8_kernels(device))
-    with pytest.raises(NotImplementedError, match="DotProductAttention: it is being recomputed under DelayedScaling"):
-        checkpoint(attend, DELAYED, *inputs, use_reentrant=False).sum().backward()
 
 
 def test_bad_input_is_named(device):

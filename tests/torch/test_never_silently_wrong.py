@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge.torch as ng
-from narrowgauge.recipe import Float8CurrentScaling
+from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling
 
 
 @pytest.fixture
@@ -32,10 +32,24 @@ def test_current_scaling_recomputes_exactly(linear, x, reentrant):
 
 def test_an_evaluation_does_not_hide_an_unquantized_recomputation(linear, x):
     with ng.autocast(recipe=Float8CurrentScaling()):
+        (expected,) = torch.autograd.grad(linear(x).sum(), x)
         y = checkpoint(linear, x, use_reentrant=True)
     with torch.no_grad():
         linear(x)
-    with pytest.raises(NotImplementedError, match="recomputed outside autocast"), ng.autocast(enabled=False):
+    with ng.autocast(enabled=False):
+        y.sum().backward()
+    assert torch.equal(x.grad, expected)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [(Float8CurrentScaling(), None, "outside autocast"), (DelayedScaling(), DelayedScaling(), "under DelayedScaling")],
+)
+def test_a_recomputation_that_no_checkpoint_pairs_is_refused(linear, x, first, second, message):
+    with ng.autocast(recipe=first):
+        y = linear(x)
+    y.register_hook(ng.autocast(second is not None, recipe=second)(lambda gradient: linear(x)))
+    with pytest.raises(NotImplementedError, match=f"Linear: it is being recomputed {message}"):
         y.sum().backward()
 
 

@@ -40,11 +40,10 @@ UNSUPPORTED = (
         """.split(),  # noqa: SIM905
         (True,),
     )
-    | dict.fromkeys(("cp_group", "cp_stream", "get_rng_state_tracker", "tp_group"), (object(),))
+    | dict.fromkeys(("cp_group", "cp_stream", "tp_group"), (object(),))
     | {
         "cp_comm_type": ["a2a"],
         "cp_global_ranks": [[0, 1]],
-        "rng_tracker_name": ["model"],
         "symmetric_ar_type": ["two_shot"],
         "tp_size": [2],
         "ub_name": ["qkv"],

@@ -51,14 +51,19 @@ def test_switching_between_train_and_eval_before_backward(training, device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("training", [False, True])
-def test_recomputation_never_uses_newer_scales(training, reentrant, device):
-    """Reported against Transformer Engine, in eval mode. It is refused in both."""
-    module = ng.Linear(16, 16, device=device).train(training)
-    x = torch.randn(16, 16, device=device, requires_grad=True)
-    y = torch.utils.checkpoint.checkpoint(ng.autocast(recipe=DELAYED)(module.__call__), x, use_reentrant=reentrant)
-    with pytest.raises(NotImplementedError, match="recomputed under DelayedScaling"):
-        y.sum().backward()
+@pytest.mark.parametrize(("training", "training_later"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("checkpoint", [ng.checkpoint, torch.utils.checkpoint.checkpoint])
+def test_recomputation_uses_the_first_scales_in_any_mode(checkpoint, training, training_later, reentrant, device):
+    """Reported against Transformer Engine, for a module in eval mode or one that is switched before backward."""
+    subject = Subject("Linear", device, in_features=16, out_features=16)
+
+    def switching(x):
+        y = checkpoint(subject.module.train(training), x, use_reentrant=reentrant)
+        subject.module.train(training_later)
+        return y
+
+    for seed, size in enumerate((1, 50, 0.01)):
+        subject.check(DELAYED, size * subject.input((16, 16), seed), through=switching)
 
 
 @pytest.mark.parametrize("margin", [0, 3])

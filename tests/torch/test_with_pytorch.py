@@ -108,14 +108,6 @@ def test_checkpoint_repeats_dropout(reentrant, device):
     assert_within(*results, 1e-5)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoint_never_pairs_a_quantized_pass_with_an_unquantized_one(reentrant, device):
-    module = build("Linear", device)
-    through = functools.partial(checkpoint, module, use_reentrant=reentrant)
-    with pytest.raises(NotImplementedError, match="recomputed outside autocast"):
-        step(module, noise(SHAPE, 1, device=device), CURRENT, through=through)
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_saved_tensors_may_be_offloaded(recipe, device):
     subject = Subject("LayerNormMLP", device)

@@ -1,7 +1,7 @@
 """PyTorch layers with Transformer Engine's names and defaults. The public surface is `__all__`."""
 
 from narrowgauge import recipe
-from narrowgauge.torch import custom_recipes, ops, optimizers, permutation, router, tensor
+from narrowgauge.torch import cpu_offload, custom_recipes, distributed, ops, optimizers, permutation, router, tensor
 from narrowgauge.torch._autocast import autocast
 from narrowgauge.torch._model_init import quantized_model_init
 from narrowgauge.torch._queries import (
@@ -33,7 +33,9 @@ from narrowgauge.torch.conv.fft import fft_causal_conv1d, fft_conv1d, fft_conv2d
 from narrowgauge.torch.conv.modal import implicit_filter, modal_mixer
 from narrowgauge.torch.conv.rearrange import rearrange
 from narrowgauge.torch.conversion import convert
+from narrowgauge.torch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
+from narrowgauge.torch.distributed import CudaRNGStatesTracker, checkpoint
 from narrowgauge.torch.grouped_linear import GroupedLinear, GroupedMLP
 from narrowgauge.torch.hyena import HyenaLayer
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -70,6 +72,12 @@ from narrowgauge.torch.tensor import (
 from narrowgauge.torch.transformer import TransformerLayer
 
 __all__ = [
+    "CudaRNGStatesTracker",
+    "checkpoint",
+    "cpu_offload",
+    "distributed",
+    "get_cpu_offload_context",
+    "mark_not_offload",
     "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockwiseQTensor",

@@ -11,7 +11,7 @@ from narrowgauge._modes import PLAIN as PLAIN
 from narrowgauge._modes import Mode as Mode
 from narrowgauge._modes import mode_of
 from narrowgauge.recipe import Recipe
-from narrowgauge.torch import _queries, _scaling
+from narrowgauge.torch import _queries, _regions, _scaling
 from narrowgauge.torch._compiler import not_compiled
 
 
@@ -75,7 +75,7 @@ class autocast(ContextDecorator):
     def __exit__(self, *exception: object) -> None:
         outer_modes = current.outer_modes
         current.mode = outer_modes.pop()
-        if self._updates and not outer_modes and torch.is_grad_enabled() and (pending := current.forward_states):
+        if self._updates and not outer_modes and (pending := current.forward_states) and _regions.trains():
             current.forward_states = {}
             _scaling.update(pending, True)
 

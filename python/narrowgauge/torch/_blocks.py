@@ -4,14 +4,16 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
 
 from narrowgauge import _native, _specs
-from narrowgauge.torch import _autocast, _recorder, _scaling
+from narrowgauge.torch import _autocast, _recompute, _recorder, _regions, _repeats, _rng, _scaling
 from narrowgauge.torch._call import (
     ForwardDescription,
+    RandomStates,
     add_random_state,
     autocast_dtype,
     connect,
@@ -81,6 +83,7 @@ class Blocks(ForwardDescription):
         # What a forward and a backward pass leave to be updated.
         self.forward_states: _scaling.Pending = {}
         self.backward_states: _scaling.Pending = {}
+        self.repeats: dict[_specs.Slot, _repeats.Rule] = {}  # For recomputation. Other slots are looked up again.
         self._needs_weights = False
         self._stand_ins: dict[_specs.Slot, tuple[Mapping[str, Any], str]] = {}
         self._cache_stores: list[Callable[[torch.Tensor], None]] = []
@@ -95,6 +98,20 @@ class Blocks(ForwardDescription):
         self._stand_ins[slot] = parameters, name
         return slot
 
+    def repeating(self, rule: _repeats.Rule, slot: _specs.Slot) -> _specs.Slot:
+        self.repeats[slot] = rule
+        return slot
+
+    def random_state(self, get_tracker: _rng.GetTracker | None = None) -> _specs.Slot:
+        if get_tracker is None:
+            return self.repeating(_repeats.drawn, super().random_state())
+        keys = _rng.TrackedKeys(RandomStates(), get_tracker)
+        return self.repeating(keys.drawn, self.add_held("the random state", keys, self.device))
+
+    def look_ups(self) -> list[_repeats.LookUp]:
+        """What `gather` does, slot by slot."""
+        return [functools.partial(getitem, *pair) for pair in zip(self._holders, self._keys, strict=True)]
+
     def add_product(self, product: Product) -> None:
         self.products.append(product)
         self._needs_weights |= product.to_main_grad or product.owed_gradients is not None
@@ -103,6 +120,10 @@ class Blocks(ForwardDescription):
 
     def __call__(self, inputs: Sequence[torch.Tensor], differentiable: bool) -> tuple[torch.Tensor, ...]:
         plan, slots = self.run(self.gather(inputs), differentiable)
+        return self.results(plan, slots, self.leave_state(plan, slots, plan.differentiated))
+
+    def leave_state(self, plan: Plan, slots: Slots, has_backward: object) -> bool:
+        """Stores the caches and notes the scales to update. Returns whether its backward pass is its region's last."""
         if self._cache_stores:
             for store, cache in zip(self._cache_stores, plan.weight_caches(slots), strict=True):
                 store(cache)
@@ -110,13 +131,19 @@ class Blocks(ForwardDescription):
         if self.forward_states:
             region = _autocast.current
             region.forward_states.update(self.forward_states)
-            if plan.differentiated and self.backward_states:
+            if has_backward and self.backward_states:
                 ends_region, region.awaits_first_pass = region.awaits_first_pass, False
+        return ends_region
+
+    def results(
+        self, plan: Plan, slots: Slots, ends_region: bool, run: _scaling.BackwardRun | None = None
+    ) -> tuple[torch.Tensor, ...]:
         arguments = self._with_parameters(slots) if self._stand_ins else slots
         weights = None
         if self._needs_weights:
             weights = [[arguments[slot] for slot in product.weights] for product in self.products]
-        return connect(self.op, plan, slots, functools.partial(self._run_backward, ends_region, weights), arguments)
+        backward = functools.partial(self._run_backward, ends_region, run, weights)
+        return connect(self.op, plan, slots, backward, arguments)
 
     def _check(self, tensors: Slots) -> None:
         if any(hasattr(tensors[slot], "_codes") for product in self.products for slot in product.weights):
@@ -130,7 +157,13 @@ class Blocks(ForwardDescription):
         return tuple(arguments)
 
     def _run_backward(
-        self, ends_region: bool, weights: list[list[Any]] | None, earlier: Plan, kept: Slots, upstream: Slots
+        self,
+        ends_region: bool,
+        run: _scaling.BackwardRun | None,
+        weights: list[list[Any]] | None,
+        earlier: Plan,
+        kept: Slots,
+        upstream: Slots,
     ) -> list[torch.Tensor | None]:
         description = self._backward or self._describe_backward(len(upstream), weights)
         plan, slots = description.run_after(earlier, kept, description.gather(upstream))
@@ -138,7 +171,7 @@ class Blocks(ForwardDescription):
         if weights is not None:
             self._finish_weight_gradients(weights, plan, slots, gradients)
         if self.backward_states:
-            _scaling.after_backward(self.backward_states, ends_region)
+            _scaling.after_backward(self.backward_states, ends_region, run)
         return gradients
 
     def _describe_backward(self, results: int, weights: list[list[Any]] | None) -> Description:
@@ -248,10 +281,10 @@ class BlocksModule(WatchedModule):
         dtype, differentiable = autocast_dtype(x), torch.is_grad_enabled()
         tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         refuse_transforms(self._op)
+        if (place := _regions.find()) and (record := place.take(self)) and record.options == options:
+            return _recompute.run_again(place, self, record, inputs.tensors)
         mode, device = _autocast.current.mode, x.device
-        # The last two tell recomputation, and a reentrant checkpoint's first pass, from other calls.
-        grad_mode = differentiable, torch._C._current_graph_task_id() != -1, torch._C._is_fwd_grad_enabled()
-        conditions = id(self), mode, device, dtype, tf32, grad_mode, options, children
+        conditions = id(self), mode, device, dtype, tf32, differentiable, place and place.phase, options, children
         is_first_microbatch = None if is_first_microbatch is None else bool(is_first_microbatch)
         blocks = self._blocks.get((is_first_microbatch, part))
         if blocks is None or blocks.conditions != (_native.generation, conditions):
@@ -262,6 +295,8 @@ class BlocksModule(WatchedModule):
                 blocks.conditions = _native.generation, conditions
             self._blocks[is_first_microbatch, part] = blocks
         try:
+            if place:
+                return _recompute.run_first(place, self, blocks, inputs.tensors, options)
             return blocks(inputs.tensors, differentiable)
         except Outdated:
             blocks.conditions = None

@@ -39,7 +39,7 @@ def refuse_transforms(op: str) -> None:
         )
 
 
-class _RandomStates:
+class RandomStates:
     """Each look-up draws a key from PyTorch's generator, on the device, so that a seed repeats a run."""
 
     def __getitem__(self, device: torch.device) -> torch.Tensor:
@@ -47,16 +47,19 @@ class _RandomStates:
 
 
 def add_random_state(description: Description, device: torch.device) -> _specs.Slot:
-    return description.add_held("the random state", _RandomStates(), device)
+    return description.add_held("the random state", RandomStates(), device)
 
 
 class ForwardDescription(Description):
     device: torch.device
 
+    def random_state(self) -> _specs.Slot:
+        return add_random_state(self, self.device)
+
     def dropout(self, probability: float, training: bool, path_probability: float = 0.0) -> _specs.Dropout | None:
         if not training or probability == path_probability == 0:
             return None
-        return _specs.Dropout(float(probability), add_random_state(self, self.device), float(path_probability))
+        return _specs.Dropout(float(probability), self.random_state(), float(path_probability))
 
 
 def describe_backward(op: str, results: int) -> Description:

@@ -29,9 +29,7 @@ _PARALLEL_OPTIONS = (
     "cp_global_ranks",
     "cp_group",
     "cp_stream",
-    "get_rng_state_tracker",
     "return_layernorm_output_gathered",
-    "rng_tracker_name",
     "sequence_parallel",
     "symmetric_ar_type",
     "tp_group",
@@ -69,7 +67,7 @@ def is_fusable(child: torch.nn.Module, expected: type[torch.nn.Module]) -> bool:
     )
 
 
-def _initialize_weight(weight: torch.Tensor) -> None:
+def initialize_weight(weight: torch.Tensor) -> None:
     torch.nn.init.normal_(weight, std=0.023)
 
 
@@ -124,7 +122,7 @@ class Module(WatchedModule):
     def _add_parameter(self, name: str, shape: tuple[int, ...], initializer: Initializer | None) -> None:
         empty = torch.empty(shape, dtype=self._initial_dtype, device=self._initial_device)
         self.register_parameter(name, torch.nn.Parameter(empty))
-        self._initializers[name] = initializer or _initialize_weight
+        self._initializers[name] = initializer or initialize_weight
         if not empty.is_meta:
             self._initialize(name)
 

@@ -10,11 +10,10 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _custom, _recorder, _stored_state, _weight_slots
+from narrowgauge.torch import _custom, _recorder, _repeats, _rng, _stored_state, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule, OwedGradients, Product
-from narrowgauge.torch._call import add_random_state
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch._module import Device
+from narrowgauge.torch._module import Device, Initializer, initialize_weight
 from narrowgauge.torch._recipe_module import RecipeModule
 from narrowgauge.torch._weights import WeightsModule
 
@@ -25,6 +24,8 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
     use_bias: bool
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
+    get_rng_state_tracker: _rng.GetTracker | None = None
+    rng_tracker_name: str | None = None
 
     def __init__(
         self,
@@ -81,6 +82,16 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
 
     def _stored_scales(self, scale: torch.Tensor) -> torch.Tensor:
         return self._with_weight_scales(scale)
+
+    def _track_rng(self, get_tracker: _rng.GetTracker | None, name: str | None = None) -> None:
+        """Has the weights that are added from now on initialized from this stream, or from the default one."""
+        _rng.check_tracker(self._op, get_tracker, name)
+        self.get_rng_state_tracker, self.rng_tracker_name = get_tracker, name
+
+    def _add_weight(self, name: str, shape: tuple[int, int], initializer: Initializer | None, product: int = 0) -> None:
+        if get_tracker := self.get_rng_state_tracker:
+            initializer = _rng.initializing(initializer or initialize_weight, get_tracker, self.rng_tracker_name)
+        super()._add_weight(name, shape, initializer, product)
 
     def _add_layer_norm(self, size: int, eps: float, normalization: str, zero_centered_gamma: bool) -> None:
         """For the modules that begin with a norm."""
@@ -139,7 +150,7 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
             )
         )
         stochastic = recipe and (recipe.input.stochastic or recipe.weight.stochastic)
-        noise = add_random_state(blocks, blocks.device) if stochastic else None
+        noise = blocks.random_state() if stochastic else None
         saves_input = bool(self.save_original_input)
         return _specs.Linear(weight, biases, state, index, saves_input, delays, noise, own_recipe, row_counts)
 
@@ -158,7 +169,9 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
                 self._weight_caches.pop(index, None)  # The weight has changed since.
             return None, None
         if not blocks.is_first_microbatch and self._has_cache(index, quantizer, blocks.device):
-            return None, blocks.add_held("the weight cache", self._weight_caches, index)
+            return None, blocks.repeating(
+                _repeats.same, blocks.add_held("the weight cache", self._weight_caches, index)
+            )
         if self._cache_quantizers.get(index) != quantizer:
             self._weight_caches.pop(index, None)
         self._cache_quantizers[index] = quantizer

@@ -8,10 +8,12 @@ import torch
 from narrowgauge import _arguments, _native, _specs
 from narrowgauge._delayed_scaling import SLOTS
 from narrowgauge.recipe import Recipe
-from narrowgauge.torch import _autocast, _recorder, _stored_state
+from narrowgauge.torch import _autocast, _recorder, _repeats, _stored_state
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._module import Device, Module, WatchedDict
 from narrowgauge.torch._scaling import ScalingState
+
+_REMEDY = "Recompute it with narrowgauge.torch.checkpoint or torch.utils.checkpoint, and call it as in the first run."
 
 
 class RecipeModule(Module):
@@ -86,10 +88,12 @@ class RecipeModule(Module):
         blocks.forward_states[weakref.ref(forward)] = mode
         if backward is not None:
             blocks.backward_states[weakref.ref(backward)] = mode
-        return forward.describe(blocks), backward
+        state = forward.describe(blocks)
+        blocks.repeats |= {state.scale: _repeats.copied, state.amax_history: _repeats.discarded}
+        return state, backward
 
     def _check_recomputation(self, mode: _autocast.Mode) -> None:
-        """Refuses a pass inside `backward()` unless it is sure to repeat the first one."""
+        """A pass inside `backward()` that no checkpoint pairs with a first one is refused, unless it needs none."""
         recipe = mode.recipe if mode.spec else None
         if torch._C._current_graph_task_id() == -1:
             # A reentrant checkpoint's first pass has both kinds of gradient off, which no_grad does not.
@@ -98,12 +102,11 @@ class RecipeModule(Module):
         elif recipe != self._trained_recipe:
             raise NotImplementedError(
                 f"{self._op}: it is being recomputed outside autocast, or under another recipe than it ran with, "
-                "which would give wrong gradients. Enter autocast inside the checkpointed function."
+                f"which would give wrong gradients. {_REMEDY}"
             )
         elif mode.spec is not None and mode.delayed is not None:
             raise NotImplementedError(
-                f"{self._op}: it is being recomputed under DelayedScaling, whose scales have moved on. "
-                "Use Float8CurrentScaling, or a block recipe, for checkpointed layers."
+                f"{self._op}: it is being recomputed under DelayedScaling, whose scales have moved on. {_REMEDY}"
             )
 
     def _record_recipe(self, recipe: Recipe) -> None:

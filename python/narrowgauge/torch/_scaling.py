@@ -78,21 +78,38 @@ def _describe_update(
     return launches, by_callbacks
 
 
-_by_backward_run: dict[int, Pending] = {}
+class BackwardRun:
+    """The states that one call of `backward()` has left to be updated. An exception drops it with that call."""
+
+    def __init__(self) -> None:
+        self.pending: Pending = {}
+
+    def update(self) -> None:
+        if pending := self.pending:
+            self.pending = {}
+            update(pending, False)
 
 
-def after_backward(states: Pending, ends_region: bool) -> None:
+_backward_runs: weakref.WeakValueDictionary[int, BackwardRun] = weakref.WeakValueDictionary()
+
+
+def backward_run() -> BackwardRun:
+    """That of the innermost `backward()`, whose end updates it."""
+    task = torch._C._current_graph_task_id()
+    run = _backward_runs.get(task)
+    if run is None:
+        run = _backward_runs[task] = BackwardRun()
+        torch.autograd.Variable._execution_engine.queue_callback(run.update)
+    return run
+
+
+def after_backward(states: Pending, ends_region: bool, run: BackwardRun | None = None) -> None:
     """Gradients' scales are updated after their region's first pass, or else when `backward()` ends."""
     if recorder := _recorder.current.recorder:
         return recorder.defer_update(states)
-    run = torch._C._current_graph_task_id()
-    pending = _by_backward_run.get(run)
-    if ends_region and not pending:
+    if ends_region and run is None and torch._C._current_graph_task_id() not in _backward_runs:
         return update(states, False)
-    if pending is None:
-        pending = _by_backward_run[run] = {}
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: update(_by_backward_run.pop(run), False))
-    pending.update(states)
+    run = run or backward_run()
+    run.pending.update(states)
     if ends_region:
-        update(pending, False)
-        pending.clear()
+        run.update()

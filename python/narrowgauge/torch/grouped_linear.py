@@ -8,7 +8,7 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge._specs.experts import ExpertLoopPass
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _activations, _autocast, _row_counts
+from narrowgauge.torch import _activations, _recompute, _row_counts
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
@@ -47,7 +47,7 @@ class _Experts(ProductModule):
 
     def _needs_loop(self, stage: int = 0) -> bool:
         """Grouped products take operands of one kind, from our own quantizers. A custom recipe may have others."""
-        mode = _autocast.current.mode
+        mode = _recompute.mode_for(self)
         if not (mode.spec and isinstance(mode.recipe, CustomRecipe)):
             return False
         quantizers = self._describe_custom(stage * self.num_gemms, mode.recipe)[:3]
@@ -100,6 +100,7 @@ class GroupedLinear(_Experts):
         num_gemms = _count_experts("GroupedLinear", num_gemms)
         super().__init__(num_gemms, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
         refuse_parallelism(self._op, locals())
+        self._track_rng(get_rng_state_tracker, rng_tracker_name)
         _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
         _arguments.functions(self._op, init_method=init_method)
         self.num_gemms = num_gemms

@@ -62,6 +62,7 @@ class LayerNormMLP(ProductModule):
         super().__init__(2, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
         op = self._op
         refuse_parallelism(op, locals())
+        self._track_rng(get_rng_state_tracker)
         _arguments.refuse(op, checkpoint=checkpoint)
         check_warm_up_shape(op, seq_length, micro_batch_size)
         _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)

@@ -116,6 +116,7 @@ class Linear(_SingleProduct):
     ) -> None:
         super().__init__(1, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
         refuse_parallelism(self._op, locals())
+        self._track_rng(get_rng_state_tracker, rng_tracker_name)
         self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
         self.save_original_input = save_original_input
 
@@ -176,6 +177,7 @@ class LayerNormLinear(_SingleProduct):
     ) -> None:
         super().__init__(1, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
         refuse_parallelism(self._op, locals())
+        self._track_rng(get_rng_state_tracker)
         self._add_layer_norm(
             _arguments.count(self._op, "in_features", in_features), eps, normalization, zero_centered_gamma
         )

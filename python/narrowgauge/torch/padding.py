@@ -4,7 +4,7 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge._specs.experts import RegroupPass
-from narrowgauge.torch import _autocast, _row_counts
+from narrowgauge.torch import _recompute, _row_counts
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 
@@ -21,7 +21,7 @@ class _Padding(torch.nn.Module):
 
     def _counts(self, m_splits: _row_counts.Counts) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """As they are given, and padded."""
-        recipe, multiple = _autocast.current.mode.recipe, self.align_size
+        recipe, multiple = _recompute.mode_for(self).recipe, self.align_size
         if multiple is None:
             multiple = 32 if recipe and recipe.mxfp8() else 64 if recipe and recipe.nvfp4() else 16
         counts = _row_counts.on_host(self._op, m_splits, self.num_gemms)

@@ -148,6 +148,7 @@ class TransformerLayer(AttentionModule):
             "output_layer_init_method": output_layer_init_method,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "params_dtype": params_dtype,
+            "get_rng_state_tracker": get_rng_state_tracker,
             "set_parallel_mode": set_parallel_mode,
             "zero_centered_gamma": zero_centered_gamma,
             "bias": bias,

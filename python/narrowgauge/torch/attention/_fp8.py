@@ -56,10 +56,13 @@ def _if_used(state: _stored_state.Fp8State) -> _stored_state.Fp8State:
 
 
 def read_inputs(
-    op: str, heads: tuple[torch.Tensor, torch.Tensor, torch.Tensor], takes_codes: bool, fp8_output: bool
+    op: str,
+    mode: _autocast.Mode,
+    heads: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+    takes_codes: bool,
+    fp8_output: bool,
 ) -> tuple[Inputs, tuple[Any, ...]]:
     """The pass's first tensors, and the fields of `_specs.AttentionPass` that say what is quantized, if anything."""
-    mode = _autocast.current.mode
     quantizes = mode.attention is not None and mode.spec is not None
     if fp8_output is not False:
         _arguments.choose(op, "fp8_output", fp8_output, (False, True, None))

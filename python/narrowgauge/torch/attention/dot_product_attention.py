@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _attention, _specs
+from narrowgauge.torch import _recompute, _repeats, _rng
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import refuse_parallelism
@@ -59,6 +60,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         super().__init__()
         op = self._op
         refuse_parallelism(op, locals())
+        _rng.check_tracker(op, get_rng_state_tracker)
         _arguments.only(op, "cp_comm_type", cp_comm_type, "p2p")
         _arguments.choose(op, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         _arguments.choose(op, "attention_type", attention_type, ("self", "cross"))
@@ -79,6 +81,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         self.layer_number = None if layer_number is None else _arguments.count(op, "layer_number", layer_number)
         self.softmax_type = softmax_type
         self.return_max_logit = return_max_logit
+        self.get_rng_state_tracker = get_rng_state_tracker  # Dropout draws from its default stream.
         self.backend = "fastest"
         if softmax_type == "learnable":
             self._add_parameter("softmax_offset", (self.num_attention_heads,), torch.nn.init.zeros_)
@@ -89,14 +92,19 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         """Adds the module's own options to those of a call."""
         _arguments.choose(blocks.op, "backend", self.backend, BACKENDS)
         sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
+        dropout = largest = None
+        if self.training and self.attention_dropout:
+            dropout = _specs.Dropout(float(self.attention_dropout), blocks.random_state(self.get_rng_state_tracker))
+        if self.training and self.running_max_logit is not None:
+            largest = blocks.repeating(_repeats.discarded, blocks.add("max_logit", self.running_max_logit))
         return attention._replace(
             heads=_specs.Heads(self.num_attention_heads, self.num_gqa_groups, *sizes),
             scale=float(self.softmax_scale),
             has_sink=self.softmax_type != "vanilla",
             sink_logits=blocks.add_parameter(self, "softmax_offset") if self.softmax_type == "learnable" else None,
-            dropout=blocks.dropout(self.attention_dropout, self.training),
+            dropout=dropout,
             wants_max_logit=bool(self.return_max_logit),
-            running_max_logit=blocks.add_optional("max_logit", self.running_max_logit if self.training else None),
+            running_max_logit=largest,
             backend=self.backend,
             fp8=self._describe_fp8(blocks),
         )
@@ -140,7 +148,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         request = read_request(locals(), _NAMES, self.attn_mask_type, self.window_size)
         layout = self.qkv_format if qkv_format is None else _attention.layout(op, "qkv_format", qkv_format)
         heads = query_layer, key_layer, value_layer
-        inputs, codes = _fp8.read_inputs(op, heads, inference_params is None, fp8_output)
+        inputs, codes = _fp8.read_inputs(op, _recompute.mode_for(self), heads, inference_params is None, fp8_output)
         if inference_params is None:
             attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")
         else:

@@ -149,6 +149,7 @@ class MultiheadAttention(AttentionModule):
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "bias": bias,
             "params_dtype": params_dtype,
+            "get_rng_state_tracker": get_rng_state_tracker,
             "device": device,
         }
         projection: dict[str, Any] = shared | {
@@ -189,6 +190,7 @@ class MultiheadAttention(AttentionModule):
                 qkv_format,
                 attn_mask_type,
                 window_size,
+                get_rng_state_tracker=get_rng_state_tracker,
                 layer_number=layer_number,
                 attention_type=attention_type,
                 softmax_type=softmax_type,

@@ -1,0 +1,119 @@
+"""`checkpoint`: PyTorch's, with what Transformer Engine adds to it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils import checkpoint as torch_checkpoint
+
+from narrowgauge import _arguments
+from narrowgauge.torch import _autocast, _rng
+
+_OP = "checkpoint"
+
+Contexts = Callable[[], tuple[AbstractContextManager[Any], AbstractContextManager[Any]]]
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool = True,
+    distribute_saved_activations: bool = False,
+    tp_group: Any = None,
+    get_rng_state_tracker: _rng.GetTracker | None = None,
+    context_fn: Contexts = torch_checkpoint.noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Returns `function(*args, **kwargs)`, keeps only the arguments, and calls it again in backward.
+
+    The second call has the first one's `autocast`, scales and random streams, those of `get_rng_state_tracker()`
+    among them. `context_fn` returns a context for each of the two. `determinism_check` and `debug` are those of
+    `torch.utils.checkpoint`, and need `use_reentrant=False`.
+    """
+    if not callable(function):
+        raise TypeError(f"{_OP}: function is {_arguments.show(function)}. Pass a module or a function.")
+    _rng.check_tracker(_OP, get_rng_state_tracker)
+    _arguments.functions(_OP, context_fn=context_fn)
+    _arguments.choose(_OP, "determinism_check", determinism_check, ("default", "none"))
+    if distribute_saved_activations and _ranks(tp_group) > 1:  # One rank's share is the whole.
+        _arguments.refuse(_OP, distribute_saved_activations=distribute_saved_activations)
+    if use_reentrant and debug:
+        raise ValueError(f"{_OP}: debug is True, but so is use_reentrant. Pass use_reentrant=False.")
+    context_fn = context_fn or torch_checkpoint.noop_context_fn
+    options: dict[str, Any] = {"use_reentrant": False, "determinism_check": determinism_check, "debug": debug}
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    if torch.compiler.is_compiling():  # It traces the function once, and repeats the operators that it finds.
+        if context_fn is not torch_checkpoint.noop_context_fn:
+            options["context_fn"] = context_fn
+        return torch_checkpoint.checkpoint(lambda *args: function(*args, **kwargs), *args, **options)
+
+    region = _Region(function, leaves, structure, context_fn, get_rng_state_tracker)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    # A reentrant node with no such input would never run, and the parameters would get no gradient.
+    if use_reentrant and any(tensor.requires_grad for tensor in tensors):
+        return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
+    return torch_checkpoint.checkpoint(region, *tensors, **options)
+
+
+def _ranks(group: Any) -> int:
+    distributed = torch.distributed
+    return distributed.get_world_size(group) if distributed.is_available() and distributed.is_initialized() else 1
+
+
+class _Region:
+    """The function, as one of its tensors alone: autograd sees none that is a keyword or lies in a container."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        leaves: list[Any],
+        structure: pytree.TreeSpec,
+        context_fn: Contexts,
+        get_tracker: _rng.GetTracker | None,
+    ) -> None:
+        self._function, self._structure, self._get_tracker = function, structure, get_tracker
+        self._leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        self._places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        self._context_fn = context_fn
+        self._second_context: AbstractContextManager[Any] | None = None
+        self._mode = _autocast.current.mode
+        self._streams = _rng.Snapshot(get_tracker()) if get_tracker else None
+        self._has_run = False
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        leaves = list(self._leaves)
+        for index, tensor in zip(self._places, tensors, strict=True):
+            leaves[index] = tensor
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        with self._as_before() if self._has_run else self._first():
+            return self._function(*args, **kwargs)
+
+    def flattened(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        results, self._result_structure = pytree.tree_flatten(self(*tensors))
+        return tuple(results)
+
+    def unflatten(self, results: tuple[Any, ...]) -> Any:
+        return pytree.tree_unflatten(results, self._result_structure)
+
+    def _first(self) -> AbstractContextManager[Any]:
+        self._has_run = True
+        first, self._second_context = self._context_fn()
+        return first
+
+    @contextlib.contextmanager
+    def _as_before(self) -> Iterator[None]:
+        # A context may be good for one use, and a retained graph runs this more often.
+        context, self._second_context = self._second_context or self._context_fn()[1], None
+        with contextlib.ExitStack() as stack:
+            if self._get_tracker and self._streams:
+                stack.callback(_rng.Snapshot(self._get_tracker()).restore)
+                self._streams.restore()
+            stack.callback(setattr, _autocast.current, "mode", _autocast.current.mode)
+            _autocast.current.mode = self._mode
+            with context:
+                yield

@@ -1,0 +1,155 @@
+"""Finds the checkpointed regions that the running code is in, and gives each a tape for its passes' records.
+
+PyTorch has no interface that tells a module that it will be run again, or which earlier run it is repeating. So this
+looks at what a checkpoint leaves in sight:
+
+- A reentrant one, PyTorch's or anyone's, is an `autograd.Function`. Its `ctx` is on the call stack in both runs.
+- A non-reentrant one has saved-tensor hooks, which hold the object that stands for the region.
+
+A tape belongs to that object and goes with it, so an exception or an abandoned graph leaves nothing behind.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction, Function
+from torch.utils import checkpoint as torch_checkpoint
+
+_engine: Any = torch._C._autograd
+
+
+def _inner_code(hooks: Any, name: str) -> CodeType | None:
+    return next((code for code in hooks.__init__.__code__.co_consts if getattr(code, "co_name", "") == name), None)
+
+
+_FORWARD = Function.apply.__code__
+_BACKWARD = BackwardCFunction.apply.__code__
+_FIRST_PACK = _inner_code(torch_checkpoint._checkpoint_hook, "pack_hook")
+_UNPACK = _inner_code(torch_checkpoint._checkpoint_hook, "unpack_hook")
+_SECOND_PACK = _inner_code(torch_checkpoint._recomputation_hook, "pack_hook")
+_TAPE = "_narrowgauge_tape"
+
+
+class Tape:
+    """What a region's first run has left for later ones: under each key, a list in the order of the calls."""
+
+    def __init__(self) -> None:
+        self._records: dict[Hashable, list[Any]] = {}
+        self._taken: Counter[Hashable] = Counter()
+        self._run: object = None
+
+    def add(self, key: Hashable, record: Any) -> None:
+        self._records.setdefault(key, []).append(record)
+
+    def rewind_for(self, run: object) -> None:
+        if run != self._run:
+            self._run = run
+            self._taken.clear()
+
+    def take(self, key: Hashable, is_last_run: bool) -> Any:
+        records, index = self._records.get(key, []), self._taken[key]
+        if index == len(records):
+            return None
+        self._taken[key] += 1
+        record = records[index]
+        if is_last_run:  # A ctx lives as long as its outputs, and a record may hold a cached weight.
+            records[index] = None
+        return record
+
+
+class Place:
+    """Where the running code is: within some regions' first runs, which may be within one region's later run."""
+
+    def __init__(self, in_function: bool, in_backward: bool) -> None:
+        self.phase = in_function, in_backward
+        self.first_runs: list[Tape] = []
+        self.repeated: Tape | None = None
+        self.repeats_reentrantly = False
+        self.defers_gradients = False  # A reentrant checkpoint has turned them off until its second run.
+
+    def take(self, key: Hashable) -> Any:
+        """The next record of the run that is being repeated, if there is one."""
+        if self.repeated is None:
+            return None
+        return self.repeated.take(key, self.repeats_reentrantly and not _engine._get_current_graph_task_keep_graph())
+
+    def leave(self, key: Hashable, record: Any) -> None:
+        for tape in self.first_runs:
+            tape.add(key, record)
+
+    def _read_stack(self) -> None:
+        callee = frame = sys._getframe()
+        while frame.f_back is not None:
+            callee, frame = frame, frame.f_back
+            code = frame.f_code
+            if code is _FORWARD and (ctx := _context_of(callee)) is not None:
+                self.first_runs.append(_tape_of(ctx))
+                self.defers_gradients |= bool(ctx.next_functions)
+            elif code is _BACKWARD:
+                self.repeats_reentrantly = True
+                return self._repeat(frame.f_locals["self"], torch._C._current_graph_task_id())
+            elif code is _UNPACK:
+                return self._repeat(frame.f_locals["frame"], frame.f_locals["gid"])
+
+    def _repeat(self, region: Any, run: object) -> None:
+        self.repeated = vars(region).get(_TAPE)
+        if self.repeated is not None:
+            self.repeated.rewind_for(run)
+
+
+def find() -> Place | None:
+    """None, at next to no cost, if there can be no region and there are no saved-tensor hooks."""
+    in_backward = torch._C._current_graph_task_id() != -1
+    # `Function.apply` turns both kinds of gradient off, which no_grad does not.
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    if not (in_backward or in_function or _engine._top_saved_tensors_default_hooks(False)):
+        return None
+    place, reads_stack = Place(in_function, in_backward), in_function or in_backward
+    for pack in _pack_hooks():
+        code = getattr(pack, "__code__", None)
+        if code is _FIRST_PACK and code is not None:
+            place.first_runs.append(_tape_of(pack.__closure__[code.co_freevars.index("frame")].cell_contents))
+        elif code is _SECOND_PACK:
+            reads_stack = True
+            break
+    if reads_stack:
+        place._read_stack()
+    return place
+
+
+def trains() -> bool:
+    """Whether the running code is to be differentiated, now or in a second run, and is not itself that run."""
+    place = find()
+    if place is None:
+        return torch.is_grad_enabled()
+    return place.repeated is None and (torch.is_grad_enabled() or place.defers_gradients)
+
+
+def _pack_hooks() -> Iterator[Any]:
+    """From the innermost outwards. PyTorch shows only the top of their stack."""
+    pairs = []
+    while pair := _engine._top_saved_tensors_default_hooks(False):
+        pairs.append(pair)
+        _engine._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        _engine._push_saved_tensors_default_hooks(*pair)
+    return (pack for pack, _ in pairs)
+
+
+def _context_of(forward: FrameType) -> Any:
+    """The first argument of a `Function.forward`, or of a decorator around it, if that is a ctx."""
+    first = next((forward.f_locals.get(name) for name in forward.f_code.co_varnames), None)
+    if isinstance(first, tuple) and first:
+        first = first[0]
+    return first if isinstance(first, BackwardCFunction) else None
+
+
+def _tape_of(region: Any) -> Tape:
+    if _TAPE not in vars(region):
+        setattr(region, _TAPE, Tape())
+    tape: Tape = vars(region)[_TAPE]
+    return tape

@@ -1,0 +1,6 @@
+"""Activation recomputation and random streams, where Transformer Engine has them."""
+
+from narrowgauge.torch._checkpoint import checkpoint
+from narrowgauge.torch._rng import CudaRNGStatesTracker, get_all_rng_states
+
+__all__ = ["CudaRNGStatesTracker", "checkpoint", "get_all_rng_states"]
