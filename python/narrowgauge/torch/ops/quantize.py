@@ -5,9 +5,8 @@ import torch
 from narrowgauge import _specs
 from narrowgauge._specs import chain
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _autocast, _custom
+from narrowgauge.torch import _autocast, _custom, _recompute
 from narrowgauge.torch._blocks import Blocks, Product
-from narrowgauge.torch._call import add_random_state
 from narrowgauge.torch._module import resolve_device
 from narrowgauge.torch._recipe_module import RecipeModule
 from narrowgauge.torch.ops.op import NativeOperation
@@ -28,7 +27,10 @@ class Quantize(RecipeModule, NativeOperation):
         self._custom_recipe: tuple[CustomRecipe, _specs.Recipe] | None = None
 
     def _is_view(self) -> bool:
-        return _autocast.current.mode.recipe is None or not (self.quantize_forward or self.quantize_backward)
+        return self._does_nothing(_recompute.mode_for(self))
+
+    def _does_nothing(self, mode: _autocast.Mode) -> bool:
+        return mode.recipe is None or not (self.quantize_forward or self.quantize_backward)
 
     def _state_device(self) -> torch.device:
         state = self.fp8_meta.get("scaling_fwd")
@@ -38,7 +40,7 @@ class Quantize(RecipeModule, NativeOperation):
         mode = blocks.mode
         self._check_recomputation(mode)
         self._enter(mode, blocks.device)
-        if self._is_view():
+        if self._does_nothing(mode):
             return None
         recipe = mode.spec
         if recipe and isinstance(mode.recipe, CustomRecipe):
@@ -49,7 +51,7 @@ class Quantize(RecipeModule, NativeOperation):
         backward = recipe.grad_output if recipe and self.quantize_backward else _specs.UNQUANTIZED
         state, backward_state = self._describe_states(blocks, mode)
         blocks.add_product(Product((), backward_state, None, backward.stochastic, False, None))
-        noise = add_random_state(blocks, blocks.device) if forward.stochastic else None
+        noise = blocks.random_state() if forward.stochastic else None
         return chain.Quantize(forward, backward, state if self.quantize_forward else None, noise)
 
     def extra_repr(self) -> str:
