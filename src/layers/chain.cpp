@@ -175,9 +175,15 @@ void Chain::convert(DType dtype) {
 }
 
 void Chain::plan(LinearOptions options) {
+  const Tensor weight = options.weight.parts.at(0);
+  Check(pass_.op, "weight", weight).present().wide().rank(2);
   Precision precision = precision_;
-  precision.dtype = compute_dtype(options.weight.parts.at(0).dtype);
-  if (options.biases.empty() && peek<BiasStage>() != nullptr)
+  precision.dtype = compute_dtype(weight.dtype);
+  ensure(options.weight.parts.size() == 1 && !options.weight.transposed && !options.delay_weight_gradient,
+         "a chain's products are plain ones");
+  // A bias that does not fit is left for its own stage to refuse.
+  if (const auto* stage = peek<BiasStage>();
+      stage != nullptr && options.biases.empty() && stage->bias.shape == Dims{weight.rows()})
     options.biases = {std::get<BiasStage>(next().options).bias};
   const bool biased = !options.biases.empty();
   Linear linear(pass_, precision, std::move(options));
