@@ -159,7 +159,7 @@ def test_a_hook_or_a_subclass_may_change_a_result(device):
             return 2 * super().forward(x)
 
     model, x = sequential(*mlp(), device=device), noise(SHAPE, 1, device=device)
-    expected = (model[:3] + [ops.ConstantScale(2), model[3]])(x)
+    expected = (model[:3] + ops.Sequential(ops.ConstantScale(2), model[3]))(x)
     model[2].register_forward_hook(lambda _, __, y: 2 * y)
     torch.testing.assert_close(model(x), expected)
     model[2] = Doubled()

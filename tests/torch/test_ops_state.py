@@ -29,9 +29,9 @@ def test_the_container():
     assert list(tail) == [b, c, a]
     tail += [b]
     assert tail.pop(0) is b
-    for joined in (tail + [c], tail * 2, tail[:1]):
+    for joined in (tail + torch.nn.ModuleList([c]), tail * 2, tail[:1]):
         assert type(joined) is ops.Sequential
-    assert list(tail + [c]) == [c, a, b, c]
+    assert list(tail + torch.nn.ModuleList([c])) == [c, a, b, c]
     x = torch.ones(3)
     assert ops.Sequential()(x) is x
 

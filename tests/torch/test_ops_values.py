@@ -12,8 +12,11 @@ from narrowgauge.torch import ops
 
 BF16 = torch.bfloat16
 SHAPE = (5, 3, 48)
-ACTIVATIONS = "GELU GEGLU QGELU QGEGLU ReLU ReGLU SReLU SReGLU SiLU SwiGLU ClampedSwiGLU".split()
-ALONE = {name: getattr(ops, name) for name in [*ACTIVATIONS, "Identity", "AllGather", "AllReduce", "ReduceScatter"]} | {
+WITHOUT_OPTIONS = [
+    *(ops.GELU, ops.GEGLU, ops.QGELU, ops.QGEGLU, ops.ReLU, ops.ReGLU, ops.SReLU, ops.SReGLU, ops.SiLU, ops.SwiGLU),
+    *(ops.ClampedSwiGLU, ops.Identity, ops.AllGather, ops.AllReduce, ops.ReduceScatter, ops.MakeExtraOutput),
+]
+ALONE = {kind.__name__: kind for kind in WITHOUT_OPTIONS} | {
     "clamped": lambda: ops.ClampedSwiGLU(limit=0.5, alpha=2.0),
     "BasicLinear": lambda: ops.BasicLinear(48, 20),
     "Linear": lambda: ops.Linear(48, 20),
@@ -23,7 +26,6 @@ ALONE = {name: getattr(ops, name) for name in [*ACTIVATIONS, "Identity", "AllGat
     "L2Normalization": lambda: ops.L2Normalization(eps=3.0),
     "ConstantScale": lambda: ops.ConstantScale(-1.7),
     "Reshape": lambda: ops.Reshape((-1, 9)),
-    "MakeExtraOutput": ops.MakeExtraOutput,
     "Quantize": ops.Quantize,
 }
 

@@ -5,7 +5,7 @@ later run takes that in place of whatever holds by then.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from narrowgauge.torch._repeats import LookUp
 
 if TYPE_CHECKING:
     from narrowgauge.torch._blocks import Blocks
+
+_Value = TypeVar("_Value")
 
 
 class Record(NamedTuple):
@@ -26,14 +28,19 @@ class Record(NamedTuple):
     backward_run: _scaling.BackwardRun | None = None
 
 
-def mode_for(owner: Hashable) -> _autocast.Mode:
-    """That of the enclosing `autocast`, for an `owner` that needs it before its pass. A later run gets the first's."""
+def as_at_first(key: Hashable, value: _Value) -> _Value:
+    """Returns `value`, which must be true. In a later run, it returns the one that the first run gave here."""
     place = _regions.find()
     if place is None:
-        return _autocast.current.mode
-    mode: _autocast.Mode = place.take((owner, "mode")) or _autocast.current.mode
-    place.leave((owner, "mode"), mode)
-    return mode
+        return value
+    value = place.take(key) or value
+    place.leave(key, value)
+    return value
+
+
+def mode_for(owner: Hashable) -> _autocast.Mode:
+    """That of the enclosing `autocast`, for an `owner` that needs it before its pass. A later run gets the first's."""
+    return as_at_first((owner, "mode"), _autocast.current.mode)
 
 
 def run_first(

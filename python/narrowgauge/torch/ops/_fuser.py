@@ -1,15 +1,15 @@
-"""Cuts a list of modules into runs, and hands each run to src/layers/chain.h as one pass."""
+"""Hands each run of operations to src/layers/chain.h as one pass, and calls the modules in between."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from narrowgauge import _specs
 from narrowgauge._specs import chain
+from narrowgauge.torch import _recompute
 from narrowgauge.torch._blocks import Blocks, BlocksModule
-from narrowgauge.torch._module import is_fusable
 from narrowgauge.torch._plans import plain
+from narrowgauge.torch.ops._layout import Layout, extra_inputs, extra_outputs
 
 Tensors = Sequence[torch.Tensor]
 
@@ -29,62 +29,36 @@ class _SharedGradient(torch.autograd.Function):
         return gradient, gradient
 
 
-_share_gradient: Any = _SharedGradient.apply
-
-
-def _is_stage(module: Any) -> bool:
-    """Whether a run may do this module's work without calling it."""
-    kind = type(module)
-    return getattr(kind, "_fusable_forward", None) is kind.forward and is_fusable(module, kind)
-
-
-def _count(module: Any, name: str) -> int:
-    """Of its extra inputs or outputs."""
-    return getattr(module, name) if isinstance(module, Fuser) and module._has_extras else 0
-
-
-def _pieces(modules: Sequence[Any]) -> Iterator[tuple[int, int, bool]]:
-    """The start and end of each run and of each other module, and whether it is a run."""
-    start = 0
-    for index, module in enumerate(modules):
-        if not _is_stage(module):
-            if start < index:
-                yield start, index, True
-            yield index, index + 1, False
-            start = index + 1
-        elif _count(module, "num_extra_inputs") and module.in_place:
-            yield start, index + 1, True
-            start = index + 1
-    if start < len(modules):
-        yield start, len(modules), True
+def _sharing_gradient(values: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if other.requires_grad and torch.is_grad_enabled():
+        values = _SharedGradient.apply(values, other)  # type: ignore[no-untyped-call]
+    return values
 
 
 class Fuser(BlocksModule):
-    """A module that stands for a list of modules.
+    """A module that runs operations: those that it holds, or itself.
 
-    Those that can be stages have a `_stage(blocks)`, which describes them, or returns None if they would do nothing.
+    A member of a run has a `_stage(blocks)`, which describes it, or returns None if it would do nothing.
     """
 
-    _has_extras = False  # Whether it says how many extra inputs and outputs it has.
+    _layout: Layout | None = None
 
-    def _members(self) -> list[Any]:
-        raise NotImplementedError
-
-    def _run_members(self, x: torch.Tensor, extra_inputs: Tensors) -> Any:
-        members = self._members()
-        counts = [_count(member, "num_extra_inputs") for member in members]
-        self._check_extra_inputs(extra_inputs, sum(counts))
-        extra_outputs: list[torch.Tensor] = []
-        for start, end, is_run in _pieces(members):
-            extras = extra_inputs[sum(counts[:start]) : sum(counts[:end])] if extra_inputs else ()
+    def _run_container(self, container: torch.nn.Module, x: torch.Tensor, extras: Tensors) -> Any:
+        layout = self._layout
+        if layout is None or not layout.is_current(container):
+            layout = vars(self)["_layout"] = Layout(container)  # Setting an attribute would outdate it.
+        self._check_extra_inputs(extras, layout.extra_inputs)
+        results: list[torch.Tensor] = []
+        for part, (members, is_run, first, count, has_outputs) in enumerate(layout.pieces):
+            own = extras[first : first + count]
             if is_run:
-                x, *outputs = self._run(tuple(members[start:end]), start, x, extras)
-            elif _count(members[start], "num_extra_outputs"):
-                x, *outputs = members[start](x, *extras)
+                x, *outputs = self._run(members, part, x, own)
+            elif has_outputs:
+                x, *outputs = members[0](x, *own)
             else:
-                x, outputs = members[start](x, *extras), []
-            extra_outputs += outputs
-        return (x, *extra_outputs) if extra_outputs else x
+                x, outputs = members[0](x, *own), []
+            results += outputs
+        return (x, *results) if results else x
 
     def _check_extra_inputs(self, given: Tensors, expected: int) -> None:
         if len(given) != expected:
@@ -93,57 +67,65 @@ class Fuser(BlocksModule):
                 "of the operations that take them."
             )
 
-    def _run(self, run: tuple[Any, ...], start: int, x: torch.Tensor, extra_inputs: Tensors) -> Tensors:
-        """The result and the extra outputs of the members from `start` on."""
-        if all(isinstance(member, Fuser) and member._is_view() for member in run):
-            return self._views(run, x)
+    def _run(self, run: tuple[Any, ...], part: int, x: torch.Tensor, extras: Tensors) -> Tensors:
+        """Returns the output and the extra outputs."""
+        # Recomputation may have another mode, and tensors that are no longer one object.
+        only_views, are_input = _recompute.as_at_first((self, "run"), (_only_views(run), [e is x for e in extras]))
+        if only_views:
+            return _views(run, x)
         inputs = self._inputs(x)
-        given, x = x, inputs.tensors[0]
-        differentiable = torch.is_grad_enabled()
-
         # An extra output of the input is the input. The pass gives it a hollow twin, to take its gradient.
-        passes_input_on = bool(_count(run[0], "num_extra_outputs"))
-        has_twin = passes_input_on and differentiable and x.requires_grad
-        # The gradient of the last extra input, likewise, is that of the result.
-        last = plain(run[-1]._op, "the extra input", extra_inputs[-1]) if _count(run[-1], "num_extra_inputs") else None
-        in_place = last is not None and run[-1].in_place
-        shares = last is not None and (in_place or (differentiable and last.requires_grad and last is not x))
+        passes_input_on = bool(extra_outputs(run[0]))
+        # The gradient of an extra input at the end, likewise, is that of the output.
+        shares_last = bool(extras) and bool(extra_inputs(run[-1])) and (run[-1].in_place or not are_input[-1])
+        last = plain(run[-1]._op, "the extra input", extras[-1]) if shares_last else None
         slots = [
-            0 if extra is given else inputs.add("the extra input", extra)
-            for extra in extra_inputs[: -1 if shares else None]
+            0 if are_input[index] else inputs.add("the extra input", extra)
+            for index, extra in enumerate(extras if last is None else extras[:-1])
         ]
-        if last is not None and shares:
+        if last is not None:
             slots.append(inputs.add("the extra input", last.detach()))
 
-        options = start + passes_input_on, start + len(run), has_twin, tuple(slots)
-        y, *outputs = self._run_blocks(inputs, None, options, () if run[0] is self else run, start)
-        if has_twin:
-            outputs[0] = _share_gradient(x.detach(), outputs[0])
-        elif passes_input_on:
-            outputs.insert(0, x)
-        if last is not None and in_place:
-            y = _share_gradient(run[-1]._overwrite(extra_inputs[-1], y), y)
-        if shares:
-            y = _share_gradient(y, last)
+        members = () if run[0] is self else run  # A module that described itself would close a cycle.
+        y, *outputs = self._run_blocks(inputs, None, (members, tuple(slots)), (), part)
+        if passes_input_on:
+            outputs[0] = _sharing_gradient(inputs.tensors[0].detach(), outputs[0])
+        if last is not None:
+            y = _sharing_gradient(run[-1]._overwrite(extras[-1], y), y) if run[-1].in_place else y
+            y = _sharing_gradient(y, last)
         return y, *outputs
-
-    def _views(self, run: tuple[Any, ...], x: torch.Tensor) -> Tensors:
-        outputs = []
-        for member in run:
-            x = member._view(x)
-            outputs += [x] * _count(member, "num_extra_outputs")
-        return x, *outputs
 
     def _is_view(self) -> bool:
         """Whether, as a stage, it leaves the values and their gradient as they are. It then has a `_view(x)`."""
         return False
 
     def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
-        start, end, has_twin, slots = options
-        addends: Iterator[_specs.Slot] = iter(slots)
-        stages = [chain.stage(self._op, chain.Output(hollow=True))] if has_twin else []
-        for member in self._members()[start:end]:
-            described = chain.Add(next(addends)) if _count(member, "num_extra_inputs") else member._stage(blocks)
+        members, slots = options
+        addends = iter(slots)
+        stages = []
+        for index, member in enumerate(members or (self,)):
+            described: chain.Options | None
+            if extra_inputs(member):
+                described = chain.Add(next(addends))
+            elif extra_outputs(member):
+                described = chain.Output(hollow=index == 0)
+            else:
+                described = member._stage(blocks)
             if described is not None:
                 stages.append(chain.stage(member._op, described))
         return chain.ChainPass(0, tuple(stages), blocks.mode.spec, dtype, tf32)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_layout": None}
+
+
+def _only_views(run: tuple[Any, ...]) -> bool:
+    return all(isinstance(member, Fuser) and member._is_view() for member in run)
+
+
+def _views(run: tuple[Any, ...], x: torch.Tensor) -> Tensors:
+    outputs = []
+    for member in run:
+        x = member._view(x)
+        outputs += [x] * extra_outputs(member)
+    return x, *outputs

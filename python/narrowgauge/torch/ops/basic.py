@@ -111,6 +111,3 @@ class MakeExtraOutput(NativeOperation):
 
     def _is_view(self) -> bool:
         return True
-
-    def _stage(self, blocks: Blocks) -> chain.Options:
-        return chain.Output(hollow=False)

@@ -1,9 +1,7 @@
 """The product, the bias, and the two together."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,20 +11,18 @@ from narrowgauge._specs import chain
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._module import DTYPES, Device, Module
 from narrowgauge.torch._products import ProductModule
+from narrowgauge.torch._rng import GetTracker
 from narrowgauge.torch.ops._deferred import materialize
 from narrowgauge.torch.ops.communication import require_one_rank
 from narrowgauge.torch.ops.op import FusedOperation, NativeOperation
 
 __all__ = ["BasicLinear", "Bias", "Linear"]
 
-Tracker = Callable[[], Any] | None
 
-
-def _initialize_weight(get_tracker: Tracker, weight: torch.Tensor) -> None:
+def _initialize_weight(weight: torch.Tensor) -> None:
     """As `torch.nn.Linear` does."""
-    with get_tracker().fork() if get_tracker else contextlib.nullcontext():
-        bound = 1 / math.sqrt(max(weight.shape[1], 1))
-        weight.uniform_(-bound, bound)
+    bound = 1 / math.sqrt(max(weight.shape[1], 1))
+    weight.uniform_(-bound, bound)
 
 
 class BasicLinear(ProductModule, NativeOperation):
@@ -49,7 +45,7 @@ class BasicLinear(ProductModule, NativeOperation):
         tensor_parallel_mode: str | None = None,
         tensor_parallel_group: Any = None,
         sequence_parallel: bool = False,
-        rng_state_tracker_function: Tracker = None,
+        rng_state_tracker_function: GetTracker | None = None,
         accumulate_into_main_grad: bool = False,
         userbuffers_options: dict[str, Any] | None = None,
     ) -> None:
@@ -65,8 +61,8 @@ class BasicLinear(ProductModule, NativeOperation):
         self.tensor_parallel_group = tensor_parallel_group
         self.sequence_parallel = sequence_parallel
         self._check_group()
-        initializer = functools.partial(_initialize_weight, rng_state_tracker_function)
-        self._add_weight("weight", (self.out_features, self.in_features), initializer)
+        self._track_rng(rng_state_tracker_function)
+        self._add_weight("weight", (self.out_features, self.in_features), _initialize_weight)
 
     def _check_group(self) -> None:
         if self.tensor_parallel_mode is not None:
@@ -127,7 +123,7 @@ class Linear(FusedOperation):
         tensor_parallel_mode: str | None = None,
         tensor_parallel_group: Any = None,
         sequence_parallel: bool = False,
-        rng_state_tracker_function: Tracker = None,
+        rng_state_tracker_function: GetTracker | None = None,
         accumulate_into_main_grad: bool = False,
     ) -> None:
         with _arguments.on_behalf_of("Linear"):
@@ -162,14 +158,17 @@ class Linear(FusedOperation):
         elif value is not None:
             raise ValueError("Linear: bias is being set, but would not be added. Build it with bias=True.")
 
+    def _parts(self) -> list[Any]:
+        return list(self.basic_ops)
+
     def reset_parameters(self) -> None:
-        for op in self._members():
+        for op in self._parts():
             op.reset_parameters()
 
     def _faults(self, state_dict: dict[str, Any], prefix: str, assigns: bool) -> Iterator[str]:
         renamed = dict(state_dict)
         _take_plain_names(self, renamed, prefix)
-        for index, op in enumerate(self._members()):
+        for index, op in enumerate(self._parts()):
             yield from op._faults(renamed, f"{prefix}basic_ops.{index}.", assigns)
 
 

@@ -8,7 +8,6 @@ import torch
 from narrowgauge import _arguments
 from narrowgauge._specs import chain
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._module import is_fusable
 from narrowgauge.torch.ops._fuser import Fuser, Tensors
 
 __all__ = ["BasicOperation", "FusedOperation", "FusibleOperation", "OperationContext"]
@@ -34,7 +33,6 @@ class FusibleOperation(Fuser):
     It is called with the input and then its extra inputs, and returns the output and then any extra outputs.
     """
 
-    _has_extras = True
     is_fused_op = False
     num_extra_inputs: int = 0
     num_extra_outputs: int = 0
@@ -167,9 +165,6 @@ class NativeOperation(BasicOperation):
 
     _fusable_forward: ClassVar[Callable[..., Any]] = forward
 
-    def _members(self) -> list[Any]:
-        return [self]
-
     def _stage(self, blocks: Blocks) -> chain.Options | None:
         return None
 
@@ -197,18 +192,6 @@ class FusedOperation(FusibleOperation):
         self.num_extra_outputs = sum(op.num_extra_outputs for op in parts)
 
     def forward(self, input: torch.Tensor, *extra_inputs: torch.Tensor) -> Any:
-        return self._run_members(input, extra_inputs)
+        return self._run_container(self.basic_ops, input, extra_inputs)
 
-    def _members(self) -> list[Any]:
-        return flattened(self.basic_ops._modules.values())
-
-
-def flattened(modules: Iterable[Any]) -> list[Any]:
-    """With the parts of each fused operation in its place, unless it has to be called."""
-    members = []
-    for module in modules:
-        if type(module).forward is FusedOperation.forward and is_fusable(module, type(module)):
-            members += module._members()
-        else:
-            members.append(module)
-    return members
+    _fusable_forward: ClassVar[Callable[..., Any]] = forward

@@ -1,13 +1,11 @@
 """Sequential."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import torch
 
 from narrowgauge.torch.ops._fuser import Fuser
-from narrowgauge.torch.ops.op import flattened
 
 __all__ = ["Sequential"]
 
@@ -24,7 +22,7 @@ class Sequential(Fuser, torch.nn.Sequential):
     def __init__(self, *args: torch.nn.Module | Mapping[str, torch.nn.Module]) -> None:
         super().__init__()
         named = args[0].items() if len(args) == 1 and isinstance(args[0], Mapping) else enumerate(args)
-        for name, module in OrderedDict(named).items():
+        for name, module in named:
             if not isinstance(module, torch.nn.Module):
                 raise TypeError(
                     f"Sequential: entry {name} is of type {type(module).__name__}. Pass modules one by one, or one "
@@ -33,10 +31,7 @@ class Sequential(Fuser, torch.nn.Sequential):
             self.add_module(str(name), module)
 
     def forward(self, input: torch.Tensor, *extra_inputs: torch.Tensor) -> Any:
-        return self._run_members(input, extra_inputs)
-
-    def _members(self) -> list[Any]:
-        return flattened(self._modules.values())
+        return self._run_container(self, input, extra_inputs)
 
     def __getitem__(self, idx: slice | int) -> Any:
         """A slice numbers its modules from zero."""

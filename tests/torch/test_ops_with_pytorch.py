@@ -1,0 +1,50 @@
+"""A Sequential under recomputation, CUDA graphs and the compiler."""
+
+import functools
+
+import pytest
+import torch
+import torch.utils.checkpoint
+from layer_harness import FFN, HIDDEN, assert_same_bits
+from memory_harness import RECIPES, train
+from ops_harness import sequential
+
+import narrowgauge.torch as ng
+from narrowgauge.torch import ops
+
+
+def everything(device, dropout=0.1):
+    """Three runs, the last of which does nothing outside autocast. It has two extra inputs and an extra output."""
+    return sequential(
+        *(ops.MakeExtraOutput(), ops.RMSNorm(HIDDEN), ops.Linear(HIDDEN, 2 * FFN), ops.Reshape((-1, 2 * FFN))),
+        *(ops.SwiGLU(cache_quantized_input=True), ops.Dropout(dropout), ops.Linear(FFN, HIDDEN)),
+        *(ops.Reshape((-1, 3, HIDDEN)), ops.AddExtraInput(), torch.nn.Tanh(), ops.ConstantScale(2)),
+        *(ops.AddExtraInput(), torch.nn.Tanh(), ops.Quantize(True, True)),
+        device=device,
+        dtype=torch.bfloat16,
+    )
+
+
+def through(call):
+    def run(model, x):
+        other = x.detach().flip(0).requires_grad_()
+        y, passed_on = call(model, x, x, other)
+        return y + passed_on
+
+    return run
+
+
+directly = through(lambda model, *tensors: model(*tensors))
+CHECKPOINTS = {
+    "ours": ng.checkpoint,
+    "reentrant": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True),
+    "by hooks": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("recipe", ["plain", "delayed", "nvfp4"])
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+def test_recomputation_changes_no_bit(recipe, checkpoint, device):
+    model = everything(device)
+    expected = train(model, RECIPES[recipe], directly)
+    assert_same_bits(train(model, RECIPES[recipe], through(CHECKPOINTS[checkpoint])), expected)
