@@ -114,7 +114,7 @@ def _as_a_modules(state: dict[str, Any]) -> dict[str, Any]:
     """A fusible operation has a dictionary for each direction, and only the slots that it uses. Those come first."""
     if not state.keys() & {"forward", "backward"}:
         return state
-    state = state.get("backward", {}) | state.get("forward", {})
+    state = {**state.get("backward", {}), **state.get("forward", {})}
     if histories := [state[key] for key in ("amax_history_fwd", "amax_history_bwd") if key in state]:
         for way, slots in (("fwd", 3), ("bwd", 2)):
             scale = state.get("scale_" + way, torch.ones(0, device="cpu"))

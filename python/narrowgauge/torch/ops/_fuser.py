@@ -103,7 +103,8 @@ class Fuser(BlocksModule):
         members, slots = options
         addends = iter(slots)
         stages = []
-        for index, member in enumerate(members or (self,)):
+        run: tuple[Any, ...] = members or (self,)
+        for index, member in enumerate(run):
             described: chain.Options | None
             if extra_inputs(member):
                 described = chain.Add(next(addends))

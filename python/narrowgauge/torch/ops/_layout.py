@@ -54,7 +54,7 @@ class Layout:
             return False
         if any(self._hooks) or torch_module._has_any_global_hook():
             return False
-        return all([tuple(modules.values()) == were for modules, were in self._contents])
+        return all(tuple(modules.values()) == were for modules, were in self._contents)
 
     def _visit(self, container: torch.nn.Module) -> None:
         modules: tuple[Any, ...] = tuple(container._modules.values())

@@ -13,7 +13,7 @@ from narrowgauge.torch.ops.op import NativeOperation
 __all__ = ["L2Normalization", "LayerNorm", "RMSNorm"]
 
 
-class _Norm(norm._Norm, NativeOperation):  # type: ignore[misc]
+class _Norm(norm._Norm, NativeOperation):
     forward: Any = NativeOperation.forward
     _fusable_forward = NativeOperation.forward
 

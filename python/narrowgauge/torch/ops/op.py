@@ -156,7 +156,7 @@ class NativeOperation(BasicOperation):
 
     def __init_subclass__(cls) -> None:
         if cls.op_forward is not BasicOperation.op_forward or cls.fuser_forward is not BasicOperation.fuser_forward:
-            cls.forward = BasicOperation.forward  # type: ignore[method-assign,assignment]
+            cls.forward = BasicOperation.forward  # type: ignore[method-assign]
 
     def forward(self, input: torch.Tensor, *extra_inputs: torch.Tensor) -> Any:  # type: ignore[override]
         self._check_extra_inputs(extra_inputs, self.num_extra_inputs)
