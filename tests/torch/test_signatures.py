@@ -160,6 +160,13 @@ SIGNATURES = {
         fp8_gemm_wgrad=SPLIT, fp8_dpa=False, fp8_mha=False, fp8_quant_fwd_inp=None, fp8_quant_fwd_weight=None,
         fp8_quant_bwd_grad=None
     """,
+    "ops.Linear": """
+        in_features, out_features, bias=True, device=None, dtype=None, tensor_parallel_mode=None,
+        tensor_parallel_group=None, sequence_parallel=False, rng_state_tracker_function=None,
+        accumulate_into_main_grad=False
+    """,
+    "ops.ClampedSwiGLU": "limit=7.0, alpha=1.702, cache_quantized_input=False",
+    "ops.Quantize": "forward=True, backward=False",
     "recipe.MMParams": "use_split_accumulator=True",
     "recipe.QParams": """
         power_2_scale=False, amax_epsilon=0, random_hadamard_transform=False, stochastic_rounding=False,
