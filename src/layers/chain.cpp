@@ -18,7 +18,7 @@ namespace {
 
 // Where the value also went, and so where more of its gradient comes from. It is the index of a result, or
 // else negative: the input went to an AddStage.
-using Branch = int;
+using Branch = int64_t;
 constexpr Branch kNoBranch = 0;
 
 struct Backward {
@@ -57,6 +57,15 @@ Dims resolve(std::string_view op, Dims wanted, const Dims& shape) {
   return wanted;
 }
 
+void check_addend(std::string_view op, const Tensor& addend, const Dims& shape) {
+  Check(op, "the extra input", addend).present().wide();
+  require(
+      addend.shape == shape,
+      "{}: the extra input has shape {}, but what it is added to has {}. Pass one of that shape: expand() "
+      "makes it without a copy.",
+      op, addend.shape, shape);
+}
+
 // The values that the codes of `x` stand for.
 ops::Formula rounded(Pass& pass, const ops::Producer& x, const ops::Quantizer& quantizer) {
   const ops::Operand codes = ops::quantize(pass.program, x, quantizer, {.rowwise = true}).rowwise;
@@ -72,10 +81,10 @@ bool quantizes(const ops::Quantizer& quantizer) {
 
 class Chain {
  public:
-  Chain(Pass& pass, const Precision& precision, const Tensor& x, std::span<const Stage> stages)
+  Chain(Pass& pass, Precision precision, const Tensor& x, std::span<const Stage> stages)
       : pass_(pass),
         program_(pass.program),
-        precision_(precision),
+        precision_(std::move(precision)),
         x_(x),
         rest_(stages),
         value_(pass.program, x),
@@ -106,7 +115,6 @@ class Chain {
   void reshape(const Dims& shape);
   void convert(DType dtype);
   void record_conversion();
-  void check_addend(std::string_view op, const Tensor& addend, const Dims& shape) const;
   void record_addend(const Tensor& addend);
   DType compute_dtype(DType otherwise) const { return precision_.converts ? precision_.dtype : otherwise; }
 
@@ -200,9 +208,10 @@ void Chain::plan(LinearOptions options) {
       pass_, value_.producer(), wanted_,
       {.plain_input = std::exchange(plain_input_, {}), .addend = ops::as_matrix(program_, addend)}));
   wanted_ = linear.differentiates();
-  record([linear, index = products_++, branch = adopt_branch()](Backward& b) mutable {
+  record([linear, index = products_++, branch = adopt_branch()](Backward& b) {
+    Linear own = linear;  // One forward plan may be followed by several backward ones.
     const Tensor grad_x =
-        linear.backward(b.pass, b.grad.producer(), b.arguments.linears.at(index), b.gradient_of(branch));
+        own.backward(b.pass, b.grad.producer(), b.arguments.linears.at(index), b.gradient_of(branch));
     if (grad_x) b.grad.set(grad_x);
   });
   is_product_ = !biased;
@@ -326,15 +335,6 @@ void Chain::plan(const QuantizeStage& stage) {
   });
 }
 
-void Chain::check_addend(std::string_view op, const Tensor& addend, const Dims& shape) const {
-  Check(op, "the extra input", addend).present().wide();
-  require(
-      addend.shape == shape,
-      "{}: the extra input has shape {}, but what it is added to has {}. Pass one of that shape: expand() "
-      "makes it without a copy.",
-      op, addend.shape, shape);
-}
-
 void Chain::record_addend(const Tensor& addend) {
   if (addend.buffer == x_.buffer && pass_.wants_gradient(addend)) {
     record([branch = --last_addend_, dtype = addend.dtype](Backward& b) {
@@ -375,7 +375,7 @@ void Chain::plan(const OutputStage& stage) {
     result = value_.take().view(shape_);
   }
   further_results_.push_back(result);
-  branches_.push_back(static_cast<Branch>(further_results_.size()));
+  branches_.push_back(std::ssize(further_results_));
   is_product_ = false;
 }
 
@@ -401,9 +401,7 @@ void plan_chain(Pass& pass, const Precision& precision, const Tensor& x, const s
   pass.follower = [x, records = Chain(pass, precision, x, stages).plan_forward()](
                       Pass& later, const BackwardArguments& given) {
     Backward backward{later, given, {later.program, given.gradients.at(0)}, {}};
-    // Copies, since one forward plan may be followed by several backward ones.
-    for (Record record : std::views::reverse(records))
-      record(backward);  // NOLINT(performance-for-range-copy)
+    for (const Record& record : std::views::reverse(records)) record(backward);
     if (later.wants_gradient(x)) later.add_gradient(x, backward.grad.take());
   };
 }
