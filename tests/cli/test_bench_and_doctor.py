@@ -20,6 +20,7 @@ def tiny_rows(monkeypatch):
     rows = {
         "layer-delayed": partial(workloads.layers, TINY, DelayedScaling()),
         "layer-bf16": partial(workloads.layers, TINY, None),
+        "layer-graphed": partial(workloads.layers, TINY, DelayedScaling(), graphed=True),
         "host-linear": workloads.host_linear,
         "quantize": partial(workloads.quantize, 130, 72),
         "attention": partial(workloads.causal_attention, TINY),
@@ -35,7 +36,7 @@ def test_bench_replaces_only_the_rows_that_it_measures(tmp_path):
     assert main(["bench", "--device", "cpu", "--json", str(path), "--commit", "abc", "layer-", "quant", "att"]) == 0
     rows = {row["id"]: row for row in json.loads(path.read_text())["rows"]}
     assert rows.pop("other") == other
-    assert set(rows) == {"layer-delayed", "layer-bf16", "quantize", "attention", "attention-window"}
+    assert set(rows) == {"layer-delayed", "layer-bf16", "layer-graphed", "quantize", "attention", "attention-window"}
     for row in rows.values():
         assert min(row["ms"], row["baseline_ms"]) > 0
         assert (row["device"], row["commit"]) == ("cpu", "abc")

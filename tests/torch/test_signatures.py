@@ -110,6 +110,12 @@ SIGNATURES = {
         total_num_pages=None, page_size=None, max_ctx_len=None, qkv_format="bshd", custom_cache_manager=None,
         device=None
     """,
+    "make_graphed_callables": """
+        modules, sample_args, num_warmup_iters=3, allow_unused_input=False, sample_kwargs=None, fp8_enabled=None,
+        fp8_calibrating=None, fp8_recipe=None, fp8_group=None, fp8_weight_caching=None, enabled=None, calibrating=None,
+        recipe=None, amax_reduction_group=None, cache_quantized_params=None, _order=None, _num_layers_per_chunk=None,
+        pool=None, retain_graph_in_backward=False, _reuse_graph_input_output_buffers=False
+    """,
     "autocast": "enabled=True, calibrating=False, recipe=None, amax_reduction_group=None, _graph=False",
     "parallel_cross_entropy": """
         inp, target, label_smoothing=0.0, reduce_loss=False, dist_process_group=None, ignore_idx=-100,

@@ -36,6 +36,7 @@ from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
 from narrowgauge.torch.distributed import CudaRNGStatesTracker, checkpoint
+from narrowgauge.torch.graphs import make_graphed_callables
 from narrowgauge.torch.grouped_linear import GroupedLinear, GroupedMLP
 from narrowgauge.torch.hyena import HyenaLayer
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -131,6 +132,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
     "mark_not_offload",
     "modal_mixer",
     "moe_permute",

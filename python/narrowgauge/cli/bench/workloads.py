@@ -70,7 +70,8 @@ def _layer_pair(size: LayerSize, device: torch.device) -> tuple[ng.TransformerLa
     return ours, plain
 
 
-def layers(size: LayerSize, recipe: Recipe | None, device: torch.device) -> Workload:
+def layers(size: LayerSize, recipe: Recipe | None, device: torch.device, graphed: bool = False) -> Workload:
+    """With `graphed`, our stack is one callable of `make_graphed_callables`."""
     pairs = [_layer_pair(size, device) for _ in range(_LAYERS)]
     ours = torch.nn.ModuleList(layer for layer, _ in pairs)
     plain = torch.nn.ModuleList(layer for _, layer in pairs)
@@ -81,12 +82,16 @@ def layers(size: LayerSize, recipe: Recipe | None, device: torch.device) -> Work
     half = angles[:, 0, :, : size.head_size // 2]
     cos, sin = half.cos(), half.sin()
 
-    def forward() -> torch.Tensor:
-        out = x
-        with ng.autocast(enabled=recipe is not None, recipe=recipe):
-            for layer in ours:
-                out = layer(out, rotary_pos_emb=angles)
+    def stack(out: torch.Tensor) -> torch.Tensor:
+        for layer in ours:
+            out = layer(out, rotary_pos_emb=angles)
         return out
+
+    run = ng.make_graphed_callables(stack, (x,), enabled=recipe is not None, recipe=recipe) if graphed else stack
+
+    def forward() -> torch.Tensor:
+        with ng.autocast(enabled=recipe is not None, recipe=recipe):
+            return run(x)
 
     def plain_forward() -> torch.Tensor:
         out = x
@@ -177,6 +182,7 @@ ROWS: dict[str, Callable[[torch.device], Workload]] = {
     "layer-large-bf16": partial(layers, _LARGE, None),
     "layer-medium-delayed": partial(layers, _MEDIUM, DelayedScaling()),
     "layer-small-delayed": partial(layers, _SMALL, DelayedScaling()),
+    "graphed-layer-small": partial(layers, _SMALL, DelayedScaling(), graphed=True),
     "host-linear": host_linear,
     "quantize-delayed": partial(quantize, 8192, 14336),
     "block-quantize": partial(block_rows.block_quantize, 8192, 14336),
