@@ -72,7 +72,7 @@ def test_experts(recipe, kind, listed, device):
 
 
 def test_an_expert_that_is_idle_in_the_sample_learns_from_later_rows(device):
-    """Its scales once stayed as the capture had left them, which shrank its gradients."""
+    """Scales that stayed as the capture left them would shrink its gradients."""
     runs = []
     for graphed in (False, True):
         torch.manual_seed(1)
@@ -136,7 +136,7 @@ def test_new_values_of_a_keyword_are_read(device):
 
 @pytest.mark.parametrize("clears", ["never", "to None", "to zero"])
 def test_gradients_of_microbatches_add_up(clears, device):
-    """The first one's used to be the graph's own buffer, so that the sum was twice the second."""
+    """If `.grad` stayed the graph's own buffer, the sum would be twice the second."""
     linear = build("Linear", device, in_features=32, out_features=32)
     inputs, upstream = ([noise((8, 32), seed + i, device=device) for i in range(2)] for seed in (0, 2))
     ng.make_graphed_callables(linear, (inputs[0],))
@@ -294,6 +294,15 @@ def test_inside_a_checkpoint_it_warns_and_runs_eagerly(reentrant, device):
     with pytest.warns(UserWarning, match="Graphed LayerNormMLP: it is called inside a checkpoint"):
         actual = train(graphed, functools.partial(ng.checkpoint, graphed, use_reentrant=reentrant), DELAYED, steps=2)
     assert_same(actual, train(eager, eager, DELAYED, steps=2))
+
+
+def test_a_parent_calls_a_graphed_child(device):
+    """It names every option of the attention, most of them at their defaults."""
+    eager, layer = (build("TransformerLayer", device, DTYPE) for _ in range(2))
+    eager.self_attention.register_forward_hook(lambda *_: None)  # It too calls its children one by one.
+    keywords = {"attn_mask_type": "causal", "window_size": (-1, -1)}
+    graph(layer.self_attention, (batch(9, device),), DELAYED, sample_kwargs=keywords, cache_quantized_params=True)
+    assert_same(*(train(each, each, DELAYED, caching=True, steps=2) for each in (layer, eager)))
 
 
 def test_several_callables_each_with_or_without_quantization(device):

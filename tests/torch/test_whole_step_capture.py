@@ -1,8 +1,10 @@
 """A training step, its optimizer included, under plain `torch.cuda.graph`."""
 
+import gc
+
 import pytest
 import torch
-from graph_harness import DROPOUT, DTYPE, RECIPES, assert_same, batch, graph, state_of
+from graph_harness import DROPOUT, DTYPE, RECIPES, assert_same, batch, graph, square, state_of
 from layer_harness import BATCH, DELAYED, FFN, HIDDEN, LENGTH, SHAPE, build, deterministic, quantizing
 
 import narrowgauge.torch as ng
@@ -90,6 +92,16 @@ def test_a_checkpoint():
         return ng.checkpoint(model, x, use_reentrant=False, **first)
 
     assert_steps_alike(lambda: build("TransformerLayer", "cuda", DTYPE, **DROPOUT), DELAYED, run=run)
+
+
+def test_collecting_a_graphed_module_does_not_end_a_capture():
+    linear, x = graph(square("cuda"), (batch(0, "cuda"),)), torch.ones(1, device="cuda")
+    with torch.cuda.graph(whole := torch.cuda.CUDAGraph()):
+        del linear
+        gc.collect()
+        y = x + 1
+    whole.replay()
+    assert y == 2
 
 
 def test_a_module_that_has_graphs_of_its_own():

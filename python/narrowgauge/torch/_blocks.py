@@ -64,6 +64,10 @@ class _Attributes:
         return tensor.dequantize() if hasattr(tensor, "_is_encoded") else tensor
 
 
+def main_grad_of(weight: Any) -> torch.Tensor | None:
+    return weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+
+
 def _versions(tensors: Slots) -> list[int]:
     return [tensor._version for tensor in tensors if tensor is not None and not tensor.is_inference()]
 
@@ -200,9 +204,7 @@ class Blocks(ForwardDescription):
             bool(self.is_first_microbatch or getattr(weight, "overwrite_main_grad", False)) for weight in weights
         ]
         for weight, overwrite in zip(weights, overwrites, strict=True):
-            main_grad = (
-                weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
-            )
+            main_grad = main_grad_of(weight)
             if main_grad is None and weight.requires_grad:
                 raise ValueError(
                     f"{self.op}: fuse_wgrad_accumulation is True, but a weight has no main_grad. "

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -12,19 +11,17 @@ from narrowgauge import _arguments
 from narrowgauge.recipe import Recipe
 from narrowgauge.torch import _autocast
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch.graphs import _randomness, _schedule, _stages
+from narrowgauge.torch.graphs import _schedule
 from narrowgauge.torch.graphs._caches import WeightCache
-from narrowgauge.torch.graphs._effects import CacheKey, Snapshot
+from narrowgauge.torch.graphs._capture import Arguments, capture
+from narrowgauge.torch.graphs._effects import CacheKey
 from narrowgauge.torch.graphs._graphed import Graphed
 from narrowgauge.torch.graphs._parameters import Parameters, modules_behind
-from narrowgauge.torch.graphs._replay import Replay
-from narrowgauge.torch.graphs._sample import Sample, Subject
+from narrowgauge.torch.graphs._sample import Subject
 from narrowgauge.torch.graphs._schedule import OP
-from narrowgauge.torch.graphs._signature import MICROBATCH, parameter_names
+from narrowgauge.torch.graphs._signature import defaults_of
 
 __all__ = ["make_graphed_callables"]
-
-_Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 @not_compiled
@@ -95,62 +92,31 @@ def make_graphed_callables(
         if installed and isinstance(each.forward, Graphed):
             each.reset()
     differentiable = torch.is_grad_enabled()
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
     caches: dict[CacheKey, WeightCache] | None = {} if caching else None
-    generators = _randomness.tracked_generators(torch.nn.ModuleList(chain(*roots)).modules(), device)
-    backend = _stages.for_device(device, pool, generators)
-    with torch.inference_mode(False), _randomness.preserved(generators, device), backend.preparing():
+    with torch.inference_mode(False):
         subjects = [
             Subject(
                 name=getattr(each, "__name__", type(each).__name__),
                 function=each.forward if installed else each,
-                argument_names=parameter_names(each.forward if isinstance(each, torch.nn.Module) else each),
+                defaults=defaults_of(each.forward if isinstance(each, torch.nn.Module) else each),
                 parameters=Parameters(behind),
                 autocast=context,
                 caches=caches,
                 device=device,
-                dtype=dtype,
+                dtype=torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
                 differentiable=differentiable,
                 allow_unused_input=bool(allow_unused_input),
                 retains_graph=bool(retain_graph_in_backward),
             )
             for each, installed, behind, context in zip(callables, installs, roots, contexts, strict=True)
         ]
-        samples = [Sample(subjects[index], *each) for index, each in zip(schedule.callables, arguments, strict=True)]
-        for subject in subjects:
-            _warm_up(
-                subject, [pair for pair in zip(samples, arguments, strict=True) if pair[0].subject is subject], passes
-            )
-        backend.release_cached_memory()
-        replays = [
-            Replay(sample, backend, _modes_for(sample.subject, contexts), not _reuse_graph_input_output_buffers)
-            for sample in samples
-        ]
-        for work, sample in schedule.steps:
-            replays[sample].capture(work)
+        replays = capture(subjects, arguments, schedule, passes, pool, lends=not _reuse_graph_input_output_buffers)
 
     results = []
     for index, replay in zip(schedule.callables, replays, strict=True):
-        subject = subjects[index]
-        graphed = Graphed(subject.function, roots[index], MICROBATCH in subject.argument_names, replay)
+        graphed = Graphed(subjects[index], roots[index], replay)
         results.append(graphed.install() if installs[index] else graphed)
     return tuple(results) if several else results[0]
-
-
-def _warm_up(subject: Subject, samples: list[tuple[Sample, _Arguments]], passes: int) -> None:
-    snapshot = Snapshot()
-    for tensor in subject.parameters.written_in_place():
-        snapshot.add(tensor)
-    try:
-        for sample, arguments in samples:
-            sample.warm_up(sample.signature.read(*arguments), passes, snapshot)
-    finally:
-        snapshot.restore()
-
-
-def _modes_for(subject: Subject, contexts: list[_autocast.autocast]) -> set[_autocast.Mode]:
-    """A callable that is left unquantized may be called in the context of those that are not."""
-    return {context._mode for context in ([subject.autocast] if subject.autocast._mode.spec else contexts)}
 
 
 def _renamed(old_name: str, old: Any, name: str, new: Any) -> Any:
@@ -190,7 +156,7 @@ def _check_callables(callables: list[Any], become_forward: bool) -> None:
             )
 
 
-def _read_samples(sample_args: Any, sample_kwargs: Any, count: int, several: bool) -> list[_Arguments]:
+def _read_samples(sample_args: Any, sample_kwargs: Any, count: int, several: bool) -> list[Arguments]:
     if not several:
         sample_args, sample_kwargs = [sample_args], None if sample_kwargs is None else [sample_kwargs]
     sample_kwargs = [{}] * count if sample_kwargs is None else sample_kwargs
@@ -208,7 +174,7 @@ def _read_samples(sample_args: Any, sample_kwargs: Any, count: int, several: boo
     return [(tuple(args), kwargs) for args, kwargs in zip(sample_args, sample_kwargs, strict=True)]
 
 
-def _device_of(arguments: list[_Arguments], roots: list[list[torch.nn.Module]]) -> torch.device:
+def _device_of(arguments: list[Arguments], roots: list[list[torch.nn.Module]]) -> torch.device:
     tensors = [leaf for leaf in _pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     tensors += [parameter for modules in roots for module in modules for parameter in module.parameters()]
     devices = {tensor.device for tensor in tensors}

@@ -1,7 +1,6 @@
 """What `make_graphed_callables` returns, or makes a module's `forward`."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from narrowgauge.torch import _recorder, _regions
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._products import ProductModule
 from narrowgauge.torch.graphs._replay import Replay
+from narrowgauge.torch.graphs._sample import Subject
 from narrowgauge.torch.graphs._signature import MICROBATCH
 
 
@@ -20,12 +20,10 @@ class Graphed:
     `modules`, inside a checkpoint, and while an outer graph is being captured.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], modules: list[torch.nn.Module], takes_microbatch: bool, replay: Replay
-    ) -> None:
-        self._function, self._modules, self._takes_microbatch = function, modules, takes_microbatch
-        self._training = [module.training for module in modules]
-        self._on_gpu = replay._sample.subject.device.type == "cuda"
+    def __init__(self, subject: Subject, modules: list[torch.nn.Module], replay: Replay) -> None:
+        self._function, self._takes_microbatch = subject.function, MICROBATCH in subject.defaults
+        self._modules, self._training = modules, [module.training for module in modules]
+        self._on_gpu = subject.device.type == "cuda"
         self._replay: Replay | None = replay
         self._displaced: dict[str, Any] | None = None  # The attributes that it has taken from its module.
 

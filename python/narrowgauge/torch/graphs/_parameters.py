@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+from narrowgauge.torch._blocks import main_grad_of
 from narrowgauge.torch._weights import WeightsModule
 
 ADDED_TO_MAIN_GRAD = "grad_added_to_main_grad"
@@ -30,10 +31,6 @@ def modules_behind(function: Any) -> list[torch.nn.Module]:
     else:
         return []
     return [value for value in _pytree.tree_leaves(found) if isinstance(value, torch.nn.Module)]
-
-
-def main_grad_of(parameter: Any) -> torch.Tensor | None:
-    return parameter.get_main_grad() if hasattr(parameter, "get_main_grad") else getattr(parameter, "main_grad", None)
 
 
 class Parameters:

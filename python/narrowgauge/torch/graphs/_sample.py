@@ -26,7 +26,7 @@ class Subject:
 
     name: str
     function: Callable[..., Any]
-    argument_names: Sequence[str]
+    defaults: Mapping[str, Any]
     parameters: Parameters
     autocast: _autocast.autocast
     caches: dict[CacheKey, WeightCache] | None
@@ -42,7 +42,7 @@ class Sample:
 
     def __init__(self, subject: Subject, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.subject, self.op = subject, f"Graphed {subject.name}"
-        self.signature = Signature(self.op, subject.argument_names, args, kwargs)
+        self.signature = Signature(self.op, subject.defaults, args, kwargs)
         self.effects = Effects(subject.autocast._mode, subject.caches)
         self.input_layouts: list[torch.Tensor] = []
         self.gradient_layouts: list[torch.Tensor] = []  # Of the outputs that have one.

@@ -15,19 +15,20 @@ MICROBATCH = "is_first_microbatch"
 _REMEDY = "or capture another graph"
 
 
-def parameter_names(function: Callable[..., Any]) -> list[str]:
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """For each of its named parameters, in order."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # A built-in function may have none.
-        return []
-    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        return {}
+    return {each.name: each.default for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
 
 class Signature:
     """A sample's tensors are the graph's inputs. Its other values, at any depth, are frozen into the graph."""
 
-    def __init__(self, op: str, names: Sequence[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        self._op, self._count = op, len(args)
+    def __init__(self, op: str, defaults: Mapping[str, Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._op, self._count, self._defaults, names = op, len(args), defaults, list(defaults)
         self._keywords = [name for name in kwargs if name != MICROBATCH]
         self._unchecked = {MICROBATCH: kwargs[MICROBATCH]} if MICROBATCH in kwargs else {}
         self._labels = [*(names[i] if i < len(names) else f"args[{i}]" for i in range(len(args))), *self._keywords]
@@ -66,7 +67,9 @@ class Signature:
                 "Pass them as in sample_args."
             )
         for name, value in kwargs.items():
-            if value is not None and name != MICROBATCH and name not in self._keywords:
+            if value is None or name == MICROBATCH or name in self._keywords:
+                continue
+            if name in self._labels or not _equal(value, self._defaults.get(name)):
                 raise TypeError(
                     f"{op}: {name} is {_arguments.show(value)}, but the graph was captured without it. "
                     "Add it to sample_kwargs, or leave it out."

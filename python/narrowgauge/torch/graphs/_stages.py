@@ -12,6 +12,7 @@ import torch
 from narrowgauge.torch import _call
 from narrowgauge.torch._plans import Plan
 from narrowgauge.torch.graphs import _memory
+from narrowgauge.torch.graphs._schedule import OP
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], Sequence[torch.Tensor | None]]
@@ -65,6 +66,12 @@ class Cuda(Host):
     ] = []  # PyTorch's allocator of pinned memory goes on referring to them.
 
     def __init__(self, device: torch.device, pool: Any, generators: list[torch.Generator]) -> None:
+        if (allocator := torch.cuda.get_allocator_backend()) != "native":
+            raise NotImplementedError(
+                f"{OP}: PyTorch's allocator is {allocator}, whose graphs have no memory between replays. "
+                "Take the backend out of PYTORCH_CUDA_ALLOC_CONF."
+            )
+        _Captured.abandoned.clear()
         self._pool = torch.cuda.graph_pool_handle() if pool is None else pool
         self._generators = generators  # Besides the default one.
         super().__init__(device, self._pool)
@@ -133,6 +140,8 @@ class Cuda(Host):
 class _Captured:
     """Its inputs lie in the pool too, so they take memory only for as long as the function needs them."""
 
+    abandoned: ClassVar[list[torch.cuda.CUDAGraph]] = []
+
     def __init__(
         self, graph: torch.cuda.CUDAGraph, inputs: Tensors, results: list[_memory.Result | None], plans: list[Plan]
     ) -> None:
@@ -148,6 +157,11 @@ class _Captured:
     def recall(self) -> None:
         for result in filter(None, self._results):
             result.recall()
+
+    def __del__(self, is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing) -> None:
+        """A graphed module is in a cycle, so it may be collected in a caller's capture, which freeing it would end."""
+        if is_capturing():
+            self.abandoned.append(self._graph)
 
 
 @functools.cache
