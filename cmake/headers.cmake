@@ -21,6 +21,7 @@ find_header(CUDA_HEADERS cuda.h nvidia-cuda-runtime nvidia/cu13/include)
 find_header(CRT_HEADERS crt/host_defines.h nvidia-cuda-crt nvidia/cu13/include)
 find_header(CCCL_HEADERS nv/target nvidia-cuda-cccl nvidia/cu13/include)
 find_header(NVRTC_HEADERS nvrtc.h nvidia-cuda-nvrtc nvidia/cu13/include)
+find_header(NVTX_HEADERS nvtx3/nvToolsExt.h nvidia-nvtx nvidia/cu13/include)
 find_header(CUBLAS_HEADERS cublasLt.h nvidia-cublas nvidia/cu13/include)
 find_header(CUDNN_HEADERS cudnn.h nvidia-cudnn-cu13 nvidia/cudnn/include)
 find_header(CUDNN_FRONTEND_HEADERS cudnn_frontend.h nvidia-cudnn-frontend)
@@ -28,4 +29,4 @@ find_header(CUDNN_FRONTEND_HEADERS cudnn_frontend.h nvidia-cudnn-frontend)
 add_library(narrowgauge_headers INTERFACE)
 target_include_directories(narrowgauge_headers SYSTEM INTERFACE
   ${TVM_FFI_HEADERS} ${CUDA_HEADERS} ${CRT_HEADERS} ${CCCL_HEADERS} ${NVRTC_HEADERS} ${CUBLAS_HEADERS}
-  ${CUDNN_HEADERS} ${CUDNN_FRONTEND_HEADERS})
+  ${CUDNN_HEADERS} ${CUDNN_FRONTEND_HEADERS} ${NVTX_HEADERS})

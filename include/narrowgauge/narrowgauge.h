@@ -26,5 +26,6 @@
 #include "narrowgauge/router.h"
 #include "narrowgauge/shard.h"
 #include "narrowgauge/softmax.h"
+#include "narrowgauge/statistics.h"
 
 #endif  // NARROWGAUGE_NARROWGAUGE_H_

@@ -11,6 +11,7 @@
 #include "bindings/errors.h"
 #include "bindings/specs.h"
 #include "runtime/dlpack.h"
+#include "runtime/profiler.h"
 #include "runtime/replayer.h"
 
 namespace ng::bindings {
@@ -61,6 +62,7 @@ int run(const Plan& plan, ffi::PackedArgs tensors) {
   thread_local std::vector<void*> addresses;
   if (!read_addresses(plan, tensors, addresses)) return 0;
   Stream stream = target.cuda ? TVMFFIEnvGetStream(kDLCUDA, target.device) : nullptr;
+  const ProfileRange range(plan.pass.title.c_str());
   if (plan.pass.calls_back) {
     plan.pass.program.run(std::vector(addresses), stream);  // A pass within it would overwrite `addresses`.
     return 1;
@@ -70,6 +72,7 @@ int run(const Plan& plan, ffi::PackedArgs tensors) {
 
 bool record(const Plan& plan, ffi::PackedArgs tensors) {
   std::vector<void*> addresses;
+  const ProfileRange range("capture a graph");
   return read_addresses(plan, tensors, addresses) && plan.replayer.record(plan.pass.program, addresses);
 }
 

@@ -14,6 +14,7 @@
 
 #include "bindings/xla_plans.h"
 #include "runtime/cuda/driver.h"
+#include "runtime/profiler.h"
 
 namespace ng::bindings {
 namespace {
@@ -165,6 +166,7 @@ void run(const Frame& frame, const XlaPlan& plan, Stream stream) {
   std::optional<SpareWorkspace> spare;
   slots.push_back(workspace.dims[0] >= program.workspace_bytes() ? address_of(workspace, alignment)
                                                                  : spare.emplace(frame, program).data());
+  const ProfileRange range(plan.pass.title.c_str());
   program.run(slots, stream);
 }
 

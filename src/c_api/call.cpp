@@ -5,6 +5,7 @@
 
 #include "runtime/cuda/driver.h"
 #include "runtime/dlpack.h"
+#include "runtime/profiler.h"
 
 namespace ng::c_api {
 namespace {
@@ -117,6 +118,7 @@ void Call::run(ng_stream stream) {
   const Scratch workspace(planned.target(), planned.workspace_bytes(), stream);
   slots_.push_back(nullptr);  // Nothing is saved for a later program.
   slots_.push_back(workspace.data());
+  const ProfileRange range(op_);
   planned.run(slots_, stream);
 }
 

@@ -35,6 +35,8 @@ inline constexpr size_t kFirstSize<ng_grouped_operand> = 40;
 template <>
 inline constexpr size_t kFirstSize<ng_grouped_gemm_options> = 24;
 template <>
+inline constexpr size_t kFirstSize<ng_statistics_options> = 48;
+template <>
 inline constexpr size_t kFirstSize<ng_norm_options> = 16;
 template <>
 inline constexpr size_t kFirstSize<ng_activation_options> = 24;

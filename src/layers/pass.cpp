@@ -9,6 +9,7 @@ namespace ng::layers {
 Pass Pass::after(const Pass& earlier) {
   Pass pass(earlier.op, earlier.program.target(), earlier.differentiated_);
   pass.program = Program::after(earlier.program);
+  pass.title += earlier.title == earlier.op ? " backward" : " weight gradients";
   pass.calls_back = earlier.calls_back;
   return pass;
 }

@@ -17,9 +17,10 @@ namespace ng::layers {
 struct LinearBackwardArguments {
   ops::ScaleState state;  // Delayed scaling's, for gradients.
   std::vector<Tensor>
-      accumulators;        // If any, one for each weight: its gradient goes there, and is not an output.
-  bool overwrite = false;  // Replace the accumulators' contents, and do not add to them.
-  Tensor random_state;     // If the gradient is rounded stochastically.
+      accumulators;          // If any, one for each weight: its gradient goes there, and is not an output.
+  bool overwrite = false;    // Replace the accumulators' contents, and do not add to them.
+  Tensor random_state;       // If the gradient is rounded stochastically.
+  std::vector<Tensor> logs;  // As in Inspection.
 };
 
 struct BackwardArguments {
@@ -42,7 +43,7 @@ class Pass {
 
   // `differentiated` says which arguments want gradients.
   Pass(std::string name, const Target& target, std::vector<bool> differentiated)
-      : op(std::move(name)), program(target), differentiated_(std::move(differentiated)) {}
+      : op(std::move(name)), title(op), program(target), differentiated_(std::move(differentiated)) {}
   // The pass that `earlier.follower` is to plan.
   static Pass after(const Pass& earlier);
 
@@ -61,7 +62,8 @@ class Pass {
   // For arguments that were stacked along their first axis.
   void add_gradient(std::span<const Tensor> parts, const Tensor& value);
 
-  std::string op;  // The name for messages.
+  std::string op;     // The name for messages.
+  std::string title;  // That in a profile.
   Program program;
   std::vector<int> results;
   std::vector<int> reports;        // Results that have no gradient.

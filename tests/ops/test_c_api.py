@@ -52,6 +52,7 @@ STRUCTS = {
     "ng_per_group": c_api.PerGroup,
     "ng_grouped_operand": c_api.GroupedOperand,
     "ng_grouped_gemm_options": c_api.GroupedGemmOptions,
+    "ng_statistics_options": c_api.StatisticsOptions,
     "ng_norm_options": c_api.NormOptions,
     "ng_activation_options": c_api.ActivationOptions,
     "ng_rope_options": c_api.RopeOptions,

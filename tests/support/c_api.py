@@ -91,6 +91,9 @@ Groups = struct(count=c_int64, rows=c_int64, **pointers("host_counts counts"))
 PerGroup = struct(**pointers("stacked parts"))
 GroupedOperand = struct(**pointers("groups values matrices"), columnwise=c_int64)
 GroupedGemmOptions = struct(bias=c_void_p, **integers("accumulate fast_accumulation"))
+StatisticsOptions = struct(
+    **pointers("groups codes"), **integers("columnwise hadamard"), block_rows=c_int64, block_cols=c_int64
+)
 NormOptions = struct(**integers("zero_centered_gamma sm_margin"))
 ActivationOptions = struct(limit=c_double, alpha=c_double)
 RopeOptions = struct(
