@@ -2,6 +2,7 @@
 
 import functools
 
+import graph_harness
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -48,3 +49,24 @@ def test_recomputation_changes_no_bit(recipe, checkpoint, device):
     model = everything(device)
     expected = train(model, RECIPES[recipe], directly)
     assert_same_bits(train(model, RECIPES[recipe], through(CHECKPOINTS[checkpoint])), expected)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "caching"), [("plain", False), ("delayed", False), ("current", True), ("nvfp4", False)]
+)
+def test_graphs_change_no_bit(recipe, caching, device):
+    """The samples are one tensor three times, which the later arguments are not."""
+    results = []
+    for graphed in (False, True):
+        torch.manual_seed(1)
+        model = everything(device)
+        if graphed:
+            samples = (graph_harness.batch(99, device),) * 3
+            graph_harness.graph(model, samples, RECIPES[recipe], cache_quantized_params=caching)
+
+        def run(x, model=model, keeps=graphed, **microbatch):
+            y, passed_on = model(x, x.flip(1), x.flip(0), **microbatch if keeps else {})
+            return y + passed_on
+
+        results.append(graph_harness.train(model, run, RECIPES[recipe], caching=caching, steps=2))
+    graph_harness.assert_same(*results)
