@@ -123,8 +123,8 @@ Tensor Linear::multiply(Pass& pass, const ops::Operand& rows, const ops::Grouped
     return product(pass, precision_.dtype, rows, weight.operand, options, transposed);
   }
   ensure(!options.addend, "a grouped product has no addend");
-  Tensor out = pass.program.temporary(
-      precision_.dtype, {groups_.rows, weight.columnwise ? weight_.in_features() : out_features()});
+  Tensor out = pass.program.temporary(precision_.dtype,
+                                      {groups_.rows, weight_.matrix_shape()[weight.columnwise ? 1 : 0]});
   ops::grouped_gemm(pass.program, pass.op, {rows, groups_}, weight, out,
                     {.bias = biased ? ops::PerGroup{options_.biases} : ops::PerGroup{},
                      .fast_accumulation = options.fast_accumulation});
@@ -252,11 +252,13 @@ void Linear::gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, boo
 
 void Linear::experts_gradients(Pass& pass, const Tensor& whole, const std::vector<Tensor>& accumulators,
                                bool adds) const {
-  const ops::PerGroup out{accumulators,
-                          whole ? whole.view({products(), out_features(), weight_.in_features()}) : Tensor{}};
-  if (!whole) out.check(pass.op, "main_grad", products(), weight_.parts().front().shape, true);
+  const Dims& shape = weight_.matrix_shape();
+  const ops::PerGroup out{accumulators, whole ? whole.view({products(), shape[0], shape[1]}) : Tensor{}};
+  if (!whole) out.check(pass.op, "main_grad", products(), shape, true);
+  const bool transposed = weight_.is_transposed();
   ops::grouped_gemm_over_rows(
-      pass.program, pass.op, {grad_columnwise_, groups_, true}, {input_.columnwise, groups_, true}, out,
+      pass.program, pass.op, {transposed ? input_.columnwise : grad_columnwise_, groups_, true},
+      {transposed ? grad_columnwise_ : input_.columnwise, groups_, true}, out,
       {.accumulate = adds, .fast_accumulation = precision_.recipe.fast_weight_gradient});
 }
 

@@ -10,8 +10,8 @@
 namespace ng::layers {
 namespace {
 
-ops::Quantized oriented(ops::Quantized codes, bool flipped) {
-  if (flipped) std::swap(codes.rowwise, codes.columnwise);
+ops::GroupedTensor oriented(ops::GroupedTensor codes, bool flipped) {
+  if (flipped) std::swap(codes.forms.rowwise, codes.forms.columnwise);
   return codes;
 }
 
@@ -20,8 +20,8 @@ ops::Quantized oriented(ops::Quantized codes, bool flipped) {
 Weight::Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts)
     : options_(std::move(options)), dtype_(precision.dtype) {
   auto& [parts, stored, transposed, fill_cache, cache] = options_;
-  ensure(!parts.empty() && (!transposed || parts.size() == 1),
-         "a weight has parts, and only a whole is transposed");
+  ensure(!parts.empty() && (!transposed || (of_experts ? stored.empty() || !stored[0] : parts.size() == 1)),
+         "a weight has parts, and only a whole or plain experts are transposed");
   stored.resize(parts.size());
   Check(op, "weight", parts[0]).present().rank(2);
   if (of_experts) {
@@ -79,14 +79,19 @@ ops::Producer Weight::values(Program& program, const ops::Quantizer& quantizer) 
 
 ops::GroupedTensor Weight::quantize(Program& program, const ops::Quantizer& quantizer,
                                     ops::Usage usage) const {
-  if (experts() == 0) {
-    if (flipped_) std::swap(usage.rowwise, usage.columnwise);
-    return {.forms =
-                oriented(ops::quantize(program, values(program, quantizer), quantizer, usage), flipped_)};
-  }
+  if (flipped_) std::swap(usage.rowwise, usage.columnwise);
+  if (experts() == 0)
+    return oriented({.forms = ops::quantize(program, values(program, quantizer), quantizer, usage)},
+                    flipped_);
   if (std::ranges::none_of(options_.stored, &std::optional<StoredMatrix>::has_value))
-    return ops::grouped_quantize(program, {options_.parts}, dtype_, quantizer, usage);
+    return oriented(ops::grouped_quantize(program, {options_.parts}, dtype_, quantizer, usage), flipped_);
   return ops::grouped_quantize(program, values(program, quantizer), groups_, quantizer, usage);
+}
+
+// A grouped product has to be told which way its codes run in the matrices that were quantized.
+ops::GroupedOperand Weight::operand(ops::GroupedTensor codes, bool columnwise) const {
+  codes = oriented(std::move(codes), flipped_);
+  return columnwise != flipped_ ? codes.columnwise() : codes.rowwise();
 }
 
 int64_t Weight::cache_bytes(const ops::Quantizer& quantizer) const {
@@ -97,8 +102,8 @@ int64_t Weight::cache_bytes(const ops::Quantizer& quantizer) const {
 
 ops::GroupedTensor Weight::cached(const ops::Quantizer& quantizer) const {
   const Dims shape = quantized_shape();
-  if (experts() > 0) return ops::stored(options_.cache, quantizer, groups_, shape[1]);
-  return {.forms = oriented(ops::stored(options_.cache, quantizer, shape[0], shape[1]), flipped_)};
+  if (experts() > 0) return oriented(ops::stored(options_.cache, quantizer, groups_, shape[1]), flipped_);
+  return oriented({.forms = ops::stored(options_.cache, quantizer, shape[0], shape[1])}, flipped_);
 }
 
 ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer) {
@@ -107,7 +112,7 @@ ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer)
     return {stored->rowwise(pass.program)};
   if (options_.cache) {
     codes_ = cached(quantizer);
-    return codes_.rowwise();
+    return operand(codes_, false);
   }
   ops::Usage usage{.rowwise = true};
   if (options_.fill_cache) {
@@ -116,7 +121,7 @@ ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer)
   }
   codes_ = quantize(pass.program, quantizer, usage);
   if (!options_.fill_cache) codes_.forms.columnwise = {};
-  return codes_.rowwise();
+  return operand(codes_, false);
 }
 
 void Weight::refill_cache(Program& program, const ops::Quantizer& quantizer) const {
@@ -125,7 +130,7 @@ void Weight::refill_cache(Program& program, const ops::Quantizer& quantizer) con
 }
 
 void Weight::keep(Program& program) const {
-  if (codes_.forms.columnwise) return codes_.columnwise().keep(program);
+  if (codes_.forms.columnwise) return operand(codes_, true).keep(program);
   codes_.forms.keep_scale(program);
   for (size_t i = 0; i < options_.parts.size(); ++i) {
     if (const auto& stored = options_.stored[i]) {
@@ -140,8 +145,8 @@ ops::GroupedOperand Weight::columnwise(Program& program, const ops::Quantizer& q
   if (stored_experts_ && as_stored_) return stored_experts_->columnwise(program);
   if (const auto& stored = options_.stored.front(); stored && as_stored_)
     return {stored->columnwise(program)};
-  if (codes_.forms.columnwise) return codes_.columnwise();
-  return quantize(program, ops::repeating(quantizer, codes_.forms), {.columnwise = true}).columnwise();
+  if (codes_.forms.columnwise) return operand(codes_, true);
+  return operand(quantize(program, ops::repeating(quantizer, codes_.forms), {.columnwise = true}), true);
 }
 
 }  // namespace ng::layers

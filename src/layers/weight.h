@@ -18,7 +18,7 @@ struct WeightOptions {
   // One for each part, if any is kept quantized. Such a part only gives its shape and dtype, and takes the
   // gradient.
   std::vector<std::optional<StoredMatrix>> stored;
-  bool transposed = false;  // The one part is [in_features, out_features].
+  bool transposed = false;  // The one part, or each expert's, is [in_features, out_features].
   bool fill_cache = false;  // Output the quantized weight, with its scale.
   Tensor cache;             // Such an output, to use in place of the weight.
 };
@@ -33,8 +33,10 @@ class Weight {
   const Dims& shape() const { return shape_; }
   // 0 unless each part is an expert's.
   int64_t experts() const { return groups_.count; }
-  int64_t out_features() const { return experts() > 0 ? parts()[0].rows() : shape_[is_transposed() ? 1 : 0]; }
-  int64_t in_features() const { return shape_[is_transposed() ? 0 : 1]; }
+  int64_t out_features() const { return matrix_shape()[is_transposed() ? 1 : 0]; }
+  int64_t in_features() const { return matrix_shape()[is_transposed() ? 0 : 1]; }
+  // That of one product's weight, as it lies.
+  const Dims& matrix_shape() const { return experts() > 0 ? parts()[0].shape : shape_; }
 
   // For the forward product. Without experts, there are no groups.
   ops::GroupedOperand rowwise(Pass& pass, const ops::Quantizer& quantizer);
@@ -48,6 +50,7 @@ class Weight {
   // Its transpose, if `flipped_`.
   ops::Producer values(Program& program, const ops::Quantizer& quantizer) const;
   ops::GroupedTensor quantize(Program& program, const ops::Quantizer& quantizer, ops::Usage usage) const;
+  ops::GroupedOperand operand(ops::GroupedTensor codes, bool columnwise) const;
   int64_t cache_bytes(const ops::Quantizer& quantizer) const;
   ops::GroupedTensor cached(const ops::Quantizer& quantizer) const;
   // That of the matrix which is quantized.
