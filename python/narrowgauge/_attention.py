@@ -99,3 +99,30 @@ def kv_head_count(op: str, heads: int, groups: int | None) -> int:
     if heads % groups:
         raise ValueError(f"{op}: num_gqa_groups is {groups}. Pass a divisor of num_attention_heads, {heads}.")
     return groups
+
+
+def describe_positions(
+    call: Any,
+    x: Any,
+    tensor_format: str,
+    start_positions: Any,
+    cu_seqlens: Any,
+    cp_size: int,
+    cp_rank: int,
+) -> _specs.Positions:
+    """Where RoPE finds each token's position. `call` is a front end's, and takes the tensors."""
+    op = call.op
+    _arguments.choose(op, "tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
+    if (tensor_format == "thd") != (cu_seqlens is not None):
+        raise ValueError(
+            f"{op}: tensor_format is {tensor_format!r} and cu_seqlens is {_arguments.show(cu_seqlens)}. "
+            "Pass cu_seqlens with 'thd', and only then."
+        )
+    if tensor_format == "thd" and x.ndim != 3:
+        raise ValueError(f"{op}: the input has shape {list(x.shape)}. For 'thd', pass [tokens, heads, channels].")
+    return _specs.Positions(
+        starts=call.add_optional("start_positions", start_positions),
+        offsets=call.add_optional("cu_seqlens", cu_seqlens),
+        cp_size=_arguments.count(op, "cp_size", cp_size, least=1),
+        cp_rank=_arguments.count(op, "cp_rank", cp_rank),
+    )

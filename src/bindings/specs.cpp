@@ -31,8 +31,12 @@ layers::BlockOptions read_block(const Spec& spec) {
                              .dropout = optional_dropout(spec),
                              .residual = spec.flag("residual"),
                              .residual_after_norm = spec.flag("residual_after_norm"),
-                             .parallel = spec.flag("parallel")};
-  if (spec.has("norm")) block.norm = read_norm(spec["norm"]);
+                             .parallel = spec.flag("parallel"),
+                             .backward_sm_margin = static_cast<int>(spec.integer("backward_sm_margin"))};
+  if (spec.has("norm")) {
+    block.norm = read_norm(spec["norm"]);
+    block.norm->sm_margin = static_cast<int>(spec.integer("forward_sm_margin"));
+  }
   if (spec.has("activation")) {
     block.middle = read_activation("LayerNormMLP", spec["activation"]);
   } else if (spec.has("attention")) {

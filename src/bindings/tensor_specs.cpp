@@ -77,7 +77,7 @@ struct ShardProblem {
 // `amax` is a vector: that of the tensor, and then those of the blocks.
 ShardProblem read_shard(std::string_view op, const Spec& spec) {
   ShardProblem problem{{spec.tensor("values"), spec.integer("start"), spec.integer("rows"),
-                        spec.integer("cols"), spec.dtype("dtype")},
+                        spec.integer("cols"), spec.dtype("dtype"), spec.flag("columnwise")},
                        read_quantizer(spec["quantizer"])};
   const Tensor amax = spec.tensor("amax");
   const Dims shape = ops::block_amax_shape(problem.quantizer, problem.shard);
@@ -96,8 +96,10 @@ void plan_partial_amax(layers::Pass& pass, const Spec& spec) {
 
 void plan_partial_cast(layers::Pass& pass, const Spec& spec) {
   const auto [shard, quantizer, block_amax] = read_shard(pass.op, spec["shard"]);
-  const Tensor scale_inv =
-      layers::stored_scales(pass.op, spec.tensor("scale_inv"), quantizer.blocks(), shard.rows, shard.cols);
+  const auto [lines, length] =
+      shard.columnwise ? std::pair(shard.cols, shard.rows) : std::pair(shard.rows, shard.cols);
+  const Tensor scale_inv = layers::stored_scales(pass.op, spec.tensor("scale_inv"), quantizer.blocks(), lines,
+                                                 length, shard.columnwise);
   ops::partial_cast(pass.program, pass.op, shard, quantizer, block_amax,
                     layers::retyped(spec.tensor("codes"), quantizer.code_dtype()), scale_inv,
                     spec.tensor("scale"));

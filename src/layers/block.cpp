@@ -174,7 +174,10 @@ Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor
   const ops::NormGradients gradients{gradient_of(input_, input_wants_gradient_),
                                      gradient_of(norm.gamma, pass.wants_gradient(norm.gamma)),
                                      gradient_of(norm.beta, pass.wants_gradient(norm.beta))};
-  ops::normalize_backward(pass.program, pass.op, norm, input_, statistics_, grad_y, grad_residual, gradients);
+  ops::Norm backward = norm;
+  backward.sm_margin = options_.backward_sm_margin;
+  ops::normalize_backward(pass.program, pass.op, backward, input_, statistics_, grad_y, grad_residual,
+                          gradients);
   pass.add_gradient(norm.gamma, gradients.gamma);
   pass.add_gradient(norm.beta, gradients.beta);
   return gradients.x;

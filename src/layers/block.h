@@ -31,6 +31,7 @@ struct BlockOptions {
   bool residual_after_norm = false;  // What is added is the norm's output.
   // It reads the input of the block before, and its residual is that block's output. Both have residuals.
   bool parallel = false;
+  int backward_sm_margin = 0;  // The norm's.
 };
 
 // The first result is the last block's output. Each block's norm output and mixer state follow, if asked for.

@@ -1,6 +1,7 @@
 """Inputs for the JAX tests, and comparisons with references in float64."""
 
 import jax
+import jax.extend
 import numpy as np
 
 
@@ -45,4 +46,19 @@ def assert_equal(actual, expected):
 
 
 def assert_matches_float64(ours, plain, *arrays, tolerance=1e-5):
-    assert_close(with_gradients(ours, *arrays), in_float64(plain, *arrays), tolerance)
+    found = with_gradients(ours, *arrays)
+    assert_close(found, in_float64(plain, *arrays), tolerance)
+    return found
+
+
+def requests(function, *arrays):
+    """What the handler is told of each pass that `function` runs."""
+
+    def within(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "ffi_call":
+                yield dict(equation.params["attributes"])["request"]
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from within(inner)
+
+    return list(within(jax.make_jaxpr(function)(*arrays).jaxpr))

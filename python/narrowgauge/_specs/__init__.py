@@ -237,6 +237,8 @@ class Block(NamedTuple):
     hyena_mixer: HyenaMixer | None = None
     residual_after_norm: bool = False
     parallel: bool = False
+    forward_sm_margin: int = 0  # These two are the norm's.
+    backward_sm_margin: int = 0
 
 
 class BlocksPass(NamedTuple):

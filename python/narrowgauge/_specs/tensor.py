@@ -35,6 +35,13 @@ class Shard(NamedTuple):
     quantizer: Quantizer
     scale: Slot | None
     amax: Slot
+    columnwise: bool = False  # Blocks run down the columns. The codes keep the shard's order.
+
+
+def amax_count(quantizer: Quantizer, lines: int, length: int) -> int:
+    """The size of a shard's `amax`: one for the tensor, and one for each block of its lines."""
+    block = {"block": 128, "mxfp8": 32, "nvfp4": 16}.get(quantizer.scaling)
+    return 1 if block is None else 1 + -(-lines // (block if quantizer.square else 1)) * -(-length // block)
 
 
 class PartialAmaxPass(NamedTuple):

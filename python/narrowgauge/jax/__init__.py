@@ -8,18 +8,40 @@ except ModuleNotFoundError as error:
     ) from error
 
 from narrowgauge import recipe
-from narrowgauge.jax import dense, quantize, sharding
+from narrowgauge.jax import (
+    activation,
+    attention,
+    conv,
+    dense,
+    layernorm,
+    layernorm_dense,
+    layernorm_mlp,
+    permutation,
+    quantize,
+    rope,
+    sharding,
+    softmax,
+)
 from narrowgauge.jax._autocast import NVTE_FP8_COLLECTION_NAME, autocast, fp8_autocast, update_collections
 from narrowgauge.jax.sharding import MeshResource
 
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "MeshResource",
+    "activation",
+    "attention",
     "autocast",
+    "conv",
     "dense",
     "fp8_autocast",
+    "layernorm",
+    "layernorm_dense",
+    "layernorm_mlp",
+    "permutation",
     "quantize",
     "recipe",
+    "rope",
     "sharding",
+    "softmax",
     "update_collections",
 ]

@@ -13,7 +13,7 @@ from narrowgauge.recipe import CustomRecipe, DelayedScaling, Recipe
 NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 
 # It is part of the key of JAX's caches, so no function that was traced under one recipe runs under another.
-_recipe = jax.make_user_context(None)  # type: ignore[no-untyped-call]
+_recipe = jax.make_user_context(None)
 
 
 def current_recipe() -> Recipe | None:

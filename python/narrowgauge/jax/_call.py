@@ -29,7 +29,7 @@ class Call(Operands):
     def __init__(self, op: str, checkpoint_name: str | None = None) -> None:
         """`checkpoint_name` lets a policy of `jax.checkpoint` keep what the pass returns and saves."""
         super().__init__(op)
-        self.checkpoint_name = checkpoint_name
+        self.checkpoint_names = [checkpoint_name] if checkpoint_name else []
         # What only the backward pass takes. Its incoming gradients are added when it runs.
         self.backward = Operands(op)
         self.backward_spec = _specs.BackwardPass((), ())
@@ -40,7 +40,14 @@ class Call(Operands):
         forward, backward = tuple(self.operands), tuple(self.backward.operands)
         gpu = gpu_for(self.op, self.arrays[0])
         described = _Pass(
-            self.op, gpu, spec, forward, self.backward_spec, backward, self.backward_fault, self.checkpoint_name
+            self.op,
+            gpu,
+            spec,
+            forward,
+            self.backward_spec,
+            backward,
+            self.backward_fault,
+            tuple(dict.fromkeys(self.checkpoint_names)),
         )
         arrays = self.arrays + self.backward.arrays
         axes = _manual.varying_axes(*arrays)
@@ -60,7 +67,10 @@ class _Pass(NamedTuple):
     backward_spec: _specs.BackwardPass
     backward_operands: tuple[Operand, ...]
     backward_fault: str | None
-    checkpoint_name: str | None
+    checkpoint_names: tuple[str, ...]
+
+    def named(self, array: jax.Array) -> jax.Array:
+        return functools.reduce(checkpoint_name, self.checkpoint_names, array)
 
     def request(self, arrays: Arrays, differentiated: Sequence[bool]) -> Request:
         views = views_of(self.operands, arrays)
@@ -85,11 +95,10 @@ def _forward(described: _Pass, arrays: Arrays, differentiated: Sequence[bool]) -
     """What is returned, and the residuals `written` and `produced`."""
     request = described.request(arrays, differentiated)
     outcome = request.run(described.operands, arrays)
-    name = functools.partial(checkpoint_name, name=described.checkpoint_name) if described.checkpoint_name else _same
-    produced = [name(array) for array in (*outcome.outputs, outcome.saved)]
-    nothing = np.empty(0, np.uint8)
+    produced = [described.named(array) for array in (*outcome.outputs, outcome.saved)]
+    nothing: Any = np.empty(0, np.uint8)
     written = [
-        name(array) if operand.is_written else nothing
+        described.named(array) if operand.is_written else nothing
         for operand, array in zip(described.operands, outcome.operands, strict=True)
     ]
     returned = [request.outputs[index].restore(produced[index]) for index in request.returned]
@@ -98,10 +107,6 @@ def _forward(described: _Pass, arrays: Arrays, differentiated: Sequence[bool]) -
     ]
     kept = [array if slot in request.kept_slots else nothing for slot, array in enumerate(produced, len(request.views))]
     return (returned[: request.result_count], returned[request.result_count :]), written, kept
-
-
-def _same(array: jax.Array) -> jax.Array:
-    return array
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -114,7 +119,7 @@ def _apply_forward(
 ) -> tuple[Any, _Residuals]:
     arrays = [primal.value for primal in primals]
     differentiated = [
-        primal.perturbed and operand.role is Role.INPUT and jnp.issubdtype(primal.value.dtype, jnp.floating)
+        primal.perturbed and operand.is_differentiable and jnp.issubdtype(primal.value.dtype, jnp.floating)
         for operand, primal in zip(described.operands, primals, strict=True)
     ]
     returned, written, produced = _forward(described, arrays, differentiated)

@@ -1,4 +1,4 @@
-"""Loads the C++ library, and registers its handler with XLA.
+"""Loads the C++ library, and registers its handlers with XLA.
 
 It goes through ctypes, since tvm-ffi's Python package imports PyTorch wherever that is installed.
 """
@@ -15,6 +15,7 @@ from typing import Any
 import jax
 
 TARGET = "narrowgauge_pass"
+TRITON_TARGET = "narrowgauge_triton"
 
 _PATH = Path(__file__).parents[1] / "lib" / "libnarrowgauge_python.so"
 if not _PATH.exists():
@@ -28,8 +29,8 @@ for _folder in filter(None, sys.path):
     _library.ng_xla_add_package_folder(os.fsencode(_folder))
 
 jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_library.ng_xla_run_on_cpu), "cpu")
-_on_cuda = jax.ffi.pycapsule(_library.ng_xla_run_on_cuda)
-jax.ffi.register_ffi_target(TARGET, {"initialize": _on_cuda, "execute": _on_cuda}, "CUDA")
+for _name, _handler in ((TARGET, _library.ng_xla_run_on_cuda), (TRITON_TARGET, _library.ng_xla_launch_triton)):
+    jax.ffi.register_ffi_target(_name, dict.fromkeys(("initialize", "execute"), jax.ffi.pycapsule(_handler)), "CUDA")
 
 
 def describe(request: str, gpu: int | None) -> Any:

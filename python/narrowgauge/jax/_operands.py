@@ -17,6 +17,7 @@ from narrowgauge._specs import Slot
 class Role(enum.Enum):
     INPUT = enum.auto()  # It is read, and may have a gradient.
     CONSTANT = enum.auto()
+    STAND_IN = enum.auto()  # It gives a shape and a dtype and may have a gradient, but is not read.
     RANDOM_STATE = enum.auto()  # Four words that are read as two of 64 bits, which JAX's arrays seldom have.
     STATE = enum.auto()  # It is read and written, and its new value is returned.
     GAUGE = enum.auto()  # It is raised to a maximum, and its new value is its gradient.
@@ -45,10 +46,16 @@ class Operand(NamedTuple):
     def is_written(self) -> bool:
         return self.role in (Role.STATE, Role.GAUGE)
 
+    @property
+    def is_differentiable(self) -> bool:
+        return self.role in (Role.INPUT, Role.STAND_IN)
+
     def views(self, array: jax.Array, index: int) -> list[View]:
         """The slots of the array, which is the call's operand `index`."""
         if self.role is Role.RANDOM_STATE:
             return [View(self.name, "int64", [2], [1], index)]
+        if self.role is Role.STAND_IN:
+            return [View(self.name, array.dtype.name, array.shape, [0] * array.ndim, index)]
         axes = self.axes or range(array.ndim)
         shape = [array.shape[axis] for axis in axes]
         strides = [math.prod(array.shape[axis + 1 :]) for axis in axes]
@@ -96,6 +103,9 @@ class Operands:
         self, name: str, array: Any, axes: tuple[int, ...] | None = None, role: Role = Role.INPUT
     ) -> Slot | None:
         return None if array is None else self.add(name, array, axes, role)
+
+    def add_constant(self, name: str, array: Any) -> Slot:
+        return self.add(name, array, role=Role.CONSTANT)
 
     def add_unstacked(self, name: str, array: Any, axes: tuple[int, ...] | None = None) -> tuple[Slot, ...]:
         """A slot for each entry of the first axis of `array.transpose(axes)`."""

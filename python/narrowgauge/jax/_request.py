@@ -1,6 +1,7 @@
 """One direction of a pass: its plan while it is traced, and the call that XLA makes when it runs."""
 
 import json
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ import numpy as np
 
 from narrowgauge import _specs
 from narrowgauge.jax import _library, _manual
-from narrowgauge.jax._operands import Operand, View
+from narrowgauge.jax._operands import Operand, Role, View
 
 
 def gpu_for(op: str, array: jax.Array) -> int | None:
     """The index of the GPU to plan for, or None for the CPU. A tracer has no device, and takes the default one."""
-    device = jax.config.jax_default_device
+    device: Any = jax.default_device.value
     if not isinstance(array, jax.core.Tracer):
-        device = min(array.sharding.addressable_devices, key=lambda each: each.id)
+        device = min(array.sharding.addressable_devices, key=operator.attrgetter("id"))
     elif device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     if device.platform == "cpu":
@@ -73,6 +74,10 @@ class Request:
                 types.append(jax.ShapeDtypeStruct(arrays[index].shape, arrays[index].dtype))
         call = jax.ffi.ffi_call(_library.TARGET, types, vmap_method="sequential", input_output_aliases=aliases)
         axes = _manual.varying_axes(*arrays, *kept)
-        results = [_manual.vary(result, axes) for result in call(*arrays, *kept, request=self.text)]
+        read = [
+            np.zeros((), array.dtype) if operand.role is Role.STAND_IN else array
+            for operand, array in zip(operands, arrays, strict=True)
+        ]
+        results = [_manual.vary(result, axes) for result in call(*read, *kept, request=self.text)]
         after = [results[aliases[index]] if index in aliases else array for index, array in enumerate(arrays)]
         return Outcome(results[: len(self.outputs)], results[len(self.outputs)], after)

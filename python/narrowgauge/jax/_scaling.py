@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _delayed_scaling, _specs
 from narrowgauge.jax._call import Call
 from narrowgauge.jax._operands import Role
 from narrowgauge.jax.quantize._quantizers import Quantizer
@@ -74,7 +74,7 @@ watch.defvjp(lambda quantizers: (watch(quantizers), quantizers), _next_states)
 
 
 def _update(recipe: DelayedScaling, dtype: str, scale: jax.Array, history: jax.Array) -> Sequence[jax.Array]:
-    if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
+    if _delayed_scaling.has_callbacks(recipe):
         return _update_by_callbacks(recipe, float(jnp.finfo(dtype).max), scale, history)
     call = Call("DelayedScaling")
     state = _specs.ScaleState(

@@ -7,17 +7,18 @@ from typing import Any
 import jax
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.jax import _kernels
 from narrowgauge.jax._blocks import Blocks
+from narrowgauge.jax._kernels import Axes, Kernel
 from narrowgauge.jax._operands import as_array
 from narrowgauge.jax.quantize import QuantizerSet, noop_quantizer_set
 
 __all__ = ["dense", "grouped_dense"]
 
-Axes = Sequence[str | None] | None
 ContractingDims = tuple[Sequence[int], Sequence[int]]
 
 
-def _contracted(op: str, dims: Any, x: jax.Array, kernel: jax.Array) -> tuple[list[int], list[int]]:
+def _contracted(op: str, dims: Any, x: jax.Array, kernel: Kernel) -> tuple[list[int], list[int]]:
     """The contracted axes of each, counted from the front."""
     try:
         of_x, of_kernel = (
@@ -41,7 +42,7 @@ def _contracted(op: str, dims: Any, x: jax.Array, kernel: jax.Array) -> tuple[li
 
 def dense(
     x: jax.Array,
-    kernel: jax.Array,
+    kernel: Kernel,
     bias: jax.Array | None = None,
     contracting_dims: ContractingDims = ((1,), (0,)),
     transpose_batch_sequence: bool = False,
@@ -53,32 +54,19 @@ def dense(
 ) -> jax.Array:
     """`lax.dot_general(x, kernel, (contracting_dims, ((), ()))) + bias`, in the dtype of `x`.
 
-    Nothing is copied if the contracted axes come last in `x`, and first or last in `kernel`.
+    Nothing is copied if the contracted axes come last in `x`, and first or last in `kernel`. All other axes of `x` are
+    rows alike, so the result is the same for both values of `transpose_batch_sequence`.
     """
     op = "dense"
-    _arguments.refuse(
-        op,
-        transpose_batch_sequence=transpose_batch_sequence,
-        input_axes=input_axes or None,
-        kernel_axes=kernel_axes or None,
-        output_axes=output_axes or None,
-        collective_op_set=collective_op_set,
-    )
-    x, kernel = as_array(op, "the input", x), as_array(op, "kernel", kernel)
+    _kernels.refuse_sharding(op, input_axes=input_axes, kernel_axes=kernel_axes, output_axes=output_axes)
+    _arguments.refuse(op, collective_op_set=collective_op_set)
+    x, kernel = as_array(op, "the input", x), _kernels.checked(op, "kernel", kernel)
     of_x, of_kernel = _contracted(op, contracting_dims, x, kernel)
     rows = [axis for axis in range(x.ndim) if axis not in of_x]
     columns = [axis for axis in range(kernel.ndim) if axis not in of_kernel]
     leading, features = [x.shape[axis] for axis in rows], [kernel.shape[axis] for axis in columns]
-    inner, outer = math.prod(x.shape[axis] for axis in of_x), math.prod(features)
-    if bias is not None:
-        bias = as_array(op, "bias", bias)
-        bias = bias.ravel() if list(bias.shape) == features else bias
-
-    blocks = Blocks(op, x.transpose(rows + of_x).reshape(*leading, inner))
-    if columns and columns + of_kernel == list(range(kernel.ndim)):
-        linear = blocks.add_linear(kernel.reshape(outer, inner), bias, quantizer_set, transposed=False)
-    else:
-        linear = blocks.add_linear(kernel.transpose(of_kernel + columns).reshape(inner, outer), bias, quantizer_set)
+    blocks = Blocks(op, x.transpose(rows + of_x).reshape(*leading, math.prod(x.shape[axis] for axis in of_x)))
+    linear = _kernels.add(blocks, "kernel", kernel, bias, quantizer_set, of_kernel)
     return blocks.run([_specs.Block((linear,))])[0].reshape((*leading, *features))
 
 

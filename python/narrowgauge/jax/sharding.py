@@ -20,7 +20,7 @@ class MeshResource:
     cp_resource: str | None = None
 
 
-_resource = jax.make_user_context(MeshResource())  # type: ignore[no-untyped-call]
+_resource = jax.make_user_context(MeshResource())
 
 
 def global_shard_guard(resource: MeshResource) -> AbstractContextManager[None]:

@@ -7,7 +7,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from narrowgauge import _specs
+from narrowgauge import _arguments, _specs
+from narrowgauge._specs.tensor import StorePass
+from narrowgauge.jax._call import Call
+from narrowgauge.jax._operands import Role, as_array
+from narrowgauge.jax.quantize._tensors import Lines, ScaledTensor, matrix_shape
 from narrowgauge.recipe import DelayedScaling, Recipe
 
 
@@ -49,3 +53,40 @@ class Quantizer:
     @property
     def q_dtype(self) -> Any:
         return jnp.dtype(self.spec.format)
+
+    def quantize(
+        self,
+        x: jax.Array,
+        is_rowwise: bool = True,
+        is_colwise: bool = True,
+        dq_dtype: Any = None,
+        flatten_axis: int = -1,
+    ) -> ScaledTensor:
+        """Codes for products over the last axes, the first, or both. Delayed scaling's state is only read."""
+        op = "Quantizer.quantize"
+        x, call = as_array(op, "the input", x), Call(op)
+        if not (is_rowwise or is_colwise):
+            raise ValueError(f"{op}: is_rowwise and is_colwise are both False. Set one.")
+        _arguments.choose(op, "flatten_axis", flatten_axis, range(-x.ndim, x.ndim))
+        spec = StorePass(
+            call.add_constant("the input", x.reshape(matrix_shape(x.shape, flatten_axis))),
+            self.spec,
+            call.add_optional("scale", self.scale, role=Role.CONSTANT),
+            None,
+            call.add_random_state("the quantizer's key", self.key) if self.spec.stochastic else None,
+            bool(is_rowwise),
+            bool(is_colwise),
+        )
+        results = map(jax.lax.stop_gradient, call(spec))
+        rowwise, columnwise = [Lines.take(results, self.spec) if is_kept else None for is_kept in spec[-2:]]
+        dtype = jnp.dtype(dq_dtype or x.dtype)
+        return ScaledTensor(self.spec, x.shape, flatten_axis, dtype, rowwise, columnwise, next(results, None))
+
+
+def checked_quantizer(op: str, quantizer: object) -> Quantizer:
+    if not isinstance(quantizer, Quantizer):
+        raise TypeError(
+            f"{op}: quantizer is of type {type(quantizer).__name__}. Pass one from QuantizerFactory.create, or one of "
+            "a set's."
+        )
+    return quantizer

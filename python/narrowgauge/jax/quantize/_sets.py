@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.jax import _autocast
-from narrowgauge.jax.quantize._quantizers import Quantizer
-from narrowgauge.recipe import Recipe
+from narrowgauge.jax.quantize._quantizers import Quantizer, ScalingMode
+from narrowgauge.recipe import DelayedScaling, Recipe
 
 _STATE = "scale", "amax_history"
 
@@ -81,6 +82,24 @@ def _recipe_or_current(op: str, recipe: Recipe | None) -> Recipe | None:
 
 class QuantizerFactory:
     """Makes quantizers in their first state. Without `fp8_recipe`, sets follow the enclosing `autocast`."""
+
+    @staticmethod
+    def create(n_quantizers: int = 1, *, scaling_mode: ScalingMode, q_dtype: Any = None) -> Any:
+        """One quantizer, or a tuple of them. NO_SCALING gives None. `q_dtype` is E4M3 by default, or NVFP4's own."""
+        op = "QuantizerFactory.create"
+        count = _arguments.count(op, "n_quantizers", n_quantizers, least=1)
+        _arguments.choose(op, "scaling_mode", scaling_mode, tuple(ScalingMode))
+        scaling, square = scaling_mode.value
+        formats = ("float4_e2m1fn",) if scaling == "nvfp4" else ("float8_e4m3fn", "float8_e5m2")
+        dtype = formats[0] if q_dtype is None else jnp.dtype(q_dtype).name
+        _arguments.choose(op, "q_dtype", dtype, formats)
+        spec = _specs.Quantizer(scaling, dtype, power_of_two=scaling == "block", square=square)
+        current = _autocast.current_recipe()
+        delayed = (
+            (current if isinstance(current, DelayedScaling) else DelayedScaling()) if scaling == "delayed" else None
+        )
+        made = tuple(None if scaling == "none" else Quantizer.new(spec, delayed) for _ in range(count))
+        return made[0] if count == 1 else made
 
     @staticmethod
     def create_set(

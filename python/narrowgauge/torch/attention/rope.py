@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import resolve_device
@@ -97,7 +97,7 @@ def apply_rotary_pos_emb(
     there the token's rotated channels are NaN.
     """
     call = Call("apply_rotary_pos_emb", "t", t)
-    positions = _positions(call, t, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    positions = _attention.describe_positions(call, t, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     rope = _specs.Rope(call.add("freqs", freqs), None, bool(interleaved), tensor_format == "sbhd", positions)
     return call(_specs.RopePass(0, rope))
 
@@ -125,34 +125,8 @@ def apply_fused_qkv_rotary_pos_emb(
         raise ValueError(f"{op}: qkv_split_arg_list is {_arguments.show(qkv_split_arg_list)}. Pass three sizes.")
     split = [_arguments.count(op, "a size in qkv_split_arg_list", size) for size in qkv_split_arg_list]
     call = Call(op, "qkv", qkv)
-    positions = _positions(call, qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    positions = _attention.describe_positions(call, qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     angles = call.add("q_freqs", q_freqs), call.add("k_freqs", k_freqs)
     rope = _specs.Rope(*angles, bool(interleaved), tensor_format == "sbhd", positions)
     query, key, value = call.results(_specs.QkvRopePass(0, rope, *split))
     return query, key, value
-
-
-def _positions(
-    call: Call,
-    x: torch.Tensor,
-    tensor_format: str,
-    start_positions: torch.Tensor | None,
-    cu_seqlens: torch.Tensor | None,
-    cp_size: int,
-    cp_rank: int,
-) -> _specs.Positions:
-    op = call.op
-    _arguments.choose(op, "tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
-    if (tensor_format == "thd") != (cu_seqlens is not None):
-        raise ValueError(
-            f"{op}: tensor_format is {tensor_format!r} and cu_seqlens is {_arguments.show(cu_seqlens)}. "
-            "Pass cu_seqlens with 'thd', and only then."
-        )
-    if tensor_format == "thd" and x.dim() != 3:
-        raise ValueError(f"{op}: the input has shape {list(x.shape)}. For 'thd', pass [tokens, heads, channels].")
-    return _specs.Positions(
-        starts=call.add_optional("start_positions", start_positions),
-        offsets=call.add_optional("cu_seqlens", cu_seqlens),
-        cp_size=_arguments.count(op, "cp_size", cp_size, least=1),
-        cp_rank=_arguments.count(op, "cp_rank", cp_rank),
-    )

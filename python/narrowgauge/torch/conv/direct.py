@@ -11,22 +11,16 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments
+from narrowgauge._conv import TapOrder, is_correlation, is_silu
 from narrowgauge._specs.conv import B2bConvPass, ConvPass, ConvUpdatePass
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch.conv._offsets import checked_offsets
-from narrowgauge.torch.conv._options import TapOrder, is_correlation
 
 __all__ = ["b2b_causal_conv1d", "causal_conv", "causal_conv1d", "causal_conv1d_update"]
 
 # Which of the two it is depends on `return_state`.
 _Results = torch.Tensor | Any
-
-
-def _is_silu(op: str, activation: str | None) -> bool:
-    _arguments.choose(op, "activation", activation, (None, "identity", "silu", "swish"))
-    return activation in ("silu", "swish")
 
 
 def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -77,7 +71,7 @@ def causal_conv1d(
         call.add_optional("bias", bias),
         call.add_optional("seq_idx", seq_idx),
         call.add_optional("cu_seqlens", cu_seqlens),
-        _is_silu(op, activation),
+        is_silu(op, activation),
     )
     return _run(call, spec)
 
@@ -160,7 +154,7 @@ def causal_conv1d_update(
         call.add_optional("positions", positions),
         call.add_optional("state_indices", state_indices),
         is_correlation(op, tap_order),
-        _is_silu(op, activation),
+        is_silu(op, activation),
     )
     if state.is_neg() or (state.requires_grad and torch.is_grad_enabled()):
         raise ValueError(f"{op}: state is a negated view or requires a gradient, but is written. Pass a plain tensor.")

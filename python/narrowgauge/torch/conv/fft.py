@@ -7,11 +7,11 @@ are channels is grouped: channel d uses row d // (channels // rows).
 import torch
 
 from narrowgauge import _arguments
+from narrowgauge._conv import TapOrder, is_correlation
 from narrowgauge._specs.fft_conv import CausalFftConvPass, CentredFftConvPass, PackedFftConvPass
 from narrowgauge.torch._call import Call, refuse_transforms
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch.conv._offsets import checked_offsets, checking_offsets
-from narrowgauge.torch.conv._options import TapOrder, is_correlation
 
 __all__ = ["fft_causal_conv1d", "fft_conv1d", "fft_conv2d", "packed_fft_causal_conv1d"]
 

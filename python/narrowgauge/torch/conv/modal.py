@@ -5,10 +5,10 @@ from typing import Literal, overload
 import torch
 
 from narrowgauge import _arguments
+from narrowgauge._conv import TapOrder, is_correlation, modal_state
 from narrowgauge._specs.modal import ImplicitFilterPass, ModalMixerPass
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
-from narrowgauge.torch.conv._options import TapOrder, is_correlation
 
 __all__ = ["implicit_filter", "modal_mixer"]
 
@@ -73,12 +73,7 @@ def modal_mixer(
     op = "modal_mixer"
     correlation = is_correlation(op, tap_order)
     call = Call(op, "x", x)
-    history = modes = None
-    if initial_state is not None:
-        if not isinstance(initial_state, tuple | list) or len(initial_state) != 2:
-            raise TypeError(f"{op}: initial_state is no pair of tensors. Pass what return_state gives, or None.")
-        history = call.add("the initial state's history", initial_state[0])
-        modes = call.add("the initial state's modes", initial_state[1])
+    history, modes = modal_state(call, initial_state)
     y, *state = call.results(
         ModalMixerPass(
             0,

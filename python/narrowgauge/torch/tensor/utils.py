@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments, _specs
-from narrowgauge._specs.tensor import PartialAmaxPass, PartialCastPass, Shard
+from narrowgauge import _arguments
+from narrowgauge._specs.tensor import PartialAmaxPass, PartialCastPass, Shard, amax_count
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import DTYPES
 from narrowgauge.torch._plans import Description
@@ -17,7 +17,6 @@ from narrowgauge.torch.tensor.quantizers import NativeQuantizer
 __all__ = ["cast_master_weights_to_fp8", "post_all_gather_processing", "replace_raw_data"]
 
 _OP = "cast_master_weights_to_fp8"
-_BLOCK_LENGTHS = {"block": 128, "mxfp8": 32, "nvfp4": 16}
 
 
 def _native_parts(op: str, name: str, tensor: object) -> tuple[formats.NativeStorage, NativeQuantizer, torch.Tensor]:
@@ -31,12 +30,6 @@ def _native_parts(op: str, name: str, tensor: object) -> tuple[formats.NativeSto
     if codes._rowwise_data is None:
         raise ValueError(f"{op}: {name} has no rowwise codes. Call its update_usage(rowwise_usage=True).")
     return codes, quantizer, codes._rowwise_data
-
-
-def _amax_count(spec: _specs.Quantizer, rows: int, cols: int) -> int:
-    """One for the tensor, and one for each block."""
-    length = _BLOCK_LENGTHS.get(spec.scaling)
-    return 1 if length is None else 1 + -(-rows // (length if spec.square else 1)) * -(-cols // length)
 
 
 class _Cast:
@@ -57,7 +50,7 @@ class _Cast:
             )
         self.master = master.detach().reshape(-1)
         self.start = _arguments.count(_OP, f"start_offsets[{index}]", start)
-        self.amax_count = _amax_count(self.spec, *self.codes._matrix_shape)
+        self.amax_count = amax_count(self.spec, *self.codes._matrix_shape)
 
         per_byte = 2 if self.spec.scaling == "nvfp4" else 1
         self.bytes = data.view(-1)[self.start // per_byte :][: len(self.master) // per_byte]

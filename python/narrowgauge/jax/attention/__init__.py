@@ -1,0 +1,15 @@
+"""Fused attention, with dense, padded or packed sequences."""
+
+from narrowgauge.jax.attention._fused import fused_attn
+from narrowgauge.jax.attention._options import AttnBiasType, AttnMaskType, AttnSoftmaxType, CPStrategy, QKVLayout
+from narrowgauge.jax.attention._sequences import SequenceDescriptor
+
+__all__ = [
+    "AttnBiasType",
+    "AttnMaskType",
+    "AttnSoftmaxType",
+    "CPStrategy",
+    "QKVLayout",
+    "SequenceDescriptor",
+    "fused_attn",
+]

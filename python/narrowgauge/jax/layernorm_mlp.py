@@ -1,0 +1,74 @@
+"""A norm, two products and the activation between them, as one pass."""
+
+from collections.abc import Mapping, Sequence
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.jax import _kernels, _norms, activation
+from narrowgauge.jax._blocks import Blocks
+from narrowgauge.jax._kernels import Axes, Kernel
+from narrowgauge.jax.quantize import QuantizerSet, noop_quantizer_set
+
+__all__ = ["layernorm_mlp"]
+
+
+def layernorm_mlp(
+    x: jax.Array,
+    gamma: jax.Array,
+    beta: jax.Array | None,
+    kernels: Sequence[Kernel],
+    biases: Sequence[jax.Array | None],
+    norm_type: str,
+    zero_centered_gamma: bool = False,
+    epsilon: float = 1e-6,
+    transpose_batch_sequence: bool = False,
+    norm_input_axes: Axes = None,
+    dot_1_input_axes: Axes = None,
+    dot_2_input_axes: Axes = None,
+    kernel_1_axes: Axes = None,
+    kernel_2_axes: Axes = None,
+    ffn1_ckpt_name: str = "ffn1",
+    ffn2_ckpt_name: str = "ffn2",
+    activation_type: Sequence[str] = ("gelu",),
+    activation_params: Mapping[str, float] | None = None,
+    collective_op_sets: object = None,
+    quantizer_sets: Sequence[QuantizerSet] = (noop_quantizer_set, noop_quantizer_set),
+    *,
+    sm_margin: _norms.SmMargin = None,
+) -> jax.Array:
+    """The kernels are [width, len(activation_type), hidden] and [hidden, width], and each bias may be None.
+
+    For `jax.checkpoint`, `ffn1_ckpt_name` names all that the backward pass needs, and `ffn2_ckpt_name` the result.
+    """
+    op = "layernorm_mlp"
+    _kernels.refuse_sharding(
+        op,
+        norm_input_axes=norm_input_axes,
+        dot_1_input_axes=dot_1_input_axes,
+        dot_2_input_axes=dot_2_input_axes,
+        kernel_1_axes=kernel_1_axes,
+        kernel_2_axes=kernel_2_axes,
+    )
+    _arguments.refuse(op, collective_op_sets=collective_op_sets)
+    for name, pair in (("kernels", kernels), ("biases", biases), ("quantizer_sets", quantizer_sets)):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            found = f"{len(pair)} items" if isinstance(pair, tuple | list) else _arguments.show(pair)
+            raise ValueError(f"{op}: {name} is {found}. Pass a pair, with one for each product.")
+    middle, count = activation._describe(op, activation_type, activation_params), len(activation_type)
+    first, second = (_kernels.checked(op, f"kernels[{index}]", kernel) for index, kernel in enumerate(kernels))
+    if first.ndim != 3 or first.shape[1] != count or second.shape[:1] != first.shape[2:]:
+        raise ValueError(
+            f"{op}: kernels have shapes {list(first.shape)} and {list(second.shape)}, and activation_type is "
+            f"{activation_type!r}. Pass [width, {count}, hidden] and [hidden, width]."
+        )
+    blocks = Blocks(op, x, checkpoint_name=ffn1_ckpt_name)
+    norm = blocks.add_norm(gamma, beta, norm_type, zero_centered_gamma, epsilon)
+    linears = tuple(
+        _kernels.add(blocks, f"kernels[{index}]", kernel, biases[index], quantizer_sets[index])
+        for index, kernel in enumerate((first, second))
+    )
+    y = blocks.run([_specs.Block(linears, norm, activation=middle)], sm_margin)[0]
+    named: jax.Array = checkpoint_name(y.reshape((*x.shape[:-1], *second.shape[1:])), ffn2_ckpt_name)
+    return named
