@@ -193,6 +193,21 @@ def test_one_graph_serves_every_step(paged, layout):
     check_decoding(cache, layout, HIDDEN, step, stack.full_pass, tolerance=1e-4)
 
 
+@both_caches
+@torch.no_grad()
+def test_a_graphed_callable_serves_every_step(device, paged):
+    stack, cache = Stack("bshd"), make_cache(device, paged)
+    twin, padded = copy.deepcopy(stack).to(device), torch.zeros(BATCH, 9, HIDDEN, device=device)
+    cache.pre_step({"warm-up": 1})
+    ng.make_graphed_callables(twin, (padded,), sample_kwargs={"inference_params": cache})
+
+    def step(x):
+        padded.fill_(math.nan)[tuple(map(slice, x.shape))] = x
+        return twin(padded, inference_params=cache)
+
+    check_decoding(cache, "bshd", HIDDEN, step, stack.full_pass, tolerance=1e-4)
+
+
 def offsets(*values):
     return torch.tensor(values, dtype=torch.int32)
 
