@@ -125,11 +125,11 @@ void run_pass(const XlaFrame& frame) {
 
 extern "C" {
 
-[[gnu::visibility("default")]] XLA_FFI_Error* ng_xla_run_on_cpu(XLA_FFI_CallFrame* frame) {
+[[gnu::visibility("default")]] XLA_FFI_Error* ng_xla_run_on_cpu(const XLA_FFI_CallFrame* frame) {
   return ng::bindings::XlaFrame(*frame).serve(ng::bindings::run_pass<false>);
 }
 
-[[gnu::visibility("default")]] XLA_FFI_Error* ng_xla_run_on_cuda(XLA_FFI_CallFrame* frame) {
+[[gnu::visibility("default")]] XLA_FFI_Error* ng_xla_run_on_cuda(const XLA_FFI_CallFrame* frame) {
   return ng::bindings::XlaFrame(*frame).serve(ng::bindings::run_pass<true>);
 }
 }

@@ -69,6 +69,7 @@ void launch(const XlaFrame& frame) {
 }  // namespace
 }  // namespace ng::bindings
 
-extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* ng_xla_launch_triton(XLA_FFI_CallFrame* frame) {
+extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* ng_xla_launch_triton(
+    const XLA_FFI_CallFrame* frame) {
   return ng::bindings::XlaFrame(*frame).serve(ng::bindings::launch);
 }

@@ -107,6 +107,16 @@ def test_a_descriptor_is_an_argument_of_jit_and_checkify_finds_its_faults(device
         assert message in checked(SequenceDescriptor.from_segment_ids_and_pos(ids, order))[0].get()
 
 
+def test_packed_lengths_without_gaps_under_64_bit_types():
+    mask, (qkv,) = AttnMaskType.PADDING_MASK, normal(0, (2, 4, 3, 2, 16))
+    ids = np.int32([[1, 2, 2, 0], [1, 1, 1, 1]])
+    with jax.enable_x64(True):
+        descriptor = SequenceDescriptor.from_seqlens(np.int64([[1, 2], [4, -1]]))
+        out = jax.jit(lambda qkv: attend((qkv,), descriptor, mask, QKVLayout.T3HD))(qkv)
+    exact = in_float64(lambda *qkv: plain(*qkv, seen_by(ids, ids, mask)), *np.moveaxis(qkv, 2, 0), gradients=False)
+    assert_close(out, exact)
+
+
 def test_dropout_follows_its_seed_and_backward_drops_the_same(precision):
     query, key = normal(0, (1, 16, 1, 16), (1, 16, 1, 16), dtype=precision[0])
     identity = np.eye(16, dtype=precision[0]).reshape(query.shape)

@@ -123,7 +123,7 @@ def _segments_by_length(op: str, given: SequenceDescriptor, seqlens: Pair, batch
     count = seqlens[0].shape[-1] if seqlens[0].ndim == 2 else None
     lengths = [each.clip(0) for each in _both(op, "seqlens", seqlens, (batch, count), (batch, count))]
     if given.seq_offsets is None:
-        return [Segments(jnp.cumsum(each, axis=1) - each, each) for each in lengths]
+        return [Segments(jax.lax.cumsum(each, 1) - each, each) for each in lengths]
     count = lengths[0].shape[1]
     columns = count if given.seq_offsets[0].shape[1:] == (count,) else count + 1
     offsets = [each[:, :count] for each in _both(op, "seq_offsets", given.seq_offsets, *[(batch, columns)] * 2)]
