@@ -1,5 +1,6 @@
 #include "bindings/linear_specs.h"
 
+#include "bindings/inspection_specs.h"
 #include "bindings/specs.h"
 #include "bindings/tensor_specs.h"
 #include "layers/expert_passes.h"
@@ -47,7 +48,8 @@ layers::LinearOptions read_linear(const Spec& spec) {
           .random_state = spec.tensor("random_state"),
           .save_original_input = spec.flag("save_original_input"),
           .delay_weight_gradient = spec.flag("delay_weight_gradient"),
-          .row_counts = spec.has("row_counts") ? read_row_counts(spec["row_counts"]) : layers::RowCounts{}};
+          .row_counts = spec.has("row_counts") ? read_row_counts(spec["row_counts"]) : layers::RowCounts{},
+          .inspection = optional_inspection(spec)};
 }
 
 layers::Precision read_precision(const Spec& pass) {

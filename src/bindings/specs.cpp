@@ -49,7 +49,7 @@ layers::BlockOptions read_block(const Spec& spec) {
 
 layers::LinearBackwardArguments read_linear_backward(const Spec& spec) {
   return {optional_state(spec), spec.tensors("accumulators"), spec.flag("overwrite"),
-          spec.tensor("random_state")};
+          spec.tensor("random_state"), spec.tensors("logs")};
 }
 
 void plan_blocks(layers::Pass& pass, const Spec& spec) {

@@ -7,6 +7,7 @@
 
 #include "core/checks.h"
 #include "ops/copy/copy.h"
+#include "runtime/profiler.h"
 
 namespace ng::layers {
 namespace {
@@ -106,6 +107,7 @@ ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention, const Dim
     projections.push_back(
         {key_value.view(context.shape.with_last(key_value.cols())), linear.differentiates()});
   }
+  const ProfileStage stage(program, "attention");
   return attention.forward(pass, projections, codes);
 }
 
@@ -140,6 +142,7 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
       next = attend(pass, attention, shape, extras.quantized_input);
       wanted = attention.differentiates();
     } else if (mixer_) {
+      const ProfileStage stage(program, "mixer");
       next = mixer_->forward(pass, hidden_, shape, wanted);
       wanted = mixer_->differentiates();
       extras.transposed_input_gradient = true;
@@ -168,6 +171,7 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
 
 Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
                                  const Tensor& grad_residual) const {
+  const ProfileStage stage(pass.program, "norm");
   const auto gradient_of = [&](const Tensor& tensor, bool wanted) {
     return wanted ? pass.program.temporary(tensor.dtype, tensor.shape) : Tensor{};
   };
@@ -189,12 +193,16 @@ std::optional<ops::Producer> Block::middle_backward(Pass& pass, const Tensor& gr
                                                     std::span<const ops::ScaleState> attention_states) {
   Program& program = pass.program;
   if (attention_) {
-    const std::vector<ops::Producer> gradients = attention_->backward(pass, grad, attention_states);
+    const std::vector<ops::Producer> gradients = [&] {
+      const ProfileStage stage(program, "attention");
+      return attention_->backward(pass, grad, attention_states);
+    }();
     if (const Tensor context = encoder_output(); context && linears_[1].differentiates())
       pass.add_gradient(context, linears_[1].backward(pass, gradients.back(), arguments[1], {}));
     return linears_.front().differentiates() ? std::optional(gradients.front()) : std::nullopt;
   }
   if (mixer_) {
+    const ProfileStage stage(program, "mixer");
     const Tensor grad_hidden =
         mixer_->backward(pass, grad, grad_further.subspan(options_.return_norm_output ? 1 : 0));
     return grad_hidden ? std::optional(ops::identity(program, grad_hidden)) : std::nullopt;

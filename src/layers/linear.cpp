@@ -3,10 +3,11 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "layers/tap.h"
 #include "ops/copy/copy.h"
 #include "ops/custom/custom.h"
 #include "ops/grouped/grouped_gemm.h"
-#include "ops/grouped/grouped_quantize.h"
+#include "runtime/profiler.h"
 
 namespace ng::layers {
 namespace {
@@ -110,10 +111,13 @@ ops::Quantizer Linear::forward_quantizer(const Pass& pass, int role) const {
   return with_noise(pass.op, quantizer, options_.random_state, role);
 }
 
-ops::Quantized Linear::quantize(Program& program, const ops::Producer& rows, const ops::Quantizer& quantizer,
-                                const ops::Usage& usage) const {
-  return is_grouped() ? ops::grouped_quantize(program, rows, groups_, quantizer, usage).forms
-                      : ops::quantize(program, rows, quantizer, usage);
+Tap Linear::tap(Pass& pass, Role role, const LinearBackwardArguments* arguments) const {
+  const bool forward = arguments == nullptr;
+  return {{pass, options_.inspection, precision_.dtype, forward ? options_.inspection.logs : arguments->logs,
+           forward || role == Role::kWeight || role == Role::kInput ? options_.random_state
+                                                                    : arguments->random_state},
+          role,
+          role == Role::kWeight || role == Role::kGradWeight ? weight_.groups() : groups_};
 }
 
 Tensor Linear::multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
@@ -138,7 +142,8 @@ void Linear::refill_cache(Pass& pass) const {
 std::optional<QuantizerTarget> Linear::offer_input(Pass& pass, int64_t rows, int64_t cols) const {
   const ops::Quantizer quantizer = forward_quantizer(pass, kInput);
   const bool per_tensor = quantizer.scaling == Scaling::kDelayed || quantizer.scaling == Scaling::kCurrent;
-  if (!per_tensor || options_.save_original_input || is_grouped()) return std::nullopt;
+  if (!per_tensor || options_.save_original_input || is_grouped() || tap(pass, Role::kInput).changes())
+    return std::nullopt;
   const auto temporary = [&](DType dtype, const Dims& shape) { return pass.program.temporary(dtype, shape); };
   return QuantizerTarget{quantizer, ops::lay_out(temporary, quantizer, rows, cols,
                                                  {.rowwise = true, .columnwise = weight_wants_gradient_})};
@@ -155,15 +160,22 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
     groups_ = options_.row_counts.groups(program, pass.op, x.rows);
   }
 
-  input_ = extras.quantized_input ? extras.quantized_input->quantized
-                                  : quantize(program, x, forward_quantizer(pass, kInput),
-                                             {.rowwise = true,
-                                              .columnwise = weight_wants_gradient_ && !original_input_,
-                                              .plain = extras.plain_input});
-  const ops::GroupedOperand weight = weight_.rowwise(pass, forward_quantizer(pass, kWeight));
-  Tensor y = multiply(pass, input_.rowwise, weight, true,
-                      {{}, extras.addend, precision_.recipe.fast_forward, precision_.tf32},
-                      extras.transposed_output);
+  if (extras.quantized_input) {
+    input_ = extras.quantized_input->quantized;
+    tap(pass, Role::kInput).observe_codes(input_.rowwise);
+  } else {
+    input_ = tap(pass, Role::kInput)
+                 .quantize(x, forward_quantizer(pass, kInput),
+                           {.rowwise = true,
+                            .columnwise = weight_wants_gradient_ && !original_input_,
+                            .plain = extras.plain_input});
+  }
+  const ops::GroupedOperand weight =
+      tap(pass, Role::kWeight).rowwise(weight_, forward_quantizer(pass, kWeight));
+  Tensor y = tap(pass, Role::kOutput).result(extras.addend, [&](const Tensor& addend) {
+    return multiply(pass, input_.rowwise, weight, true,
+                    {{}, addend, precision_.recipe.fast_forward, precision_.tf32}, extras.transposed_output);
+  });
 
   if (weight_wants_gradient_ && original_input_) {
     program.keep(original_input_);
@@ -171,7 +183,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
   } else if (weight_wants_gradient_) {
     input_.columnwise.keep(program);
   }
-  if (input_wants_gradient) weight_.keep(program);
+  if (input_wants_gradient) tap(pass, Role::kWeight).keep(weight_);
   if (differentiates()) {
     program.keep(options_.random_state);
     groups_.keep(program);
@@ -191,21 +203,27 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
   const ops::Quantizer quantizer =
       with_states(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index, products(), 2);
   const ops::Quantized grad =
-      quantize(program, grad_y, with_noise(pass.op, quantizer, arguments.random_state, 0), usage);
+      tap(pass, Role::kGradOutput, &arguments)
+          .quantize(grad_y, with_noise(pass.op, quantizer, arguments.random_state, 0), usage);
   if (bias_wants_gradient_) pass.add_gradient(options_.biases, grad_bias);
 
   Tensor grad_x;
   if (input_wants_gradient_) {
-    const ops::GroupedOperand weight = weight_.columnwise(program, forward_quantizer(pass, kWeight));
-    grad_x = multiply(pass, grad.rowwise, weight, false,
-                      {{}, addend, recipe.fast_input_gradient, precision_.tf32}, transposed_input_gradient_);
+    const ops::GroupedOperand weight =
+        tap(pass, Role::kWeight, &arguments).columnwise(weight_, forward_quantizer(pass, kWeight));
+    grad_x = tap(pass, Role::kGradInput, &arguments).result(addend, [&](const Tensor& added) {
+      return multiply(pass, grad.rowwise, weight, false,
+                      {{}, added, recipe.fast_input_gradient, precision_.tf32}, transposed_input_gradient_);
+    });
   }
   if (!weight_wants_gradient_) return grad_x;
 
   if (original_input_) {
     const ops::Quantizer again = ops::repeating(forward_quantizer(pass, kInput), input_);
-    input_.columnwise =
-        quantize(program, ops::identity(program, original_input_), again, {.columnwise = true}).columnwise;
+    const LinearBackwardArguments unlogged;  // The forward pass has measured both orientations.
+    input_.columnwise = tap(pass, Role::kInput, &unlogged)
+                            .quantize(ops::identity(program, original_input_), again, {.columnwise = true})
+                            .columnwise;
   }
   grad_columnwise_ = grad.columnwise;
   if (options_.delay_weight_gradient) {
@@ -224,21 +242,31 @@ void Linear::weight_gradient(Pass& pass, const LinearBackwardArguments& argument
   ensure(accumulators.empty() || accumulators.size() == parts.size(), "each weight has an accumulator");
   for (size_t i = 0; i < accumulators.size(); ++i)
     Check(pass.op, "main_grad", accumulators[i]).wide().shape(parts[i].shape).writable();
-  const Tensor whole =
-      accumulators.empty() ? pass.program.temporary(parts.front().dtype, weight_.shape()) : Tensor{};
-  const bool adds = !whole && !arguments.overwrite;
-  if (is_grouped()) {
-    experts_gradients(pass, whole, accumulators, adds);
-  } else if (whole) {
-    gradient_rows(pass, 0, whole, false);
-  } else {
-    int64_t first_row = 0;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      if (accumulators[i]) gradient_rows(pass, first_row, accumulators[i], adds);
-      first_row += parts[i].rows();
+  const ProfileStage stage(pass.program, "wgrad");
+  const Tap result = tap(pass, Role::kGradWeight, &arguments);
+  const bool adds = !arguments.overwrite;
+  Tensor whole;
+  if (accumulators.empty() || !result.is_idle()) {
+    whole = whole_gradient(pass, accumulators.empty() ? parts.front().dtype : DType::kFloat32);
+    result.finish(whole);
+  }
+  if (accumulators.empty()) return pass.add_gradient(parts, whole);
+  if (is_grouped() && !result.changes()) return experts_gradients(pass, {}, accumulators, adds);
+  int64_t first_row = 0;
+  for (size_t i = 0; i < parts.size(); first_row += parts[i++].rows()) {
+    if (!accumulators[i]) continue;
+    if (result.changes()) {
+      result.deliver(whole.slice(0, first_row, parts[i].rows()), accumulators[i], adds);
+    } else {
+      gradient_rows(pass, first_row, accumulators[i], adds);
     }
   }
-  if (whole) pass.add_gradient(parts, whole);
+}
+
+Tensor Linear::whole_gradient(Pass& pass, DType dtype) const {
+  Tensor whole = pass.program.temporary(dtype, weight_.shape());
+  is_grouped() ? experts_gradients(pass, whole, {}, false) : gradient_rows(pass, 0, whole, false);
+  return whole;
 }
 
 void Linear::gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, bool adds) const {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "layers/inspection.h"
 #include "layers/pass.h"
 #include "layers/recipe.h"
 #include "layers/row_counts.h"
@@ -15,6 +16,8 @@
 #include "ops/gemm/gemm.h"
 
 namespace ng::layers {
+
+class Tap;
 
 struct LinearOptions {
   WeightOptions weight;
@@ -32,6 +35,7 @@ struct LinearOptions {
   bool delay_weight_gradient = false;
 
   RowCounts row_counts;  // Expert e has the slots of product `product_index + e`.
+  Inspection inspection;
 };
 
 // `quantizer` with the scale and amax of a slot of delayed scaling's state, which others need not have.
@@ -86,12 +90,13 @@ class Linear {
   int64_t products() const { return is_grouped() ? weight_.experts() : 1; }
   // That of the input (role 0) or of the weight (role 1), with its state.
   ops::Quantizer forward_quantizer(const Pass& pass, int role) const;
-  // For x, or the gradient of y.
-  ops::Quantized quantize(Program& program, const ops::Producer& rows, const ops::Quantizer& quantizer,
-                          const ops::Usage& usage) const;
+  // Every operand and result goes through one. A backward pass gives its `arguments`.
+  Tap tap(Pass& pass, Role role, const LinearBackwardArguments* arguments = nullptr) const;
   // A new matrix that holds rows * weight^T, plus the biases if `biased`.
   Tensor multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
                   ops::GemmOptions options, bool transposed) const;
+  // A new matrix that holds the gradient of the whole weight.
+  Tensor whole_gradient(Pass& pass, DType dtype) const;
   // Writes rows of a dense weight's gradient to `out`, or adds them.
   void gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, bool adds) const;
   // The same for all experts, into `whole` or else the accumulators.

@@ -132,6 +132,21 @@ void Weight::refill_cache(Program& program, const ops::Quantizer& quantizer) con
 void Weight::keep(Program& program) const {
   if (codes_.forms.columnwise) return operand(codes_, true).keep(program);
   codes_.forms.keep_scale(program);
+  keep_values(program);
+}
+
+Tensor Weight::matrix(Program& program) const {
+  ensure(experts() == 0 || !is_transposed(), "experts' weights that are inspected are not transposed");
+  const bool is_stored = std::ranges::any_of(options_.stored, &std::optional<StoredMatrix>::has_value);
+  ops::Producer rows = experts() > 0 && !is_stored
+                           ? ops::stacked_rows(program, {options_.parts}, parts().front().dtype)
+                           : values(program, {.scaling = ops::Scaling::kCurrent});
+  if (is_stored) rows.dtype = DType::kFloat32;
+  const Tensor whole = rows.source ? rows.source : ops::materialize(program, rows);
+  return flipped_ ? whole.transposed() : whole;
+}
+
+void Weight::keep_values(Program& program) const {
   for (size_t i = 0; i < options_.parts.size(); ++i) {
     if (const auto& stored = options_.stored[i]) {
       stored->keep(program);

@@ -33,6 +33,7 @@ class Weight {
   const Dims& shape() const { return shape_; }
   // 0 unless each part is an expert's.
   int64_t experts() const { return groups_.count; }
+  const ops::Groups& groups() const { return groups_; }
   int64_t out_features() const { return matrix_shape()[is_transposed() ? 1 : 0]; }
   int64_t in_features() const { return matrix_shape()[is_transposed() ? 0 : 1]; }
   // That of one product's weight, as it lies.
@@ -45,6 +46,11 @@ class Weight {
   // After rowwise(), preserves what columnwise() needs in a later pass.
   void keep(Program& program) const;
   ops::GroupedOperand columnwise(Program& program, const ops::Quantizer& quantizer) const;
+
+  // The values, [out_features, in_features] or one such for each expert, and what a later pass needs for
+  // them.
+  Tensor matrix(Program& program) const;
+  void keep_values(Program& program) const;
 
  private:
   // Its transpose, if `flipped_`.

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 FIELDS = (
     *("tensors", "elements", "zeros", "nonfinite", "sum", "sum_magnitudes", "sum_squares"),
     *("underflows", "saturations", "squared_error"),

@@ -5,7 +5,10 @@ tensor among the pass's arguments.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from narrowgauge._specs.inspection import Inspection
 
 Slot = int
 
@@ -97,6 +100,7 @@ class Linear(NamedTuple):
     random_state: Slot | None
     recipe: Recipe | None  # Its own, in place of the pass's.
     row_counts: RowCounts | None = None  # If each part of the weight is an expert's.
+    inspection: "Inspection | None" = None
 
 
 class Activation(NamedTuple):
@@ -333,6 +337,7 @@ class LinearBackward(NamedTuple):
     accumulators: tuple[Slot | None, ...]
     overwrite: bool
     random_state: Slot | None = None
+    logs: tuple[Slot, ...] = ()
 
 
 class BackwardPass(NamedTuple):
