@@ -100,6 +100,7 @@ bool matches(const Tensor& planned, const Target& target, const DLTensor& tensor
       (tensor.data == nullptr && planned.numel() > 0)) {
     return false;
   }
+  if (planned.numel() == 0) return true;  // Frameworks disagree on the strides of nothing.
   if (tensor.strides == nullptr) return planned.is_contiguous();
   for (int axis = 0; axis < tensor.ndim; ++axis) {
     if (tensor.shape[axis] > 1 && tensor.strides[axis] != planned.strides[axis]) return false;
