@@ -1,5 +1,6 @@
 """JAX shares the GPU with PyTorch and with other workers, and has eight CPU devices for the meshes."""
 
+import importlib.util
 import os
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -9,6 +10,8 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
+# The arrays are tiny, so on the CPU the time goes into compiling.
+jax.config.update("jax_disable_most_optimizations", importlib.util.find_spec("jax_plugins") is None)
 
 
 @pytest.fixture
