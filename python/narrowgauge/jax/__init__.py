@@ -1,5 +1,8 @@
 """JAX functions with Transformer Engine's names and defaults. The public surface is `__all__`."""
 
+import importlib as _importlib
+import typing as _typing
+
 try:
     import jax as _jax  # noqa: F401
 except ModuleNotFoundError as error:
@@ -25,6 +28,9 @@ from narrowgauge.jax import (
 from narrowgauge.jax._autocast import NVTE_FP8_COLLECTION_NAME, autocast, fp8_autocast, update_collections
 from narrowgauge.jax.sharding import MeshResource
 
+if _typing.TYPE_CHECKING:
+    from narrowgauge.jax import flax
+
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "MeshResource",
@@ -33,6 +39,7 @@ __all__ = [
     "autocast",
     "conv",
     "dense",
+    "flax",
     "fp8_autocast",
     "layernorm",
     "layernorm_dense",
@@ -45,3 +52,10 @@ __all__ = [
     "softmax",
     "update_collections",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Flax is slow to import, and the functions do without it."""
+    if name == "flax":
+        return _importlib.import_module(f"{__name__}.flax")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

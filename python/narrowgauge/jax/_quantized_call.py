@@ -52,7 +52,8 @@ class QuantizedCall(Call):
     def lack_of_key(self) -> str:
         return (
             f"{self.op}: the recipe rounds stochastically, but the quantizer has no key. Pass a new one in each step, "
-            "as QuantizerFactory.create_set(key=...), or use NVFP4BlockScaling(disable_stochastic_rounding=True)."
+            "as QuantizerFactory.create_set(key=...) or a Flax module's rngs={'sr_rng': ...}, or use "
+            "NVFP4BlockScaling(disable_stochastic_rounding=True)."
         )
 
     def add_noise(self, operands: Operands, quantizer: Quantizer) -> _specs.Slot | None:

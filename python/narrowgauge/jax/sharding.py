@@ -5,7 +5,38 @@ from dataclasses import dataclass
 
 import jax
 
-__all__ = ["MeshResource", "global_mesh_resource", "global_shard_guard"]
+__all__ = [
+    "BATCH_AXES",
+    "HEAD_AXES",
+    "HIDDEN_AXES",
+    "HIDDEN_TP_AXES",
+    "JOINED_AXES",
+    "SEQLEN_AXES",
+    "SEQLEN_CP_AXES",
+    "SEQLEN_TP_AXES",
+    "W_FSDP_AXES",
+    "W_JOINED_AXES",
+    "W_NO_SHARD_AXES",
+    "W_TP_AXES",
+    "MeshResource",
+    "get_sharding_map_logic_axis_to_mesh_axis",
+    "global_mesh_resource",
+    "global_shard_guard",
+]
+
+# The logical axes of activations, and then of parameters.
+BATCH_AXES = "nvte_batch"
+SEQLEN_AXES = "nvte_seqlen"
+SEQLEN_TP_AXES = "nvte_seqlen_tp"
+SEQLEN_CP_AXES = "nvte_seqlen_cp"
+HEAD_AXES = "nvte_head"
+HIDDEN_AXES = "nvte_hidden"
+HIDDEN_TP_AXES = "nvte_hidden_tp"
+JOINED_AXES = "nvte_joined"
+W_NO_SHARD_AXES = "nvte_w_no_shard"
+W_FSDP_AXES = "nvte_w_fsdp"
+W_TP_AXES = "nvte_w_tp"
+W_JOINED_AXES = "nvte_w_joined"
 
 
 @dataclass(frozen=True)
@@ -34,3 +65,17 @@ def global_shard_guard(resource: MeshResource) -> AbstractContextManager[None]:
 def global_mesh_resource() -> MeshResource:
     resource: MeshResource = _resource.value
     return resource
+
+
+def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, str | tuple[str, ...] | None]:
+    """The mesh axes over which the present `MeshResource` splits each logical axis."""
+    mesh = global_mesh_resource()
+    batch = tuple(dict.fromkeys(axis for axis in (mesh.dp_resource, mesh.fsdp_resource) if axis))
+    return {
+        **dict.fromkeys((SEQLEN_AXES, HIDDEN_AXES, JOINED_AXES, W_NO_SHARD_AXES, W_JOINED_AXES)),
+        **dict.fromkeys((HEAD_AXES, HIDDEN_TP_AXES, W_TP_AXES), mesh.tpsp_resource or mesh.tp_resource),
+        BATCH_AXES: batch[0] if len(batch) == 1 else batch or None,
+        SEQLEN_TP_AXES: mesh.tpsp_resource,
+        SEQLEN_CP_AXES: mesh.cp_resource,
+        W_FSDP_AXES: mesh.fsdp_resource,
+    }

@@ -65,14 +65,16 @@ def fused_attn(
     softmax_offset: jax.Array | None = None,
     stripe_size: int | None = None,
     *,
+    mask: jax.Array | None = None,
     deterministic: bool = False,
     quantizer_set: AttentionQuantizerSet | None = None,
 ) -> jax.Array:
     """`softmax(scaling_factor * q @ k.T + bias) @ v`, as [batch, length, heads, the values' head size].
 
     `qkv` holds the one to three arrays of `qkv_layout`, which are read where they lie. Keys and values may have fewer
-    heads than the queries. Padding gets zeros. `seed` is the dropout's key. With `deterministic`, gradients repeat
-    bit for bit; with `quantizer_set`, the products are in FP8.
+    heads than the queries. Padding gets zeros. `seed` is the dropout's key. `mask` broadcasts to the scores, and
+    hides those where it is set. With `deterministic`, gradients repeat bit for bit; with `quantizer_set`, the products
+    are in FP8.
     """
     op = "fused_attn"
     _arguments.refuse(op, context_parallel_axis=context_parallel_axis or None, stripe_size=stripe_size)
@@ -115,7 +117,8 @@ def fused_attn(
         "thd" if layout.is_thd() else "bshd",
         _attention.describe_window(mask_type._parts, window, bias_type.value),
         *extents,
-        mask_name="sequence_descriptor",
+        mask_name="sequence_descriptor" if mask is None else "mask",
+        hidden=call.add_optional("mask", mask),
         bias=call.add_optional("bias", bias),
         bias_before_scale=bias_type is AttnBiasType.PRE_SCALE_BIAS,
         deterministic=bool(deterministic),

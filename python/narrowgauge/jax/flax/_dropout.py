@@ -1,0 +1,77 @@
+"""Dropout and drop path, with the residual that follows them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import linen as nn
+
+from narrowgauge import _arguments, _specs
+from narrowgauge.jax._call import Call
+from narrowgauge.jax._operands import Operands
+
+
+class Dropout(NamedTuple):
+    rate: float
+    key: jax.Array
+    shared_axes: tuple[int, ...] = ()  # The mask is the same along these.
+    path_rate: float = 0.0
+    sequence_first: bool = False
+
+    def describe(self, call: Operands) -> _specs.Dropout:
+        state = call.add_random_state("the dropout's key", self.key)
+        return _specs.Dropout(self.rate, state, self.path_rate, self.sequence_first)
+
+
+def checked_axes(op: str, name: str, axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Counted from the front, in order."""
+    if not isinstance(axes, tuple | list) or not all(axis in range(-rank, rank) for axis in axes):
+        raise ValueError(f"{op}: {name} is {axes!r}. Pass a tuple of axes, from {-rank} to {rank - 1}.")
+    return tuple(sorted({axis % rank for axis in axes}))
+
+
+def draw(
+    module: nn.Module,
+    stream: str,
+    deterministic: bool,
+    rate: float,
+    shared_axes: tuple[int, ...] = (),
+    path_rate: float = 0.0,
+    sequence_first: bool = False,
+) -> Dropout | None:
+    """None if nothing is dropped. Otherwise it has the next key of `stream`."""
+    op = type(module).__name__
+    if isinstance(deterministic, jax.core.Tracer):
+        raise TypeError(f"{op}: deterministic is traced. Pass a bool, as a static argument of jit or remat.")
+    if deterministic or not (rate or path_rate):
+        return None
+    if not (module.has_rng(stream) or module.has_rng("params")):
+        raise ValueError(
+            f"{op}: the dropout rate is {_arguments.show(rate or path_rate)}, but rngs has no {stream!r}. Pass "
+            f"rngs={{{stream!r}: key}} to apply, or deterministic=True."
+        )
+    return Dropout(rate, module.make_rng(stream), shared_axes if rate else (), path_rate, sequence_first)
+
+
+def apply(op: str, x: jax.Array, dropout: Dropout | None, residual: jax.Array | None = None) -> jax.Array:
+    if dropout and dropout.shared_axes:
+        key, path_key = jax.random.split(dropout.key)
+        x = _with_shared_mask(op, x, dropout._replace(key=key))
+        dropout = dropout._replace(rate=0.0, key=path_key) if dropout.path_rate else None
+    if dropout is None and residual is None:
+        return x
+    call = Call(op)
+    slot, spec = call.add("the input", x), dropout.describe(call) if dropout else None
+    return call(_specs.BiasDropoutAddPass(slot, None, spec, call.add_optional("the residual", residual)))[0]
+
+
+def _with_shared_mask(op: str, x: jax.Array, dropout: Dropout) -> jax.Array:
+    """It is drop path, of samples that each hold the elements which share a draw."""
+    own = [axis for axis in range(x.ndim) if axis not in dropout.shared_axes]
+    order = [*own, *dropout.shared_axes]
+    moved = x.transpose(order)
+    samples = moved.reshape(math.prod(moved.shape[: len(own)]), 1, math.prod(moved.shape[len(own) :]))
+    dropped = apply(op, samples, Dropout(0.0, dropout.key, path_rate=dropout.rate))
+    return dropped.reshape(moved.shape).transpose(np.argsort(order).tolist())
