@@ -80,6 +80,12 @@ def second_derivative():
     paddle.grad(ng.RMSNorm(16)(x), x, create_graph=True)
 
 
+def second_backward():
+    loss = ng.Linear(16, 4)(leaf(X)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
 OWN = [
     (lambda: ng.Linear(16, 4)(X), TypeError, "Linear: the input is of type ndarray. Pass a paddle.Tensor"),
     (lambda: transformer(ng)(torch.tensor(X)), TypeError, "TransformerLayer: the input is of type Tensor. Pass a pad"),
@@ -116,6 +122,7 @@ OWN = [
     # Paddle wraps what is raised in backward.
     (changed_before_backward, OSError, "LayerNorm: a tensor .* was changed in place"),
     (second_derivative, OSError, "RMSNorm: create_graph is True"),
+    (second_backward, OSError, "Linear: backward is passing through one call of it a second time"),
 ]
 
 

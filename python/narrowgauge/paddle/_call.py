@@ -6,6 +6,7 @@ import paddle
 
 from narrowgauge import _specs
 from narrowgauge._plans import Slots
+from narrowgauge.paddle._once import Once
 from narrowgauge.paddle._parallel import using_generator
 from narrowgauge.paddle._plans import Description, Plan
 from narrowgauge.paddle._saved import Saved
@@ -48,7 +49,10 @@ class Call(Description):
         self._ran(plan, slots)
         if not plan.differentiated:
             return plan.results(slots)
-        return tuple(_Node.apply(_Ran(self.op, plan, self.backward, slots), *plan.leaves(slots)))
+        once = Once(self.op)
+        results = tuple(_Node.apply(_Ran(self.op, plan, self.backward, slots), once, *plan.leaves(slots)))
+        once.guard(*results)
+        return results
 
     def _ran(self, plan: Plan, slots: Slots) -> None:
         """Called after the forward pass has run."""
@@ -63,16 +67,17 @@ class _Ran:
 
 class _Node(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, ran: _Ran, *inputs: paddle.Tensor) -> Slots:
+    def forward(ctx: Any, ran: _Ran, once: Once, *inputs: paddle.Tensor) -> Slots:
         results = ran.plan.results(ran.slots)
         ctx.saved = Saved(ctx, ran.plan.kept(ran.slots), results)
-        ctx.record = ran.op, ran.plan, ran.backward
+        ctx.record = ran.op, ran.plan, ran.backward, once
         ctx.inner = [None if tensor.is_leaf else (tensor.shape, tensor.dtype) for tensor in inputs]
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: paddle.Tensor) -> Slots:
-        op, earlier, backward = ctx.record
+        op, earlier, backward, once = ctx.record
+        once.is_spent = True
         if paddle.is_grad_enabled():
             raise NotImplementedError(f"{op}: create_graph is True, but there is no second derivative. Leave it out.")
         kept = ctx.saved.restore(op, ctx)

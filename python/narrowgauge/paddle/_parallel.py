@@ -10,6 +10,7 @@ from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from narrowgauge import _arguments
+from narrowgauge.paddle._once import Once
 from narrowgauge.paddle._settings import without_amp
 
 # The generator that `fleet.init` seeds differently on each rank, for the shards of parameters.
@@ -79,21 +80,21 @@ class Ranks(NamedTuple):
         """A layer on one rank draws from the current generator."""
         return name if self.size > 1 else None
 
-    def enter(self, x: paddle.Tensor) -> paddle.Tensor:
+    def enter(self, op: str, x: paddle.Tensor) -> paddle.Tensor:
         """The whole input of a column-parallel product."""
         if self.sequence_parallel:
-            return _Collective.apply(x, self._gather, self._sum_and_scatter)
-        return _Collective.apply(x, _itself, self._sum)
+            return _exchange(op, x, self._gather, self._sum_and_scatter)
+        return _exchange(op, x, _itself, self._sum)
 
     def leave(self, op: str, partial: paddle.Tensor) -> paddle.Tensor:
         """The sum of the outputs of a row-parallel product."""
         if not self.sequence_parallel:
-            return _Collective.apply(partial, self._sum, _itself)
+            return _exchange(op, partial, self._sum, _itself)
         self.share(op, "the length of the input's first axis", partial.shape[0])
-        return _Collective.apply(partial, self._sum_and_scatter, self._gather)
+        return _exchange(op, partial, self._sum_and_scatter, self._gather)
 
-    def join_columns(self, columns: paddle.Tensor) -> paddle.Tensor:
-        return _Collective.apply(columns, lambda x: self._gather(x, -1), lambda whole: self._own_part(whole, -1))
+    def join_columns(self, op: str, columns: paddle.Tensor) -> paddle.Tensor:
+        return _exchange(op, columns, lambda x: self._gather(x, -1), lambda whole: self._own_part(whole, -1))
 
     def _sum(self, x: paddle.Tensor) -> paddle.Tensor:
         """In place: a pass has just made `x`, and nothing else reads it."""
@@ -123,15 +124,22 @@ def _itself(x: paddle.Tensor) -> paddle.Tensor:
 _Step = Callable[[paddle.Tensor], paddle.Tensor]
 
 
+def _exchange(op: str, x: paddle.Tensor, step: _Step, adjoint: _Step) -> paddle.Tensor:
+    once = Once(op)
+    once.guard(result := _Collective.apply(x, step, adjoint, once))
+    return result
+
+
 class _Collective(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: paddle.Tensor, step: _Step, adjoint: _Step) -> paddle.Tensor:
-        ctx.adjoint = adjoint
+    def forward(ctx: Any, x: paddle.Tensor, step: _Step, adjoint: _Step, once: Once) -> paddle.Tensor:
+        ctx.adjoint, ctx.once = adjoint, once
         with without_amp():
             # Paddle would take a result that is `x`, or `x` detached, for a change in place. A view is neither.
             return step(x.contiguous().view(x.shape))
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        ctx.once.is_spent = True
         with without_amp():
             return ctx.adjoint(gradient.contiguous())

@@ -171,7 +171,7 @@ def run_block(
         if first.normalization is not None:
             blocks = layer._start(x)
             x = norm_output = blocks.run_chain([_specs.Block((), first._describe_layer_norm(blocks))])[0]
-        x = first._ranks.enter(plain(op, "the input", x))
+        x = first._ranks.enter(op, plain(op, "the input", x))
 
     arranged = arrange(x) if arrange else x
     blocks = layer._start(arranged, is_first_microbatch)

@@ -73,7 +73,7 @@ class Linear(_SingleProduct):
     def forward(self, inp: paddle.Tensor, is_first_microbatch: bool | None = None) -> paddle.Tensor:
         """`is_first_microbatch=True` caches the quantized weight and overwrites `main_grad`; False reuses the cache."""
         out = run_block(self, inp, is_first_microbatch, self._describe, (self, self))
-        return self._ranks.join_columns(out) if self.gather_output and self.tp_size > 1 else out
+        return self._ranks.join_columns(self._op, out) if self.gather_output and self.tp_size > 1 else out
 
 
 class LayerNormLinear(_SingleProduct):

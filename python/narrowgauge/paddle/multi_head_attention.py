@@ -170,7 +170,7 @@ class MultiHeadAttention(Layer):
                 hidden_states, scores, angles, encoder_output, recompute_core_attention, is_first_microbatch
             )
         if encoder_output is not None and self._ranks.size > 1:
-            encoder_output = self._ranks.enter(plain(_OP, "encoder_output", encoder_output))
+            encoder_output = self._ranks.enter(_OP, plain(_OP, "encoder_output", encoder_output))
         describe = partial(self._describe, scores=scores, angles=angles, encoder_output=encoder_output)
         arrange = partial(as_sequences, _OP, length=self.max_sequence_length)
         return run_block(self, hidden_states, is_first_microbatch, describe, (self._opening, self.proj), arrange)
