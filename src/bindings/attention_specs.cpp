@@ -61,7 +61,8 @@ layers::DotProductAttentionOptions read_attention(const Spec& spec) {
       .mask_name = spec.text("mask_name"),
       .cached_step = spec.has("cached_step") ? read_cached_step(spec["cached_step"]) : layers::CachedStep{},
       .fp8 = optional_fp8(spec),
-      .running_max_logit = spec.tensor("running_max_logit")};
+      .running_max_logit = spec.tensor("running_max_logit"),
+      .recompute = spec.flag("recompute")};
 }
 
 void plan_attention(layers::Pass& pass, const Spec& spec) {

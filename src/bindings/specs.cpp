@@ -32,7 +32,8 @@ layers::BlockOptions read_block(const Spec& spec) {
                              .residual = spec.flag("residual"),
                              .residual_after_norm = spec.flag("residual_after_norm"),
                              .parallel = spec.flag("parallel"),
-                             .backward_sm_margin = static_cast<int>(spec.integer("backward_sm_margin"))};
+                             .backward_sm_margin = static_cast<int>(spec.integer("backward_sm_margin")),
+                             .recompute = spec.flag("recompute")};
   if (spec.has("norm")) {
     block.norm = read_norm(spec["norm"]);
     block.norm->sm_margin = static_cast<int>(spec.integer("forward_sm_margin"));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "core/checks.h"
@@ -32,6 +33,8 @@ class Block {
     ensure(!linears_.empty() || options.norm, "a block does something");
     ensure(!options.residual_after_norm || (options.norm && !options.return_norm_output && !options.parallel),
            "a norm's output that is the residual is nothing else");
+    ensure(!options.recompute || std::holds_alternative<ops::Activation>(options.middle),
+           "a block that recomputes has an activation");
   }
 
   // `shape` is that of x as the caller sees it. `previous` is the output of the block before, or x.
@@ -53,6 +56,12 @@ class Block {
                             const Tensor& grad_residual) const;
   ops::Producer attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape,
                        const std::optional<QuantizerTarget>& codes);
+  // The middle stage's output, and whether a gradient has to reach it. It adds to the last linear's `extras`.
+  std::pair<ops::Producer, bool> middle_forward(Pass& pass, Linear::Extras& extras);
+  // Has the linears keep no input, if any gradient needs what lies between them.
+  bool plan_to_recompute(Pass& pass, const Tensor& x, bool wanted);
+  // Computes again what forward() has dropped.
+  void recompute(Pass& pass);
   // The gradient of the middle stage's input, if it is wanted.
   std::optional<ops::Producer> middle_backward(Pass& pass, const Tensor& grad,
                                                std::span<const Tensor> grad_further,
@@ -71,6 +80,7 @@ class Block {
   std::optional<HyenaMixer> mixer_;
   bool input_wants_gradient_ = false;
   bool differentiates_ = false;
+  bool recomputes_ = false;
   Dims shape_;
   Tensor input_;
   ops::NormStatistics statistics_;
@@ -111,6 +121,63 @@ ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention, const Dim
   return attention.forward(pass, projections, codes);
 }
 
+std::pair<ops::Producer, bool> Block::middle_forward(Pass& pass, Linear::Extras& extras) {
+  Program& program = pass.program;
+  const bool wanted = linears_.front().differentiates();
+  if (attention_) {
+    MultiHeadAttention& attention = *attention_;
+    if (wanted && attention.recomputes()) linears_.back().drop_input();
+    extras.quantized_input = attention.codes_for(pass, linears_.back(), hidden_.rows());
+    ops::Producer heads = attend(pass, attention, shape_, extras.quantized_input);
+    return {std::move(heads), attention.differentiates()};
+  }
+  if (mixer_) {
+    const ProfileStage stage(program, "mixer");
+    ops::Producer mixed = mixer_->forward(pass, hidden_, shape_, wanted);
+    extras.transposed_input_gradient = true;
+    std::ranges::copy(mixer_->final_state(), std::back_inserter(further_results_));
+    return {std::move(mixed), mixer_->differentiates()};
+  }
+  if (recomputes_) {
+    linears_.front().keep_product(pass);
+  } else if (wanted) {
+    program.keep(hidden_);
+  }
+  return {ops::activate(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_), wanted};
+}
+
+bool Block::plan_to_recompute(Pass& pass, const Tensor& x, bool wanted) {
+  if (!wanted && !linears_.front().differentiates() && !linears_.back().trains_weight()) return false;
+  for (Linear& linear : linears_) linear.drop_input();
+  input_ = x;
+  pass.program.keep(x);
+  if (options_.norm) {
+    pass.program.keep(options_.norm->gamma);
+    pass.program.keep(options_.norm->beta);
+  }
+  return true;
+}
+
+void Block::recompute(Pass& pass) {
+  Program& program = pass.program;
+  Linear& last = linears_.back();
+  if (attention_ && attention_->recomputes() && attention_->differentiates()) {
+    const ProfileStage stage(program, "recompute");
+    const auto [values, codes] = attention_->repeat(pass, last.lacks_input());
+    if (!last.lacks_input()) return;
+    return codes.columnwise ? last.restore_input(codes)
+                            : last.restore_input(pass, ops::identity(program, values));
+  }
+  if (!recomputes_) return;
+  const ProfileStage stage(program, "recompute");
+  const std::optional<ops::Norm>& norm = options_.norm;
+  const ops::Producer x = norm ? normalize(pass, *norm, input_, false) : ops::identity(program, input_);
+  hidden_ = linears_.front().repeat(pass, x, norm_output_);
+  if (last.lacks_input())
+    last.restore_input(pass,
+                       ops::activate(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_));
+}
+
 Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Dims& shape) {
   Program& program = pass.program;
   if (!linears_.empty()) linears_.front().check_input(pass, shape);
@@ -125,7 +192,9 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
   const std::optional<ops::Norm>& norm = options_.norm;
   bool wanted =
       x.wants_gradient || (norm && (pass.wants_gradient(norm->gamma) || pass.wants_gradient(norm->beta)));
-  ops::Producer next = norm ? normalize(pass, *norm, x.matrix, wanted) : ops::identity(program, x.matrix);
+  recomputes_ = options_.recompute && plan_to_recompute(pass, x.matrix, wanted);
+  ops::Producer next =
+      norm ? normalize(pass, *norm, x.matrix, wanted && !recomputes_) : ops::identity(program, x.matrix);
   if (linears_.empty()) {
     differentiates_ = wanted;
     return {ops::materialize(program, next), wanted};
@@ -135,22 +204,7 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
 
   if (linears_.size() > 1) {
     hidden_ = linears_.front().forward(pass, next, wanted, std::exchange(extras, {}));
-    wanted = linears_.front().differentiates();
-    if (attention_) {
-      MultiHeadAttention& attention = *attention_;
-      extras.quantized_input = attention.codes_for(pass, linears_.back(), hidden_.rows());
-      next = attend(pass, attention, shape, extras.quantized_input);
-      wanted = attention.differentiates();
-    } else if (mixer_) {
-      const ProfileStage stage(program, "mixer");
-      next = mixer_->forward(pass, hidden_, shape, wanted);
-      wanted = mixer_->differentiates();
-      extras.transposed_input_gradient = true;
-      std::ranges::copy(mixer_->final_state(), std::back_inserter(further_results_));
-    } else {
-      next = ops::activate(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_);
-      if (wanted) program.keep(hidden_);
-    }
+    std::tie(next, wanted) = middle_forward(pass, extras);
   }
 
   Tensor residual;
@@ -218,6 +272,7 @@ Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_re
   const std::optional<ops::Norm>& norm = options_.norm;
   if (!differentiates_) return {};
   if (norm && linears_.empty()) return normalize_backward(pass, *norm, grad_out, {});
+  recompute(pass);
   std::optional<ops::Producer> next =
       ops::bias_dropout_add(program, pass.op, with_axes(program, grad_out), {}, options_.dropout, {});
   if (linears_.size() > 1) {

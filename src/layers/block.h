@@ -32,6 +32,9 @@ struct BlockOptions {
   // It reads the input of the block before, and its residual is that block's output. Both have residuals.
   bool parallel = false;
   int backward_sm_margin = 0;  // The norm's.
+  // Around an activation: keep only the input, and compute the norm, the first product and the activation
+  // again in the backward pass. Attention has an option of its own.
+  bool recompute = false;
 };
 
 // The first result is the last block's output. Each block's norm output and mixer state follow, if asked for.

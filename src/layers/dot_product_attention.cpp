@@ -129,38 +129,58 @@ ops::Attention DotProductAttention::problem_for(Pass& pass, const Heads& inputs)
   return problem;
 }
 
+Tensor DotProductAttention::merged_output() const {
+  return out_.view(
+      Dims(out_.shape.begin(), out_.shape.end() - 1).with_last(options_.heads * options_.value_size));
+}
+
+Fp8Attention::Output DotProductAttention::allocate(Program& program, DType dtype, const Dims& shape,
+                                                   const std::optional<QuantizerTarget>& codes) {
+  const Tensor& query = problem_.query;
+  out_ = program.temporary(dtype, shape);
+  codes_ = codes;
+  if (differentiates_)
+    log_sum_exp_ = program.temporary(DType::kFloat32, {query.size(0), options_.heads, query.size(1)});
+  const DType logit_dtype = options_.running_max_logit ? DType::kFloat32 : dtype;
+  const Tensor merged = merged_output();
+  return {merged.view({merged.rows(), merged.cols()}), codes,
+          [this](const Tensor& matrix) { return batch_first(matrix.view(out_.shape)); }, log_sum_exp_,
+          problem_.wants_max_logit ? program.temporary(logit_dtype, {options_.heads}) : Tensor{}};
+}
+
+void DotProductAttention::keep(Program& program) {
+  keep_options(program, problem_);
+  if (fp8_) {
+    fp8_->keep_inputs(program);
+  } else {
+    for (const Tensor& tensor : {problem_.query, problem_.key, problem_.value}) program.keep(tensor);
+  }
+  if (options_.recompute) {
+    if (codes_) codes_->quantized.keep_scale(program);
+    return;
+  }
+  program.keep(log_sum_exp_);
+  fp8_ ? fp8_->keep_output(program) : program.keep(out_);
+}
+
 Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs_want_gradient,
                                     const std::optional<QuantizerTarget>& codes) {
   Program& program = pass.program;
   problem_ = problem_for(pass, inputs);
   differentiates_ =
       inputs_want_gradient || pass.wants_gradient(problem_.bias) || pass.wants_gradient(problem_.sink_logits);
-  const Tensor& query = problem_.query;
-  const DType dtype = is_fp8(query.dtype) ? inputs.dtype : query.dtype;
-  out_ = program.temporary(dtype, inputs.query.shape.with_last(options_.value_size));
-  if (differentiates_) {
-    log_sum_exp_ = program.temporary(DType::kFloat32, {query.size(0), options_.heads, query.size(1)});
-    keep_options(program, problem_);
-    program.keep(log_sum_exp_);
-  }
+  const DType dtype = is_fp8(problem_.query.dtype) ? inputs.dtype : problem_.query.dtype;
+  const Fp8Attention::Output output =
+      allocate(program, dtype, inputs.query.shape.with_last(options_.value_size), codes);
   const Tensor& running = options_.running_max_logit;
-  const Tensor max_logit = problem_.wants_max_logit
-                               ? program.temporary(running ? DType::kFloat32 : dtype, {options_.heads})
-                               : Tensor{};
-  Tensor merged = out_.view(
-      Dims(out_.shape.begin(), out_.shape.end() - 1).with_last(options_.heads * options_.value_size));
+  const Tensor& max_logit = output.max_logit;
   if (options_.fp8 && options_.fp8->quantizes()) {
-    const auto as_heads = [&](const Tensor& matrix) { return batch_first(matrix.view(out_.shape)); };
-    fp8_.emplace(*options_.fp8)
-        .forward(pass, problem_, inputs.scales_inv,
-                 {merged.view({merged.rows(), merged.cols()}), codes, as_heads, log_sum_exp_, max_logit});
+    fp8_.emplace(*options_.fp8).forward(pass, problem_, inputs.scales_inv, output);
   } else {
     ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, max_logit});
     if (options_.fp8) Fp8Attention(*options_.fp8).calibrate(pass, problem_, batch_first(out_));
-    if (differentiates_) {
-      for (const Tensor& tensor : {query, problem_.key, problem_.value, out_}) program.keep(tensor);
-    }
   }
+  if (differentiates_) keep(program);
   if (running) ops::raise_max_logit(program, pass.op, max_logit, running);
   if (options_.attention.wants_max_logit) pass.add_report(ops::cast(program, max_logit, dtype));
   pass.attention_backends.emplace_back([target = program.target(), op = pass.op, problem = problem_,
@@ -170,7 +190,25 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
     return fp8 ? fp8->backend(target, op, backward, bias_gradient)
                : ops::attention_backend(target, op, problem, backward, bias_gradient);
   });
-  return merged;
+  return merged_output();
+}
+
+// It finds the largest scores again if forward() did, since they bear on the choice of a back end.
+DotProductAttention::Repeated DotProductAttention::repeat(Pass& pass, bool columnwise) {
+  Program& program = pass.program;
+  std::optional<QuantizerTarget> codes;
+  if (codes_) {
+    const Tensor& earlier = codes_->quantized.rowwise.data;
+    codes = QuantizerTarget::allocate(program, once_more(codes_->quantizer, codes_->quantized),
+                                      earlier.rows(), earlier.cols(), columnwise);
+  }
+  const Fp8Attention::Output output = allocate(program, out_.dtype, out_.shape, codes);
+  if (fp8_) {
+    fp8_->repeat(pass, output);
+  } else {
+    ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, output.max_logit});
+  }
+  return {output.values, codes ? codes->quantized : ops::Quantized{}};
 }
 
 void DotProductAttention::backward(Pass& pass, const Tensor& grad_out, const Heads& gradients,
@@ -214,7 +252,9 @@ void plan_attention(Pass& pass, std::optional<DType> conversion, const DotProduc
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
     const auto room = [&](const Tensor& input) { return later.program.temporary(dtype, input.shape); };
     const Heads gradients{room(inputs.query), room(inputs.key), room(inputs.value)};
-    attention.backward(later, given.gradients.at(0), gradients, given.attention_states);
+    DotProductAttention stage = attention;  // One forward plan may be followed by several backward ones.
+    if (options.recompute) stage.repeat(later, false);
+    stage.backward(later, given.gradients.at(0), gradients, given.attention_states);
     later.add_gradient(inputs.query, gradients.query);
     later.add_gradient(inputs.key, gradients.key);
     later.add_gradient(inputs.value, gradients.value);

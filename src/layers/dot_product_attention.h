@@ -38,6 +38,7 @@ struct DotProductAttentionOptions {
   CachedStep cached_step;  // Optional. It gives the extents.
   std::optional<Fp8AttentionOptions> fp8;
   Tensor running_max_logit;  // Optional, FP32 [heads]. It is raised to each head's largest score.
+  bool recompute = false;    // Keep only the inputs, and attend again in the backward pass.
 };
 
 class DotProductAttention {
@@ -48,6 +49,13 @@ class DotProductAttention {
   // FP8 attention can write it to `codes`, and the result then only has its shape and dtype.
   Tensor forward(Pass& pass, const Heads& inputs, bool inputs_want_gradient,
                  const std::optional<QuantizerTarget>& codes = {});
+  // The output again: its values, or else its codes if forward() wrote those.
+  struct Repeated {
+    Tensor values;
+    ops::Quantized codes;
+  };
+  // With `recompute`, this comes before backward(). `columnwise` asks for codes in that orientation too.
+  Repeated repeat(Pass& pass, bool columnwise);
   // Writes `gradients`, and adds those of the bias and the sinks to the pass.
   void backward(Pass& pass, const Tensor& grad_out, const Heads& gradients,
                 std::span<const ops::ScaleState> states) const;
@@ -60,11 +68,17 @@ class DotProductAttention {
   // [batch, length, heads, head size] from a tensor in the caller's layout.
   Tensor batch_first(const Tensor& heads) const;
   ops::Attention problem_for(Pass& pass, const Heads& inputs) const;
+  // Makes room for the results, and says where they are.
+  Fp8Attention::Output allocate(Program& program, DType dtype, const Dims& shape,
+                                const std::optional<QuantizerTarget>& codes);
+  Tensor merged_output() const;
+  void keep(Program& program);
 
   DotProductAttentionOptions options_;
   ops::Attention problem_;
   std::optional<Fp8Attention> fp8_;  // If the pass quantizes.
   Tensor out_;
+  std::optional<QuantizerTarget> codes_;  // Of `out_`, if they are written in its place.
   Tensor log_sum_exp_;
   bool differentiates_ = false;
 };

@@ -51,17 +51,20 @@ void Fp8Attention::forward(Pass& pass, const ops::Attention& problem, const std:
   };
   attention_ = {problem, input(kQuery, problem.query), input(kKey, problem.key), input(kValue, problem.value),
                 output.values.dtype};
-  results_ = {{output.as_heads(output.values)}, output.log_sum_exp, output.max_logit};
   sinks_want_gradient_ = pass.wants_gradient(problem.sink_logits);
-  if (output.codes) {
-    write_codes(pass, output, *output.codes);
-  } else {
-    ops::fp8_attention(program, pass.op, attention_, results_);
-  }
-  if (!output.log_sum_exp) return;
-  for (ops::Fp8Heads* heads : {&attention_.query, &attention_.key, &attention_.value, &results_.out}) {
-    keep(program, *heads);
-  }
+  attend(pass, output);
+}
+
+void Fp8Attention::keep_inputs(Program& program) {
+  for (ops::Fp8Heads* heads : {&attention_.query, &attention_.key, &attention_.value}) keep(program, *heads);
+}
+
+void Fp8Attention::keep_output(Program& program) { keep(program, results_.out); }
+
+void Fp8Attention::attend(Pass& pass, const Output& output) {
+  results_ = {{output.as_heads(output.values)}, output.log_sum_exp, output.max_logit};
+  if (output.codes) return write_codes(pass, output, *output.codes);
+  ops::fp8_attention(pass.program, pass.op, attention_, results_);
 }
 
 void Fp8Attention::write_codes(Pass& pass, const Output& output, const QuantizerTarget& target) {
@@ -73,7 +76,7 @@ void Fp8Attention::write_codes(Pass& pass, const Output& output, const Quantizer
   const bool direct = quantizer.scaling == ops::Scaling::kDelayed && rowwise.length() % ops::kFp8Padding == 0;
   if (direct) results_.out = codes;
   ops::fp8_attention(program, pass.op, attention_, results_);
-  results_.out = codes;
+  results_.out = {.codes = codes.codes, .scale_inv = codes.scale_inv};
   if (!direct)
     return ops::quantize_into(program, ops::identity(program, output.values), quantizer, quantized);
   if (!quantized.columnwise) return;

@@ -42,18 +42,24 @@ class Fp8Attention {
     Tensor values;  // A matrix of tokens. It may stay unwritten if there are codes.
     std::optional<QuantizerTarget> codes;
     std::function<Tensor(const Tensor&)> as_heads;  // Views such a matrix as the op wants it.
-    Tensor log_sum_exp;                             // Present if backward is to follow.
+    Tensor log_sum_exp;                             // For backward.
     Tensor max_logit;
   };
   // Those of the problem's query, key and value that have a scale_inv are codes already.
   void forward(Pass& pass, const ops::Attention& problem, const std::array<Tensor, 3>& scales_inv,
                const Output& output);
+  // Preserve what backward() reads: the codes of query, key and value, and `out`.
+  void keep_inputs(Program& program);
+  void keep_output(Program& program);
+  // In a later pass, from the inputs that were kept.
+  void repeat(Pass& pass, const Output& output) { attend(pass, output); }
   void backward(Pass& pass, const Tensor& grad_out, const ops::AttentionGradients& gradients,
                 std::span<const ops::ScaleState> states) const;
 
   std::string backend(const Target& target, std::string_view op, bool backward, bool bias_gradient) const;
 
  private:
+  void attend(Pass& pass, const Output& output);
   void write_codes(Pass& pass, const Output& output, const QuantizerTarget& target);
 
   Fp8AttentionOptions options_;

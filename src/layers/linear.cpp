@@ -82,6 +82,18 @@ ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const o
   return with_states(op, std::move(quantizer), state, slot, 1, 1);
 }
 
+QuantizerTarget QuantizerTarget::allocate(Program& program, const ops::Quantizer& quantizer, int64_t rows,
+                                          int64_t cols, bool columnwise) {
+  const auto temporary = [&](DType dtype, const Dims& shape) { return program.temporary(dtype, shape); };
+  return {quantizer,
+          ops::lay_out(temporary, quantizer, rows, cols, {.rowwise = true, .columnwise = columnwise})};
+}
+
+// Current scaling measures again. With a known scale it would skip a rounding that comes with measuring.
+ops::Quantizer once_more(const ops::Quantizer& quantizer, const ops::Quantized& earlier) {
+  return quantizer.scaling == Scaling::kCurrent ? quantizer : ops::repeating(quantizer, earlier);
+}
+
 Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
     : precision_(with_recipe(precision, options.recipe)),
       options_(std::move(options)),
@@ -144,9 +156,8 @@ std::optional<QuantizerTarget> Linear::offer_input(Pass& pass, int64_t rows, int
   const bool per_tensor = quantizer.scaling == Scaling::kDelayed || quantizer.scaling == Scaling::kCurrent;
   if (!per_tensor || options_.save_original_input || is_grouped() || tap(pass, Role::kInput).changes())
     return std::nullopt;
-  const auto temporary = [&](DType dtype, const Dims& shape) { return pass.program.temporary(dtype, shape); };
-  return QuantizerTarget{quantizer, ops::lay_out(temporary, quantizer, rows, cols,
-                                                 {.rowwise = true, .columnwise = weight_wants_gradient_})};
+  return QuantizerTarget::allocate(pass.program, quantizer, rows, cols,
+                                   weight_wants_gradient_ && !drops_input_);
 }
 
 Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras) {
@@ -154,7 +165,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
   check_input(pass, {x.rows, x.cols});
   input_wants_gradient_ = input_wants_gradient;
   transposed_input_gradient_ = extras.transposed_input_gradient;
-  if (options_.save_original_input) original_input_ = x.source;
+  if (options_.save_original_input && !drops_input_) original_input_ = x.source;
   if (is_grouped()) {
     Check(pass.op, "m_splits", options_.row_counts.tensor).shape({weight_.experts()});
     groups_ = options_.row_counts.groups(program, pass.op, x.rows);
@@ -167,7 +178,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
     input_ = tap(pass, Role::kInput)
                  .quantize(x, forward_quantizer(pass, kInput),
                            {.rowwise = true,
-                            .columnwise = weight_wants_gradient_ && !original_input_,
+                            .columnwise = weight_wants_gradient_ && !original_input_ && !drops_input_,
                             .plain = extras.plain_input});
   }
   const ops::GroupedOperand weight =
@@ -177,7 +188,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
                     {{}, addend, precision_.recipe.fast_forward, precision_.tf32}, extras.transposed_output);
   });
 
-  if (weight_wants_gradient_ && original_input_) {
+  if (weight_wants_gradient_ && (original_input_ || drops_input_)) {
     program.keep(original_input_);
     input_.keep_scale(program);
   } else if (weight_wants_gradient_) {
@@ -189,6 +200,40 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
     groups_.keep(program);
   }
   return y;
+}
+
+// The forward pass has measured what these taps see.
+Tap Linear::tap_again(Pass& pass, Role role) const {
+  const LinearBackwardArguments unlogged;
+  return tap(pass, role, &unlogged);
+}
+
+void Linear::restore_input(Pass& pass, const ops::Producer& x) {
+  const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
+  input_ = tap_again(pass, Role::kInput).quantize(x, again, {.columnwise = true});
+}
+
+void Linear::keep_product(Pass& pass) const {
+  Program& program = pass.program;
+  input_.keep_scale(program);
+  weight_.keep(program);
+  if (tap(pass, Role::kWeight).changes()) weight_.keep_values(program);
+  for (const Tensor& bias : options_.biases) program.keep(bias);
+  program.keep(options_.random_state);
+  groups_.keep(program);
+}
+
+Tensor Linear::repeat(Pass& pass, const ops::Producer& x, const Tensor& plain_input) {
+  const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
+  input_ =
+      tap_again(pass, Role::kInput)
+          .quantize(x, again, {.rowwise = true, .columnwise = weight_wants_gradient_, .plain = plain_input});
+  const ops::GroupedOperand weight =
+      tap_again(pass, Role::kWeight).repeat(weight_, forward_quantizer(pass, kWeight), input_wants_gradient_);
+  return tap_again(pass, Role::kOutput).result({}, [&](const Tensor& addend) {
+    return multiply(pass, input_.rowwise, weight, true,
+                    {{}, addend, precision_.recipe.fast_forward, precision_.tf32}, false);
+  });
 }
 
 Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBackwardArguments& arguments,
@@ -220,8 +265,7 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
 
   if (original_input_) {
     const ops::Quantizer again = ops::repeating(forward_quantizer(pass, kInput), input_);
-    const LinearBackwardArguments unlogged;  // The forward pass has measured both orientations.
-    input_.columnwise = tap(pass, Role::kInput, &unlogged)
+    input_.columnwise = tap_again(pass, Role::kInput)
                             .quantize(ops::identity(program, original_input_), again, {.columnwise = true})
                             .columnwise;
   }

@@ -46,7 +46,14 @@ ops::Quantizer with_state(std::string_view op, ops::Quantizer quantizer, const o
 struct QuantizerTarget {
   ops::Quantizer quantizer;
   ops::Quantized quantized;
+
+  static QuantizerTarget allocate(Program& program, const ops::Quantizer& quantizer, int64_t rows,
+                                  int64_t cols, bool columnwise);
 };
+
+// For a later pass: gives any producer's values the codes that `quantizer` gave them, and records nothing.
+// It reads what `earlier.keep_scale()` keeps.
+ops::Quantizer once_more(const ops::Quantizer& quantizer, const ops::Quantized& earlier);
 
 class Linear {
  public:
@@ -77,6 +84,20 @@ class Linear {
   };
   // Returns y as a matrix.
   Tensor forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras);
+
+  // Recomputation. Before forward(): keep only the scale of x. If the weight trains, the backward pass must
+  // then begin with restore_input() or repeat().
+  void drop_input() { drops_input_ = true; }
+  bool trains_weight() const { return weight_wants_gradient_; }
+  bool lacks_input() const { return drops_input_ && weight_wants_gradient_; }
+  void restore_input(Pass& pass, const ops::Producer& x);
+  // Takes codes that offer_input() could have laid out.
+  void restore_input(const ops::Quantized& codes) { input_ = codes; }
+  // After forward(), preserves what repeat() needs.
+  void keep_product(Pass& pass) const;
+  // Returns y again. `plain_input` is as in Extras, and changes how x is rounded.
+  Tensor repeat(Pass& pass, const ops::Producer& x, const Tensor& plain_input);
+
   // Adds the parameters' gradients to the pass. Returns that of x, plus `addend`, if it is wanted.
   Tensor backward(Pass& pass, const ops::Producer& grad_y, const LinearBackwardArguments& arguments,
                   const Tensor& addend);
@@ -92,6 +113,7 @@ class Linear {
   ops::Quantizer forward_quantizer(const Pass& pass, int role) const;
   // Every operand and result goes through one. A backward pass gives its `arguments`.
   Tap tap(Pass& pass, Role role, const LinearBackwardArguments* arguments = nullptr) const;
+  Tap tap_again(Pass& pass, Role role) const;
   // A new matrix that holds rows * weight^T, plus the biases if `biased`.
   Tensor multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
                   ops::GemmOptions options, bool transposed) const;
@@ -108,6 +130,7 @@ class Linear {
   Weight weight_;
   bool input_wants_gradient_ = false;
   bool transposed_input_gradient_ = false;
+  bool drops_input_ = false;
   bool weight_wants_gradient_;
   bool bias_wants_gradient_;
 

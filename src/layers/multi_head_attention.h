@@ -34,6 +34,9 @@ class MultiHeadAttention {
   // If it is to write `codes`, the result only has their shape.
   ops::Producer forward(Pass& pass, const std::vector<Projection>& projections,
                         const std::optional<QuantizerTarget>& codes);
+  // Whether backward() needs repeat() before it, which also gives the output again.
+  bool recomputes() const { return core_.options().recompute; }
+  DotProductAttention::Repeated repeat(Pass& pass, bool columnwise) { return core_.repeat(pass, columnwise); }
   // The gradient of each projection. Attention writes those of its heads into one packed tensor, which RoPE's
   // gradient reads as it is quantized.
   std::vector<ops::Producer> backward(Pass& pass, const Tensor& grad_out,

@@ -154,6 +154,13 @@ void Tap::keep(const Weight& weight) const {
   replaces(true) ? weight.keep_values(program()) : weight.keep(program());
 }
 
+ops::GroupedOperand Tap::repeat(Weight& weight, const ops::Quantizer& quantizer,
+                                bool before_columnwise) const {
+  const ProfileStage stage(program(), "quantize weight");
+  if (!replaces(false)) return weight.repeat(program(), quantizer, before_columnwise && !replaces(true));
+  return {replaced(weight.matrix(program()), false), groups_};
+}
+
 ops::GroupedOperand Tap::columnwise(const Weight& weight, const ops::Quantizer& quantizer) const {
   const ProfileStage stage(program(), "quantize weight");
   if (!replaces(true)) return weight.columnwise(program(), quantizer);

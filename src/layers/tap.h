@@ -37,9 +37,10 @@ class Tap {
   // For an x that the stage before has quantized. Only its codes are known, and so no error is.
   void observe_codes(const ops::Operand& rowwise) const;
 
-  // Weight::rowwise(), keep() and columnwise(). Both orientations are measured by the first.
+  // Weight::rowwise(), keep(), repeat() and columnwise(). Both orientations are measured by the first.
   ops::GroupedOperand rowwise(Weight& weight, const ops::Quantizer& quantizer) const;
   void keep(const Weight& weight) const;
+  ops::GroupedOperand repeat(Weight& weight, const ops::Quantizer& quantizer, bool before_columnwise) const;
   ops::GroupedOperand columnwise(const Weight& weight, const ops::Quantizer& quantizer) const;
 
   // Returns multiply(addend), which is a new matrix. To see the product alone, it may also call multiply({}).

@@ -106,10 +106,15 @@ ops::GroupedTensor Weight::cached(const ops::Quantizer& quantizer) const {
   return oriented({.forms = ops::stored(options_.cache, quantizer, shape[0], shape[1])}, flipped_);
 }
 
-ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer) {
-  if (stored_experts_ && as_stored_) return stored_experts_->rowwise(pass.program);
+std::optional<ops::GroupedOperand> Weight::stored_rowwise(Program& program) const {
+  if (stored_experts_ && as_stored_) return stored_experts_->rowwise(program);
   if (const auto& stored = options_.stored.front(); stored && as_stored_)
-    return {stored->rowwise(pass.program)};
+    return ops::GroupedOperand{stored->rowwise(program)};
+  return std::nullopt;
+}
+
+ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer) {
+  if (const auto stored = stored_rowwise(pass.program)) return *stored;
   if (options_.cache) {
     codes_ = cached(quantizer);
     return operand(codes_, false);
@@ -154,6 +159,16 @@ void Weight::keep_values(Program& program) const {
       program.keep(options_.parts[i]);
     }
   }
+}
+
+ops::GroupedOperand Weight::repeat(Program& program, const ops::Quantizer& quantizer,
+                                   bool before_columnwise) {
+  if (const auto stored = stored_rowwise(program)) return *stored;
+  if (!codes_.forms.columnwise) {  // Otherwise both are in the cache.
+    codes_ = quantize(program, ops::repeating(quantizer, codes_.forms),
+                      {.rowwise = true, .columnwise = before_columnwise});
+  }
+  return operand(codes_, false);
 }
 
 ops::GroupedOperand Weight::columnwise(Program& program, const ops::Quantizer& quantizer) const {

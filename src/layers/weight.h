@@ -43,8 +43,10 @@ class Weight {
   ops::GroupedOperand rowwise(Pass& pass, const ops::Quantizer& quantizer);
   // Quantizes the weight into the cache that it was given.
   void refill_cache(Program& program, const ops::Quantizer& quantizer) const;
-  // After rowwise(), preserves what columnwise() needs in a later pass.
+  // After rowwise(), preserves what columnwise() and repeat() need in a later pass.
   void keep(Program& program) const;
+  // What rowwise() returned. If columnwise() is to follow, one kernel writes both.
+  ops::GroupedOperand repeat(Program& program, const ops::Quantizer& quantizer, bool before_columnwise);
   ops::GroupedOperand columnwise(Program& program, const ops::Quantizer& quantizer) const;
 
   // The values, [out_features, in_features] or one such for each expert, and what a later pass needs for
@@ -53,6 +55,8 @@ class Weight {
   void keep_values(Program& program) const;
 
  private:
+  // The stored codes, if they are the operand.
+  std::optional<ops::GroupedOperand> stored_rowwise(Program& program) const;
   // Its transpose, if `flipped_`.
   ops::Producer values(Program& program, const ops::Quantizer& quantizer) const;
   ops::GroupedTensor quantize(Program& program, const ops::Quantizer& quantizer, ops::Usage usage) const;

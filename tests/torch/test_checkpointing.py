@@ -174,6 +174,18 @@ def test_only_the_input_is_kept_and_backward_lets_go_of_the_cache(checkpoint, de
 
 
 @every_checkpoint
+def test_a_cache_from_inference_mode_is_filled_again(checkpoint, device):
+    module, x = build("Linear", device), noise(SHAPE, 1, device=device).requires_grad_()
+    with quantizing(RECIPES["current"]):
+        (expected,) = torch.autograd.grad(module(x).sum(), x)
+        with torch.inference_mode():
+            module(x, is_first_microbatch=True)
+        y = checkpoint(module, x, is_first_microbatch=False)
+    y.sum().backward()
+    assert torch.equal(x.grad, expected)
+
+
+@every_checkpoint
 def test_evaluation_leaves_the_scales_alone(checkpoint, device):
     module = build("Linear", device)
     with torch.no_grad():
@@ -215,12 +227,14 @@ def test_an_exception_leaves_nothing_behind(checkpoint, failing_run, device):
 def test_arguments_and_results_of_any_structure(reentrant):
     a, b = (torch.tensor(value, requires_grad=True) for value in (2.0, 3.0))
 
-    def function(pair, *, factor, label):
+    def function(pair, *, factor, label, notes):
+        notes.append(len(notes))
         return {"product": pair[0] * pair[1] * factor, "label": label}
 
-    result = ng.checkpoint(function, (a, 5), factor=b, label="text", use_reentrant=reentrant)
+    result = ng.checkpoint(function, (a, 5), factor=b, label="text", notes=(notes := []), use_reentrant=reentrant)
     result["product"].backward()
     assert (result["product"].item(), result["label"], a.grad.item(), b.grad.item()) == (30, "text", 15, 10)
+    assert notes == [0]
 
 
 def test_parameters_get_gradients_when_no_input_wants_one():

@@ -35,7 +35,7 @@ SOME = torch.zeros(2)
 UNSUPPORTED = (
     dict.fromkeys(
         """
-        checkpoint checkpoint_core_attention fp8_grad fp8_output return_layernorm_output_gathered sequence_parallel
+        fp8_grad fp8_output return_layernorm_output_gathered sequence_parallel
         ub_bulk_dgrad ub_bulk_wgrad ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap
         """.split(),  # noqa: SIM905
         (True,),
@@ -71,17 +71,14 @@ def test_constructors_refuse_what_is_not_implemented(kind):
                 construct(kind, **{name: value})
 
 
-@pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear", "DotProductAttention", *ATTENTION_KINDS])
+@pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear"])
 def test_forward_refuses_what_is_not_implemented(kind):
     module, x = construct(kind), noise(SHAPE, 1)
-    inputs = [x.unflatten(-1, (HEADS, HEAD_SIZE))] * 3 if kind == "DotProductAttention" else [x]
     options = unsupported_arguments(module.forward)
-    if kind == "DotProductAttention":
-        options.remove(("fp8_output", True))
     assert options
     for name, value in options:
         with pytest.raises(NotImplementedError, match=f"^{kind}: {name} is "):
-            module(*inputs, **{name: value})
+            module(x, **{name: value})
 
 
 @pytest.mark.parametrize("kind", ["DotProductAttention", *ATTENTION_KINDS])

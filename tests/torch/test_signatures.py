@@ -95,7 +95,7 @@ SIGNATURES = {
         ub_tp_comm_overlap=False, ub_overlap_ag=True, ub_overlap_rs=True, ub_overlap_rs_dgrad=False,
         ub_bulk_dgrad=True, ub_bulk_wgrad=True, bias=True, activation="gelu", activation_params=None,
         normalization="LayerNorm", device=None, attn_input_format="sbhd", name=None, qk_norm_type=None,
-        qk_norm_eps=1e-6, qk_norm_before_rope=False, softmax_type="vanilla"
+        qk_norm_eps=1e-6, qk_norm_before_rope=False, softmax_type="vanilla", checkpoint_mlp=False
     """,
     "TransformerLayer.forward": """
         hidden_states, attention_mask=None, self_attn_mask_type=None, window_size=None, encoder_output=None,

@@ -197,6 +197,7 @@ class Attention(NamedTuple):
     alibi_slopes: Slot | None = None
     deterministic: bool = False
     splits: int = 0
+    recompute: bool = False
     # A call decides those above, and the module these.
     heads: Heads | None = None
     scale: float = 1.0
@@ -243,6 +244,7 @@ class Block(NamedTuple):
     parallel: bool = False
     forward_sm_margin: int = 0  # These two are the norm's.
     backward_sm_margin: int = 0
+    recompute: bool = False
 
 
 class BlocksPass(NamedTuple):

@@ -4,7 +4,6 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -114,7 +113,9 @@ class Blocks(ForwardDescription):
 
     def look_ups(self) -> list[_repeats.LookUp]:
         """What `gather` does, slot by slot."""
-        return [functools.partial(getitem, *pair) for pair in zip(self._holders, self._keys, strict=True)]
+        return [
+            functools.partial(holder.__getitem__, key) for holder, key in zip(self._holders, self._keys, strict=True)
+        ]
 
     def add_product(self, product: Product) -> None:
         self.products.append(product)

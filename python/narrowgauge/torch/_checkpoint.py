@@ -24,7 +24,7 @@ def checkpoint(
     distribute_saved_activations: bool = False,
     tp_group: Any = None,
     get_rng_state_tracker: _rng.GetTracker | None = None,
-    context_fn: Contexts = torch_checkpoint.noop_context_fn,
+    context_fn: Contexts | None = None,
     determinism_check: str = "default",
     debug: bool = False,
     **kwargs: Any,
@@ -44,16 +44,14 @@ def checkpoint(
         _arguments.refuse(_OP, distribute_saved_activations=distribute_saved_activations)
     if use_reentrant and debug:
         raise ValueError(f"{_OP}: debug is True, but so is use_reentrant. Pass use_reentrant=False.")
-    context_fn = context_fn or torch_checkpoint.noop_context_fn
     options: dict[str, Any] = {"use_reentrant": False, "determinism_check": determinism_check, "debug": debug}
-    leaves, structure = pytree.tree_flatten((args, kwargs))
     if torch.compiler.is_compiling():  # It traces the function once, and repeats the operators that it finds.
-        if context_fn is not torch_checkpoint.noop_context_fn:
+        if context_fn is not None:
             options["context_fn"] = context_fn
         return torch_checkpoint.checkpoint(lambda *args: function(*args, **kwargs), *args, **options)
 
-    region = _Region(function, leaves, structure, context_fn, get_rng_state_tracker)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    region = _Region(function, args, kwargs, context_fn or torch_checkpoint.noop_context_fn, get_rng_state_tracker)
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     # A reentrant node with no such input would never run, and the parameters would get no gradient.
     if use_reentrant and any(tensor.requires_grad for tensor in tensors):
         return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
@@ -71,26 +69,33 @@ class _Region:
     def __init__(
         self,
         function: Callable[..., Any],
-        leaves: list[Any],
-        structure: pytree.TreeSpec,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
         context_fn: Contexts,
         get_tracker: _rng.GetTracker | None,
     ) -> None:
-        self._function, self._structure, self._get_tracker = function, structure, get_tracker
+        self._function, self._get_tracker = function, get_tracker
+        # The first run gets the caller's own containers, which it may change. Later ones get copies.
+        self._given: tuple[tuple[Any, ...], dict[str, Any]] | None = args, kwargs
+        leaves, self._structure = pytree.tree_flatten(self._given)
         self._leaves = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         self._places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         self._context_fn = context_fn
         self._second_context: AbstractContextManager[Any] | None = None
         self._mode = _autocast.current.mode
         self._streams = _rng.Snapshot(get_tracker()) if get_tracker else None
-        self._has_run = False
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
+        if self._given is not None:
+            (args, kwargs), self._given = self._given, None
+            context, self._second_context = self._context_fn()
+            with context:
+                return self._function(*args, **kwargs)
         leaves = list(self._leaves)
         for index, tensor in zip(self._places, tensors, strict=True):
             leaves[index] = tensor
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        with self._as_before() if self._has_run else self._first():
+        with self._as_before():
             return self._function(*args, **kwargs)
 
     def flattened(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
@@ -99,11 +104,6 @@ class _Region:
 
     def unflatten(self, results: tuple[Any, ...]) -> Any:
         return pytree.tree_unflatten(results, self._result_structure)
-
-    def _first(self) -> AbstractContextManager[Any]:
-        self._has_run = True
-        first, self._second_context = self._context_fn()
-        return first
 
     @contextlib.contextmanager
     def _as_before(self) -> Iterator[None]:

@@ -131,7 +131,9 @@ class _Range:
         return self._reloaded
 
     def __del__(self) -> None:
-        self.wait()
+        if self._copy is not None:
+            done, main = self._copy
+            main.wait_event(done)
         if self._is_retained:
             self._link.give_back(self._device, self._pieces)
 
@@ -140,7 +142,8 @@ class _Saved:
     """One tensor that autograd has saved. It is on the device, on the host, or both while it is being copied."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor: torch.Tensor | None = tensor.detach()  # The tensor itself may refer to the node that holds this.
+        # A result refers to the node that holds this. A leaf must stay itself, since sharding swaps its data.
+        self.tensor: torch.Tensor | None = tensor if tensor.is_leaf and tensor.requires_grad else tensor.detach()
         self.range: _Range | None = None
         self._version, self._shape, self._dtype = tensor._version, tensor.shape, tensor.dtype
         self._was_changed = False

@@ -10,7 +10,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _custom, _recorder, _repeats, _rng, _stored_state, _weight_slots
+from narrowgauge.torch import _custom, _recorder, _regions, _repeats, _rng, _stored_state, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule, OwedGradients, Product
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, initialize_weight
@@ -179,7 +179,7 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
 
     def _has_cache(self, index: int, quantizer: _specs.Quantizer, device: torch.device) -> bool:
         cache = self._weight_caches.get(index)
-        if cache is None or (cache.is_inference() and torch.is_grad_enabled()):
+        if cache is None or (cache.is_inference() and (torch.is_grad_enabled() or _regions.trains())):
             return False
         return cache.device == device and self._cache_quantizers[index] == quantizer
 

@@ -163,6 +163,7 @@ class GroupedMLP(_Experts):
         output_layer_init_method: Initializer | None = None,
         fuse_wgrad_accumulation: bool = False,
         delay_wgrad_compute: bool = False,
+        checkpoint: bool = False,
         params_dtype: torch.dtype | None = None,
         device: Device = None,
         name: str | None = None,
@@ -172,6 +173,7 @@ class GroupedMLP(_Experts):
         super().__init__(2 * num_gemms, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
         _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)
         self.num_gemms = num_gemms
+        self.checkpoint = checkpoint
         self.activation = activation
         self.activation_params = _activations.checked_params(op, activation, activation_params)
         self.use_bias = bias
@@ -194,7 +196,8 @@ class GroupedMLP(_Experts):
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         linears = (self._describe_stage(blocks, i, f"fc{i + 1}_", self.use_bias, options[0]) for i in range(2))
-        return (_specs.Block(tuple(linears), activation=_specs.Activation(self.activation, **self.activation_params)),)
+        activation = _specs.Activation(self.activation, **self.activation_params)
+        return (_specs.Block(tuple(linears), activation=activation, recompute=bool(self.checkpoint)),)
 
     def extra_repr(self) -> str:
         return f"num_gemms={self.num_gemms}, activation={self.activation}, bias={self.use_bias}"

@@ -62,6 +62,7 @@ class HyenaLayer(BlocksModule):
         init_method: Initializer | None = None,
         output_layer_init_method: Initializer | None = None,
         fuse_wgrad_accumulation: bool = False,
+        checkpoint_mlp: bool = False,
         input_format: Literal["bshd", "sbhd"] = "bshd",
         params_dtype: torch.dtype | None = None,
         device: Device = None,
@@ -92,6 +93,7 @@ class HyenaLayer(BlocksModule):
             eps,
             activation=activation,
             activation_params=activation_params,
+            checkpoint=checkpoint_mlp,
             output_layer_init_method=output_layer_init_method,
             **normalized,
         )

@@ -19,7 +19,8 @@ class LayerNormMLP(ProductModule):
     """Norm, linear, activation, linear. The norm and the activation write their results quantized.
 
     A gated activation doubles the rows of `fc1_weight`, and activates the first half. `activation_params` sets
-    the "limit" and "alpha" of "clamped_swiglu". The other options, and the results, are those of `LayerNormLinear`.
+    the "limit" and "alpha" of "clamped_swiglu". With `checkpoint` it keeps only its input for backward, which computes
+    all but the last product again. The other options, and the results, are those of `LayerNormLinear`.
     """
 
     fc2_bias: torch.Tensor
@@ -63,7 +64,6 @@ class LayerNormMLP(ProductModule):
         op = self._op
         refuse_parallelism(op, locals())
         self._track_rng(get_rng_state_tracker)
-        _arguments.refuse(op, checkpoint=checkpoint)
         check_warm_up_shape(op, seq_length, micro_batch_size)
         _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)
         self.activation = activation
@@ -72,6 +72,7 @@ class LayerNormMLP(ProductModule):
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
         self.set_parallel_mode = set_parallel_mode
+        self.checkpoint = checkpoint
 
         hidden_size = _arguments.count(op, "hidden_size", hidden_size)
         ffn_hidden_size = _arguments.count(op, "ffn_hidden_size", ffn_hidden_size)
@@ -89,7 +90,9 @@ class LayerNormMLP(ProductModule):
         )
         activation = _specs.Activation(self.activation, **self.activation_params)
         norm = self._describe_layer_norm(blocks)
-        return _specs.Block(linears, norm, bool(self.return_layernorm_output), activation)
+        return _specs.Block(
+            linears, norm, bool(self.return_layernorm_output), activation, recompute=bool(self.checkpoint)
+        )
 
     @not_compiled
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:

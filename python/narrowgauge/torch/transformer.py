@@ -54,8 +54,9 @@ class TransformerLayer(AttentionModule):
     samples of the self-attention's and the MLP's outputs.
 
     The input is [sequence, batch, hidden], or what `attn_input_format` says: [batch, sequence, hidden] for "bshd" and
-    [tokens, hidden] for "thd". The other options are those of `MultiheadAttention` and `LayerNormMLP`. The layer is
-    one native pass and one autograd node, unless a child is hooked or replaced, in which case it calls its children.
+    [tokens, hidden] for "thd". The other options are those of `MultiheadAttention` and `LayerNormMLP`, whose
+    `checkpoint` is `checkpoint_mlp` here. The layer is one native pass and one autograd node, unless a child is hooked
+    or replaced, in which case it calls its children.
     """
 
     _op = _OP
@@ -113,6 +114,8 @@ class TransformerLayer(AttentionModule):
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
         softmax_type: str = "vanilla",
+        *,
+        checkpoint_mlp: bool = False,
     ) -> None:
         super().__init__()
         # The other ub_ options only choose what ub_tp_comm_overlap overlaps.
@@ -198,6 +201,7 @@ class TransformerLayer(AttentionModule):
             activation=activation,
             activation_params=activation_params,
             return_layernorm_output=after_norm,
+            checkpoint=checkpoint_mlp,
             **shared,
         )
         if output_layernorm:

@@ -68,7 +68,7 @@ class Request(NamedTuple):
         self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool, deterministic: bool
     ) -> _specs.Attention:
         op, names = inputs.op, self.names
-        _arguments.refuse(op, checkpoint_core_attention=self.checkpoint_core_attention)
+        _arguments.choose(op, "checkpoint_core_attention", self.checkpoint_core_attention, (False, True, None))
         # Padding is always zeroed, by the fastest means.
         _arguments.choose(op, "fast_zero_fill", self.fast_zero_fill, (True, False))
         mask = _attention.mask_type(op, names.type, self.attn_mask_type)
@@ -93,6 +93,7 @@ class Request(NamedTuple):
             alibi=bias_type == "alibi",
             alibi_slopes=inputs.add_optional("alibi_slopes", self.alibi_slopes),
             deterministic=deterministic,
+            recompute=bool(self.checkpoint_core_attention),
         )
 
     def _check_mask(self, op: str, mask: MaskType, layout: str) -> None:
