@@ -1,7 +1,17 @@
 """PyTorch layers with Transformer Engine's names and defaults. The public surface is `__all__`."""
 
 from narrowgauge import recipe
-from narrowgauge.torch import cpu_offload, custom_recipes, distributed, ops, optimizers, permutation, router, tensor
+from narrowgauge.torch import (
+    cpu_offload,
+    custom_recipes,
+    debug,
+    distributed,
+    ops,
+    optimizers,
+    permutation,
+    router,
+    tensor,
+)
 from narrowgauge.torch._autocast import autocast
 from narrowgauge.torch._model_init import quantized_model_init
 from narrowgauge.torch._queries import (
@@ -118,6 +128,7 @@ __all__ = [
     "convert",
     "cpu_offload",
     "custom_recipes",
+    "debug",
     "distributed",
     "fft_causal_conv1d",
     "fft_conv1d",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowgauge import _native, _specs
-from narrowgauge.torch import _autocast, _recompute, _recorder, _regions, _repeats, _rng, _scaling
+from narrowgauge.torch import _autocast, _inspection, _recompute, _recorder, _regions, _repeats, _rng, _scaling
 from narrowgauge.torch._call import (
     ForwardDescription,
     RandomStates,
@@ -33,6 +33,10 @@ class Product(NamedTuple):
     rounds_gradient_stochastically: bool
     to_main_grad: bool
     owed_gradients: "deque[OwedGradients] | None"  # Where to leave its weight gradient, if that is delayed.
+    logs: tuple[_inspection.Log, ...] = ()
+
+    def describe_logs(self, description: Description) -> tuple[_specs.Slot, ...]:
+        return tuple(log.describe(description) for log in self.logs)
 
 
 class OwedGradients(NamedTuple):
@@ -190,7 +194,7 @@ class Blocks(ForwardDescription):
             random_state = (
                 add_random_state(description, self.device) if product.rounds_gradient_stochastically else None
             )
-            linears.append(_specs.LinearBackward(state, *main_grads, random_state))
+            linears.append(_specs.LinearBackward(state, *main_grads, random_state, product.describe_logs(description)))
         attention_states = tuple(state.describe(description) for state in self.attention_states)
         description.spec = description.spec._replace(linears=tuple(linears), attention_states=attention_states)
         if weights is None:  # A main_grad may be another tensor each time.
@@ -239,8 +243,9 @@ class Blocks(ForwardDescription):
         description = Description(self.op)
         linears = []
         for product, parts in zip(self.products, weights, strict=True):
+            logs = product.describe_logs(description)
             if product.to_main_grad:
-                linears.append(_specs.LinearBackward(None, *self._describe_main_grads(description, parts)))
+                linears.append(_specs.LinearBackward(None, *self._describe_main_grads(description, parts), None, logs))
                 continue
             trained = [weight for weight in parts if weight.requires_grad]
             fresh = all(weight.grad is None for weight in trained)
@@ -250,7 +255,7 @@ class Blocks(ForwardDescription):
             grads = [
                 description.add_optional("grad", weight.grad if weight.requires_grad else None) for weight in parts
             ]
-            linears.append(_specs.LinearBackward(None, tuple(grads), fresh))
+            linears.append(_specs.LinearBackward(None, tuple(grads), fresh, None, logs))
         description.spec = _specs.BackwardPass((), tuple(linears))
         description.run_after(earlier, kept, description.gather())
 

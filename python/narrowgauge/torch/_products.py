@@ -10,7 +10,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _custom, _recorder, _regions, _repeats, _rng, _stored_state, _weight_slots
+from narrowgauge.torch import _custom, _inspection, _recorder, _regions, _repeats, _rng, _stored_state, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule, OwedGradients, Product
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, initialize_weight
@@ -138,21 +138,25 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         store_cache, cache = self._describe_cache(blocks, index, recipe.weight if recipe and caches else None)
         weight = _specs.Weight(parts, self._transposed, bool(store_cache), cache)
 
+        asked = _inspection.ask(self, index, len(weight_names) if row_counts else 1, recipe, blocks.device)
         delays = bool(self.delay_wgrad_compute)
         blocks.add_product(
             Product(
                 tuple(part.tensor for part in parts),
                 backward_state,
                 store_cache,
-                bool(recipe and recipe.grad_output.stochastic),
+                bool(recipe and recipe.grad_output.stochastic) or asked.is_stochastic("gradient"),
                 bool(self.fuse_wgrad_accumulation),
                 self._owed_gradients if delays else None,
+                asked.logs,
             )
         )
         stochastic = recipe and (recipe.input.stochastic or recipe.weight.stochastic)
-        noise = blocks.random_state() if stochastic else None
+        noise = blocks.random_state() if stochastic or asked.is_stochastic("activation", "weight") else None
         saves_input = bool(self.save_original_input)
-        return _specs.Linear(weight, biases, state, index, saves_input, delays, noise, own_recipe, row_counts)
+        return _specs.Linear(
+            weight, biases, state, index, saves_input, delays, noise, own_recipe, row_counts, asked.describe(blocks)
+        )
 
     def _describe_custom(self, index: int, recipe: CustomRecipe) -> _specs.Recipe:
         """A product keeps its quantizers, which may have state, for as long as the recipe is the same."""

@@ -8,7 +8,7 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge._specs.experts import ExpertLoopPass
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _activations, _recompute, _row_counts
+from narrowgauge.torch import _activations, _autocast, _inspection, _recompute, _row_counts
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
@@ -120,8 +120,13 @@ class GroupedLinear(_Experts):
 
         Rows past the sum of such counts on a GPU give zeros. Anywhere else, counts must add up to the input's rows.
         """
-        out = self._run_experts(inp, m_splits, is_first_microbatch, self._needs_loop())
+        loops = self._needs_loop() or (_inspection.has_been_on and self._is_debugged_apart())
+        out = self._run_experts(inp, m_splits, is_first_microbatch, loops)
         return (out, [getattr(self, name) for name in self.bias_names]) if self.return_bias else out
+
+    def _is_debugged_apart(self) -> bool:
+        apart = _inspection.treat_experts_apart(self, _autocast.current.mode.spec)
+        return _recompute.as_at_first((self, "apart"), (apart,))[0]
 
     def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
         counts, loops = options

@@ -10,6 +10,7 @@ from narrowgauge import _arguments, _specs
 from narrowgauge._attention import is_sequence_first
 from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch._residual import add_residual
@@ -82,11 +83,20 @@ class HyenaLayer(BlocksModule):
             "device": device,
         }
         normalized: dict[str, Any] = shared | {"normalization": "RMSNorm", "bias": False, "init_method": init_method}
-        self.layernorm_qkv = LayerNormLinear(hidden_size, 3 * hidden_size, eps, **normalized)
+        self.layernorm_qkv = LayerNormLinear(
+            hidden_size, 3 * hidden_size, eps, name=child_name(name, "layernorm_qkv"), **normalized
+        )
         self.mixer = HyenaMixer(
             hidden_size, kind, num_groups, filter_size, projection_filter_size, params_dtype, device
         )
-        self.proj = Linear(hidden_size, hidden_size, init_method=output_layer_init_method, bias=bias, **shared)
+        self.proj = Linear(
+            hidden_size,
+            hidden_size,
+            init_method=output_layer_init_method,
+            bias=bias,
+            name=child_name(name, "proj"),
+            **shared,
+        )
         self.layernorm_mlp = LayerNormMLP(
             hidden_size,
             ffn_hidden_size,
@@ -95,6 +105,7 @@ class HyenaLayer(BlocksModule):
             activation_params=activation_params,
             checkpoint=checkpoint_mlp,
             output_layer_init_method=output_layer_init_method,
+            name=child_name(name, "layernorm_mlp"),
             **normalized,
         )
 

@@ -9,6 +9,7 @@ from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import ForwardDescription
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import inference_layers
@@ -183,6 +184,7 @@ class TransformerLayer(AttentionModule):
             window_size=window_size,
             input_layernorm=not output_layernorm,
             return_layernorm_output=after_norm and not output_layernorm,
+            name=child_name(name, "self_attention"),
             **attention,
         )
         if layer_type == "decoder":
@@ -192,6 +194,7 @@ class TransformerLayer(AttentionModule):
                 input_layernorm=True,
                 return_layernorm_output=after_norm,
                 attention_type="cross",
+                name=child_name(name, "inter_attention"),
                 **attention,
             )
         self.layernorm_mlp = LayerNormMLP(
@@ -202,6 +205,7 @@ class TransformerLayer(AttentionModule):
             activation_params=activation_params,
             return_layernorm_output=after_norm,
             checkpoint=checkpoint_mlp,
+            name=child_name(name, "layernorm_mlp"),
             **shared,
         )
         if output_layernorm:

@@ -9,6 +9,7 @@ from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import (
     Device,
     Initializer,
@@ -170,17 +171,25 @@ class MultiheadAttention(AttentionModule):
                 return_layernorm_output=return_layernorm_output,
                 parameters_split=None if fuse_qkv_params else rows,
                 zero_centered_gamma=zero_centered_gamma,
+                name=child_name(name, "layernorm_linear_q" if cross else "layernorm_linear_qkv"),
                 **projection,
             )
             self._first = "layernorm_query" if cross else "layernorm_qkv"
         else:
             parts = None if fuse_qkv_params or cross else rows
-            first = Linear(hidden_size, sum(rows.values()), parameters_split=parts, **projection)
+            first_name = child_name(name, "linear_q" if cross else "linear_qkv")
+            first = Linear(hidden_size, sum(rows.values()), parameters_split=parts, name=first_name, **projection)
             self._first = "query_layer" if cross else "qkv"
         self.add_module(self._first, first)
         if cross:
             parts = None if fuse_qkv_params else key_value_rows
-            self.key_value = Linear(hidden_size, sum(key_value_rows.values()), parameters_split=parts, **projection)
+            self.key_value = Linear(
+                hidden_size,
+                sum(key_value_rows.values()),
+                parameters_split=parts,
+                name=child_name(name, "linear_kv"),
+                **projection,
+            )
         with resolve_device(device):  # That of a learnable sink.
             self.core_attention = DotProductAttention(
                 num_attention_heads,
@@ -201,6 +210,7 @@ class MultiheadAttention(AttentionModule):
             init_method=output_layer_init_method,
             return_bias=return_bias,
             parallel_mode="row" if set_parallel_mode else None,
+            name=child_name(name, "proj"),
             **shared,
         )
 

@@ -1,0 +1,5 @@
+"""nvdlfw-inspect runs every file in this folder when it is initialized."""
+
+from narrowgauge.torch.debug import _nvdlfw
+
+_nvdlfw.register()

@@ -1,0 +1,24 @@
+// The least of a profiler: NVTX opens it by NVTX_INJECTION64_PATH, and it prints the ranges of named domains.
+#define NVTX_NO_IMPL
+#include <nvtx3/nvToolsExt.h>
+#include <stdio.h>
+#include <string.h>
+
+static nvtxDomainHandle_t create_domain(const char* name) { return (nvtxDomainHandle_t)strdup(name); }
+
+static int push(nvtxDomainHandle_t domain, const nvtxEventAttributes_t* range) {
+  return printf("%s push %s\n", (const char*)domain, range->message.ascii);
+}
+
+static int pop(nvtxDomainHandle_t domain) { return printf("%s pop\n", (const char*)domain); }
+
+int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t export_table) {
+  const NvtxExportTableCallbacks* callbacks = export_table(NVTX_ETID_CALLBACKS);
+  NvtxFunctionTable table = NULL;
+  unsigned size = 0;
+  if (!callbacks->GetModuleFunctionTable(NVTX_CB_MODULE_CORE2, &table, &size)) return 0;
+  *table[NVTX_CBID_CORE2_DomainCreateA] = (NvtxFunctionPointer)create_domain;
+  *table[NVTX_CBID_CORE2_DomainRangePushEx] = (NvtxFunctionPointer)push;
+  *table[NVTX_CBID_CORE2_DomainRangePop] = (NvtxFunctionPointer)pop;
+  return 1;
+}
