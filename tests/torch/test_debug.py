@@ -304,6 +304,20 @@ def test_recomputation_repeats_the_changes_and_counts_nothing_twice(device, reen
     assert rows == expected_rows
 
 
+@pytest.mark.parametrize("gemms", [["fprop"], ["dgrad"], ["fprop", "wgrad"]], ids="+".join)
+@pytest.mark.parametrize("recipe", [DELAYED, FORMATS["fp4"]], ids=["delayed", "nvfp4"])
+def test_so_does_an_mlp_that_recomputes_itself(device, recipe, gemms):
+    def run(**options):
+        layer = build("LayerNormMLP", device, torch.bfloat16, **options)
+        torch.manual_seed(1)
+        with debug.fake_quantization(recipe=FORMATS["mx"], gemms=gemms), debug.inspect(tensors=ALL) as inspector:
+            return step(layer, noise(SHAPE, 1, torch.bfloat16, device), recipe), inspector.report().rows
+
+    (results, rows), (expected_results, expected_rows) = run(checkpoint=True), run()
+    assert_same_bits(results, expected_results)
+    assert rows == expected_rows
+
+
 def test_it_costs_nothing_when_off(device):
     """A layer that is not chosen, and a chosen one afterwards, run the very plans that they ran before."""
     model = torch.nn.Sequential(build("LayerNormMLP", device), build("Linear", device))

@@ -70,7 +70,8 @@ class _Debugger:
         return config.overrides(name, layer.recipe)
 
     def log(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
-        names, probes = [], []
+        names: list[str] = []
+        probes: list[Probe] = []
         for layer in layers:
             name, config = self._find(layer)
             names.append(name)
