@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from flax import linen as nn
-from flax.linen.spmd import RulesFallback
+from flax.linen.spmd import RulesFallback, with_logical_constraint
 
 from narrowgauge.jax import sharding
 from narrowgauge.jax._kernels import Axes
@@ -28,7 +27,7 @@ def constrain(op: str, x: jax.Array, axes: Axes) -> jax.Array:
             f"{op}: an input has shape {list(x.shape)}, but its logical axes are {axes!r}. Pass a tuple with a name or "
             "None for each axis."
         )
-    constrained: jax.Array = nn.with_logical_constraint(x, tuple(axes), fallback=RulesFallback.NO_CONSTRAINT)
+    constrained: jax.Array = with_logical_constraint(x, tuple(axes), fallback=RulesFallback.NO_CONSTRAINT)
     return constrained
 
 

@@ -19,36 +19,36 @@ class Cache(NamedTuple):
 
     module: nn.Module
     sequence_first: bool
-    index: jax.Array  # How many tokens it holds before the step.
+    start: jax.Array  # How many tokens it holds before the step.
     batch: int
-    count: int  # Of the step's tokens in each sequence.
+    tokens: int  # Those of the step, in each sequence.
     capacity: int
 
     def own_rows(self, scores: jax.Array) -> jax.Array:
         """Of a mask or a bias that has a row for every position."""
         if scores.ndim < 2 or scores.shape[-2] != self.capacity:
             return scores
-        return jax.lax.dynamic_slice_in_dim(scores, self.index, self.count, scores.ndim - 2)
+        return jax.lax.dynamic_slice_in_dim(scores, self.start, self.tokens, scores.ndim - 2)
 
     def describe(self, call: Operands) -> _specs.CachedStep:
         axes = (1, 0, 2, 3) if self.sequence_first else None
         keys, values = (
             call.add(name, self.module.get_variable(COLLECTION, name), axes, Role.STATE) for name in (_KEYS, _VALUES)
         )
-        each = jnp.stack([jnp.int32(self.count), self.index + self.count])[:, None]
+        each = jnp.stack([jnp.int32(self.tokens), self.start + self.tokens])[:, None]
         sequences = jnp.arange(self.batch + 1, dtype=jnp.int32)
         lengths = call.add(_INDEX, jnp.concatenate([each * sequences, each * jnp.ones_like(sequences)]))
-        return _specs.CachedStep(_specs.KvCache(keys, values, None), lengths, self.batch, self.count, True)
+        return _specs.CachedStep(_specs.KvCache(keys, values, None), lengths, self.batch, self.tokens, True)
 
     def store(self, results: Sequence[jax.Array]) -> None:
         """From all that the call returned, which ends with its states."""
-        for name, value in zip((_KEYS, _VALUES, _INDEX), (*results[-2:], self.index + self.count), strict=True):
+        for name, value in zip((_KEYS, _VALUES, _INDEX), (*results[-2:], self.start + self.tokens), strict=True):
             self.module.put_variable(COLLECTION, name, value)
 
 
 def capacity_of(module: nn.Module, sequence_first: bool) -> int | None:
     """None if the module has no cache yet."""
-    keys = module.get_variable(COLLECTION, _KEYS)
+    keys: jax.Array | None = module.get_variable(COLLECTION, _KEYS)
     return None if keys is None else int(keys.shape[0 if sequence_first else 1])
 
 

@@ -131,7 +131,7 @@ class MultiHeadAttention(nn.Module):
         with _arguments.on_behalf_of(_OP):
             block = self._block(x, encoded, mask, bias, deterministic, MaskNames("mask"), decode)
         y, normed = _passes.run(_OP, x, [block], "context")
-        return checkpoint_name(y, "out_proj"), normed  # type: ignore[no-untyped-call]
+        return checkpoint_name(y, "out_proj"), normed
 
     @nn.compact
     def _block(
@@ -176,7 +176,7 @@ class MultiHeadAttention(nn.Module):
         rotation = None
         if self.enable_rotary_pos_emb:
             options = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method, self.head_dim
-            longest, starts = max(*lengths, step.capacity if step else 0), jnp.full(batch, step.index) if step else None
+            longest, starts = max(*lengths, step.capacity if step else 0), jnp.full(batch, step.start) if step else None
             rotation = _positions.rotation(_OP, *options, longest, starts)
 
         opening = self._projections(x.shape[-1], None if encoded is None else encoded.shape[-1], scores.heads.keys)

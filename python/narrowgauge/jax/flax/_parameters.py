@@ -28,8 +28,8 @@ def parameter(
             f"{type(module).__name__}: {name} has shape {list(shape)}, but its logical axes are {axes!r}. Pass a "
             "tuple with a name or None for each axis."
         )
-    value: jax.Array = module.param(name, nn.with_logical_partitioning(init, tuple(axes)), tuple(shape), dtype)
-    return value
+    boxed: Initializer = nn.with_logical_partitioning(init, tuple(axes))  # type: ignore[assignment]
+    return module.param(name, boxed, tuple(shape), dtype)
 
 
 def stacked(*inits: Initializer) -> Initializer:

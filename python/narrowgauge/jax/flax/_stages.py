@@ -76,7 +76,7 @@ class Activation(NamedTuple):
         # In Transformer Engine's checkpoints the activated half comes first, whichever is named first.
         for order in (functions, functions[::-1]):
             if order in activation._NAMES:
-                return cls(order, params, activation._describe(op, order, params))  # type: ignore[arg-type]
+                return cls(order, params, activation._describe(op, order, params))
         if params or not all(callable(_resolved(each)) for each in functions):
             _arguments.choose(op, name, functions, activation._NAMES)
         return cls(functions, None, None)

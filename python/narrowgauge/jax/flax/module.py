@@ -233,4 +233,4 @@ class LayerNormMLP(TransformerEngineBase):
         op = "LayerNormMLP"
         x = _checked_input(op, inputs, self.axis)
         y, normed = _passes.run(op, x, [self._block(x.shape, deterministic)], self.ffn1_ckpt_name)
-        return checkpoint_name(y, self.ffn2_ckpt_name), normed  # type: ignore[no-untyped-call]
+        return checkpoint_name(y, self.ffn2_ckpt_name), normed

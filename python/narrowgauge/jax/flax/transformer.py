@@ -162,7 +162,7 @@ class TransformerLayer(nn.Module):
                 blocks.append(with_residual(second, 0))
             blocks.append(with_residual(self._mlp()._block(x.shape, deterministic), self.drop_path))
             if self.output_layernorm:
-                axes = dict.fromkeys(("scale_axes", "bias_axes"), (W_NO_SHARD_AXES,))
+                axes: dict[str, Any] = dict.fromkeys(("scale_axes", "bias_axes"), (W_NO_SHARD_AXES,))
                 last = LayerNorm(self.layernorm_epsilon, name="output_layernorm", **fields_of(self, *_OF_NORMS) | axes)
                 blocks.append(Block((), last._norm(x.shape[-1]), first.input_axes))
         return _axes.constrain(_OP, _passes.run(_OP, x, blocks, "transformer_layer")[0], first.input_axes)
