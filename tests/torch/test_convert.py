@@ -1,6 +1,5 @@
 """`convert` on PyTorch's and Hugging Face's models."""
 
-import contextlib
 import copy
 import pickle
 
@@ -98,13 +97,14 @@ def test_on_the_meta_device(name):
     torch.testing.assert_close(model.eval()(tokens).logits, source.eval()(tokens).logits)
 
 
-def test_hugging_faces_activation_checkpointing_as_documented(device):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_hugging_faces_activation_checkpointing(reentrant, device):
     models, tokens = [converted(MODELS["llama"]()).to(device)], torch.randint(50, (2, 9), device=device)
     models.append(copy.deepcopy(models[0]))
     enable = getattr(models[1], "activation_checkpointing_enable", None) or models[1].gradient_checkpointing_enable
-    enable({"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), ng.autocast(recipe=CURRENT))})
+    enable({"use_reentrant": reentrant})
     for model in models:
-        with ng.autocast(recipe=CURRENT):
+        with ng.autocast(recipe=ng.recipe.DelayedScaling()):
             loss = model.train()(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
     assert_within(*({name: p.grad for name, p in model.named_parameters()} for model in models), 1e-5)
