@@ -37,7 +37,8 @@ NG_PORTABLE double no_statistic(int which) {
 
 NG_PORTABLE double joined(int which, double a, double b) {
   if (which < kStatMin) return a + b;
-  return (which < kStatMax ? b < a : b > a) ? b : a;
+  const bool is_beyond = which < kStatMax ? b < a : b > a;
+  return is_beyond ? b : a;
 }
 
 struct StatisticsParams {

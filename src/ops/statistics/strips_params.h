@@ -15,7 +15,7 @@ inline constexpr int kStripsInTile = kTileSize * kTileSize / kStrip;
 struct StripPlace {
   int64_t row;
   int64_t col;
-  int count;  // Zero or less past the matrix's edge.
+  int count;  // Zero past the matrix's edge.
 };
 
 struct StripTile {
@@ -29,7 +29,8 @@ struct StripTile {
   NG_PORTABLE StripPlace strip(int index, bool columnwise) const {
     const int down = columnwise ? index / kTileSize * kStrip : index / (kTileSize / kStrip);
     const int across = columnwise ? index % kTileSize : index % (kTileSize / kStrip) * kStrip;
-    const int left = down >= rows || across >= cols ? 0 : (columnwise ? rows - down : cols - across);
+    if (down >= rows || across >= cols) return {};
+    const int left = columnwise ? rows - down : cols - across;
     return {row + down, col + across, left < kStrip ? left : kStrip};
   }
 };
