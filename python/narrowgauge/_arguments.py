@@ -37,6 +37,8 @@ def only(op: str, name: str, value: object, supported: object) -> None:
 
 def count(op: str, name: str, value: Any, least: int = 0) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        if type(value).__name__ == "SymInt" and value >= least:  # A size that an exported program leaves open.
+            return value  # type: ignore[no-any-return]
         raise ValueError(f"{op}: {name} is {show(value)}. Pass an integer of {least} or more.")
     if int(value) >= 2**63:
         raise ValueError(f"{op}: {name} is {value}. Pass an integer below 2^63.")

@@ -1,4 +1,4 @@
-"""The layers under PyTorch's own machinery: autograd, compile, checkpoint, threads and streams."""
+"""The layers under PyTorch's own machinery: autograd, checkpoint, threads and streams."""
 
 import functools
 import weakref
@@ -11,8 +11,6 @@ from layer_harness import (
     CURRENT,
     DELAYED,
     FFN,
-    HEAD_SIZE,
-    HEADS,
     HIDDEN,
     KINDS,
     LENGTH,
@@ -198,41 +196,3 @@ def test_functional_call_uses_the_given_parameters(device):
         ng.TransformerLayer(**SIZES["TransformerLayer"], device="meta"),
     )
     subject.check(through=lambda x: torch.func.functional_call(other, dict(subject.module.named_parameters()), x))
-
-
-class Model(torch.nn.Module):
-    """Every module and function, between operators that PyTorch can compile."""
-
-    def __init__(self, device):
-        super().__init__()
-        self.rope = ng.RotaryPositionEmbedding(HEAD_SIZE).to(device)
-        self.core = ng.DotProductAttention(HEADS, HEAD_SIZE)
-        options = {"Linear": {"out_features": HIDDEN}, "LayerNormLinear": {"out_features": HIDDEN}}
-        self.layers = torch.nn.ModuleList(build(kind, device, **options.get(kind, {})) for kind in KINDS)
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = layer(x * 2) / 2
-        heads = ng.apply_rotary_pos_emb(x.unflatten(-1, (HEADS, HEAD_SIZE)), self.rope(LENGTH))
-        x = self.core(heads, heads, heads) * 2
-        return ng.parallel_cross_entropy(x, torch.zeros(x.shape[:-1], dtype=torch.int64, device=x.device))
-
-
-@pytest.mark.parametrize(("recipe", "where"), [("plain", "outside"), ("delayed", "outside"), ("delayed", "inside")])
-def test_compile(recipe, where, device):
-    torch.compiler.reset()
-    eager, model, recipe = Model(device), Model(device), RECIPES[recipe]
-
-    def with_autocast(x):
-        with ng.autocast(recipe=recipe):
-            return model(x)
-
-    compiled = torch.compile(model if where == "outside" else with_autocast, backend="aot_eager")
-    with deterministic():
-        for seed in range(2):
-            x = noise(SHAPE, seed, device=device)
-            actual = step(model, x, recipe if where == "outside" else None, through=compiled)
-            if where == "inside":  # The disabled context of `step` put the update off.
-                with quantizing(recipe):
-                    pass
-            assert_same_bits(actual | model.state_dict(), step(eager, x, recipe) | eager.state_dict())

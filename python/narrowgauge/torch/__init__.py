@@ -25,6 +25,7 @@ from narrowgauge.torch._queries import (
     is_nvfp4_available,
 )
 from narrowgauge.torch._stored_state import plain_state_dict
+from narrowgauge.torch._tracing import operators as _operators  # noqa: F401  A loaded program needs them.
 from narrowgauge.torch.attention import (
     DotProductAttention,
     FusedScaleMaskSoftmax,

@@ -12,7 +12,7 @@ from narrowgauge._modes import Mode as Mode
 from narrowgauge._modes import mode_of
 from narrowgauge.recipe import Recipe
 from narrowgauge.torch import _queries, _regions, _scaling
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import constant_in_graph, is_dynamo_compiling, only_inlined
 
 
 @dataclass
@@ -40,7 +40,7 @@ class autocast(ContextDecorator):
     its end leaves the update to the next context, and so out of a CUDA graph that is being captured.
     """
 
-    @not_compiled
+    @only_inlined
     def __init__(
         self,
         enabled: bool = True,
@@ -51,33 +51,53 @@ class autocast(ContextDecorator):
     ) -> None:
         if amax_reduction_group is not None:
             _arguments.refuse("autocast", amax_reduction_group=amax_reduction_group)
-        if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
-            raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
-        if recipe is None:
-            recipe = _queries.get_default_recipe()
-        if not isinstance(recipe, Recipe):
-            raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
-        self._mode = mode = mode_of(bool(enabled), bool(calibrating), recipe)
-        self._updates = mode.spec is not None and not _graph
-        if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
-            raise NotImplementedError(
-                "autocast: the recipe's reduce_amax is True, and reducing amax across ranks is not supported. "
-                "Pass DelayedScaling(reduce_amax=False)."
-            )
+        self._mode = _checked_mode(enabled, calibrating, recipe)
+        self._updates = bool(enabled) and not _graph
 
-    @not_compiled
+    @only_inlined
     def __enter__(self) -> None:
+        if is_dynamo_compiling():
+            from narrowgauge.torch._tracing import calls
+
+            return calls.enter_autocast(self._mode)
         current.awaits_first_pass |= not current.outer_modes
         current.outer_modes.append(current.mode)
         current.mode = self._mode
 
-    @not_compiled
+    @only_inlined
     def __exit__(self, *exception: object) -> None:
+        if is_dynamo_compiling():
+            from narrowgauge.torch._tracing import calls
+
+            return calls.leave_autocast(self._updates)
         outer_modes = current.outer_modes
         current.mode = outer_modes.pop()
-        if self._updates and not outer_modes and (pending := current.forward_states) and _regions.trains():
-            current.forward_states = {}
-            _scaling.update(pending, True)
+        if self._updates and not outer_modes:
+            update_scales()
+
+
+def update_scales() -> None:
+    """Those of the forward passes since the last update, if the running code trains."""
+    if (pending := current.forward_states) and _regions.trains():
+        current.forward_states = {}
+        _scaling.update(pending, True)
+
+
+@constant_in_graph
+def _checked_mode(enabled: bool, calibrating: bool, recipe: Recipe | None) -> Mode:
+    if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
+        raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
+    if recipe is None:
+        recipe = _queries.get_default_recipe()
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
+    mode = mode_of(bool(enabled), bool(calibrating), recipe)
+    if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
+        raise NotImplementedError(
+            "autocast: the recipe's reduce_amax is True, and reducing amax across ranks is not supported. "
+            "Pass DelayedScaling(reduce_amax=False)."
+        )
+    return mode
 
 
 def _has_other_ranks() -> bool:

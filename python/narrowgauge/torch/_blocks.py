@@ -17,11 +17,13 @@ from narrowgauge.torch._call import (
     autocast_dtype,
     connect,
     describe_backward,
-    refuse_transforms,
+    goes_into_graph,
 )
+from narrowgauge.torch._compiler import only_inlined
 from narrowgauge.torch._module import WatchedModule
 from narrowgauge.torch._plans import Description, Inputs, Plan, Slots
 from narrowgauge.torch._scaling import ScalingState
+from narrowgauge.torch._tracing.handles import make_handle
 
 
 class Product(NamedTuple):
@@ -63,7 +65,8 @@ class _Attributes:
         self._module = weakref.proxy(module)
 
     def __getitem__(self, name: str) -> Any:
-        tensor = getattr(self._module, name)
+        if (tensor := vars(self._module).get("_computed_in_graph", {}).get(name)) is None:
+            tensor = getattr(self._module, name)
         return tensor.dequantize() if hasattr(tensor, "_is_encoded") else tensor
 
 
@@ -91,18 +94,21 @@ class Blocks(ForwardDescription):
         self.forward_states: _scaling.Pending = {}
         self.backward_states: _scaling.Pending = {}
         self.repeats: dict[_specs.Slot, _repeats.Rule] = {}  # For recomputation. Other slots are looked up again.
+        self.parameters: dict[_specs.Slot, tuple[Mapping[str, Any], str]] = {}  # Each one's module's, and its name.
         self._needs_weights = False
         self._stand_ins: dict[_specs.Slot, tuple[Mapping[str, Any], str]] = {}
         self._cache_stores: list[Callable[[torch.Tensor], None]] = []
         self._backward: Description | None = None
 
     def add_parameter(self, module: torch.nn.Module, name: str) -> _specs.Slot:
-        return self.add_held(name, module._parameters if name in module._parameters else _Attributes(module), name)
+        slot = self.add_held(name, module._parameters if name in module._parameters else _Attributes(module), name)
+        self.parameters[slot] = module._parameters, name
+        return slot
 
     def add_stand_in(self, name: str, holder: Any, parameters: Mapping[str, Any]) -> _specs.Slot:
         """The pass reads `holder[name]`, and its gradient is that of `parameters[name]`."""
         slot = self.add_held(name, holder, name)
-        self._stand_ins[slot] = parameters, name
+        self._stand_ins[slot] = self.parameters[slot] = parameters, name
         return slot
 
     def repeating(self, rule: _repeats.Rule, slot: _specs.Slot) -> _specs.Slot:
@@ -268,6 +274,7 @@ class BlocksModule(WatchedModule):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[tuple[bool | None, int], Blocks] = {}  # By is_first_microbatch and part.
+        self._handle = make_handle(self)
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         raise NotImplementedError
@@ -278,6 +285,7 @@ class BlocksModule(WatchedModule):
     def _inputs(self, x: torch.Tensor) -> Inputs:
         return Inputs(self._op, "the input", x)
 
+    @only_inlined
     def _run_blocks(
         self, inputs: Inputs, is_first_microbatch: bool | None, options: Slots = (), children: Slots = (), part: int = 0
     ) -> tuple[torch.Tensor, ...]:
@@ -285,10 +293,13 @@ class BlocksModule(WatchedModule):
 
         A module that runs several passes in one call gives each a `part` of its own.
         """
+        if goes_into_graph(self._op):
+            from narrowgauge.torch._tracing import calls
+
+            return calls.run_module(self, inputs, is_first_microbatch, options, part)
         x = inputs.tensors[0]
         dtype, differentiable = autocast_dtype(x), torch.is_grad_enabled()
         tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        refuse_transforms(self._op)
         if (place := _regions.find()) and (record := place.take(self)) and record.options == options:
             return _recompute.run_again(place, self, record, inputs.tensors)
         mode, device = _autocast.current.mode, x.device
@@ -311,4 +322,7 @@ class BlocksModule(WatchedModule):
         return self._run_blocks(inputs, is_first_microbatch, options, children, part)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_blocks": {}}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_blocks": {}, "_handle": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_handle": make_handle(self)})  # type: ignore[no-untyped-call]

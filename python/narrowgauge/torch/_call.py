@@ -1,6 +1,7 @@
 """A differentiable pass and its autograd node."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from narrowgauge import _specs
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import is_dynamo_compiling, not_compiled, only_inlined
 from narrowgauge.torch._plans import Description, Plan, Slots, plain
 
 _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
@@ -26,17 +27,29 @@ def autocast_dtype(x: torch.Tensor) -> str | None:
     return _DTYPE_NAMES[torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else None
 
 
+def goes_into_graph(op: str) -> bool:
+    """Whether a pass is being compiled or exported.
+
+    Other transforms are refused. They follow only PyTorch's own operators, and would silently leave a native pass out.
+    """
+    if not (forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()):
+        if is_dynamo_compiling():
+            return True
+        if not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()):
+            return False
+        if torch.compiler.is_exporting():
+            return True
+        if not (torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
+            return False
+    raise NotImplementedError(
+        f"{op}: it cannot run under tracing, torch.func or forward-mode differentiation. Call it outside them."
+    )
+
+
 def refuse_transforms(op: str) -> None:
-    """These follow only PyTorch's own operators, and would silently leave a native pass out."""
-    if (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY))
-    ):
-        raise NotImplementedError(
-            f"{op}: it cannot run under tracing, torch.func or forward-mode differentiation. Call it outside them."
-        )
+    """For work that no graph can hold either."""
+    if goes_into_graph(op):
+        raise NotImplementedError(f"{op}: it cannot be compiled or exported. Call it outside the graph.")
 
 
 class RandomStates:
@@ -72,6 +85,8 @@ def describe_backward(op: str, results: int) -> Description:
 class Call(ForwardDescription):
     """One call of an op that has no linear stage. Its first tensor decides the device."""
 
+    written: _specs.Slot | None = None  # Of the tensor that it changes in place, if there is one.
+
     def __init__(self, op: str, name: str, tensor: torch.Tensor) -> None:
         super().__init__(op)
         self.add(name, tensor)
@@ -80,8 +95,12 @@ class Call(ForwardDescription):
     def __call__(self, spec: tuple[Any, ...]) -> torch.Tensor:
         return self.results(spec)[0]
 
+    @only_inlined
     def results(self, spec: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-        refuse_transforms(self.op)
+        if goes_into_graph(self.op):
+            from narrowgauge.torch._tracing import calls
+
+            return calls.run_pass(self, spec, self.written)
         self.spec = spec
         plan, slots = self.run(self.gather(), torch.is_grad_enabled())
         return connect(self.op, plan, slots, functools.partial(_backward, self.op))
@@ -102,7 +121,7 @@ def connect(op: str, plan: Plan, slots: Slots, backward: Backward, arguments: Sl
         observe(plan)
     results: tuple[torch.Tensor, ...]
     if plan.differentiated:
-        results = _apply(((op, plan, backward), slots), *plan.leaves(arguments or slots))
+        results = nodes.make(((op, plan, backward), slots), *plan.leaves(arguments or slots))
     else:
         results = plan.results(slots)
     return results + plan.reports(slots) if plan.reports else results
@@ -126,5 +145,11 @@ class _Node(torch.autograd.Function):
         return None, *backward(plan, ctx.saved_tensors, upstream)
 
 
-# The C++ entry beneath `Function.apply`, whose Python half only serves torch.func and costs as much again.
-_apply: Any = super(torch.autograd.Function, _Node).apply
+class _Nodes(threading.local):
+    """A compiled graph has a node of its own, and puts its own function here while it runs a pass."""
+
+    # The C++ entry beneath `Function.apply`, whose Python half only serves torch.func and costs as much again.
+    make: Any = super(torch.autograd.Function, _Node).apply
+
+
+nodes = _Nodes()

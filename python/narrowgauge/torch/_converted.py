@@ -13,7 +13,7 @@ import torch
 from narrowgauge import _specs
 from narrowgauge.torch import _model_init
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._tracing.handles import make_handle
 from narrowgauge.torch.linear import Linear
 
 
@@ -44,7 +44,6 @@ class _Converted(Linear):
         if kept := _model_init.weight_format():
             self._keep_quantized("weight", kept)
 
-    @not_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs and (name := "x" if self._transposed else "input") in kwargs:  # The original's name for it.
             args = kwargs.pop(name), *args
@@ -100,4 +99,5 @@ def adopt(module: Any) -> None:
         if not hasattr(module, name):
             vars(module)[name] = value
     module.__class__ = _converted_class(original)
+    module._handle = make_handle(module)
     module._transposed = is_transposed(module)

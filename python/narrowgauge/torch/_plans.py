@@ -8,8 +8,17 @@ import torch
 from narrowgauge import _plans
 from narrowgauge._plans import Slots as Slots
 from narrowgauge._plans import callback as callback
+from narrowgauge.torch._compiler import compiled_as
 
 
+def _plain_in_graph(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch resolves lazy signs and zeros before it calls an operator, and a quantized tensor decodes itself."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
+    return tensor * 1 if hasattr(type(tensor), "_is_encoded") else tensor
+
+
+@compiled_as(_plain_in_graph)
 def plain(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """A caller's tensor with its values in memory: not quantized, and without a lazy sign or lazy zeros."""
     if type(tensor) is not torch.Tensor:

@@ -99,6 +99,8 @@ class RecipeModule(Module):
             # A reentrant checkpoint's first pass has both kinds of gradient off, which no_grad does not.
             if torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
                 self._trained_recipe = recipe
+        elif torch._guards.TracingContext.try_get():  # It is only being outlined for a graph.
+            return
         elif recipe != self._trained_recipe:
             raise NotImplementedError(
                 f"{self._op}: it is being recomputed outside autocast, or under another recipe than it ran with, "

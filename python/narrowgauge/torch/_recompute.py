@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 from narrowgauge.torch import _autocast, _offloaded, _regions, _scaling
+from narrowgauge.torch._compiler import compiled_as
 from narrowgauge.torch._regions import Place
 from narrowgauge.torch._repeats import LookUp
 
@@ -28,6 +29,7 @@ class Record(NamedTuple):
     backward_run: _scaling.BackwardRun | None = None
 
 
+@compiled_as(lambda key, value: value)
 def as_at_first(key: Hashable, value: _Value) -> _Value:
     """Returns `value`, which must be true. In a later run, it returns the one that the first run gave here."""
     place = _regions.find()
@@ -38,9 +40,23 @@ def as_at_first(key: Hashable, value: _Value) -> _Value:
     return value
 
 
+def _mode_in_graph(owner: Hashable) -> _autocast.Mode:
+    from narrowgauge.torch._tracing import calls
+
+    return calls.mode_for(owner)
+
+
+@compiled_as(_mode_in_graph)
 def mode_for(owner: Hashable) -> _autocast.Mode:
     """That of the enclosing `autocast`, for an `owner` that needs it before its pass. A later run gets the first's."""
     return as_at_first((owner, "mode"), _autocast.current.mode)
+
+
+def next_mode(owner: Hashable) -> _autocast.Mode:
+    """That in which the next pass of `owner` will run. Asking changes nothing."""
+    place = _regions.find()
+    records = place.repeated.upcoming(owner) if place and place.repeated else ()
+    return next((record.blocks.mode for record in records if isinstance(record, Record)), _autocast.current.mode)
 
 
 def run_first(

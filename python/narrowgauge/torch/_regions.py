@@ -50,6 +50,10 @@ class Tape:
             self._run = run
             self._taken.clear()
 
+    def upcoming(self, key: Hashable) -> list[Any]:
+        """The records that are yet to be taken: those under `key`, and then all."""
+        return [record for each in (key, *self._records) for record in self._records.get(each, [])[self._taken[each] :]]
+
     def take(self, key: Hashable, is_last_run: bool) -> Any:
         records, index = self._records.get(key, []), self._taken[key]
         if index == len(records):
@@ -145,7 +149,8 @@ def _context_of(forward: FrameType) -> Any:
     first = next((forward.f_locals.get(name) for name in forward.f_code.co_varnames), None)
     if isinstance(first, tuple) and first:
         first = first[0]
-    return first if isinstance(first, BackwardCFunction) else None
+    is_compiled_graph = hasattr(first, "_forward_cls") and hasattr(first._forward_cls, "_aot_id")
+    return first if isinstance(first, BackwardCFunction) and not is_compiled_graph else None
 
 
 def _tape_of(region: Any) -> Tape:

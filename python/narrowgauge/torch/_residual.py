@@ -16,5 +16,5 @@ def add_residual(
     out, bias = (returned, None) if isinstance(returned, torch.Tensor) else returned
     call = Call(op, "a child's output", out)
     bias_slot = call.add("a child's bias", bias) if bias is not None and bias.numel() > 0 else None
-    dropped = dropout(call) if dropout else None
+    dropped = None if dropout is None else dropout(call)
     return call(_specs.BiasDropoutAddPass(0, bias_slot, dropped, call.add("the input", residual)))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch._compiler import is_tracing
 
 Counts = Sequence[int] | torch.Tensor
 
@@ -18,11 +19,13 @@ def on_host(op: str, m_splits: Any, experts: int) -> tuple[int, ...]:
         raise ValueError(f"{op}: m_splits is on the meta device. Pass counts that have values.")
     values = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
     try:
-        counts = tuple(map(operator.index, values))
+        counts = tuple(values if is_tracing() else map(operator.index, values))
     except TypeError:
         raise TypeError(f"{op}: m_splits is {values!r}. Pass a list or a tensor of {experts} integers.") from None
     if len(counts) != experts:
         raise ValueError(f"{op}: m_splits has {len(counts)} counts, but num_gemms is {experts}. Pass one for each.")
+    if is_tracing():  # To compare symbols with each other would tie the graph to their order.
+        return tuple([_arguments.count(op, "a count in m_splits", count) for count in counts])
     if (least := min(counts)) < 0:
         _arguments.count(op, f"m_splits[{counts.index(least)}]", least)
     return counts
@@ -38,6 +41,8 @@ def check_total(op: str, counts: Sequence[int], x: torch.Tensor, name: str = "m_
 
 def describe(counts: tuple[int, ...], x: torch.Tensor, add: Callable[[str, torch.Tensor], int]) -> _specs.RowCounts:
     """Sends the counts to the device of `x` without waiting, so that one plan serves any."""
+    if is_tracing():
+        return _specs.RowCounts(add("m_splits", torch.tensor(counts, dtype=torch.int64, device="cpu").to(x.device)))
     if not x.is_cuda:
         return _specs.RowCounts(add("m_splits", torch.tensor(counts, dtype=torch.int64, device="cpu")))
     if torch.cuda.is_current_stream_capturing():  # The graph would copy from host memory that is gone by then.

@@ -44,7 +44,7 @@ class _StandIns:
         return _placeholder(weight.shape, weight.dtype, weight.device, weight.requires_grad)
 
 
-class _Codes:
+class Codes:
     """Looks up the tensors of a parameter's storage."""
 
     def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
@@ -63,4 +63,4 @@ def add_weight(blocks: Blocks, module: torch.nn.Module, name: str) -> _specs.Wei
     codes = weight._codes
     if not isinstance(codes, NativeStorage):
         return _specs.WeightPart(slot, None)
-    return _specs.WeightPart(slot, codes._describe(blocks, _Codes(parameters, name), codes._ways()))
+    return _specs.WeightPart(slot, codes._describe(blocks, Codes(parameters, name), codes._ways()))

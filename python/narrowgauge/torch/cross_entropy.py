@@ -4,12 +4,10 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
 
 __all__ = ["parallel_cross_entropy"]
 
 
-@not_compiled
 def parallel_cross_entropy(
     inp: torch.Tensor,
     target: torch.Tensor,

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._modes import Mode
 from narrowgauge._specs.experts import ExpertLoopPass
 from narrowgauge.recipe import CustomRecipe
 from narrowgauge.torch import _activations, _autocast, _inspection, _recompute, _row_counts
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import constant_in_graph, is_tracing
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
 from narrowgauge.torch._products import ProductModule
 
@@ -24,6 +25,15 @@ def _count_experts(op: str, num_gemms: int) -> int:
     if count > MOST_EXPERTS:
         raise ValueError(f"{op}: num_gemms is {count}, but the limit is {MOST_EXPERTS}. Use several modules.")
     return count
+
+
+@constant_in_graph
+def _needs_loop(experts: "_Experts", mode: Mode, stage: int) -> bool:
+    """Grouped products take operands of one kind, from our own quantizers. A custom recipe may have others."""
+    if not (mode.spec and isinstance(mode.recipe, CustomRecipe)):
+        return False
+    quantizers = experts._describe_custom(stage * experts.num_gemms, mode.recipe)[:3]
+    return any(quantizer.custom or quantizer.scaling != quantizers[0].scaling for quantizer in quantizers)
 
 
 class _Experts(ProductModule):
@@ -46,12 +56,7 @@ class _Experts(ProductModule):
         return self._describe_product(blocks, stage * self.num_gemms, weights, biases, counts)
 
     def _needs_loop(self, stage: int = 0) -> bool:
-        """Grouped products take operands of one kind, from our own quantizers. A custom recipe may have others."""
-        mode = _recompute.mode_for(self)
-        if not (mode.spec and isinstance(mode.recipe, CustomRecipe)):
-            return False
-        quantizers = self._describe_custom(stage * self.num_gemms, mode.recipe)[:3]
-        return any(quantizer.custom or quantizer.scaling != quantizers[0].scaling for quantizer in quantizers)
+        return _needs_loop(self, _recompute.mode_for(self), stage)
 
     def _run_experts(
         self, inp: torch.Tensor, m_splits: _row_counts.Counts, is_first_microbatch: bool | None, loops: bool = False
@@ -59,6 +64,8 @@ class _Experts(ProductModule):
         inputs = self._inputs(inp)
         if isinstance(m_splits, torch.Tensor) and m_splits.device == inp.device and not loops:
             counts = _specs.RowCounts(inputs.add("m_splits", m_splits))
+        elif isinstance(m_splits, torch.Tensor) and is_tracing() and not loops:
+            counts = _specs.RowCounts(inputs.add("m_splits", m_splits.to(inp.device)))
         else:
             values = _row_counts.on_host(self._op, m_splits, self.num_gemms)
             _row_counts.check_total(self._op, values, inp)
@@ -114,7 +121,6 @@ class GroupedLinear(_Experts):
         self._looped = False
         self._add_stage(0, "", (self.out_features, self.in_features), init_method)
 
-    @not_compiled
     def forward(self, inp: torch.Tensor, m_splits: _row_counts.Counts, is_first_microbatch: bool | None = None) -> Any:
         """`m_splits` counts each expert's rows. It may be a tensor on the input's device, which the host never reads.
 
@@ -188,7 +194,6 @@ class GroupedMLP(_Experts):
         self._add_stage(0, "fc1_", (fc1_rows, hidden_size), init_method)
         self._add_stage(1, "fc2_", (hidden_size, ffn_hidden_size), output_layer_init_method)
 
-    @not_compiled
     def forward(
         self, inp: torch.Tensor, m_splits: _row_counts.Counts, is_first_microbatch: bool | None = None
     ) -> torch.Tensor:

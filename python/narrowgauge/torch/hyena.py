@@ -9,7 +9,6 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge._attention import is_sequence_first
 from narrowgauge.torch._blocks import Blocks, BlocksModule
-from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._plans import plain
@@ -109,7 +108,6 @@ class HyenaLayer(BlocksModule):
             **normalized,
         )
 
-    @not_compiled
     def forward(
         self,
         hidden_states: torch.Tensor,

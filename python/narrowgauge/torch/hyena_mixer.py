@@ -9,7 +9,6 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Module
 from narrowgauge.torch._plans import plain
 
@@ -108,7 +107,6 @@ class HyenaMixer(Module):
         slots: dict[str, Any] = {name: add(name) for name in _TENSORS[self._kind]}
         return _specs.HyenaMixer(tuple(range(1, 1 + state_parts)), return_state, **slots)
 
-    @not_compiled
     def forward(self, x: torch.Tensor, *, initial_state: State | None = None, return_state: bool = False) -> Any:
         call = Call(self._op, "the input", x)
         if x.ndim != 3 or x.shape[1] != 3 * self._hidden_size:

@@ -8,7 +8,6 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch import _activations
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, check_warm_up_shape, refuse_parallelism
 from narrowgauge.torch._products import ProductModule, with_bias
 
@@ -94,7 +93,6 @@ class LayerNormMLP(ProductModule):
             linears, norm, bool(self.return_layernorm_output), activation, recompute=bool(self.checkpoint)
         )
 
-    @not_compiled
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         return with_bias(
             self._run_blocks(self._inputs(inp), is_first_microbatch), self.fc2_bias if self.return_bias else None

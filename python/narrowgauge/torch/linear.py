@@ -7,7 +7,6 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
 from narrowgauge.torch._products import ProductModule, with_bias
 
@@ -120,7 +119,6 @@ class Linear(_SingleProduct):
         self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
         self.save_original_input = save_original_input
 
-    @not_compiled
     def forward(
         self,
         inp: torch.Tensor,
@@ -184,7 +182,6 @@ class LayerNormLinear(_SingleProduct):
         self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
         self.return_layernorm_output = return_layernorm_output
 
-    @not_compiled
     def forward(
         self,
         inp: torch.Tensor,

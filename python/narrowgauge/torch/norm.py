@@ -9,7 +9,6 @@ from narrowgauge import _arguments, _specs
 from narrowgauge._specs import chain
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import Call, autocast_dtype
-from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Module, WatchedModule, is_fusable, refuse_parallelism
 
 __all__ = ["L2Normalization", "LayerNorm", "RMSNorm"]
@@ -57,7 +56,6 @@ class _Norm(Module):
             self._sm_margins[phase] = _arguments.count(op, "sm_margin", margin)
         self._add_norm_parameters("", self.normalized_shape, zero_centered_gamma, self._rms)
 
-    @not_compiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The result has the dtype of PyTorch's autocast if that is on, and otherwise that of the weight."""
         call = Call(self._op, "the input", input)
@@ -106,7 +104,6 @@ class L2Normalization(WatchedModule):
         super().__init__()
         self.eps = _arguments.number("L2Normalization", "eps", eps, least=0)
 
-    @not_compiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return Call("L2Normalization", "the input", input)(_specs.L2NormPass(0, self.eps))
 

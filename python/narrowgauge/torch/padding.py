@@ -3,12 +3,19 @@
 import torch
 
 from narrowgauge import _arguments
+from narrowgauge._modes import Mode
 from narrowgauge._specs.experts import RegroupPass
 from narrowgauge.torch import _recompute, _row_counts
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import constant_in_graph
 
 __all__ = ["Fp8Padding", "Fp8Unpadding"]
+
+
+@constant_in_graph
+def _default_multiple(mode: Mode) -> int:
+    recipe = mode.recipe
+    return 32 if recipe and recipe.mxfp8() else 64 if recipe and recipe.nvfp4() else 16
 
 
 class _Padding(torch.nn.Module):
@@ -21,9 +28,7 @@ class _Padding(torch.nn.Module):
 
     def _counts(self, m_splits: _row_counts.Counts) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """As they are given, and padded."""
-        recipe, multiple = _recompute.mode_for(self).recipe, self.align_size
-        if multiple is None:
-            multiple = 32 if recipe and recipe.mxfp8() else 64 if recipe and recipe.nvfp4() else 16
+        multiple = self.align_size or _default_multiple(_recompute.mode_for(self))
         counts = _row_counts.on_host(self._op, m_splits, self.num_gemms)
         return counts, tuple([count + -count % multiple for count in counts])
 
@@ -48,7 +53,6 @@ class Fp8Padding(_Padding):
 
     _op = "Fp8Padding"
 
-    @not_compiled
     def forward(self, inp: torch.Tensor, m_splits: _row_counts.Counts) -> tuple[torch.Tensor, list[int]]:
         """Returns the padded matrix and its row counts, or `inp` itself if nothing is to be added."""
         counts, padded = self._counts(m_splits)
@@ -60,7 +64,6 @@ class Fp8Unpadding(_Padding):
 
     _op = "Fp8Unpadding"
 
-    @not_compiled
     def forward(self, inp: torch.Tensor, m_splits: _row_counts.Counts) -> torch.Tensor:
         """`m_splits` are the counts without the padding."""
         counts, padded = self._counts(m_splits)

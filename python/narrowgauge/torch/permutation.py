@@ -10,7 +10,7 @@ import torch
 from narrowgauge import _arguments
 from narrowgauge._specs.routing import CheckChunksPass, Codes, CountRoutesPass, PermutePass, UnpermutePass
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import is_tracing, not_compiled
 from narrowgauge.torch.tensor.formats import NativeStorage
 from narrowgauge.torch.tensor.quantized_tensor import QuantizedTensor
 
@@ -27,7 +27,6 @@ _MAP_RANKS = {"mask": 2, "index": 1}
 Integers = torch.Tensor | Sequence[int]
 
 
-@not_compiled
 def moe_permute(
     inp: torch.Tensor,
     routing_map: torch.Tensor,
@@ -52,7 +51,6 @@ def moe_permute(
     return permuted, row_id_map
 
 
-@not_compiled
 def moe_permute_with_probs(
     inp: torch.Tensor, probs: torch.Tensor, routing_map: torch.Tensor, num_out_tokens: int = -1
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -64,7 +62,6 @@ def moe_permute_with_probs(
     return permuted, permuted_probs, row_id_map
 
 
-@not_compiled
 def moe_unpermute(
     inp: torch.Tensor,
     row_id_map: torch.Tensor,
@@ -95,7 +92,6 @@ def moe_unpermute(
     return _unpermute(op, inp, row_id_map, merging_probs if probs is None else probs, shape)
 
 
-@not_compiled
 def moe_sort_chunks_by_index(inp: torch.Tensor, split_sizes: Integers, sorted_index: Integers) -> torch.Tensor:
     """Cuts the rows into chunks of `split_sizes`, and joins those in the order `sorted_index`.
 
@@ -104,7 +100,6 @@ def moe_sort_chunks_by_index(inp: torch.Tensor, split_sizes: Integers, sorted_in
     return _sort_chunks("moe_sort_chunks_by_index", inp, None, split_sizes, sorted_index)[0]
 
 
-@not_compiled
 def moe_sort_chunks_by_index_with_probs(
     inp: torch.Tensor, probs: torch.Tensor, split_sizes: Integers, sorted_index: Integers
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -129,10 +124,14 @@ def _rows(op: str, num_out_tokens: Any, routing_map: torch.Tensor, map_type: str
     """The rows of the result, or -1 where the shape of the map gives them."""
     if isinstance(num_out_tokens, torch.Tensor) and num_out_tokens.numel() == 1:
         num_out_tokens = num_out_tokens.item()
+        if is_tracing():
+            return num_out_tokens  # type: ignore[no-any-return]
     rows = _arguments.count(op, "num_out_tokens", num_out_tokens, -1)
     if rows >= 0 or map_type != "mask":
         return rows
     call = Call(op, "routing_map", routing_map)
+    if is_tracing():
+        return call(CountRoutesPass(0)).sum().item()  # type: ignore[return-value]
     if routing_map.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"{op}: num_out_tokens is -1, and a CUDA graph cannot count the routes. Pass their number.")
     return int(sum(call(CountRoutesPass(0)).tolist()))
@@ -144,7 +143,9 @@ def _sort_chunks(
     tokens = _tokens(op, inp)
     given = {"split_sizes": split_sizes, "sorted_index": sorted_index}
     tensors = {name: _as_tensor(op, name, value) for name, value in given.items()}
-    if not inp.is_cpu and (on_host := [name for name, tensor in tensors.items() if tensor.is_cpu]):
+    if is_tracing():
+        tensors = {name: tensor.to(inp.device) for name, tensor in tensors.items()}
+    elif not inp.is_cpu and (on_host := [name for name, tensor in tensors.items() if tensor.is_cpu]):
         call = Call(op, on_host[0], tensors[on_host[0]])
         slots = {on_host[0]: 0} | {name: call.add(name, tensors[name]) for name in on_host[1:]}
         call.results(CheckChunksPass(slots.get("split_sizes"), slots.get("sorted_index"), tokens))

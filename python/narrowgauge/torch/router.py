@@ -7,12 +7,10 @@ import torch
 from narrowgauge import _arguments
 from narrowgauge._specs.routing import BalanceLossPass, RoutePass
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
 
 __all__ = ["fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"]
 
 
-@not_compiled
 def fused_topk_with_score_function(
     logits: torch.Tensor,
     topk: int,
@@ -48,7 +46,6 @@ def fused_topk_with_score_function(
     return probs, mask.view(torch.bool)
 
 
-@not_compiled
 def fused_compute_score_for_moe_aux_loss(
     logits: torch.Tensor, topk: int, score_function: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,7 +57,6 @@ def fused_compute_score_for_moe_aux_loss(
     return mask.view(torch.bool), scores if scores.dim() == 2 else scores.view(mask.shape)
 
 
-@not_compiled
 def fused_moe_aux_loss(
     probs: torch.Tensor,
     tokens_per_expert: torch.Tensor,

@@ -8,7 +8,7 @@ import torch
 from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import ForwardDescription
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import is_tracing, own_arguments, run_eagerly
 from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
 from narrowgauge.torch._residual import add_residual
@@ -217,7 +217,6 @@ class TransformerLayer(AttentionModule):
                 dtype=params_dtype,
             )
 
-    @not_compiled
     def forward(
         self,
         hidden_states: torch.Tensor,
@@ -244,7 +243,9 @@ class TransformerLayer(AttentionModule):
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
     ) -> torch.Tensor:
-        arguments = locals()
+        arguments = own_arguments()
+        if inference_params is not None and is_tracing():
+            return run_eagerly(TransformerLayer.forward, arguments, f"{_OP}: inference_params is given")
         request = read_request(arguments, _SELF_NAMES, self.self_attn_mask_type, self.window_size)
         cross_request = None
         if self.layer_type == "decoder":

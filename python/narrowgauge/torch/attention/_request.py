@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Mapping
-from operator import attrgetter, is_, itemgetter
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from narrowgauge import _arguments, _attention, _specs
 from narrowgauge._attention import MaskNames, MaskType
+from narrowgauge.torch._compiler import is_dynamo_compiling
 from narrowgauge.torch._plans import Inputs, plain
 from narrowgauge.torch.attention._sequences import Sequences
 
@@ -51,7 +52,7 @@ class Request(NamedTuple):
         """Adds its tensors to `inputs`, whose first holds the queries' tokens. `keys` holds the keys', if others."""
         deterministic = torch.are_deterministic_algorithms_enabled()
         op, names, mask_type, window = inputs.op, self.names, self.attn_mask_type, self.window_size
-        if layout != "thd" and self._is_plain():
+        if layout != "thd" and not is_dynamo_compiling() and self._is_plain():
             return _describe_plain(op, names, mask_type, window, layout, deterministic)
         return self._describe_all(inputs, layout, keys, cross, deterministic)
 
@@ -140,7 +141,11 @@ class Request(NamedTuple):
         return queries, self._sequences_of(op, "kv", layout == "thd" and cross) or (None if cross else queries)
 
     def _sequences_of(self, op: str, side: str, needed: bool) -> Sequences | None:
-        offsets, padded, longest = _SEQUENCE_FIELDS[side](self)
+        offsets, padded, longest = (
+            (self.cu_seqlens_q, self.cu_seqlens_q_padded, self.max_seqlen_q)
+            if side == "q"
+            else (self.cu_seqlens_kv, self.cu_seqlens_kv_padded, self.max_seqlen_kv)
+        )
         if longest is not None:
             longest = _arguments.count(op, f"max_seqlen_{side}", longest)
         if offsets is not None:
@@ -170,10 +175,8 @@ class Request(NamedTuple):
 
 
 _DEFAULTS = tuple(Request._field_defaults.values())
-_SHARED_ARGUMENTS = itemgetter(*Request._fields[4:])
-_SEQUENCE_FIELDS = {
-    side: attrgetter(f"cu_seqlens_{side}", f"cu_seqlens_{side}_padded", f"max_seqlen_{side}") for side in ("q", "kv")
-}
+_SHARED_NAMES = Request._fields[4:]
+_SHARED_ARGUMENTS = itemgetter(*_SHARED_NAMES)  # Faster than a loop, but the compiler cannot follow it.
 
 
 def read_request(arguments: Mapping[str, Any], names: MaskNames, mask_type: str, window: tuple[int, int]) -> Request:
@@ -184,7 +187,7 @@ def read_request(arguments: Mapping[str, Any], names: MaskNames, mask_type: str,
         mask_type if given_type is None else given_type,
         window if given_window is None else given_window,
         arguments[names.tensor],
-        *_SHARED_ARGUMENTS(arguments),
+        *([arguments[name] for name in _SHARED_NAMES] if is_dynamo_compiling() else _SHARED_ARGUMENTS(arguments)),
     )
 
 

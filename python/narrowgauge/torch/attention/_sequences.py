@@ -1,7 +1,7 @@
 """Where the sequences of a batch lie, from `cu_seqlens_*`.
 
 Offsets on a GPU are never read back, so that the host does not wait; the kernels clamp them to the tensors. Offsets
-on the CPU are checked, whichever device computes.
+on the CPU are checked, whichever device computes, except in a compiled graph.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._specs.outline import PowerOfTwo
 from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import is_tracing
 from narrowgauge.torch._plans import Inputs, plain
 
 
@@ -35,8 +37,8 @@ class Sequences(NamedTuple):
         """
         name, padded = f"cu_seqlens_{self.side}", self.padded_offsets
         self._check_arguments(op, name, layout)
-        if not self.offsets.is_cpu or tokens.ndim < 2:
-            return self.max_seqlen or 0
+        if not self.offsets.is_cpu or is_tracing() or tokens.ndim < 2:
+            return 0 if self.max_seqlen is None else self.max_seqlen
         lengths = _differences(op, name, self.offsets)
         longest = max(lengths, default=0)
         if self.max_seqlen is not None and self.max_seqlen < longest:
@@ -83,7 +85,7 @@ class Sequences(NamedTuple):
         if (padded := self._starts_after_gaps()) is not None:
             starts = inputs.add(f"{name}_padded", _on_device(op, f"{name}_padded", padded, device))
         # A plan depends on this hint, so nearby lengths share one.
-        hint = 1 << (longest - 1).bit_length() if longest else 0
+        hint: Any = PowerOfTwo(longest) if is_tracing() else longest and 1 << (longest - 1).bit_length()
         return _specs.Extents(cumulative=cumulative, starts=starts, longest=hint)
 
     def starts_on(self, op: str, device: torch.device) -> torch.Tensor:
@@ -109,7 +111,7 @@ class Sequences(NamedTuple):
 def _check_type(op: str, name: str, offsets: torch.Tensor) -> None:
     if plain(op, name, offsets).dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{op}: {name} has dtype {offsets.dtype}. Convert it to int32.")
-    if offsets.ndim != 1 or len(offsets) == 0:
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
         raise ValueError(f"{op}: {name} has shape {list(offsets.shape)}. Pass 0, and then the end of each sequence.")
 
 
@@ -162,7 +164,7 @@ def _on_device(op: str, name: str, offsets: torch.Tensor, device: torch.device) 
     """As int32, and moved if they are on the CPU and `device` is a GPU."""
     if not offsets.is_cpu or device.type != "cuda":
         return offsets if offsets.dtype is torch.int32 else offsets.int()
-    if torch.cuda.is_current_stream_capturing():
+    if not is_tracing() and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"{op}: {name} is on the CPU, but a graph is being captured. Move it to {device}.")
     # The caller may change pinned memory before the transfer has read it, so that goes through a copy.
     return offsets.to(torch.int32, copy=True).to(device, non_blocking=True)

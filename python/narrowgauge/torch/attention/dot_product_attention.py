@@ -8,7 +8,7 @@ import torch
 from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch import _recompute, _repeats, _rng
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import is_tracing, own_arguments, run_eagerly
 from narrowgauge.torch._module import refuse_parallelism
 from narrowgauge.torch.attention import _fp8, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
@@ -113,7 +113,6 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         attention, *codes = options
         return _specs.AttentionPass(0, 1, 2, self._describe(blocks, attention), dtype, *codes)
 
-    @not_compiled
     def forward(
         self,
         query_layer: torch.Tensor,
@@ -144,8 +143,13 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         `num_splits` sets into how many parts decoding splits the keys; None and 0 leave that to the library. Under a
         recipe with `fp8_dpa` or `fp8_mha`, a `Float8Tensor` is read as it is, and `fp8_output` returns one.
         """
+        arguments = own_arguments()
+        if (inference_params is not None or fp8_output) and is_tracing():
+            return run_eagerly(
+                DotProductAttention.forward, arguments, f"{self._op}: inference_params or fp8_output is set"
+            )
         op = self._op
-        request = read_request(locals(), _NAMES, self.attn_mask_type, self.window_size)
+        request = read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
         layout = self.qkv_format if qkv_format is None else _attention.layout(op, "qkv_format", qkv_format)
         heads = query_layer, key_layer, value_layer
         inputs, codes = _fp8.read_inputs(op, _recompute.mode_for(self), heads, inference_params is None, fp8_output)

@@ -8,7 +8,7 @@ import torch
 from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import is_tracing, own_arguments, run_eagerly
 from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import (
     Device,
@@ -271,7 +271,6 @@ class MultiheadAttention(AttentionModule):
         norm = first._describe_layer_norm(blocks) if self.input_layernorm else None
         return _specs.Block(linears, norm, bool(self.return_layernorm_output), attention=stage)
 
-    @not_compiled
     def forward(
         self,
         hidden_states: torch.Tensor,
@@ -296,7 +295,10 @@ class MultiheadAttention(AttentionModule):
         pad_between_seqs: bool | None = None,
     ) -> Any:
         """Returns the output, then the bias if `return_bias`, then the norm's output if that is asked for."""
-        request = read_request(locals(), _NAMES, self.attn_mask_type, self.window_size)
+        arguments = own_arguments()
+        if inference_params is not None and is_tracing():
+            return run_eagerly(MultiheadAttention.forward, arguments, f"{self._op}: inference_params is given")
+        request = read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
         if (encoder_output is None) == (self.attention_type == "cross"):
             remedy = "Pass what keys and values come from" if encoder_output is None else "Leave it out"
             raise ValueError(

@@ -7,7 +7,6 @@ import torch
 
 from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import resolve_device
 
 __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
@@ -77,7 +76,6 @@ class RotaryPositionEmbedding(torch.nn.Module):
         return paired[:, None, None, :]
 
 
-@not_compiled
 def apply_rotary_pos_emb(
     t: torch.Tensor,
     freqs: torch.Tensor,
@@ -102,7 +100,6 @@ def apply_rotary_pos_emb(
     return call(_specs.RopePass(0, rope))
 
 
-@not_compiled
 def apply_fused_qkv_rotary_pos_emb(
     qkv: torch.Tensor,
     q_freqs: torch.Tensor,

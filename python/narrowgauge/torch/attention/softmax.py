@@ -7,14 +7,12 @@ import torch
 from narrowgauge import _arguments, _attention
 from narrowgauge._specs.softmax import SoftmaxPass
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
 
 __all__ = ["FusedScaleMaskSoftmax", "scaled_masked_softmax"]
 
 MaskFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-@not_compiled
 def scaled_masked_softmax(
     inp: torch.Tensor,
     mask: torch.Tensor | None = None,
@@ -52,7 +50,6 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
         self.mask_func = mask_func
         self.softmax_in_fp32 = softmax_in_fp32
 
-    @not_compiled
     def forward(
         self,
         inp: torch.Tensor,

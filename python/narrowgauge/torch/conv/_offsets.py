@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge._specs.offsets import MeasureSequencesPass
 from narrowgauge.torch._call import Call
+from narrowgauge.torch._compiler import is_tracing
 from narrowgauge.torch._plans import plain
 
 
@@ -21,10 +22,12 @@ def checked_offsets(
     """The offsets on the device of `x`, and the length of the longest sequence. Invalid ones raise.
 
     Offsets on a GPU are read back, which waits for it. While it captures a graph they cannot be, so the length is
-    None and the kernels' own check must serve. Offsets on the CPU cost no wait.
+    None and the kernels' own check must serve, as it must in a compiled graph. Offsets on the CPU cost no wait.
     """
     if plain(op, "cu_seqlens", cu_seqlens).device != x.device and cu_seqlens.device.type != "cpu":
         raise ValueError(f"{op}: cu_seqlens is on device {cu_seqlens.device}. Move it to {x.device} or the CPU.")
+    if is_tracing():
+        return cu_seqlens.to(x.device), None
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         if not cu_seqlens.is_cuda:
             raise ValueError(f"{op}: cu_seqlens is on the CPU, but a graph is being captured. Move it to {x.device}.")
@@ -44,7 +47,7 @@ def checking_offsets(op: str, cu_seqlens: torch.Tensor, x: torch.Tensor, max_seq
     Offsets on a GPU are checked once that work is queued, so the GPU does not run dry while the host waits.
     """
     on_gpu = plain(op, "cu_seqlens", cu_seqlens).is_cuda and cu_seqlens.device == x.device
-    if not on_gpu or torch.cuda.is_current_stream_capturing():
+    if not on_gpu or is_tracing() or torch.cuda.is_current_stream_capturing():
         yield checked_offsets(op, cu_seqlens, x, max_seqlen)[0]
         return
     on_host = cu_seqlens.to("cpu", non_blocking=True)

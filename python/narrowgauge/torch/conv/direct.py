@@ -14,7 +14,7 @@ import torch
 from narrowgauge._conv import TapOrder, is_correlation, is_silu
 from narrowgauge._specs.conv import B2bConvPass, ConvPass, ConvUpdatePass
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import is_tracing
 from narrowgauge.torch.conv._offsets import checked_offsets
 
 __all__ = ["b2b_causal_conv1d", "causal_conv", "causal_conv1d", "causal_conv1d_update"]
@@ -38,7 +38,6 @@ def _run(call: Call, spec: ConvPass | B2bConvPass) -> _Results:
     return call.results(spec) if spec.return_state else call(spec)
 
 
-@not_compiled
 def causal_conv1d(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -60,7 +59,7 @@ def causal_conv1d(
     """
     op = "causal_conv1d"
     call = Call(op, "x", x)
-    if cu_seqlens is not None and x.dim() == 3 and len(x) == 1:  # The pass refuses any other shape.
+    if cu_seqlens is not None and x.dim() == 3 and x.shape[0] == 1:  # The pass refuses any other shape.
         cu_seqlens, _ = checked_offsets(op, cu_seqlens, x)
     spec = ConvPass(
         0,
@@ -76,7 +75,6 @@ def causal_conv1d(
     return _run(call, spec)
 
 
-@not_compiled
 def causal_conv(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -92,7 +90,6 @@ def causal_conv(
     return _run(call, ConvPass(0, *slots, is_correlation(op, tap_order), bool(return_state), any_width=True))
 
 
-@not_compiled
 def b2b_causal_conv1d(
     x: torch.Tensor,
     projection_weight: torch.Tensor,
@@ -125,7 +122,6 @@ def b2b_causal_conv1d(
     return _run(call, spec)
 
 
-@not_compiled
 def causal_conv1d_update(
     x: torch.Tensor,
     state: torch.Tensor,
@@ -156,12 +152,14 @@ def causal_conv1d_update(
         is_correlation(op, tap_order),
         is_silu(op, activation),
     )
-    if state.is_neg() or (state.requires_grad and torch.is_grad_enabled()):
+    call.written = spec.state
+    is_traced = is_tracing()  # Its tensors have no addresses, and its operator tells autograd of the change.
+    if (not is_traced and state.is_neg()) or (state.requires_grad and torch.is_grad_enabled()):
         raise ValueError(f"{op}: state is a negated view or requires a gradient, but is written. Pass a plain tensor.")
-    if _may_overlap(x, state):
+    if not is_traced and _may_overlap(x, state):
         raise ValueError(f"{op}: x and state share memory, and state is written. Pass x.clone().")
     with torch.no_grad():
         y = call(spec)
-    if not state.is_inference():
+    if not (is_traced or state.is_inference()):
         torch.autograd.graph.increment_version(state)
     return y

@@ -9,14 +9,12 @@ import torch
 from narrowgauge import _arguments
 from narrowgauge._conv import TapOrder, is_correlation
 from narrowgauge._specs.fft_conv import CausalFftConvPass, CentredFftConvPass, PackedFftConvPass
-from narrowgauge.torch._call import Call, refuse_transforms
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._call import Call, goes_into_graph
 from narrowgauge.torch.conv._offsets import checked_offsets, checking_offsets
 
 __all__ = ["fft_causal_conv1d", "fft_conv1d", "fft_conv2d", "packed_fft_causal_conv1d"]
 
 
-@not_compiled
 def fft_causal_conv1d(x: torch.Tensor, weight: torch.Tensor, *, tap_order: TapOrder) -> torch.Tensor:
     """The causal convolution of `x`, [batch, channels, length], with `weight`, [groups, taps].
 
@@ -27,7 +25,6 @@ def fft_causal_conv1d(x: torch.Tensor, weight: torch.Tensor, *, tap_order: TapOr
     return call(CausalFftConvPass(0, call.add("weight", weight), is_correlation(op, tap_order)))
 
 
-@not_compiled
 def packed_fft_causal_conv1d(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -45,13 +42,13 @@ def packed_fft_causal_conv1d(
     op = "packed_fft_causal_conv1d"
     call = Call(op, "x", x)
     correlation = is_correlation(op, tap_order)
-    refuse_transforms(op)
+    goes_into_graph(op)  # Which refuses other transforms, before the offsets are read.
 
     def run(offsets: torch.Tensor, most_length: int | None) -> torch.Tensor:
         slots = call.add("weight", weight), call.add("cu_seqlens", offsets)
         return call(PackedFftConvPass(0, *slots, most_length, correlation))
 
-    if x.dim() != 2 and (x.dim() != 3 or len(x) != 1):
+    if x.dim() != 2 and (x.dim() != 3 or x.shape[0] != 1):
         return run(cu_seqlens, None)  # Which refuses x, before its offsets can be blamed.
     if max_seqlen is None:
         offsets, longest = checked_offsets(op, cu_seqlens, x)
@@ -62,7 +59,6 @@ def packed_fft_causal_conv1d(
         return run(offsets, most_length)
 
 
-@not_compiled
 def fft_conv1d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """The centred convolution of `x`, [batch, channels, length]: y[t] is the sum of weight[j] * x[t + taps // 2 - j].
 
@@ -72,7 +68,6 @@ def fft_conv1d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return call(CentredFftConvPass(0, call.add("weight", weight), 1))
 
 
-@not_compiled
 def fft_conv2d(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`fft_conv1d` along both axes of `x`, [batch, channels, height, width].
 

@@ -8,7 +8,6 @@ from narrowgauge import _arguments
 from narrowgauge._conv import TapOrder, is_correlation, modal_state
 from narrowgauge._specs.modal import ImplicitFilterPass, ModalMixerPass
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
 
 __all__ = ["implicit_filter", "modal_mixer"]
 
@@ -43,7 +42,6 @@ def modal_mixer(
 ) -> tuple[torch.Tensor, _State]: ...
 
 
-@not_compiled
 def modal_mixer(
     x: torch.Tensor,
     projection_weight: torch.Tensor,
@@ -90,7 +88,6 @@ def modal_mixer(
     return (y, (state[0], state[1])) if return_state else y
 
 
-@not_compiled
 def implicit_filter(log_poles: torch.Tensor, residues: torch.Tensor, length: int) -> torch.Tensor:
     """h[d, t] = sum over s of residues[d, s] * exp(log_poles[d, s] * t), for t from 0 to length - 1.
 

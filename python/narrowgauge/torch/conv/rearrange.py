@@ -5,12 +5,10 @@ import torch
 from narrowgauge import _arguments
 from narrowgauge._specs.rearrange import RearrangePass
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import not_compiled
 
 __all__ = ["rearrange"]
 
 
-@not_compiled
 def rearrange(x: torch.Tensor, bhl_to_lbh: bool) -> torch.Tensor:
     """A contiguous copy of `x`: from [batch, channels, length] to [length, batch, channels], or else the reverse."""
     op = "rearrange"

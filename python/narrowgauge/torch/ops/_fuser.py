@@ -8,6 +8,7 @@ import torch
 from narrowgauge._specs import chain
 from narrowgauge.torch import _recompute
 from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._compiler import is_dynamo_compiling
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch.ops._layout import Layout, extra_inputs, extra_outputs
 
@@ -44,8 +45,9 @@ class Fuser(BlocksModule):
     _layout: Layout | None = None
 
     def _run_container(self, container: torch.nn.Module, x: torch.Tensor, extras: Tensors) -> Any:
-        layout = self._layout
-        if layout is None or not layout.is_current(container):
+        if is_dynamo_compiling():  # Its own guards say when the graph is outdated.
+            layout = Layout(container)
+        elif (layout := self._layout) is None or not layout.is_current(container):
             layout = vars(self)["_layout"] = Layout(container)  # Setting an attribute would outdate it.
         self._check_extra_inputs(extras, layout.extra_inputs)
         results: list[torch.Tensor] = []
@@ -77,7 +79,7 @@ class Fuser(BlocksModule):
         # An extra output of the input is the input. The pass gives it a hollow twin, to take its gradient.
         passes_input_on = bool(extra_outputs(run[0]))
         # The gradient of an extra input at the end, likewise, is that of the output.
-        shares_last = bool(extras) and bool(extra_inputs(run[-1])) and (run[-1].in_place or not are_input[-1])
+        shares_last = len(extras) > 0 and extra_inputs(run[-1]) > 0 and (run[-1].in_place or not are_input[-1])
         last = plain(run[-1]._op, "the extra input", extras[-1]) if shares_last else None
         slots = [
             0 if are_input[index] else inputs.add("the extra input", extra)
@@ -89,7 +91,7 @@ class Fuser(BlocksModule):
         members = () if run[0] is self else run  # A module that described itself would close a cycle.
         y, *outputs = self._run_blocks(inputs, None, (members, tuple(slots)), (), part)
         if passes_input_on:
-            outputs[0] = _sharing_gradient(inputs.tensors[0].detach(), outputs[0])
+            outputs = [_sharing_gradient(inputs.tensors[0].detach(), outputs[0]), *outputs[1:]]
         if last is not None:
             y = _sharing_gradient(run[-1]._overwrite(extras[-1], y), y) if run[-1].in_place else y
             y = _sharing_gradient(y, last)

@@ -6,6 +6,7 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from narrowgauge import _native
+from narrowgauge.torch._compiler import is_dynamo_compiling
 from narrowgauge.torch._module import is_fusable
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -40,7 +41,7 @@ class Layout:
         self.pieces: list[Piece] = []
         self.extra_inputs = 0
         self._container = container._modules
-        self._generation = _native.generation
+        self._generation = -1 if is_dynamo_compiling() else _native.generation
         self._contents: list[tuple[dict[str, Any], tuple[Any, ...]]] = []
         self._hooks: list[Any] = []
         self._run: list[Any] = []

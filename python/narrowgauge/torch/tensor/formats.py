@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from narrowgauge import _specs
 from narrowgauge._specs.tensor import DequantizePass, StoreAgainPass
@@ -31,6 +33,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def run(description: Description, spec: Any) -> tuple[torch.Tensor, ...]:
+    if isinstance(description.gather()[0], FakeTensor | FunctionalTensor):  # A compiler is looking into a tensor.
+        from narrowgauge.torch._tracing import calls
+
+        return calls.run_pass(description, spec)
     description.spec = spec
     plan, slots = description.run(description.gather())
     return plan.results(slots)

@@ -70,7 +70,7 @@ class QuantizedTensor(Encoded):
         self._codes, self._quantizer = new._codes, new._quantizer
 
     def __getattr__(self, name: str) -> Any:
-        attribute = name.removeprefix(_INNER)
+        attribute = name.removeprefix(INNER)
         if name != "_codes" and not name.startswith("__") and hasattr(self._codes, attribute):
             return getattr(self._codes, attribute)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
@@ -107,17 +107,26 @@ class QuantizedTensor(Encoded):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         _, hollow = self._codes.prepare_for_saving()
-        return [_INNER + name for name in self._codes._tensors()], (type(self), hollow, self._quantizer, self.dtype)
+        return [INNER + name for name in self._codes._tensors()], (type(self), hollow, self._quantizer, self.dtype)
+
+    @classmethod
+    def __metadata_guard__(cls, traced: Any, given: Any) -> bool:
+        """Whether a compiled graph serves another tensor. Both arguments are contexts of `__tensor_flatten__`."""
+
+        def layout(kind: type, hollow: QuantizedTensorStorage, quantizer: Quantizer, dtype: torch.dtype) -> Any:
+            return kind, vars(hollow), quantizer._format(), dtype
+
+        return bool(layout(*traced) == layout(*given))
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, torch.Tensor], context: Any, shape: Any, strides: Any) -> Any:
         kind, hollow, quantizer, dtype = context
         codes = copy.copy(hollow)
-        vars(codes).update({name.removeprefix(_INNER): tensor for name, tensor in tensors.items()})
+        vars(codes).update({name.removeprefix(INNER): tensor for name, tensor in tensors.items()})
         return kind(codes, quantizer, shape, dtype, next(iter(tensors.values())).device)
 
 
-_INNER = "_inner_"  # Before the name of a storage's tensor, which may be `data` or another that a tensor has.
+INNER = "_inner_"  # Before the name of a storage's tensor, which may be `data` or another that a tensor has.
 _OWN_ATTRIBUTES = "_codes", "_quantizer", "_is_param"
 
 

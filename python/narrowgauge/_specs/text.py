@@ -1,0 +1,51 @@
+"""Descriptions as JSON, for graphs that outlive the objects which described their passes."""
+
+import importlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+_PACKAGE = "narrowgauge."
+
+
+def to_text(spec: Any, replace: Callable[[Any], Any]) -> str:
+    """`replace` gives a description for each value that is none."""
+
+    def encode(value: Any) -> Any:
+        if hasattr(value, "_fields") and type(value).__module__.startswith(_PACKAGE + "_specs"):
+            kind = f"{type(value).__module__.removeprefix(_PACKAGE)}.{type(value).__name__}"
+            return {"": kind} | {name: encode(item) for name, item in value._asdict().items()}
+        if isinstance(value, tuple):
+            return [encode(item) for item in value]
+        return value if value is None or isinstance(value, int | float | str) else encode(replace(value))
+
+    return json.dumps(encode(spec), separators=(",", ":"))
+
+
+def from_text(text: str) -> Any:
+    return _decode(json.loads(text))
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_decode, value))
+    if not isinstance(value, dict):
+        return value
+    module, _, name = value.pop("").rpartition(".")
+    # The text may come from a file, so it can name only our own named tuples.
+    is_ours = module.startswith("_specs")
+    kind: Any = getattr(importlib.import_module(_PACKAGE + module), name, None) if is_ours else None
+    if not hasattr(kind, "_fields") or not value.keys() <= {*kind._fields}:
+        raise ValueError(
+            f"narrowgauge: a graph describes a {name} with the fields {list(value)}, which this version does not "
+            "know. Export the program again."
+        )
+    return kind(**{field: _decode(item) for field, item in value.items()})
+
+
+def mapped(spec: Any, function: Callable[[Any], Any]) -> Any:
+    """The description with `function` applied to each of its parts, innermost first."""
+    if isinstance(spec, tuple):
+        items = [mapped(item, function) for item in spec]
+        spec = spec._make(items) if hasattr(spec, "_make") else tuple(items)
+    return function(spec)

@@ -1,0 +1,178 @@
+"""Runs ordinary Python while a graph is traced, and guards what that read.
+
+Describing a pass changes its module and calls native code, neither of which Dynamo can follow. This is the one file
+that reaches into Dynamo.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.exc import raise_observed_exception
+from torch._dynamo.guards import get_verbose_code_parts, install_guard
+from torch._dynamo.source import ConstantSource, is_constant_source
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+from narrowgauge import _native
+from narrowgauge.torch._tracing.planning import untraced
+
+_Result = TypeVar("_Result")
+
+# Calls a function whose side effects are undone in the same checkpointed region, which would otherwise refuse them.
+with_side_effects: Any = _disable_side_effect_safety_checks_for_current_subtracer
+
+# What a module says of its last pass, and the labels in which the layers of one model differ.
+_NO_SETTINGS = "fp8", "fp8_calibration", "fp8_meta", "layer_number", "name"
+_settings_cache: weakref.WeakKeyDictionary[torch.nn.Module, tuple[int, str]] = weakref.WeakKeyDictionary()
+
+
+def evaluate(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Calls `function` once, now, with real modules and objects, and with fake tensors and symbolic sizes.
+
+    The graph is used again only for equal objects, and for modules with equal settings.
+    """
+    result: Any = None
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_evaluate)
+    else:
+        with untraced():
+            result = function(*arguments)
+    return result  # type: ignore[no-any-return]
+
+
+def _evaluate(context: ComptimeContext) -> None:
+    tracer: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    bridge, names = _Bridge(tracer), tracer.symbolic_locals
+    arguments, function = bridge.value_of(names["arguments"]), names["function"].realize()
+    # One that has a substitute for tracing arrives wrapped.
+    function = function.wrapper_obj if hasattr(function, "wrapper_obj") else function.get_function()
+    try:
+        with untraced():
+            result = function(*arguments)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        # As if the traced code had raised it. Without `fullgraph`, the eager call then raises it too.
+        raise_observed_exception(type(error), tracer, args=[str(error)])
+    names["result"] = bridge.variable_of(result)
+
+
+def watch(function: Callable[[Any], _Result], owner: Any) -> _Result:
+    """`evaluate`, for a graph that is used again only while `function(owner)` returns this same object."""
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_watch)
+    return evaluate(function, owner)
+
+
+def _watch(context: ComptimeContext) -> None:
+    names: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
+    function, owner = names["function"].realize().get_function(), names["owner"].realize()
+    first = function(owner.value)
+    _guard(owner, f"has the same {function.__name__}", lambda other: function(other) is first)
+
+
+def is_exporting() -> bool:
+    """PyTorch's function of that name is true under `torch.compile` too, unless it is really called."""
+    return evaluate(_is_exporting)
+
+
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def method_arguments() -> dict[str, Any]:
+    """Those of the innermost method that is being traced, by name."""
+    names: Any = ()
+    values: Any = ()
+    comptime(_read_arguments)
+    return dict(zip(names, values, strict=True))
+
+
+def _read_arguments(context: ComptimeContext) -> None:
+    own: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    method = own
+    while method.f_code.co_varnames[:1] != ("self",):
+        method = method.parent
+    names = method.f_code.co_varnames[: method.f_code.co_argcount]
+    own.symbolic_locals["names"] = variables.TupleVariable([*map(variables.ConstantVariable.create, names)])
+    own.symbolic_locals["values"] = variables.TupleVariable([method.symbolic_locals[name] for name in names])
+
+
+class _Bridge:
+    """Translates between Dynamo's variables and what they stand for."""
+
+    def __init__(self, tracer: Any) -> None:
+        self._tracer = tracer
+        self._symbolic: dict[int, Any] = {}
+
+    def value_of(self, variable: Any) -> Any:
+        variable = variable.realize()
+        if isinstance(variable, variables.TensorVariable):
+            return variable.as_proxy().node.meta["example_value"]
+        if isinstance(variable, variables.SymNodeVariable):
+            if not isinstance(variable.sym_num, torch.SymInt):
+                return variable.evaluate_expr()
+            self._symbolic[id(variable.sym_num)] = variable
+            return variable.sym_num
+        if isinstance(variable, variables.lists.BaseListVariable):
+            items = [self.value_of(item) for item in variable.items]
+            return variable.tuple_cls(*items) if isinstance(variable, variables.NamedTupleVariable) else tuple(items)
+        if isinstance(variable, variables.UserDefinedTupleVariable):
+            return variable.python_type()._make(self.value_of(variable._tuple_vt))
+        if not isinstance(variable, variables.UserDefinedObjectVariable):
+            return variable.as_python_constant()
+        value: Any = variable.value
+        if isinstance(value, torch.nn.Module):
+            settings = _settings(value)
+            _guard(variable, "has the same settings", lambda module: _settings(module) == settings)
+        elif isinstance(variable.mutation_type, variables.base.AttributeMutationNew):
+            return self._rebuilt(variable)
+        else:
+            _guard(variable, f"== {value!r}", lambda other: other is value or other == value)
+        return value
+
+    def _rebuilt(self, variable: Any) -> Any:
+        """A recipe, or a part of one, that the traced code has made."""
+        value = object.__new__(variable.python_type())
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, self.value_of(variable.var_getattr(self._tracer, field.name)))
+        return value
+
+    def variable_of(self, value: Any) -> Any:
+        if isinstance(value, torch.SymInt):
+            return self._symbolic[id(value)]
+        if isinstance(value, tuple | list):
+            return variables.TupleVariable([self.variable_of(item) for item in value])
+        if variables.ConstantVariable.is_literal(value):
+            return variables.ConstantVariable.create(value)
+        source = ConstantSource(self._tracer.output.install_global_by_id("narrowgauge", value))
+        return variables.VariableTracker.build(self._tracer, value, source)
+
+
+def _guard(variable: Any, claim: str, holds: Callable[[Any], bool]) -> None:
+    def narrowgauge_guard(builder: Any, guard: Any) -> None:
+        said = get_verbose_code_parts(f"{guard.name} {claim}", guard)
+        builder.get_guard_manager(guard).add_lambda_guard(holds, said, guard.user_stack)
+
+    if variable.source is not None and not is_constant_source(variable.source):
+        install_guard(variable.source.make_guard(narrowgauge_guard))
+
+
+def _settings(module: torch.nn.Module) -> str:
+    """The public attributes of a module and of all within it. Setting any of ours starts a new generation."""
+    generation, settings = _settings_cache.get(module, (None, ""))
+    if generation != _native.generation:
+        settings = repr([(type(inner), _shown(vars(inner))) for inner in module.modules()])
+        _settings_cache[module] = _native.generation, settings
+    return settings
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, dict):
+        public = (name for name in value if not str(name).startswith("_") and name not in _NO_SETTINGS)
+        return {name: _shown(value[name]) for name in public}
+    if isinstance(value, tuple | list):
+        return [*map(_shown, value)]
+    return value if value is None or isinstance(value, int | float | str | torch.dtype) else type(value)
