@@ -103,7 +103,7 @@ Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
   const auto& biases = options_.biases;
   ensure(biases.empty() || biases.size() == weight_.parts().size(), "each bias has a weight");
   for (size_t i = 0; i < biases.size(); ++i) {
-    const int64_t size = weight_.is_transposed() ? out_features() : weight_.parts()[i].rows();
+    const int64_t size = weight_.parts()[i].size(weight_.is_transposed() ? 1 : 0);
     Check(pass.op, "bias", biases[i]).wide().dtype(biases[0].dtype).shape({size});
   }
   const Recipe& recipe = precision_.recipe;
@@ -289,6 +289,14 @@ void Linear::weight_gradient(Pass& pass, const LinearBackwardArguments& argument
   const ProfileStage stage(pass.program, "wgrad");
   const Tap result = tap(pass, Role::kGradWeight, &arguments);
   const bool adds = !arguments.overwrite;
+  if (weight_.part_axis() == 1 && parts.size() > 1) {  // Their gradients are no rows of one matrix.
+    ensure(accumulators.empty() && result.is_idle(), "transposed parts have plain gradients");
+    int64_t first = 0;
+    for (size_t i = 0; i < parts.size(); first += parts[i++].cols()) {
+      if (const Tensor gradient = pass.new_gradient(parts[i])) gradient_rows(pass, first, gradient, false);
+    }
+    return;
+  }
   Tensor whole;
   if (accumulators.empty() || !result.is_idle()) {
     whole = whole_gradient(pass, accumulators.empty() ? parts.front().dtype : DType::kFloat32);
@@ -315,11 +323,10 @@ Tensor Linear::whole_gradient(Pass& pass, DType dtype) const {
 
 void Linear::gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, bool adds) const {
   const bool transposed = weight_.is_transposed();
-  ops::gemm_mixed(
-      pass.program, pass.op,
-      (transposed ? input_.columnwise : grad_columnwise_).rows(pass.program, first_row, out.rows()),
-      transposed ? grad_columnwise_ : input_.columnwise, out,
-      {{}, adds ? out : Tensor{}, precision_.recipe.fast_weight_gradient, precision_.tf32});
+  const ops::Operand grad = grad_columnwise_.rows(pass.program, first_row, out.size(transposed ? 1 : 0));
+  ops::gemm_mixed(pass.program, pass.op, transposed ? input_.columnwise : grad,
+                  transposed ? grad : input_.columnwise, out,
+                  {{}, adds ? out : Tensor{}, precision_.recipe.fast_weight_gradient, precision_.tf32});
 }
 
 void Linear::experts_gradients(Pass& pass, const Tensor& whole, const std::vector<Tensor>& accumulators,

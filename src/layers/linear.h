@@ -119,7 +119,7 @@ class Linear {
                   ops::GemmOptions options, bool transposed) const;
   // A new matrix that holds the gradient of the whole weight.
   Tensor whole_gradient(Pass& pass, DType dtype) const;
-  // Writes rows of a dense weight's gradient to `out`, or adds them.
+  // Writes the gradient of a dense weight's output features from `first_row` on to `out`, or adds it.
   void gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, bool adds) const;
   // The same for all experts, into `whole` or else the accumulators.
   void experts_gradients(Pass& pass, const Tensor& whole, const std::vector<Tensor>& accumulators,

@@ -20,27 +20,29 @@ ops::GroupedTensor oriented(ops::GroupedTensor codes, bool flipped) {
 Weight::Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts)
     : options_(std::move(options)), dtype_(precision.dtype) {
   auto& [parts, stored, transposed, fill_cache, cache] = options_;
-  ensure(!parts.empty() && (!transposed || (of_experts ? stored.empty() || !stored[0] : parts.size() == 1)),
-         "a weight has parts, and only a whole or plain experts are transposed");
+  ensure(!parts.empty(), "a weight has parts");
   stored.resize(parts.size());
+  const bool is_plain = std::ranges::none_of(stored, &std::optional<StoredMatrix>::has_value);
+  ensure(!transposed || is_plain || (parts.size() == 1 && !of_experts),
+         "only a whole's codes are transposed");
   Check(op, "weight", parts[0]).present().rank(2);
   if (of_experts) {
     ops::PerGroup{parts}.check(op, "weight", std::ssize(parts), parts[0].shape);
     groups_ = ops::even_groups(op, std::ssize(parts), parts[0].rows());
   }
-  shape_ = {0, parts[0].cols()};
+  const int axis = part_axis();
+  shape_ = parts[0].shape;
+  shape_[axis] = 0;
   for (size_t i = 0; i < parts.size(); ++i) {
-    Check(op, "weight", parts[i])
-        .present()
-        .wide()
-        .rank(2)
-        .dtype(parts[0].dtype)
-        .shape({parts[i].rows(), shape_[1]});
+    Check(op, "weight", parts[i]).present().wide().rank(2).dtype(parts[0].dtype);
+    Dims expected = shape_;
+    expected[axis] = parts[i].size(axis);
+    Check(op, "weight", parts[i]).shape(expected);
     if (auto& matrix = stored[i]) {
       Check(op, "weight", parts[i]).shape({matrix->rows(), matrix->cols()});
       if (transposed) matrix = matrix->transposed();
     }
-    shape_[0] += parts[i].rows();
+    shape_[axis] += parts[i].size(axis);
   }
   require(precision.converts || parts[0].dtype == precision.dtype,
           "{}: the input has dtype {}, but weight has {}. Convert one of them, or run under the framework's "
@@ -59,22 +61,25 @@ ops::Producer Weight::values(Program& program, const ops::Quantizer& quantizer) 
   const bool quantized = quantizer.scaling != ops::Scaling::kNone || quantizer.custom;
   const DType dtype = quantized ? parts.front().dtype : dtype_;
   if (stored_experts_) return stored_experts_->values(program, dtype);
+  const auto producer = [&](const Tensor& matrix) {
+    return ops::identity(program, is_transposed() && !flipped_ ? matrix.transposed() : matrix, dtype_);
+  };
   if (parts.size() == 1) {
     if (const auto& stored = options_.stored.front()) return stored->values(program, dtype);
-    return ops::identity(program, is_transposed() && !flipped_ ? parts.front().transposed() : parts.front(),
-                         dtype_);
+    return producer(parts.front());
   }
   const Tensor whole = program.temporary(dtype, shape_);
   int64_t first = 0;
   for (size_t i = 0; i < parts.size(); ++i) {
-    const Tensor rows = whole.slice(0, std::exchange(first, first + parts[i].rows()), parts[i].rows());
+    const int64_t size = parts[i].size(part_axis());
+    const Tensor place = whole.slice(part_axis(), std::exchange(first, first + size), size);
     if (const auto& stored = options_.stored[i]) {
-      ops::write(program, stored->values(program, dtype), {}, {.plain = rows});
+      ops::write(program, stored->values(program, dtype), {}, {.plain = place});
     } else {
-      ops::copy(program, parts[i], rows);
+      ops::copy(program, parts[i], place);
     }
   }
-  return ops::identity(program, whole, dtype_);
+  return producer(whole);
 }
 
 ops::GroupedTensor Weight::quantize(Program& program, const ops::Quantizer& quantizer,

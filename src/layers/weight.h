@@ -14,11 +14,11 @@
 namespace ng::layers {
 
 struct WeightOptions {
-  std::vector<Tensor> parts;  // Stacked along their first axis.
+  std::vector<Tensor> parts;  // Stacked along their output features.
   // One for each part, if any is kept quantized. Such a part only gives its shape and dtype, and takes the
   // gradient.
   std::vector<std::optional<StoredMatrix>> stored;
-  bool transposed = false;  // The one part, or each expert's, is [in_features, out_features].
+  bool transposed = false;  // Each part is [in_features, out_features].
   bool fill_cache = false;  // Output the quantized weight, with its scale.
   Tensor cache;             // Such an output, to use in place of the weight.
 };
@@ -29,6 +29,8 @@ class Weight {
 
   const std::vector<Tensor>& parts() const { return options_.parts; }
   bool is_transposed() const { return options_.transposed; }
+  // The axis of shape() along which the parts lie.
+  int part_axis() const { return is_transposed() && experts() == 0 ? 1 : 0; }
   // That of the parts together, which their gradient has.
   const Dims& shape() const { return shape_; }
   // 0 unless each part is an expert's.

@@ -62,6 +62,14 @@ class Blocks(QuantizedCall):
         weight = _specs.Weight((part,), transposed, False, None)
         return self._linear(weight, () if bias is None else (self.add("bias", bias),), quantizer_set, None)
 
+    def add_side_by_side(
+        self, kernels: Sequence[jax.Array], biases: Sequence[jax.Array], quantizer_set: QuantizerSet
+    ) -> _specs.Linear:
+        """Kernels of [in, out] that are quantized and multiplied as one. Each has a bias, or none has."""
+        parts = tuple(_specs.WeightPart(self.add("kernel", kernel), None) for kernel in kernels)
+        slots = tuple(self.add("bias", bias) for bias in biases)
+        return self._linear(_specs.Weight(parts, True, False, None), slots, quantizer_set, None)
+
     def add_experts(
         self, kernel: Any, bias: Any, quantizer_set: QuantizerSet, group_sizes: Any, transposed: bool = True
     ) -> _specs.Linear:

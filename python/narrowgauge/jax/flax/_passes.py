@@ -71,9 +71,7 @@ def _describe(call: Blocks, block: Block) -> _specs.Block:
 def _describe_product(call: Blocks, product: Product) -> _specs.Linear:
     kernels = [part.kernel.reshape(len(part.kernel), math.prod(part.kernel.shape[1:])) for part in product.parts]
     biases = [part.bias.ravel() for part in product.parts if part.bias is not None]
-    return call.add_linear(
-        jnp.concatenate(kernels, 1), jnp.concatenate(biases) if biases else None, product.quantizer_set
-    )
+    return call.add_side_by_side(kernels, biases, product.quantizer_set)
 
 
 def _in_stages(op: str, x: jax.Array, block: Block, checkpoint_name: str | None) -> Outputs:
