@@ -1,8 +1,9 @@
-"""One of two ranks. Each sharded layer is compared with the whole one, which the rank also runs.
+"""Two ranks, at the endpoints that are the arguments. Each compares its shard of a layer with the whole one.
 
-It prints the name of each check that has passed.
+They print the name of each check that has passed.
 """
 
+import os
 import sys
 
 # The front end must work where no other framework is installed.
@@ -20,8 +21,17 @@ from paddle_harness import DELAYED, RECIPES, array, assert_same, leaf, quantizin
 import narrowgauge.paddle as ng
 from narrowgauge import recipe
 
+CHILD = os.fork()  # Only now, so that one import serves both.
+RANK = 0 if CHILD else 1
+os.environ.update(
+    PADDLE_DISTRI_BACKEND="gloo",
+    PADDLE_TRAINERS_NUM="2",
+    PADDLE_TRAINER_ID=str(RANK),
+    PADDLE_MASTER=sys.argv[1],
+    PADDLE_TRAINER_ENDPOINTS=",".join(sys.argv[1:]),
+    PADDLE_CURRENT_ENDPOINT=sys.argv[1 + RANK],
+)
 GROUP = distributed.init_parallel_env()
-RANK = GROUP.rank
 X = random(4, 6, 16)
 PLAIN = {"hidden_dropout": 0.0, "attention_dropout": 0.0}
 
@@ -194,3 +204,5 @@ for check in (
     check()
     print("passed", check.__name__, flush=True)
 distributed.barrier()
+if CHILD:
+    assert os.waitpid(CHILD, 0)[1] == 0
