@@ -1,5 +1,6 @@
 """The options that every attention module takes: mask types, windows, biases, layouts and counts of heads."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from narrowgauge import _arguments, _specs
@@ -79,6 +80,23 @@ def check_bias(op: str, kind: str, bias: object, alibi_slopes: object = None) ->
         raise ValueError(
             f"{op}: alibi_slopes is {_arguments.show(alibi_slopes)}, but core_attention_bias_type is "
             f"'{kind}'. Pass 'alibi'."
+        )
+
+
+def check_mask_func(
+    op: str, mask_func: Callable[[Any, Any], Any] | None, to_tensor: Callable[..., Any], float32: Any
+) -> None:
+    """The softmax's kernel does this function's work, so it is tried on a few scores to see that that is the usual."""
+    _arguments.functions(op, mask_func=mask_func)
+    if mask_func is None:
+        return
+    scores = to_tensor([[[[-3.0, 0.5], [0.0, -1.0]]]], dtype=float32)
+    mask = to_tensor([[[[False, False], [True, True]]]])
+    kept, masked = mask_func(scores, mask).reshape([2, 2]).tolist()
+    if not (kept == [-3.0, 0.5] and max(masked) <= -10000):
+        raise NotImplementedError(
+            f"{op}: mask_func is {mask_func!r}, which does something other than remove the scores whose mask is "
+            "True. Apply it to the input yourself, and pass None."
         )
 
 

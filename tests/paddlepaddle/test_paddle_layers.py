@@ -264,10 +264,9 @@ def test_main_grad_is_overwritten_and_then_added_to():
 
 
 def test_paddles_mixed_precision_makes_main_grad_itself():
-    from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
-
     layer = ng.Linear(16, 5, fuse_wgrad_accumulation=True, params_dtype="bfloat16")
-    wrapped, x = MixPrecisionLayer(layer, "bfloat16"), leaf(np.ones((3, 16), np.float32), "bfloat16")
+    wrapped = paddle.distributed.fleet.utils.mix_precision_utils.MixPrecisionLayer(layer, "bfloat16")
+    x = leaf(np.ones((3, 16), np.float32), "bfloat16")
     for _ in range(2):
         wrapped(x).backward()
     np.testing.assert_array_equal(array(layer.weight.main_grad), np.full((5, 16), 6.0))

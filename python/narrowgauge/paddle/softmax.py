@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import paddle
 
-from narrowgauge import _arguments
+from narrowgauge import _arguments, _attention
 from narrowgauge._specs.softmax import SoftmaxPass
 from narrowgauge.paddle import _masks
 from narrowgauge.paddle._call import Call
@@ -33,12 +33,7 @@ class FusedScaleMaskSoftmax(Layer):
         super().__init__(backend, "float32")
         op = self._op
         _masks.mask_type(op, "attn_mask_type", attn_mask_type)
-        _arguments.functions(op, mask_func=mask_func)
-        if mask_func is not None and not _masks_out(mask_func):
-            raise NotImplementedError(
-                f"{op}: mask_func is {mask_func!r}, which does something other than remove the scores whose mask is "
-                "True. Apply it to the input yourself, and pass None."
-            )
+        _attention.check_mask_func(op, mask_func, paddle.to_tensor, paddle.float32)
         self.attn_mask_type = attn_mask_type
         self.mask_func = mask_func
         self.softmax_in_fp32 = softmax_in_fp32
@@ -50,10 +45,3 @@ class FusedScaleMaskSoftmax(Layer):
         hidden = None if mask is None else _masks.add_mask(call, "mask", mask)
         factor = 1.0 if scale is None else _arguments.number(op, "scale", scale)
         return call(SoftmaxPass(0, factor, causal, hidden, None))[0]
-
-
-def _masks_out(mask_func: MaskFunction) -> bool:
-    scores = paddle.to_tensor([[[[-3.0, 0.5], [0.0, -1.0]]]], paddle.float32)
-    mask = paddle.to_tensor([[[[False, False], [True, True]]]])
-    kept, masked = mask_func(scores, mask).reshape([2, 2]).tolist()
-    return bool(kept == [-3.0, 0.5] and max(masked) <= -10000)

@@ -1,6 +1,7 @@
 """The scaled, masked softmax, for attention that keeps its matrix of scores."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -41,12 +42,7 @@ class FusedScaleMaskSoftmax(torch.nn.Module):
     def __init__(self, mask_func: MaskFunction | None = None, softmax_in_fp32: bool = True) -> None:
         super().__init__()
         op = "FusedScaleMaskSoftmax"
-        _arguments.functions(op, mask_func=mask_func)
-        if mask_func is not None and not _masks_out(mask_func):
-            raise NotImplementedError(
-                f"{op}: mask_func is {mask_func!r}, which does something other than remove the scores whose mask is "
-                "True. Apply it to the input yourself, and pass None."
-            )
+        _attention.check_mask_func(op, mask_func, partial(torch.tensor, device="cpu"), torch.float32)
         self.mask_func = mask_func
         self.softmax_in_fp32 = softmax_in_fp32
 
@@ -90,10 +86,3 @@ def _softmax(
     call = Call(op, "inp", inp)
     slots = call.add_optional("mask", mask), call.add_optional("softmax_offset", offset)
     return call(SoftmaxPass(0, _arguments.number(op, "scale", scale), causal, *slots))
-
-
-def _masks_out(mask_func: MaskFunction) -> bool:
-    scores = torch.tensor([[[[-3.0, 0.5], [0.0, -1.0]]]], dtype=torch.float32, device="cpu")
-    mask = torch.tensor([[[[False, False], [True, True]]]], device="cpu")
-    kept, masked = mask_func(scores, mask).reshape(2, 2).tolist()
-    return bool(kept == [-3.0, 0.5] and max(masked) <= -10000)
