@@ -1,4 +1,4 @@
-"""What each way to save memory holds and costs, on four large layers. Needs a GPU, and prints Markdown tables.
+"""What each way to save memory holds and costs, on four large layers. Needs a GPU, and prints a Markdown table.
 
 python benchmarks/memory.py
 """
@@ -12,11 +12,12 @@ import torch
 
 import narrowgauge.torch as ng
 from narrowgauge.cli.bench.timing import seconds_per_call
-from narrowgauge.recipe import DelayedScaling, Recipe
+from narrowgauge.recipe import DelayedScaling
 
 LAYERS, HIDDEN, FFN, HEADS, KV_HEADS, BATCH, LENGTH = 4, 4096, 14336, 32, 8, 2, 4096
 MIB = 1 << 20
-ROUNDS = 5
+ROUNDS = 7
+RECIPE = DelayedScaling()
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,7 @@ def large_layer() -> ng.TransformerLayer:
     )
 
 
-def forward_of(
-    layers: list[ng.TransformerLayer], option: Option, recipe: Recipe | None
-) -> Callable[[torch.Tensor], torch.Tensor]:
+def forward_of(layers: list[ng.TransformerLayer], option: Option) -> Callable[[torch.Tensor], torch.Tensor]:
     angles = ng.RotaryPositionEmbedding(HIDDEN // HEADS).cuda()(LENGTH)
     context, synchronize = ng.get_cpu_offload_context(option.offloaded > 0, option.offloaded, LAYERS)
     for layer in layers:
@@ -68,7 +67,7 @@ def forward_of(
 
     def forward(x: torch.Tensor) -> torch.Tensor:
         x = x.clone()  # As an embedding's output would be. Nothing can free a leaf.
-        with ng.autocast(enabled=recipe is not None, recipe=recipe):
+        with ng.autocast(recipe=RECIPE):
             for call in calls:
                 with context:
                     x = ng.checkpoint(call, x) if option.whole else call(x)
@@ -78,9 +77,9 @@ def forward_of(
     return forward
 
 
-def measure(layers: list[ng.TransformerLayer], option: Option, recipe: Recipe | None) -> tuple[float, float, float]:
+def measure(layers: list[ng.TransformerLayer], option: Option) -> tuple[float, float, float]:
     """For one layer, the MiB held between forward and backward, and a step's milliseconds; and the stack's peak."""
-    forward = forward_of(layers, option, recipe)
+    forward = forward_of(layers, option)
     x = torch.randn(BATCH, LENGTH, HIDDEN, dtype=torch.bfloat16, device="cuda", requires_grad=True)
     gradient = torch.randn_like(x)
 
@@ -107,12 +106,11 @@ def measure(layers: list[ng.TransformerLayer], option: Option, recipe: Recipe | 
 
 def main() -> None:
     layers = [large_layer() for _ in range(LAYERS)]
-    for title, recipe in (("Delayed scaling", DelayedScaling()), ("BF16", None)):
-        print(f"\n{title} on {torch.cuda.get_device_name()}\n")
-        print("| Option | Held, MiB a layer | Time, ms a layer | Peak of the stack, MiB |\n|---|--:|--:|--:|")
-        for option in OPTIONS:
-            held, ms, peak = measure(layers, option, recipe)
-            print(f"| {option.name} | {held:,.0f} | {ms:.1f} | {peak:,.0f} |", flush=True)
+    print(f"Delayed scaling on {torch.cuda.get_device_name()}\n")
+    print("| Option | Held, MiB a layer | Peak of the stack, MiB | Time, ms a layer |\n|---|--:|--:|--:|")
+    for option in OPTIONS:
+        held, ms, peak = measure(layers, option)
+        print(f"| {option.name} | {held:,.0f} | {peak:,.0f} | {ms:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 import torch
 from layer_harness import HIDDEN, SHAPE, assert_same_bits, build, noise, quantizing
 from memory_harness import DELAYED, RECIPES, experts, hyena, plainly, saved_bytes, stack, train, transformer
+from torch.distributed import _composable as composable
 from torch.utils import checkpoint as torch_checkpoint
 
 import narrowgauge.torch as ng
@@ -113,6 +114,25 @@ def test_dropout_and_the_training_mode_are_the_first_runs(checkpoint, device):
 
     model = stack(transformer(device))
     assert_same_bits(train(model, DELAYED, run), train(model, DELAYED))
+
+
+def test_a_checkpoint_that_does_not_rewind_the_generator(device):
+    model = stack(transformer(device))
+    actual = train(model, DELAYED, each_layer(pytorchs(False, preserve_rng_state=False)), order="together", steps=1)
+    expected = train(model, DELAYED, order="together", steps=1)
+    assert_same_bits(actual | {"the next draw": expected["the next draw"]}, expected)
+
+
+def test_selective_checkpointing_and_the_composable_form(device):
+    def composed(layers, x):
+        if not hasattr(layers, "is_composed"):
+            layers.is_composed = composable.checkpoint(layers[0]) is not None
+        return plainly(layers, x)
+
+    contexts = functools.partial(torch_checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model = linears(device)
+    for run in (composed, each_layer(pytorchs(False, context_fn=contexts))):
+        assert_same_bits(train(model, DELAYED, run), train(model, DELAYED))
 
 
 @both_of_pytorchs
