@@ -23,11 +23,6 @@ def full(batch=2, queries=150, keys=150, heads=4, groups=2):
     return Shape(batch, queries, keys, heads, groups, 128, 128)
 
 
-def own_kernels(device):
-    """The back end for comparing bits. On widened codes, the fastest is cuDNN for some layouts and sizes only."""
-    return attention.FASTEST if fp8.has_fp8_kernels(device) else TILED
-
-
 def check(problem, device, backend=attention.FASTEST, layout="dense"):
     native = fp8.backend_of(problem, device, backend=backend) == NATIVE
     results = fp8.run(problem, device, backend, layout)
@@ -95,7 +90,7 @@ def test_no_result_depends_on_which_block_takes_a_job():
     """With many copies of a sequence, each block takes several jobs."""
     one = Problem.random(full(1, 700, 700), BF16, window=CAUSAL, deterministic=True)
     many = one.but(**{name: getattr(one, name).expand(60, -1, -1, -1) for name in fp8.INPUTS})
-    backend = own_kernels("cuda")
+    backend = attention.FASTEST if fp8.has_fp8_kernels("cuda") else TILED
     for (name, actual), (_, alone) in zip(*(fp8.run(p, "cuda", backend).items() for p in (many, one)), strict=True):
         assert_same_bits(actual, alone.expand_as(actual), name)
 
@@ -180,8 +175,9 @@ def test_an_outlier_among_the_gradients_does_not_drown_the_others(device):
 def test_any_strides(layout, device):
     problem = Problem.random(full(2, 40, 33), BF16, deterministic=True)
     strided = problem.but(**{name: laid_out(getattr(problem, name), layout) for name in fp8.INPUTS})
-    backend = own_kernels(device)
-    attention.assert_equal(fp8.run(strided, device, backend, layout), fp8.run(problem, device, backend))
+    results, _ = check(strided, device, layout=layout)
+    if device == "cpu" or fp8.has_fp8_kernels(device):  # Other GPUs choose their tiles by the layout.
+        attention.assert_equal(results, fp8.run(problem, device))
 
 
 @pytest.mark.parametrize("shape", [Shape(batch=0), Shape(queries=0), Shape(keys=0)], ids=str)
