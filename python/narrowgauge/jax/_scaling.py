@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from narrowgauge import _arguments, _delayed_scaling, _specs
 from narrowgauge.jax._call import Call
 from narrowgauge.jax._operands import Role
 from narrowgauge.jax.quantize._quantizers import Quantizer
-from narrowgauge.recipe import DelayedScaling
+from narrowgauge.recipe import DelayedScaling, Format
+
+_LARGEST = {"float8_e4m3fn": Format.E4M3.value.max_fwd, "float8_e5m2": Format.E5M2.value.max_fwd}
 
 
 class Watched(NamedTuple):
@@ -75,7 +78,7 @@ watch.defvjp(lambda quantizers: (watch(quantizers), quantizers), _next_states)
 
 def _update(recipe: DelayedScaling, dtype: str, scale: jax.Array, history: jax.Array) -> Sequence[jax.Array]:
     if _delayed_scaling.has_callbacks(recipe):
-        return _update_by_callbacks(recipe, float(jnp.finfo(dtype).max), scale, history)
+        return _update_by_callbacks(recipe, _LARGEST[dtype], scale, history)
     call = Call("DelayedScaling")
     state = _specs.ScaleState(
         call.add("scale", scale, role=Role.STATE), call.add("amax_history", history, role=Role.STATE)
@@ -97,6 +100,6 @@ def _update_by_callbacks(
     if recipe.scaling_factor_compute_algo is not None:
         new = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
     else:
-        new = jnp.minimum(fp8_max / amax / 2**recipe.margin, jnp.finfo(jnp.float32).max)
+        new = jnp.minimum(fp8_max / amax / 2**recipe.margin, np.finfo(np.float32).max)
         new = jnp.where((amax > 0) & jnp.isfinite(amax), new, scale)
     return jnp.broadcast_to(new, scale.shape).astype(scale.dtype), jnp.roll(history, -1, 0).at[0].set(0)
