@@ -147,6 +147,15 @@ def test_within_a_checkpoint_and_offloaded(reentrant, device):
     assert_same_bits(train(recomputing(model), DELAYED, run), train(model, DELAYED))
 
 
+def test_within_a_checkpoint_that_is_compiled(device):
+    def run(layers, x):
+        return ng.checkpoint(layers[0], x, checkpoint_core_attention=True)
+
+    model = stack(transformer(device, hidden_dropout=0.0, attention_dropout=0.0))
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    assert_same_bits(train(recomputing(model), DELAYED, compiled), train(model, DELAYED))
+
+
 @pytest.mark.parametrize(
     "make",
     [
