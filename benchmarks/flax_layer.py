@@ -7,7 +7,7 @@ import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ import narrowgauge.jax as ng
 HIDDEN, FFN, HEADS, KV_HEADS, SIZE = 4096, 14336, 32, 8, 128
 BATCH, LENGTH, LAYERS = 2, 4096, 4
 BF16 = jnp.bfloat16
-# Each with the relative error that its results may have, after four layers.
+# Each with the relative L2 distance from the baseline that its output and input gradient may have.
 RECIPES = {
     "delayed": (ng.recipe.DelayedScaling(), 0.3),
     "current": (ng.recipe.Float8CurrentScaling(), 0.3),
@@ -32,13 +32,12 @@ Tree = dict[str, Any]
 class PlainLayer(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        dense = functools.partial(nn.Dense, use_bias=False, param_dtype=BF16)
-        norm = functools.partial(nn.RMSNorm, param_dtype=BF16)
-        heads = dense((HEADS + 2 * KV_HEADS) * SIZE, name="qkv")(norm()(x)).reshape(BATCH, LENGTH, -1, SIZE)
+        dense = functools.partial(nn.Dense, use_bias=False, dtype=BF16)
+        heads = dense((HEADS + 2 * KV_HEADS) * SIZE, name="qkv")(nn.RMSNorm()(x)).reshape(BATCH, LENGTH, -1, SIZE)
         query, key, value = jnp.split(heads, [HEADS, HEADS + KV_HEADS], 2)
         mixed = jax.nn.dot_product_attention(rotate(query), rotate(key), value, is_causal=True, implementation="cudnn")
         x += dense(HIDDEN, name="out")(mixed.reshape(x.shape))
-        gate, up = jnp.split(dense(2 * FFN, name="wi")(norm()(x)), 2, -1)
+        gate, up = jnp.split(dense(2 * FFN, name="wi")(nn.RMSNorm()(x)), 2, -1)
         return x + dense(HIDDEN, name="wo")(nn.silu(gate) * up)
 
 
@@ -77,7 +76,7 @@ def as_ours(params: Tree) -> Tree:
     return {"attention": attention, "mlp": {"scale": params["RMSNorm_1"]["scale"], "wi_kernel": wi, "wo_kernel": wo}}
 
 
-def step(layer: nn.Module, variables: list[Tree], x: jax.Array, upstream: jax.Array) -> Any:
+def step(layer: nn.Module, variables: Sequence[Tree], x: jax.Array, upstream: jax.Array) -> Any:
     """The stack's output, and the gradients of its variables and its input."""
     y, pull = jax.vjp(
         lambda variables, x: functools.reduce(lambda x, own: layer.apply(own, x), variables, x), variables, x
@@ -86,7 +85,7 @@ def step(layer: nn.Module, variables: list[Tree], x: jax.Array, upstream: jax.Ar
 
 
 @jax.jit
-def relative_error(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+def distance(ours: jax.Array, theirs: jax.Array) -> jax.Array:
     ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
     return jnp.sqrt(((ours - theirs) ** 2).sum() / (theirs**2).sum())
 
@@ -103,41 +102,48 @@ def milliseconds_per_layer(run: Callable[[], Any], calls: int = 3) -> float:
     return 1e3 * (time.perf_counter() - start) / calls / LAYERS
 
 
+@jax.jit
+def random_inputs(key: jax.Array) -> tuple[Tree, jax.Array, jax.Array]:
+    """A plain layer's variables, an input and an incoming gradient. JAX draws without bias only in FP32."""
+    x, upstream = jax.random.normal(key, (2, BATCH, LENGTH, HIDDEN))
+    return jax.tree.map(lambda each: each.astype(BF16), (PlainLayer().init(key, x), x, upstream))  # type: ignore[no-any-return]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if jax.default_backend() != "gpu":
         parser.error("JAX has no GPU. Run `pip install 'jax[cuda13]'` on a machine that has one.")
-    print(jax.devices()[0].device_kind, "with JAX", jax.__version__, flush=True)
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
+    print("| Recipe | Our time | Plain Flax | Ratio | Distance |\n|---|---|---|---|---|", flush=True)
 
-    key, *keys = jax.random.split(jax.random.key(0), 1 + LAYERS)
-    x, upstream = jax.random.normal(key, (2, BATCH, LENGTH, HIDDEN), BF16)
-    plain = [jax.jit(PlainLayer().init)(own, x) for own in keys]
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), LAYERS)
+    plain, (x, *_), (upstream, *_) = zip(*map(random_inputs, keys), strict=True)
     params = [as_ours(own["params"]) for own in plain]
     baseline = functools.partial(jax.jit(functools.partial(step, PlainLayer())), plain, x, upstream)
-    expected = baseline()[::2]
+    expected, wrong = baseline()[::2], []
 
     for name in options.recipes:
         recipe, tolerance = RECIPES[name]
         with ng.autocast(enabled=recipe is not None, recipe=recipe):
-            state = jax.jit(lambda: OUR_LAYER.init(key, x).get("fp8_metas", {}))()
+            state = jax.jit(lambda key, x: OUR_LAYER.init(key, x).get("fp8_metas", {}))(keys[0], x)
             variables = [{"params": own, "fp8_metas": state} for own in params]
             ours = functools.partial(jax.jit(functools.partial(step, OUR_LAYER)), variables, x, upstream)
             for _ in range(2):  # The scales settle.
                 for own, gradients in zip(variables, ours()[1], strict=True):
                     own["fp8_metas"] = gradients["fp8_metas"]
-            errors = [float(error) for error in map(relative_error, ours()[::2], expected)]
-            if not all(error < tolerance for error in errors):
-                raise SystemExit(f"{name}: the output and the input's gradient are off by {errors}.")
+            distances = [float(each) for each in map(distance, ours()[::2], expected)]
+            wrong += [] if all(each < tolerance for each in distances) else [name]
             rounds = [[milliseconds_per_layer(run) for run in (ours, baseline)] for _ in range(options.rounds)]
-        own_time, its_time = map(statistics.median, zip(*rounds, strict=True))
+        our_time, its_time = map(statistics.median, zip(*rounds, strict=True))
         print(
-            f"{name:8} {own_time:6.2f} ms, plain Flax {its_time:6.2f} ms, ratio {its_time / own_time:.2f}, "
-            f"error {max(errors):.3f}",
+            f"| {name} | {our_time:.2f} | {its_time:.2f} | {its_time / our_time:.2f} | {max(distances):.3f} |",
             flush=True,
         )
+    if wrong:
+        raise SystemExit(f"These are too far from the baseline, so their times mean nothing: {', '.join(wrong)}.")
 
 
 if __name__ == "__main__":

@@ -91,6 +91,16 @@ def test_parameters_are_transformer_engines(module, expected):
     assert all(box.value.dtype == jnp.float32 for box in found.values())
 
 
+def test_a_bfloat16_kernel_starts_without_a_mean():
+    module = nf.DenseGeneral(512, use_bias=False, dtype=jnp.bfloat16)
+    kernel = jax.jit(module.init)(jax.random.key(0, impl="rbg"), np.zeros((0, 512), np.float32))["params"][
+        "kernel"
+    ].value
+    values = np.asarray(kernel, np.float64)
+    assert kernel.dtype == jnp.bfloat16
+    assert abs(values.mean()) < 4 * values.std() / np.sqrt(values.size)
+
+
 def test_intermediate_dropout_scales_what_it_keeps_and_may_share_its_mask(device):
     identity = np.eye(64, dtype=np.float32)
     variables, x = {"params": {"wi_kernel": identity[:, None], "wo_kernel": identity}}, np.ones((4, 8, 64), np.float32)

@@ -28,7 +28,13 @@ def parameter(
             f"{type(module).__name__}: {name} has shape {list(shape)}, but its logical axes are {axes!r}. Pass a "
             "tuple with a name or None for each axis."
         )
-    boxed: Initializer = nn.with_logical_partitioning(init, tuple(axes))  # type: ignore[assignment]
+
+    def draw(key: jax.Array, shape: Sequence[int], dtype: Any) -> Any:
+        """JAX's draws in BF16 have only 128 values, and a mean that is 2% of a deviation off, which layers amplify."""
+        wide = init(key, shape, jnp.promote_types(dtype, jnp.float32))
+        return jax.tree.map(lambda values: jnp.asarray(values, dtype), wide)
+
+    boxed: Initializer = nn.with_logical_partitioning(draw, tuple(axes))  # type: ignore[assignment]
     return module.param(name, boxed, tuple(shape), dtype)
 
 
