@@ -6,8 +6,7 @@ import os
 import pytest
 import torch
 
-# Compute capability, and the shared memory that one block may use.
-CAPS = {"a100": ((8, 0), 163 << 10), "rtx4090": ((8, 9), 99 << 10)}
+from support.caps import CAPS
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,100 @@
+"""Real processes in one gloo group on loopback, which serve test after test."""
+
+import datetime
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+# The time that a rank waits in a collective, and that the others get to finish once one has failed.
+_PATIENCE = datetime.timedelta(seconds=120)
+_GRACE_SECONDS = 3
+_PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+
+
+def _serve(connection, rank, size, store, cap):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
+    torch.set_num_threads(1)
+    if cap:
+        import narrowgauge
+
+        narrowgauge.limit_device(*cap)
+    dist.init_process_group("gloo", f"file://{store}", _PATIENCE, size, rank)
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            function, arguments, keywords = pickle.loads(request)
+            torch.manual_seed(0)
+            reply = pickle.dumps((True, function(*arguments, **keywords)))
+        except BaseException:  # pytest's failures are no Exceptions.
+            reply = pickle.dumps((False, traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+class Ranks:
+    """`size` processes. They start on first use, and again after a failure, which may leave a collective half done."""
+
+    def __init__(self, size, cap=()):
+        self.size, self._cap = size, cap
+        self._processes, self._connections, self._folder = [], [], None
+
+    def __call__(self, function, *arguments, **keywords):
+        """What `function`, which a module must define at its top level, returns on each rank."""
+        if not self._processes:
+            self._start()
+        try:
+            request = pickle.dumps((function, arguments, keywords))
+            for connection in self._connections:
+                connection.send_bytes(request)
+            return self._collect()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _start(self):
+        # Forks of one server, so that PyTorch is imported once.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            arguments = theirs, rank, self.size, f"{self._folder.name}/store", self._cap
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._connections.append(ours)
+
+    def _collect(self):
+        waiting = {connection: rank for rank, connection in enumerate(self._connections)}
+        results, failures, deadline = {}, [], None
+        while waiting and (ready := wait(waiting, deadline and max(0, deadline - time.monotonic()))):
+            for connection in ready:
+                rank = waiting.pop(connection)
+                try:
+                    passed, results[rank] = pickle.loads(connection.recv_bytes())
+                except (EOFError, ConnectionError):
+                    passed, results[rank] = False, "The process died."
+                if not passed:
+                    failures.append(f"Rank {rank}:\n{results[rank]}")
+                    deadline = deadline or time.monotonic() + _GRACE_SECONDS
+        assert not failures, "\n".join(failures)
+        return [results[rank] for rank in range(self.size)]
+
+    def stop(self):
+        for process, connection in zip(self._processes, self._connections, strict=True):
+            connection.close()
+            process.kill()
+            process.join()
+        if self._folder:
+            self._folder.cleanup()
+        self._processes, self._connections, self._folder = [], [], None
