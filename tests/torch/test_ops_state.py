@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from layer_harness import CURRENT, DELAYED, assert_same_bits, assert_within, noise, scaling_states, step
-from ops_harness import EVERY_RECIPE, run, sequential
+from ops_harness import EVERY_RECIPE, Gain, Swap, run, sequential
 
 import narrowgauge.torch as ng
 from narrowgauge.torch import ops
@@ -148,30 +148,6 @@ def test_modules_that_have_run_are_freed_without_the_collector():
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
-
-
-class Gain(ops.BasicOperation):
-    def __init__(self):
-        super().__init__()
-        self.gain = torch.nn.Parameter(torch.tensor(1.5))
-
-    def op_forward(self, ctx, input_, prev_op_grad_output_quantizer, next_op_input_quantizer):
-        if ctx.requires_grad:
-            ctx.save_for_backward(input_)
-        return self.gain * input_
-
-    def op_backward(self, ctx, grad_output):
-        return self.gain * grad_output, [(ctx.saved_tensors[0] * grad_output).sum()]
-
-
-class Swap(ops.BasicOperation):
-    num_extra_inputs = num_extra_outputs = 1
-
-    def fuser_forward(self, basic_op_ctxs, input_, *, basic_op_extra_inputs, **_):
-        return 2 * basic_op_extra_inputs[0][0], [(3 * input_,)]
-
-    def fuser_backward(self, basic_op_ctxs, grad_output, *, basic_op_grad_extra_outputs):
-        return 3 * basic_op_grad_extra_outputs[0][0], [()], [(2 * grad_output,)]
 
 
 def test_operations_in_python(device):

@@ -6,9 +6,10 @@ import graph_harness
 import pytest
 import torch
 import torch.utils.checkpoint
+from compile_harness import Twins, trained
 from layer_harness import FFN, HIDDEN, assert_same_bits
 from memory_harness import RECIPES, train
-from ops_harness import sequential
+from ops_harness import Gain, Swap, sequential
 
 import narrowgauge.torch as ng
 from narrowgauge.torch import ops
@@ -70,3 +71,19 @@ def test_graphs_change_no_bit(recipe, caching, device):
 
         results.append(graph_harness.train(model, run, RECIPES[recipe], caching=caching, steps=2))
     graph_harness.assert_same(*results)
+
+
+def test_every_kind_of_piece_compiles_into_one_graph(device):
+    def run(model, x, other):
+        with ng.autocast(recipe=RECIPES["current"]):
+            return model(x, x, 2 * other, other)
+
+    model = sequential(
+        *(ops.Linear(16, 16), ops.AddExtraInput(), ops.Reshape((-1, 8)), ops.AddExtraInput(in_place=True)),
+        *(Gain(), ops.Quantize(True, True), Swap(), ops.MakeExtraOutput(), ops.SwiGLU(cache_quantized_input=True)),
+        device=device,
+    )
+    twins = Twins(run, model, bound=1e-6)
+    for seed in range(2):
+        twins.step(trained((4, 16), seed, device), trained((8, 8), 9, device))
+    assert twins.compilations == 1

@@ -27,6 +27,17 @@ class OperationContext:
         self.to_save = tensors
 
 
+class _BackwardContext(OperationContext):
+    """Reads through to the forward pass's, which the compiler does not let a backward pass change."""
+
+    def __init__(self, forward: OperationContext, saved_tensors: tuple[torch.Tensor | None, ...]) -> None:
+        super().__init__(forward.requires_grad)
+        self._forward, self.saved_tensors = forward, saved_tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._forward, name)
+
+
 class FusibleOperation(Fuser):
     """A module that `Sequential` may fuse with its neighbours.
 
@@ -103,8 +114,8 @@ class BasicOperation(FusibleOperation):
     def forward(self, input: torch.Tensor, *extra_inputs: torch.Tensor, **kwargs: Any) -> Any:
         self._check_extra_inputs(extra_inputs, self.num_extra_inputs)
         tensors = input, *extra_inputs, *self.parameters()
-        context = OperationContext(torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        results = _PythonNode.apply(self, context, kwargs, *tensors)  # type: ignore[no-untyped-call]
+        requires_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        results = _PythonNode.apply(self, requires_grad, kwargs, *tensors)  # type: ignore[no-untyped-call]
         return results if self.num_extra_outputs else results[0]
 
 
@@ -120,8 +131,9 @@ class _PythonNode(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, op: BasicOperation, context: OperationContext, kwargs: dict[str, Any], *tensors: torch.Tensor
+        ctx: Any, op: BasicOperation, requires_grad: bool, kwargs: dict[str, Any], *tensors: torch.Tensor
     ) -> tuple[torch.Tensor | None, ...]:
+        context = OperationContext(requires_grad)
         output, (extra_outputs,) = op.fuser_forward(
             [context],
             tensors[0],
@@ -138,12 +150,10 @@ class _PythonNode(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: torch.Tensor, *grad_extra_outputs: torch.Tensor) -> Any:
-        op, context = ctx.op, ctx.context
-        context.saved_tensors = ctx.saved_tensors
+        op, context = ctx.op, _BackwardContext(ctx.context, ctx.saved_tensors)
         grad_input, (of_parameters,), (of_extra_inputs,) = op.fuser_backward(
             [context], grad_output, basic_op_grad_extra_outputs=[grad_extra_outputs]
         )
-        context.saved_tensors = None
         return (
             *(None, None, None, grad_input),
             *_counted(op, "gradients of extra inputs", of_extra_inputs, op.num_extra_inputs),
