@@ -453,6 +453,32 @@ def test_other_modes_copies_and_a_reset_run_eagerly(device):
     assert torch.equal(linear(batch(1, device)), eager(batch(1, device)))
 
 
+def test_a_debugger_sees_every_call_and_nothing_of_the_capture(device):
+    runs, reports = [], []
+    for graphed in (False, True):
+        mlp = build("LayerNormMLP", device, DTYPE, delay_wgrad_compute=True)
+        with ng.debug.inspect(mlp) as inspector, ng.debug.disable_quantization(mlp):
+            if graphed:
+                graph(mlp, (batch(8, device),), DELAYED)
+            inside = train(mlp, mlp, DELAYED, after=mlp.backward_dw, steps=1)
+        reports.append(str(inspector.report()))
+        runs.append({("inside", name): value for name, value in inside.items()})
+        runs[-1] |= train(mlp, mlp, DELAYED, after=mlp.backward_dw, steps=1)
+    assert_same(*runs)
+    assert reports[0] == reports[1]
+    assert "fc1" in reports[0]
+
+
+def test_an_export_holds_the_modules_own_pass_and_the_compiler_leaves_the_replay_alone(device):
+    eager, x = square(device), batch(1, device)
+    linear = graph(square(device), (batch(9, device),))
+    assert torch.equal(torch.export.export(linear, (x,)).module()(x), eager(x))
+    compiled = torch.compile(lambda x: 2 * linear(x), backend="eager")
+    assert torch.equal(compiled(x), 2 * eager(x))
+    with pytest.raises(ValueError, match="the graph was captured with"):
+        compiled(x[1:])
+
+
 def test_the_older_names(device):
     eager, graphed = square(device), square(device)
     older = {"fp8_enabled": True, "fp8_calibrating": False, "fp8_recipe": DELAYED, "fp8_weight_caching": True}

@@ -1,4 +1,7 @@
-"""Recompute, offload and CUDA graphs, alone and combined, change no bit of a training run under any recipe."""
+"""Recompute, offload and CUDA graphs, alone and combined, change no bit of a training run under any recipe.
+
+Compiled runs agree within rounding.
+"""
 
 import functools
 import itertools
@@ -6,7 +9,7 @@ import itertools
 import pytest
 import torch
 from graph_harness import DROPOUT, DTYPE, RECIPES, assert_same, batch, graph, train
-from layer_harness import FFN, HIDDEN, build
+from layer_harness import FFN, HIDDEN, assert_within, build
 
 import narrowgauge.torch as ng
 
@@ -50,6 +53,10 @@ class Model(torch.nn.Module):
 def run(device, recipe, caching, options="", by_layer=False):
     torch.manual_seed(1)
     model = Model(device, "recompute" in options, "offload" in options)
+    if "compile" in options:
+        torch.compiler.reset()
+        for layer in model.layers:
+            layer.compile(fullgraph=True, backend="inductor" if "inductor" in options else "aot_eager")
     if "graphs" in options:
         callables = tuple(model.layers) if by_layer else (model,)
         samples = [(batch(9, device),)] * len(callables)
@@ -73,3 +80,35 @@ def test_losses_gradients_and_scales_have_the_same_bits(device, recipe, caching,
 @pytest.mark.parametrize("recipe", ["delayed", "nvfp4"])
 def test_so_they_do_with_graphs_for_each_layer(device, recipe, caching):
     assert_same(run(device, recipe, caching, "+".join(OPTIONS), by_layer=True), plain_run(device, recipe, caching))
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "nvfp4"])
+def test_selective_recompute_in_a_graph_changes_no_bit(device, recipe):
+    runs = []
+    for selective in (False, True):
+        torch.manual_seed(1)
+        layer = build("TransformerLayer", device, DTYPE, checkpoint_mlp=selective, **DROPOUT)
+        call = functools.partial(layer, checkpoint_core_attention=selective)
+        if selective:
+            call = graph(call, (batch(9, device),), RECIPES[recipe], cache_quantized_params=True)
+        runs.append(train(layer, call, RECIPES[recipe], caching=True, steps=2))
+    assert_same(*runs)
+
+
+def on_gpu(*values):
+    return pytest.param("cuda", *values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("where", "recipe", "caching", "options"),
+    [
+        ("cpu", "nvfp4", False, "compile"),
+        ("cpu", "delayed", True, "compile+recompute+offload+graphs"),
+        *(on_gpu(recipe, True, "compile") for recipe in RECIPES),
+        *(on_gpu("delayed", False, f"compile+{option}") for option in OPTIONS),
+        on_gpu("delayed", True, "compile+inductor+recompute+offload+graphs"),
+    ],
+)
+def test_compiled_runs_agree_within_rounding(where, recipe, caching, options):
+    """The bound is one rounding to BF16."""
+    assert_within(run(where, recipe, caching, options), plain_run(where, recipe, caching), 2**-8)

@@ -89,7 +89,7 @@ def make_graphed_callables(
     device = _device_of(arguments, roots)
     installs = [_order is None and isinstance(each, torch.nn.Module) for each in callables]
     for each, installed in zip(callables, installs, strict=True):
-        if installed and isinstance(each.forward, Graphed):
+        if installed and isinstance(getattr(each.forward, "__self__", None), Graphed):
             each.reset()
     differentiable = torch.is_grad_enabled()
     caches: dict[CacheKey, WeightCache] | None = {} if caching else None

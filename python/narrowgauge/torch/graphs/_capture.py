@@ -1,10 +1,11 @@
 """Warms every sample up, and captures its graphs in the order of the schedule."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from narrowgauge.torch import _autocast
+from narrowgauge.torch import _autocast, _inspection
 from narrowgauge.torch.graphs import _randomness, _stages
 from narrowgauge.torch.graphs._effects import Snapshot
 from narrowgauge.torch.graphs._replay import Replay
@@ -22,7 +23,7 @@ def capture(
     generators = _randomness.tracked_generators(chain(*(each.parameters.modules.values() for each in subjects)), device)
     backend = _stages.for_device(device, pool, generators)
     samples = [Sample(subjects[index], *each) for index, each in zip(schedule.callables, arguments, strict=True)]
-    with _randomness.preserved(generators, device), backend.preparing():
+    with _without_debuggers(), _randomness.preserved(generators, device), backend.preparing():
         for subject in subjects:
             own = [(sample, each) for sample, each in zip(samples, arguments, strict=True) if sample.subject is subject]
             _warm_up(subject, own, passes)
@@ -31,6 +32,16 @@ def capture(
         for work, index in schedule.steps:
             replays[index].capture(work)
     return replays
+
+
+@contextlib.contextmanager
+def _without_debuggers() -> Iterator[None]:
+    """Graphs are replayed only while none is on."""
+    debuggers, _inspection.debuggers[:] = _inspection.debuggers[:], []
+    try:
+        yield
+    finally:
+        _inspection.debuggers[:] = debuggers
 
 
 def _warm_up(subject: Subject, samples: list[tuple[Sample, Arguments]], passes: int) -> None:

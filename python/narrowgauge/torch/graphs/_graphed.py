@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from narrowgauge.torch import _recorder, _regions
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch import _inspection, _recorder, _regions
+from narrowgauge.torch._compiler import is_tracing, not_compiled
 from narrowgauge.torch._products import ProductModule
 from narrowgauge.torch.graphs._replay import Replay
 from narrowgauge.torch.graphs._sample import Subject
@@ -17,7 +17,7 @@ class Graphed:
     """Replays a callable's graphs.
 
     It calls the callable itself after `reset()`, after `train()` or `eval()` has changed the mode of one of its
-    `modules`, inside a checkpoint, and while an outer graph is being captured.
+    `modules`, inside a checkpoint, under a debugger, and while an outer graph is being captured or exported.
     """
 
     def __init__(self, subject: Subject, modules: list[torch.nn.Module], replay: Replay) -> None:
@@ -45,8 +45,8 @@ class Graphed:
     @not_compiled
     def backward_dw(self) -> None:
         """Computes the weight gradients that `delay_wgrad_compute` put off in the oldest backward pass."""
-        if replay := self._current_replay():
-            return replay.backward_dw()
+        if self._replay is not None and self._replay.owes_gradients():
+            return self._replay.backward_dw()
         for module in torch.nn.ModuleList(self._modules).modules():
             if isinstance(module, ProductModule):
                 ProductModule.backward_dw(module)
@@ -68,12 +68,14 @@ class Graphed:
         (module,) = self._modules
         attributes = vars(module)
         self._displaced = {name: attributes[name] for name in _ATTRIBUTES if name in attributes}
-        attributes.update(forward=self, backward_dw=self.backward_dw, reset=self.reset)
+        attributes.update(forward=self.__call__, backward_dw=self.backward_dw, reset=self.reset)
         return module
 
     def _current_replay(self) -> Replay | None:
         in_outer_graph = _recorder.current.recorder or (self._on_gpu and torch.cuda.is_current_stream_capturing())
-        return None if in_outer_graph or [each.training for each in self._modules] != self._training else self._replay
+        if in_outer_graph or is_tracing() or _inspection.debuggers:
+            return None
+        return self._replay if [module.training for module in self._modules] == self._training else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other parameters, so it has no graphs."""

@@ -42,6 +42,8 @@ class RefusingRedraws(TorchDispatchMode):
     the forward graph. Our own passes keep their keys.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self, name: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._name = name
@@ -50,9 +52,13 @@ class RefusingRedraws(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # That would import the compiler.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or else a compiled module would be recomputed uncompiled.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags and torch.is_grad_enabled():
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and torch.is_grad_enabled():
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
             is_attention = any(each.name == "dropout_p" for each in func._schema.arguments)
             if given.get("dropout_p") if is_attention else func is not _DRAWS_KEYS:

@@ -75,7 +75,7 @@ class Replay:
             flight = _Flight(self, is_first, ends_region)
             last = FOREVER if sample.subject.retains_graph else self._positions[Work.BACKWARD]
             flight.lease = self._timeline.add(Lease(self, self._positions[Work.FORWARD], last, flight.overwrite))
-            outputs = _Node.apply((flight, outputs, sample.has_gradient), *leaves)  # type: ignore[no-untyped-call]
+            outputs = _apply((flight, outputs, sample.has_gradient), *leaves)
         return sample.returned(outputs)
 
     def backward(self, flight: "_Flight", upstream: Tensors) -> list[torch.Tensor | None]:
@@ -95,6 +95,9 @@ class Replay:
         if effects.backward_states:
             _scaling.after_backward(effects.backward_states, flight.ends_region)
         return gradients
+
+    def owes_gradients(self) -> bool:
+        return bool(self._payments)
 
     def backward_dw(self) -> None:
         """Pays what the oldest backward pass owes, unless its modules have been asked to."""
@@ -231,3 +234,6 @@ class _Node(torch.autograd.Function):
         if flight.fault:
             raise RuntimeError(f"{op}: {flight.fault}.")
         return None, *flight.replay.backward(flight, upstream)
+
+
+_apply: Any = super(torch.autograd.Function, _Node).apply  # As in `_call`.
