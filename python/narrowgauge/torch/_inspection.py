@@ -82,8 +82,12 @@ def _overrides(layer: Layer) -> tuple[Override, ...]:
     return tuple(chosen[use] for use in sorted(chosen))
 
 
-def treat_experts_apart(module: "ProductModule", recipe: _specs.Recipe | None) -> bool:
-    return bool(debuggers) and len({_overrides(Layer(module, suffix, recipe)) for suffix in suffixes(module)}) > 1
+def changes(module: Any, recipe: _specs.Recipe | None = None) -> list[tuple[Override, ...]]:
+    """Those of each of a module's products, or nothing if none has any."""
+    if not (debuggers and hasattr(module, "_describe_product")):
+        return []
+    overrides = [_overrides(Layer(module, suffix, recipe)) for suffix in suffixes(module)]
+    return overrides if any(overrides) else []
 
 
 class Request(NamedTuple):
@@ -119,5 +123,7 @@ def ask(module: "ProductModule", first: int, count: int, recipe: _specs.Recipe |
                 f"{module._op}: the quantization of {layer.suffix[1:]} is to differ from that of "
                 f"{layers[0].suffix[1:]}, but they share a product. Choose all experts, or use GroupedLinear modules."
             )
+    if torch.compiler.is_exporting():  # The program would measure into copies of the logs.
+        return Request(overrides)
     logs = (debugger.log(layers, device) for debugger in dict.fromkeys(debuggers))
     return Request(overrides, tuple(log for log in logs if log is not None))

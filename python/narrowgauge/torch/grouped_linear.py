@@ -9,7 +9,7 @@ from narrowgauge import _arguments, _specs
 from narrowgauge._modes import Mode
 from narrowgauge._specs.experts import ExpertLoopPass
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _activations, _autocast, _inspection, _recompute, _row_counts
+from narrowgauge.torch import _activations, _inspection, _recompute, _row_counts
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import constant_in_graph, is_tracing
 from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
@@ -34,6 +34,12 @@ def _needs_loop(experts: "_Experts", mode: Mode, stage: int) -> bool:
         return False
     quantizers = experts._describe_custom(stage * experts.num_gemms, mode.recipe)[:3]
     return any(quantizer.custom or quantizer.scaling != quantizers[0].scaling for quantizer in quantizers)
+
+
+@constant_in_graph
+def _is_debugged_apart(experts: "_Experts", mode: Mode) -> bool:
+    """Whether a debugger changes the quantization of some experts, and not of all alike."""
+    return len(set(_inspection.changes(experts, mode.spec))) > 1
 
 
 class _Experts(ProductModule):
@@ -126,13 +132,13 @@ class GroupedLinear(_Experts):
 
         Rows past the sum of such counts on a GPU give zeros. Anywhere else, counts must add up to the input's rows.
         """
-        loops = self._needs_loop() or (_inspection.has_been_on and self._is_debugged_apart())
+        mode = _recompute.mode_for(self)
+        loops = _needs_loop(self, mode, 0)
+        if _inspection.has_been_on and not loops:
+            apart = _is_debugged_apart(self, mode)
+            loops = apart if is_tracing() else _recompute.as_at_first((self, "apart"), (apart,))[0]
         out = self._run_experts(inp, m_splits, is_first_microbatch, loops)
         return (out, [getattr(self, name) for name in self.bias_names]) if self.return_bias else out
-
-    def _is_debugged_apart(self) -> bool:
-        apart = _inspection.treat_experts_apart(self, _autocast.current.mode.spec)
-        return _recompute.as_at_first((self, "apart"), (apart,))[0]
 
     def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
         counts, loops = options
