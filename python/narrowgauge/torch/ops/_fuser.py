@@ -45,6 +45,7 @@ class Fuser(BlocksModule):
     _layout: Layout | None = None
 
     def _run_container(self, container: torch.nn.Module, x: torch.Tensor, extras: Tensors) -> Any:
+        layout: Layout | None
         if is_dynamo_compiling():  # Its own guards say when the graph is outdated.
             layout = Layout(container)
         elif (layout := self._layout) is None or not layout.is_current(container):
