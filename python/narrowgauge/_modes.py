@@ -20,19 +20,20 @@ class Mode:
     delayed: DelayedScaling | None = None  # The recipe, if it has state.
     calibrating: bool = False
     attention: _specs.Fp8Attention | None = None  # None if attention is neither quantized nor calibrated.
+    amax_group: str | None = None  # The name of the process group across which amax is reduced, if it is.
 
 
 @functools.lru_cache(maxsize=256)
-def mode_of(enabled: bool, calibrating: bool, recipe: Recipe) -> Mode:
+def mode_of(enabled: bool, calibrating: bool, recipe: Recipe, amax_group: str | None = None) -> Mode:
     spec = recipe._spec()
     delayed = recipe if isinstance(recipe, DelayedScaling) else None
     attention = recipe._attention_spec()
     if enabled:
-        return Mode(recipe, spec, delayed, attention=attention)
+        return Mode(recipe, spec, delayed, attention=attention, amax_group=amax_group)
     measured = (
         attention._replace(input=_specs.UNQUANTIZED, grad_output=_specs.UNQUANTIZED) if attention and delayed else None
     )
-    return Mode(recipe, None, delayed, True, measured) if calibrating else PLAIN
+    return Mode(recipe, None, delayed, True, measured, amax_group) if calibrating else PLAIN
 
 
 PLAIN = Mode()

@@ -22,7 +22,7 @@ import narrowgauge.torch as ng
         ({"enabled": (True, False)}, ValueError, r"enabled is \(True, False\), but modules has 1"),
         ({"recipe": "fp8"}, TypeError, "recipe is 'fp8'"),
         ({"fp8_recipe": DELAYED, "recipe": CURRENT}, ValueError, "fp8_recipe is .* one option"),
-        ({"amax_reduction_group": "world"}, NotImplementedError, "amax_reduction_group is 'world'"),
+        ({"amax_reduction_group": "world"}, TypeError, "amax_reduction_group is 'world'"),
         ({"_num_layers_per_chunk": 1}, ValueError, "_num_layers_per_chunk is 1, but _order is None"),
         ({"_order": []}, ValueError, "_order is empty"),
         ({"_order": [1, 0]}, ValueError, r"_order\[1\] is 0\. Count chunks from 1"),

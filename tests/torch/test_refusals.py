@@ -92,25 +92,6 @@ def autocast(**options):
         pass
 
 
-@pytest.mark.parametrize(
-    ("function", "name", "value"),
-    [
-        (autocast, "amax_reduction_group", "world"),
-    ],
-)
-def test_functions_refuse_what_is_not_implemented(function, name, value):
-    with pytest.raises(NotImplementedError, match=f": {name} is "):
-        function(**{name: value})
-
-
-def test_reducing_amax_across_ranks_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    with pytest.raises(NotImplementedError, match="reduce_amax"):
-        autocast(recipe=DELAYED)
-    autocast(recipe=DelayedScaling(reduce_amax=False))
-
-
 def test_a_second_derivative_is_refused():
     x = noise(SHAPE, 1).requires_grad_()
     with pytest.raises(NotImplementedError, match="Linear: create_graph"):

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from narrowgauge import _arguments, _paths, _specs
+from narrowgauge import _paths, _specs
 from narrowgauge._modes import PLAIN as PLAIN
 from narrowgauge._modes import Mode as Mode
 from narrowgauge._modes import mode_of
-from narrowgauge.recipe import Recipe
-from narrowgauge.torch import _queries, _regions, _scaling
+from narrowgauge.recipe import DelayedScaling, Recipe
+from narrowgauge.torch import _amax_reduction, _queries, _regions, _scaling
 from narrowgauge.torch._compiler import constant_in_graph, is_dynamo_compiling, only_inlined
 
 
@@ -22,6 +22,8 @@ class _Thread(threading.local):
     # True until the outermost region's first quantized pass that has a backward.
     awaits_first_pass: bool = False
     forward_states: _scaling.Pending = field(default_factory=dict)
+    # By group, the mode of the region's first context that reduces amax across it.
+    reductions: dict[str, Mode] = field(default_factory=dict)
 
 
 current = _Thread()
@@ -38,6 +40,9 @@ class autocast(ContextDecorator):
     Under delayed scaling, forward scales are updated when the outermost context ends, if it is enabled and
     gradients are on. With `enabled=False, calibrating=True`, layers run unquantized and record amax. With `_graph`,
     its end leaves the update to the next context, and so out of a CUDA graph that is being captured.
+
+    If the recipe has `reduce_amax`, that end is a collective of `amax_reduction_group`, by default all ranks. Each of
+    them must enter the same contexts, and may run any layers inside.
     """
 
     @only_inlined
@@ -46,12 +51,10 @@ class autocast(ContextDecorator):
         enabled: bool = True,
         calibrating: bool = False,
         recipe: Recipe | None = None,
-        amax_reduction_group: object = None,
+        amax_reduction_group: "torch.distributed.ProcessGroup | None" = None,
         _graph: bool = False,
     ) -> None:
-        if amax_reduction_group is not None:
-            _arguments.refuse("autocast", amax_reduction_group=amax_reduction_group)
-        self._mode = _checked_mode(enabled, calibrating, recipe)
+        self._mode = _checked_mode(enabled, calibrating, recipe, amax_reduction_group)
         self._updates = bool(enabled) and not _graph
 
     @only_inlined
@@ -60,7 +63,7 @@ class autocast(ContextDecorator):
             from narrowgauge.torch._tracing import calls
 
             return calls.enter_autocast(self._mode)
-        current.awaits_first_pass |= not current.outer_modes
+        begin(self._mode)
         current.outer_modes.append(current.mode)
         current.mode = self._mode
 
@@ -76,30 +79,33 @@ class autocast(ContextDecorator):
             update_scales()
 
 
+def begin(mode: Mode, is_outermost: bool = True) -> None:
+    """Notes a context that is being entered. A graph knows of contexts around it that this thread does not."""
+    if is_outermost and not current.outer_modes:
+        current.awaits_first_pass = True
+        current.reductions.clear()
+    if mode.amax_group is not None:
+        current.reductions.setdefault(mode.amax_group, mode)
+
+
 def update_scales() -> None:
     """Those of the forward passes since the last update, if the running code trains."""
-    if (pending := current.forward_states) and _regions.trains():
+    pending, reductions = current.forward_states, current.reductions
+    if (pending or reductions) and _regions.trains():
         current.forward_states = {}
         _scaling.update(pending, True)
+        for mode in reductions.values():
+            _amax_reduction.reduce_and_update(mode)
 
 
 @constant_in_graph
-def _checked_mode(enabled: bool, calibrating: bool, recipe: Recipe | None) -> Mode:
+def _checked_mode(enabled: bool, calibrating: bool, recipe: Recipe | None, group: object) -> Mode:
     if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
         raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
     if recipe is None:
         recipe = _queries.get_default_recipe()
     if not isinstance(recipe, Recipe):
         raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
-    mode = mode_of(bool(enabled), bool(calibrating), recipe)
-    if enabled and mode.delayed and mode.delayed.reduce_amax and _has_other_ranks():
-        raise NotImplementedError(
-            "autocast: the recipe's reduce_amax is True, and reducing amax across ranks is not supported. "
-            "Pass DelayedScaling(reduce_amax=False)."
-        )
-    return mode
-
-
-def _has_other_ranks() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    name = _amax_reduction.group_name("autocast", group)
+    reduces = isinstance(recipe, DelayedScaling) and recipe.reduce_amax
+    return mode_of(bool(enabled), bool(calibrating), recipe, name if reduces else None)

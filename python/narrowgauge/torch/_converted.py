@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from narrowgauge import _specs
-from narrowgauge.torch import _model_init
+from narrowgauge.torch import _amax_reduction, _model_init
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._tracing.handles import make_handle
 from narrowgauge.torch.linear import Linear
@@ -101,3 +101,4 @@ def adopt(module: Any) -> None:
     module.__class__ = _converted_class(original)
     module._handle = make_handle(module)
     module._transposed = is_transposed(module)
+    _amax_reduction.enrol(module)

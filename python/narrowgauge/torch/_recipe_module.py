@@ -8,7 +8,7 @@ import torch
 from narrowgauge import _arguments, _native, _specs
 from narrowgauge._delayed_scaling import SLOTS
 from narrowgauge.recipe import Recipe
-from narrowgauge.torch import _autocast, _recorder, _repeats, _stored_state
+from narrowgauge.torch import _amax_reduction, _autocast, _recorder, _repeats, _stored_state
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._module import Device, Module, WatchedDict
 from narrowgauge.torch._scaling import ScalingState
@@ -33,6 +33,13 @@ class RecipeModule(Module):
         self.fp8_meta: dict[str, Any] = WatchedDict(num_gemms=products, fp8_checkpoint=False)
         self._mode = _autocast.PLAIN
         self._trained_recipe: Recipe | None = None  # Of the last pass that may be recomputed.
+        self._delayed_mode: _autocast.Mode | None = None  # The last that had state.
+        self._spare_states: dict[str, ScalingState] = {}  # By direction, while only other ranks may have run it.
+        _amax_reduction.enrol(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_delayed_mode": None})  # type: ignore[no-untyped-call]
+        _amax_reduction.enrol(self)
 
     def init_fp8_metadata(self, num_gemms: int | None = None) -> None:
         """Makes the state of the enclosing `autocast`'s recipe now, and not in the first forward pass.
@@ -66,14 +73,25 @@ class RecipeModule(Module):
                 _autocast.log_path(None if mode.recipe.custom() else mode.spec, device)
         if mode.delayed is None:
             return
-        for way, slots in SLOTS.items():
-            state = self.fp8_meta.get("scaling_" + way)
-            if state is None:
-                width = slots * self.fp8_meta["num_gemms"]
-                state = self._set_state(
-                    way, torch.ones(width, device="cpu"), torch.zeros(1, width, device="cpu"), device
-                )
-            state.fit(mode.delayed.amax_history_len, device)
+        self._delayed_mode = mode
+        if "scaling_fwd" not in self.fp8_meta:
+            self._adopt_states(self._states_for_reduction(mode.delayed.amax_history_len, device))
+        for way in SLOTS:
+            self.fp8_meta["scaling_" + way].fit(mode.delayed.amax_history_len, device)
+
+    def _states_for_reduction(self, length: int, device: torch.device) -> dict[str, ScalingState]:
+        """Its own, or else spare ones. Those stay out of its state dict until some rank has run it."""
+        if "scaling_fwd" in self.fp8_meta:
+            return {way: self.fp8_meta["scaling_" + way] for way in SLOTS}
+        with torch.inference_mode(False):
+            for way in (way for way in SLOTS if way not in self._spare_states):
+                scale = torch.ones(SLOTS[way] * self.fp8_meta["num_gemms"], dtype=torch.float32, device=device)
+                self._spare_states[way] = ScalingState(scale, scale.new_zeros(length, len(scale)))
+        return self._spare_states
+
+    def _adopt_states(self, states: dict[str, ScalingState]) -> None:
+        self.fp8_meta.update({"scaling_" + way: state for way, state in states.items()})
+        self._spare_states.clear()
 
     def _describe_states(
         self, blocks: Blocks, mode: _autocast.Mode
@@ -86,7 +104,7 @@ class RecipeModule(Module):
             for way in SLOTS:
                 recorder.add_state(self.fp8_meta["scaling_" + way])
         blocks.forward_states[weakref.ref(forward)] = mode
-        if backward is not None:
+        if backward is not None and mode.amax_group is None:
             blocks.backward_states[weakref.ref(backward)] = mode
         state = forward.describe(blocks)
         blocks.repeats |= {state.scale: _repeats.copied, state.amax_history: _repeats.discarded}
@@ -130,6 +148,8 @@ class RecipeModule(Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if any(state.amax_history.any() for state in self._spare_states.values()):
+            self._adopt_states(self._spare_states)
         if "scaling_fwd" in self.fp8_meta:
             states = {way: vars(self.fp8_meta["scaling_" + way]) for way in SLOTS}
             tensors = {f"{name}_{way}": tensor for way in SLOTS for name, tensor in states[way].items()}
@@ -145,6 +165,7 @@ class RecipeModule(Module):
     def _load_fp8_state(self, state: _stored_state.Fp8State, parameters: dict[str, Any]) -> None:
         _native.outdate_descriptions()
         if _stored_state.has_scales(state):
+            self._spare_states.clear()
             device = self._state_device()
             for way in SLOTS:
                 scale, history = state["scale_" + way], state["amax_history_" + way]

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,37 +46,52 @@ class ScalingState:
 Pending = dict[weakref.ref[ScalingState], "Mode"]
 
 
+Due = tuple[ScalingState, DelayedScaling]
+
+
+class Update:
+    """Of states in one direction, in one launch for each recipe and device.
+
+    A recipe's callbacks move even a history that has no new amax. With `skips_idle`, they are not shown those.
+    """
+
+    def __init__(self, due: Iterable[Due], forward: bool, skips_idle: bool = False) -> None:
+        self._forward, self._skips_idle = forward, skips_idle
+        self._launches: list[Description] = []
+        self._by_callbacks: list[Due] = []
+        groups: dict[tuple[DelayedScaling, torch.device], list[ScalingState]] = {}
+        for state, recipe in due:
+            if _delayed_scaling.has_callbacks(recipe):
+                self._by_callbacks.append((state, recipe))
+            else:
+                groups.setdefault((recipe, state.scale.device), []).append(state)
+        for (recipe, _), states in groups.items():
+            self._launches.append(description := Description("DelayedScaling"))
+            described = tuple(state.describe(description) for state in states)
+            description.spec = _delayed_scaling.describe_update(described, recipe, forward)
+
+    def run(self) -> None:
+        for description in self._launches:
+            description.run(description.gather())
+        for state, recipe in self._by_callbacks:
+            if self._skips_idle and not state.amax_history[0].any():
+                continue
+            with torch.no_grad():
+                _delayed_scaling.update_by_callbacks(
+                    state.scale, state.amax_history, recipe, self._forward, torch.where
+                )
+
+
 @not_compiled
 def update(pending: Pending, forward: bool) -> None:
-    """Updates the states, in one launch for each recipe and device."""
-    launches, by_callbacks = _describe_update(forward, _native.generation, *pending.items())
-    for description in launches:
-        description.run(description.gather())
-    for state, recipe in by_callbacks:
-        with torch.no_grad():
-            _delayed_scaling.update_by_callbacks(state.scale, state.amax_history, recipe, forward, torch.where)
+    """Those whose amax is reduced across ranks are left to _amax_reduction.py."""
+    _describe_update(forward, _native.generation, *pending.items()).run()
 
 
 @functools.lru_cache(maxsize=256)
-def _describe_update(
-    forward: bool, generation: int, *pending: Any
-) -> tuple[list[Description], list[tuple[ScalingState, DelayedScaling]]]:
-    groups: dict[tuple[DelayedScaling, torch.device], list[ScalingState]] = {}
-    by_callbacks = []
-    for reference, mode in pending:
-        state, recipe = reference(), mode.delayed
-        if state is None:
-            continue
-        if _delayed_scaling.has_callbacks(recipe):
-            by_callbacks.append((state, recipe))
-        else:
-            groups.setdefault((recipe, state.scale.device), []).append(state)
-    launches = []
-    for (recipe, _), states in groups.items():
-        launches.append(description := Description("DelayedScaling"))
-        described = tuple(state.describe(description) for state in states)
-        description.spec = _delayed_scaling.describe_update(described, recipe, forward)
-    return launches, by_callbacks
+def _describe_update(forward: bool, generation: int, *pending: Any) -> Update:
+    due = [(reference(), mode.delayed) for reference, mode in pending if mode.amax_group is None]
+    return Update([(state, recipe) for state, recipe in due if state is not None], forward)
 
 
 class BackwardRun:

@@ -10,7 +10,7 @@ from narrowgauge.torch import _autocast, _recompute
 from narrowgauge.torch._blocks import BlocksModule
 from narrowgauge.torch._call import RandomStates, autocast_dtype
 from narrowgauge.torch._plans import Description, Inputs, Slots
-from narrowgauge.torch._tracing import outlining
+from narrowgauge.torch._tracing import handles, outlining
 from narrowgauge.torch._tracing.dynamo import evaluate, is_exporting, watch, with_side_effects
 from narrowgauge.torch._tracing.running import member_at
 from narrowgauge.torch._tracing.shapes import Formula
@@ -88,15 +88,19 @@ def mode_for(owner: Any) -> _autocast.Mode:
 
 
 def enter_autocast(mode: _autocast.Mode) -> None:
-    if not (_open_modes or is_exporting()):
-        torch.ops.narrowgauge.autocast(False, torch.is_grad_enabled())
+    if (mode.amax_group is not None or not _open_modes) and not is_exporting():
+        torch.ops.narrowgauge.enter_autocast(evaluate(_number_of, mode), not _open_modes)
     with_side_effects(_push, mode)
 
 
 def leave_autocast(updates: bool) -> None:
     with_side_effects(_pop)
     if updates and not (_open_modes or is_exporting()):
-        torch.ops.narrowgauge.autocast(True, torch.is_grad_enabled())
+        torch.ops.narrowgauge.leave_autocast(torch.is_grad_enabled())
+
+
+def _number_of(mode: _autocast.Mode) -> int:
+    return handles.refer_to(mode).position
 
 
 def _push(mode: _autocast.Mode) -> None:

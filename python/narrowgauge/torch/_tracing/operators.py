@@ -1,7 +1,7 @@
 """The operators in `torch.ops.narrowgauge`. Each serves every pass: an outline says which.
 
-`run`, `run_in_place`, `run_module` and `autocast` are what tracing records. To differentiate them, or to keep their
-side effects in order, the compiler lowers them to the others.
+`run`, `run_in_place`, `run_module`, `enter_autocast` and `leave_autocast` are what tracing records. To differentiate
+them, or to keep their side effects in order, the compiler lowers them to the others.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from torch._library.effects import EffectType
 from torch.fx import traceback
 
 from narrowgauge._specs import text
-from narrowgauge._specs.outline import Differentiation, Outline, WholePass
+from narrowgauge._specs.outline import Differentiation, Local, Outline, WholePass
 from narrowgauge.torch import _autocast
 from narrowgauge.torch._tracing import handles, layouts, planning, running, tickets
 
@@ -99,20 +99,21 @@ def _run_module(
         return outputs
 
 
-def _mark_autocast(ends: bool, grad_enabled: bool) -> None:
-    """The beginning or the end of a context that is outermost in its graph. Each pass carries its own mode."""
-    if _autocast.current.outer_modes:
-        return
-    if not ends:
-        _autocast.current.awaits_first_pass = True
-    elif _autocast.current.forward_states:
+def _mark_beginning(mode: int, is_outermost: bool) -> None:
+    """Of a context that is outermost in its graph, or reduces amax. Each pass carries its own mode."""
+    _autocast.begin(handles.object_of(Local(mode)), is_outermost)
+
+
+def _mark_end(grad_enabled: bool) -> None:
+    """Of a context that is outermost in its graph."""
+    if not _autocast.current.outer_modes:
         with torch.set_grad_enabled(grad_enabled):
             _autocast.update_scales()
 
 
-def _lower_autocast(ends: bool, grad_enabled: bool) -> None:
+def _lower_mark(name: str, *arguments: Any) -> None:
     with _never_recomputed():
-        ops.mark_autocast.default(ends, grad_enabled)
+        getattr(ops, name).default(*arguments)
 
 
 @contextlib.contextmanager
@@ -204,9 +205,11 @@ _define(
     lambda outline, written, tensors, numbers, sizes: _outputs(outline, tensors, sizes)[0],
 )
 _define_lowering(f"run_module(str outline, Tensor module, {_PASS}) -> Tensor[]", _run_module)
-_define_lowering("autocast(bool ends, bool grad_enabled) -> ()", _lower_autocast)
+_define_lowering("enter_autocast(int mode, bool is_outermost) -> ()", functools.partial(_lower_mark, "mark_beginning"))
+_define_lowering("leave_autocast(bool grad_enabled) -> ()", functools.partial(_lower_mark, "mark_end"))
 
-_define("mark_autocast(bool ends, bool grad_enabled) -> ()", _mark_autocast, lambda *_: None, _HOST, ordered=True)
+_define("mark_beginning(int mode, bool is_outermost) -> ()", _mark_beginning, lambda *_: None, _HOST, ordered=True)
+_define("mark_end(bool grad_enabled) -> ()", _mark_end, lambda *_: None, _HOST, ordered=True)
 _define(
     f"forward(str outline, Tensor? module, {_PASS}, bool repeatable) -> Tensor[]",
     tickets.forward,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments
-from narrowgauge.torch import _autocast, _scaling
+from narrowgauge.torch import _amax_reduction, _autocast, _scaling
 from narrowgauge.torch._blocks import OwedGradients, _versions, main_grad_of
 from narrowgauge.torch._call import refuse_transforms
 from narrowgauge.torch._compiler import not_compiled
@@ -42,7 +42,7 @@ class Replay:
         self._inputs_with_gradient = [i for i, each in enumerate(sample.signature.tensors) if each.requires_grad]
         # A call outside any context is a region of its own.
         quantized = [mode for mode in effects.forward_states.values() if mode.spec]
-        self._own_region = _autocast.autocast(recipe=quantized[0].recipe) if quantized else contextlib.nullcontext()
+        self._own_region = _region_in(quantized[0]) if quantized else contextlib.nullcontext()
 
     def capture(self, work: Work) -> None:
         """The schedule calls it once for each kind of work."""
@@ -237,3 +237,8 @@ class _Node(torch.autograd.Function):
 
 
 _apply: Any = super(torch.autograd.Function, _Node).apply  # As in `_call`.
+
+
+def _region_in(mode: _autocast.Mode) -> _autocast.autocast:
+    group = None if mode.amax_group is None else _amax_reduction.group_named(mode.amax_group)
+    return _autocast.autocast(recipe=mode.recipe, amax_reduction_group=group)
