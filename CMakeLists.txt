@@ -13,6 +13,7 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 include(cmake/headers.cmake)
+include(cmake/precompile.cmake)
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
@@ -32,6 +33,7 @@ add_custom_command(
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   src/core/*.cpp src/runtime/*.cpp src/ops/*.cpp src/layers/*.cpp src/c_api/*.cpp)
 add_library(narrowgauge SHARED ${sources} embedded_sources.cpp)
+precompile(narrowgauge)
 target_include_directories(narrowgauge PUBLIC include src)
 target_link_libraries(narrowgauge PUBLIC narrowgauge_headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # Loops may vectorise across selects and marked reductions, but no multiply is fused with an add.
@@ -40,7 +42,7 @@ target_compile_options(narrowgauge PRIVATE
 target_link_options(narrowgauge PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 # cuDNN's frontend is large and only plans, so optimising it would cost minutes and save nothing.
-set_source_files_properties(src/ops/attention/cudnn.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(src/ops/attention/cudnn.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX)
 else()
@@ -58,6 +60,7 @@ endif()
 # tvm-ffi's Python package loads its own library first, so this one needs no path to it.
 file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
 add_library(narrowgauge_python MODULE ${binding_sources})
+precompile(narrowgauge_python <tvm/ffi/container/array.h> <tvm/ffi/container/map.h> <tvm/ffi/function.h>)
 set_target_properties(narrowgauge_python PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(narrowgauge_python PRIVATE narrowgauge)
 file(GLOB xla_sources CONFIGURE_DEPENDS src/bindings/xla_*.cpp)

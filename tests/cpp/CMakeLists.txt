@@ -6,6 +6,8 @@ target_link_libraries(test_packages PUBLIC narrowgauge Threads::Threads)
 
 file(GLOB kernel_plans CONFIGURE_DEPENDS kernel_plans/*.cpp)
 add_executable(compile_kernels compile_kernels.cpp ${kernel_plans})
+precompile(compile_kernels)
+target_compile_options(compile_kernels PRIVATE -O0)  # Its time is all NVRTC's.
 target_link_libraries(compile_kernels PRIVATE test_packages)
 
 find_package(GTest QUIET)
@@ -19,6 +21,7 @@ add_library(sample_library SHARED sample_library.cpp)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(cpp_tests ${test_sources})
+precompile(cpp_tests <gtest/gtest.h>)
 target_compile_definitions(cpp_tests PRIVATE NG_SAMPLE_LIBRARY="$<TARGET_FILE:sample_library>")
 target_compile_options(cpp_tests PRIVATE -O1 -ffp-contract=off)  # Builds in half the time of -O3.
 target_link_libraries(cpp_tests PRIVATE test_packages GTest::gtest_main ${CMAKE_DL_LIBS})
