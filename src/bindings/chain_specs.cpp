@@ -1,4 +1,5 @@
 #include "bindings/linear_specs.h"
+#include "bindings/parallel_specs.h"
 #include "bindings/specs.h"
 #include "layers/chain.h"
 
@@ -31,6 +32,11 @@ layers::Stage read_stage(const Spec& stage) {
   if (kind == "Quantize") {
     return {op, QuantizeStage{read_quantizer(spec["forward"]), read_quantizer(spec["backward"]),
                               optional_state(spec), spec.tensor("random_state")}};
+  }
+  if (kind == "Communicate") {
+    const auto collective =
+        spec.choice<ops::Collective>("collective", {"all_gather", "reduce_scatter", "sum"});
+    return {op, CollectiveStage{collective, optional_ranks(spec)}};
   }
   if (kind == "Add") return {op, AddStage{spec.tensor("addend")}};
   ensure(kind == "Output", "a stage is of a known kind");

@@ -1,6 +1,7 @@
 #include "bindings/linear_specs.h"
 
 #include "bindings/inspection_specs.h"
+#include "bindings/parallel_specs.h"
 #include "bindings/specs.h"
 #include "bindings/tensor_specs.h"
 #include "layers/expert_passes.h"
@@ -49,7 +50,8 @@ layers::LinearOptions read_linear(const Spec& spec) {
           .save_original_input = spec.flag("save_original_input"),
           .delay_weight_gradient = spec.flag("delay_weight_gradient"),
           .row_counts = spec.has("row_counts") ? read_row_counts(spec["row_counts"]) : layers::RowCounts{},
-          .inspection = optional_inspection(spec)};
+          .inspection = optional_inspection(spec),
+          .sharding = optional_sharding(spec)};
 }
 
 layers::Precision read_precision(const Spec& pass) {

@@ -2,6 +2,7 @@
 
 #include "bindings/attention_specs.h"
 #include "bindings/linear_specs.h"
+#include "bindings/parallel_specs.h"
 #include "bindings/tensor_specs.h"
 #include "layers/block.h"
 #include "layers/single_op.h"
@@ -27,6 +28,7 @@ layers::HyenaMixerOptions read_hyena_mixer(const Spec& spec) {
 
 layers::BlockOptions read_block(const Spec& spec) {
   layers::BlockOptions block{.return_norm_output = spec.flag("return_norm_output"),
+                             .gathers_norm_output = spec.flag("gathers_norm_output"),
                              .linears = spec.each("linears", read_linear),
                              .dropout = optional_dropout(spec),
                              .residual = spec.flag("residual"),
@@ -76,7 +78,7 @@ void plan_bias_dropout_add(layers::Pass& pass, const Spec& spec) {
 void plan_cross_entropy(layers::Pass& pass, const Spec& spec) {
   layers::plan_cross_entropy(pass,
                              {spec.tensor("logits"), spec.tensor("targets"), spec.number("label_smoothing"),
-                              spec.integer("ignore_index"), spec.flag("mean")});
+                              spec.integer("ignore_index"), spec.flag("mean"), optional_ranks(spec)});
 }
 
 void plan_scale_update(layers::Pass& pass, const Spec& spec) {
@@ -113,8 +115,9 @@ ops::Activation read_activation(std::string_view op, const Spec& spec) {
 ops::Dropout optional_dropout(const Spec& owner) {
   if (!owner.has("dropout")) return {};
   const Spec spec = owner["dropout"];
-  return {spec.number("probability"), spec.tensor("random_state"), spec.number("path_probability"),
-          spec.flag("sequence_first"), spec.tensor("starts")};
+  return {spec.number("probability"),  spec.tensor("random_state"), spec.number("path_probability"),
+          spec.flag("sequence_first"), spec.tensor("starts"),       spec.integer("part"),
+          spec.integer("parts")};
 }
 
 ops::Quantizer read_quantizer(const Spec& spec) {

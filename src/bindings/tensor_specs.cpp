@@ -1,7 +1,6 @@
 #include "bindings/tensor_specs.h"
 
-#include <tvm/ffi/container/tensor.h>
-
+#include "bindings/loan.h"
 #include "bindings/specs.h"
 #include "core/checks.h"
 #include "ops/shard/shard.h"
@@ -9,20 +8,9 @@
 namespace ng::bindings {
 namespace {
 
-// Lends a matrix's memory for the length of a call.
-struct Loan {
-  void* data;
-
-  void AllocData(DLTensor* tensor) const { tensor->data = data; }  // NOLINT(readability-identifier-naming)
-  static void FreeData(DLTensor* /*tensor*/) {}                    // NOLINT(readability-identifier-naming)
-};
-
-ffi::Any lend(const Target& target, const MatrixRef& matrix, int64_t rows, int64_t cols) {
+ffi::Any lend_matrix(const Target& target, const MatrixRef& matrix, int64_t rows, int64_t cols) {
   if (matrix.data == nullptr) return {};
-  const DLDataType dtype{static_cast<uint8_t>(matrix.dtype == DType::kBFloat16 ? kDLBfloat : kDLFloat),
-                         static_cast<uint8_t>(8 * size_of(matrix.dtype)), 1};
-  const DLDevice device = target.cuda ? DLDevice{kDLCUDA, target.device} : DLDevice{kDLCPU, 0};
-  return ffi::Tensor::FromNDAlloc(Loan{matrix.data}, ffi::Shape{rows, cols}, dtype, device);
+  return lend(target, matrix.data, matrix.dtype, {rows, cols});
 }
 
 layers::StoredMatrix::Lines read_lines(const Spec& owner, const char* key) {
@@ -124,8 +112,8 @@ layers::WeightOptions read_weight(const Spec& spec) {
 
 ops::CustomQuantizer custom_quantizer(const ffi::Function& function) {
   return [function](const Target& target, const ops::CustomMatrices& m) {
-    function(lend(target, m.values, m.rows, m.cols), lend(target, m.rowwise, m.rows, m.cols),
-             lend(target, m.columnwise, m.rows, m.cols));
+    function(lend_matrix(target, m.values, m.rows, m.cols), lend_matrix(target, m.rowwise, m.rows, m.cols),
+             lend_matrix(target, m.columnwise, m.rows, m.cols));
   };
 }
 

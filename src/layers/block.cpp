@@ -45,16 +45,20 @@ class Block {
                   std::span<const Tensor> grad_further, std::span<const LinearBackwardArguments> arguments,
                   std::span<const ops::ScaleState> attention_states);
 
+  const Dims& output_shape() const { return output_shape_; }
   bool is_parallel() const { return options_.parallel; }
   const std::vector<Tensor>& further_results() const { return further_results_; }
   const std::vector<Linear>& linears() const { return linears_; }
 
  private:
   Tensor encoder_output() const { return attention_ ? attention_->encoder_output() : Tensor{}; }
+  bool gathers_norm_output() const {
+    return options_.gathers_norm_output && linears_.front().sharding().input() == Share::kRows;
+  }
   ops::Producer normalize(Pass& pass, const ops::Norm& norm, const Tensor& x, bool differentiates);
   Tensor normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
                             const Tensor& grad_residual) const;
-  ops::Producer attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape,
+  ops::Producer attend(Pass& pass, MultiHeadAttention& attention,
                        const std::optional<QuantizerTarget>& codes);
   // The middle stage's output, and whether a gradient has to reach it. It adds to the last linear's `extras`.
   std::pair<ops::Producer, bool> middle_forward(Pass& pass, Linear::Extras& extras);
@@ -70,7 +74,7 @@ class Block {
   // Drop path tells samples apart by their axes.
   Tensor with_axes(Program& program, const Tensor& matrix) const {
     if (!matrix || options_.dropout.path_probability == 0) return matrix;
-    return ops::reshape(program, matrix, shape_.with_last(matrix.cols()));
+    return ops::reshape(program, matrix, output_shape_);
   }
 
   BlockOptions options_;
@@ -81,7 +85,8 @@ class Block {
   bool input_wants_gradient_ = false;
   bool differentiates_ = false;
   bool recomputes_ = false;
-  Dims shape_;
+  Dims hidden_shape_;  // Under sequence parallelism it has all ranks' rows.
+  Dims output_shape_;
   Tensor input_;
   ops::NormStatistics statistics_;
   Tensor norm_output_;
@@ -102,20 +107,20 @@ ops::Producer Block::normalize(Pass& pass, const ops::Norm& norm, const Tensor& 
   return ops::normalize(program, pass.op, norm, x, statistics_);
 }
 
-ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention, const Dims& shape,
+ops::Producer Block::attend(Pass& pass, MultiHeadAttention& attention,
                             const std::optional<QuantizerTarget>& codes) {
   Program& program = pass.program;
   std::vector<MultiHeadAttention::Projection> projections{
-      {hidden_.view(shape.with_last(hidden_.cols())), linears_.front().differentiates()}};
+      {hidden_.view(hidden_shape_), linears_.front().differentiates()}};
   if (const Tensor context = encoder_output()) {
     Linear& linear = linears_[1];
     linear.check_input(pass, context.shape, "encoder_output");
+    const Dims shape = linear.output_shape(pass, context.shape, "encoder_output");
     if (!precision_.converts) Check(pass.op, "encoder_output", context).dtype(precision_.dtype);
     const Tensor matrix = ops::as_matrix(program, ops::cast(program, context, precision_.dtype));
     const Tensor key_value =
         linear.forward(pass, ops::identity(program, matrix), pass.wants_gradient(context), {});
-    projections.push_back(
-        {key_value.view(context.shape.with_last(key_value.cols())), linear.differentiates()});
+    projections.push_back({key_value.view(shape), linear.differentiates()});
   }
   const ProfileStage stage(program, "attention");
   return attention.forward(pass, projections, codes);
@@ -128,12 +133,12 @@ std::pair<ops::Producer, bool> Block::middle_forward(Pass& pass, Linear::Extras&
     MultiHeadAttention& attention = *attention_;
     if (wanted && attention.recomputes()) linears_.back().drop_input();
     extras.quantized_input = attention.codes_for(pass, linears_.back(), hidden_.rows());
-    ops::Producer heads = attend(pass, attention, shape_, extras.quantized_input);
+    ops::Producer heads = attend(pass, attention, extras.quantized_input);
     return {std::move(heads), attention.differentiates()};
   }
   if (mixer_) {
     const ProfileStage stage(program, "mixer");
-    ops::Producer mixed = mixer_->forward(pass, hidden_, shape_, wanted);
+    ops::Producer mixed = mixer_->forward(pass, hidden_, hidden_shape_, wanted);
     extras.transposed_input_gradient = true;
     std::ranges::copy(mixer_->final_state(), std::back_inserter(further_results_));
     return {std::move(mixed), mixer_->differentiates()};
@@ -187,7 +192,8 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
       "{}: the input has shape {}. Pass three dimensions: sequence, batch and hidden, in the layer's order.",
       pass.op, shape);
   input_wants_gradient_ = x.wants_gradient;
-  shape_ = shape;
+  hidden_shape_ = output_shape_ = linears_.empty() ? shape : linears_.front().output_shape(pass, shape);
+  if (linears_.size() > 1) output_shape_ = linears_.back().output_shape(pass, hidden_shape_);
 
   const std::optional<ops::Norm>& norm = options_.norm;
   bool wanted =
@@ -211,6 +217,9 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
   if (options_.residual) residual = options_.residual_after_norm ? norm_output_ : previous.matrix;
   if (!options_.dropout) extras.addend = residual;
   Tensor y = linears_.back().forward(pass, next, wanted, extras);
+  if (options_.return_norm_output && gathers_norm_output())
+    further_results_.front() =
+        ops::all_gather(program, linears_.front().sharding().ranks, further_results_.front());
   differentiates_ = linears_.back().differentiates();
   if (options_.dropout) {
     if (differentiates_) {
@@ -284,6 +293,8 @@ Tensor Block::backward(Pass& pass, const Tensor& grad_out, const Tensor& grad_re
   // What reaches the norm's output, and the input, other than through the linears.
   Tensor to_norm_output =
       options_.return_norm_output ? ops::as_matrix(program, grad_further.front()) : Tensor{};
+  if (to_norm_output && gathers_norm_output())
+    to_norm_output = ops::reduce_scatter(program, linears_.front().sharding().ranks, to_norm_output);
   Tensor to_input;
   if (options_.residual && options_.residual_after_norm) {
     to_norm_output = grad_residual;
@@ -336,14 +347,16 @@ void plan_blocks(Pass& pass, const Precision& precision, const Tensor& x,
   Value input;
   Value output{ops::as_matrix(pass.program, ops::cast(pass.program, x, precision.dtype)),
                pass.wants_gradient(x)};
+  Dims shape = x.shape;
   std::vector<Block> blocks;
   for (const BlockOptions& block_options : options) {
     ensure(!block_options.parallel || !blocks.empty(), "a parallel block has one before it");
     if (!block_options.parallel) input = output;
+    if (!block_options.parallel && !blocks.empty()) shape = blocks.back().output_shape();
     Block& block = blocks.emplace_back(pass, precision, block_options);
-    output = block.forward(pass, input, output, x.shape.with_last(input.matrix.cols()));
+    output = block.forward(pass, input, output, shape);
   }
-  pass.add_result(output.matrix.view(x.shape.with_last(output.matrix.cols())));
+  pass.add_result(output.matrix.view(blocks.back().output_shape()));
   for (const Block& block : blocks) {
     for (const Tensor& result : block.further_results()) pass.add_result(result);
   }

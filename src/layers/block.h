@@ -20,7 +20,8 @@ namespace ng::layers {
 
 struct BlockOptions {
   std::optional<ops::Norm> norm;
-  bool return_norm_output = false;  // As a further result of the pass.
+  bool return_norm_output = false;   // As a further result of the pass.
+  bool gathers_norm_output = false;  // That has all ranks' rows, if the first linear gathers them.
   // Cross-attention has three: of queries, of keys and values, and of the output. With none, the block is its
   // norm alone.
   std::vector<LinearOptions> linears;

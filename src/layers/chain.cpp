@@ -111,6 +111,7 @@ class Chain {
   void plan(const QuantizeStage& stage);
   void plan(const AddStage& stage);
   void plan(const OutputStage& stage);
+  void plan(const CollectiveStage& stage);
 
   void reshape(const Dims& shape);
   void convert(DType dtype);
@@ -197,7 +198,7 @@ void Chain::plan(LinearOptions options) {
   Linear linear(pass_, precision, std::move(options));
   linear.check_input(pass_, shape_);
   convert(precision.dtype);
-  shape_ = shape_.with_last(linear.out_features());
+  shape_ = linear.output_shape(pass_, shape_);
 
   Tensor addend;
   if (const auto* add = peek<AddStage>(); add != nullptr && add->addend.dtype == precision.dtype) {
@@ -377,6 +378,28 @@ void Chain::plan(const OutputStage& stage) {
   further_results_.push_back(result);
   branches_.push_back(std::ssize(further_results_));
   is_product_ = false;
+}
+
+void Chain::plan(const CollectiveStage& stage) {
+  const ops::Ranks& ranks = stage.ranks;
+  pass_.calls_back = true;
+  if (stage.collective == ops::Collective::kSum) {
+    const Tensor terms = ops::materialize(program_, value_.producer());  // Backward may read the value.
+    ops::sum_across(program_, ranks, terms);
+    value_.set(terms);
+    return record({});
+  }
+  const bool gathers = stage.collective == ops::Collective::kAllGather;
+  const Dims before = shape_;
+  shape_ = gathers ? ops::gathered_shape(program_, pass_.op, "the input", ranks, shape_)
+                   : ops::scattered_shape(pass_.op, "the input", ranks, shape_);
+  const auto move = [ranks](Program& program, Flow& flow, const Dims& shape, bool joins) {
+    const Tensor given = ops::reshape(program, flow.matrix(), shape);
+    const Tensor moved = (joins ? ops::all_gather : ops::reduce_scatter)(program, ranks, given);
+    flow.set(moved.view(matrix_shape(moved.shape)));
+  };
+  move(program_, value_, before, gathers);
+  record([move, gathers, after = shape_](Backward& b) { move(b.pass.program, b.grad, after, !gathers); });
 }
 
 std::vector<Record> Chain::plan_forward() {

@@ -62,10 +62,17 @@ struct OutputStage {
   bool hollow = false;
 };
 
+// Along the first axis. The gradients of an all-gather and of a reduce-scatter are each other. That of a sum
+// is its result's, which every rank is taken to use alike.
+struct CollectiveStage {
+  ops::Collective collective = ops::Collective::kSum;
+  ops::Ranks ranks;
+};
+
 struct Stage {
   std::string op;  // The name for messages.
   std::variant<LinearOptions, NormStage, L2NormStage, BiasStage, ActivationStage, ScaleStage, ops::Dropout,
-               ReshapeStage, QuantizeStage, AddStage, OutputStage>
+               ReshapeStage, QuantizeStage, AddStage, OutputStage, CollectiveStage>
       options;
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/checks.h"
 #include "layers/tap.h"
+#include "ops/collective/shared_amax.h"
 #include "ops/copy/copy.h"
 #include "ops/custom/custom.h"
 #include "ops/grouped/grouped_gemm.h"
@@ -47,6 +48,11 @@ Tensor product(Pass& pass, DType dtype, const ops::Operand& a, const ops::Operan
   Tensor out = pass.program.temporary(dtype, {a.data.rows(), b.data.rows()});
   ops::gemm_mixed(pass.program, pass.op, a, b, out, options);
   return out;
+}
+
+// A tap that is at work has to see the values of all rows.
+bool travels_unquantized(const Tap& tap, Share share, const ops::Quantizer& quantizer, int64_t rows) {
+  return share == Share::kRows && !(tap.is_idle() && gathers_exactly(quantizer, rows));
 }
 
 Precision with_recipe(Precision precision, const std::optional<Recipe>& recipe) {
@@ -97,7 +103,8 @@ ops::Quantizer once_more(const ops::Quantizer& quantizer, const ops::Quantized& 
 Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
     : precision_(with_recipe(precision, options.recipe)),
       options_(std::move(options)),
-      weight_(pass.op, precision_, options_.weight, static_cast<bool>(options_.row_counts)),
+      weight_(pass.op, precision_, options_.weight, static_cast<bool>(options_.row_counts),
+              options_.sharding.ranks),
       weight_wants_gradient_(pass.wants_gradient(weight_.parts())),
       bias_wants_gradient_(pass.wants_gradient(options_.biases)) {
   const auto& biases = options_.biases;
@@ -108,12 +115,29 @@ Linear::Linear(Pass& pass, const Precision& precision, LinearOptions options)
   }
   const Recipe& recipe = precision_.recipe;
   if (recipe.input.custom || recipe.weight.custom || recipe.grad_output.custom) pass.calls_back = true;
+  ensure(static_cast<bool>(sharding().ranks) == (sharding().split != Split::kNone), "a split has ranks");
+  ensure(!sharding().ranks || !is_grouped(), "experts do not communicate");
+  if (sharding().ranks) pass.calls_back = true;
 }
 
 void Linear::check_input(const Pass& pass, const Dims& shape, const char* name) const {
   require(!shape.empty() && shape.back() == weight_.in_features(),
           "{}: {} has shape {}, but weight has shape {}. Make {}'s last dimension {}.", pass.op, name, shape,
           is_grouped() ? weight_.parts().front().shape : weight_.shape(), name, weight_.in_features());
+}
+
+Dims Linear::output_shape(Pass& pass, const Dims& shape, const char* name) const {
+  Dims result = shape;
+  if (sharding().ranks && sharding().sequence) {
+    require(
+        shape.size() >= 2,
+        "{}: {} has shape {}, but sequence_parallel is True. Give it a first axis for the ranks to share.",
+        pass.op, name, shape);
+    result = sharding().split == Split::kColumns
+                 ? ops::gathered_shape(pass.program, pass.op, name, sharding().ranks, shape)
+                 : ops::scattered_shape(pass.op, name, sharding().ranks, shape);
+  }
+  return result.with_last(out_features());
 }
 
 ops::Quantizer Linear::forward_quantizer(const Pass& pass, int role) const {
@@ -147,6 +171,77 @@ Tensor Linear::multiply(Pass& pass, const ops::Operand& rows, const ops::Grouped
   return out;
 }
 
+Tensor Linear::multiply(Pass& pass, Gathering& rows, const ops::GroupedOperand& weight, bool biased,
+                        ops::GemmOptions options, bool transposed) const {
+  Program& program = pass.program;
+  if (!rows.has_pieces())
+    return multiply(pass, rows.rowwise(program), weight, biased, std::move(options), transposed);
+  if (biased) options.bias = stack(program, options_.biases, precision_.dtype);
+  const Tensor addend = options.addend;
+  Tensor out = program.temporary(precision_.dtype, {rows.rows(), weight.operand.data.rows()});
+  rows.for_each_piece(program, [&](const ops::Operand& piece, int64_t first) {
+    const int64_t count = piece.data.rows();
+    if (addend) options.addend = addend.slice(0, first, count);
+    ops::gemm_mixed(program, pass.op, piece, weight.operand, out.slice(0, first, count), options);
+  });
+  return out;
+}
+
+Summation Linear::sum_products(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight,
+                               bool fast_accumulation, int64_t pieces) const {
+  Program& program = pass.program;
+  const auto write = [&](const Tensor& out, int64_t first) {
+    ops::gemm_mixed(program, pass.op, rows.rows(program, first, out.rows()), weight.operand, out,
+                    {.fast_accumulation = fast_accumulation, .tf32 = precision_.tf32});
+  };
+  const Dims shape{rows.data.rows(), weight.operand.data.rows()};
+  return {program, sharding().ranks, precision_.dtype, shape, sharding().sequence, pieces, write};
+}
+
+ops::Quantized Linear::encode(Pass& pass, const Tap& tap, Share share, ops::Producer rows,
+                              const ops::Quantizer& quantizer, ops::Usage usage) const {
+  if (share == Share::kAll) return tap.quantize(rows, quantizer, usage);
+  if (travels_unquantized(tap, share, quantizer, rows.rows)) {
+    ops::Quantized values = ops::quantize(pass.program, rows, {}, usage);
+    values.scale = quantizer.scale;  // For once_more(), when the rows have been gathered.
+    values.amax = quantizer.knows_amax ? quantizer.amax : Tensor{};
+    return values;
+  }
+  if (share == Share::kRows && quantizer.blocks() == Blocks::kNone && std::exchange(usage.columnwise, false))
+    usage.rowwise = true;
+  const ops::Quantizer shared = ops::with_shared_amax(pass.program, sharding().ranks, rows, quantizer, usage);
+  return tap.quantize(rows, shared, usage);
+}
+
+Tensor Linear::forward_product(Pass& pass, const Tap& input, const Tap& output,
+                               const ops::Quantizer& quantizer, const ops::GroupedOperand& weight,
+                               const Extras& extras) {
+  Program& program = pass.program;
+  ops::Operand rows = input_.rowwise;
+  std::optional<Gathering> arriving;
+  if (gathers_values_) {
+    const Tensor values = ops::all_gather(program, sharding().ranks, rows.data);
+    const ops::Quantized whole = input.quantize(ops::identity(program, values), quantizer, {.rowwise = true});
+    rows = whole.rowwise;
+    input_.scale = whole.scale;
+    input_.amax = whole.amax;
+  } else if (sharding().input() == Share::kRows) {
+    arriving.emplace(program, sharding().ranks, input_, ops::Usage{.rowwise = true},
+                     sharding().forward_pieces);
+  }
+  const bool fast = precision_.recipe.fast_forward;
+  Tensor y = output.result(extras.addend, [&](const Tensor& addend) {
+    const ops::GemmOptions options{{}, addend, fast, precision_.tf32};
+    if (arriving) return multiply(pass, *arriving, weight, true, options, extras.transposed_output);
+    if (sharding().split != Split::kRows)
+      return multiply(pass, rows, weight, true, options, extras.transposed_output);
+    return sum_products(pass, rows, weight, fast, sharding().forward_pieces)
+        .finish(program, pass.op, stack(program, options_.biases, precision_.dtype), addend);
+  });
+  if (arriving) arriving->finish(program);
+  return y;
+}
+
 void Linear::refill_cache(Pass& pass) const {
   weight_.refill_cache(pass.program, forward_quantizer(pass, kWeight));
 }
@@ -154,7 +249,9 @@ void Linear::refill_cache(Pass& pass) const {
 std::optional<QuantizerTarget> Linear::offer_input(Pass& pass, int64_t rows, int64_t cols) const {
   const ops::Quantizer quantizer = forward_quantizer(pass, kInput);
   const bool per_tensor = quantizer.scaling == Scaling::kDelayed || quantizer.scaling == Scaling::kCurrent;
-  if (!per_tensor || options_.save_original_input || is_grouped() || tap(pass, Role::kInput).changes())
+  const bool needs_others = sharding().ranks && quantizer.scaling == Scaling::kCurrent;
+  if (!per_tensor || needs_others || options_.save_original_input || is_grouped() ||
+      tap(pass, Role::kInput).changes())
     return std::nullopt;
   return QuantizerTarget::allocate(pass.program, quantizer, rows, cols,
                                    weight_wants_gradient_ && !drops_input_);
@@ -171,25 +268,27 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
     groups_ = options_.row_counts.groups(program, pass.op, x.rows);
   }
 
+  const Tap input = tap(pass, Role::kInput);
+  const ops::Quantizer quantizer = forward_quantizer(pass, kInput);
+  gathers_values_ = travels_unquantized(input, sharding().input(), quantizer, x.rows);
   if (extras.quantized_input) {
     input_ = extras.quantized_input->quantized;
-    tap(pass, Role::kInput).observe_codes(input_.rowwise);
+    input.observe_codes(input_.rowwise);
   } else {
-    input_ = tap(pass, Role::kInput)
-                 .quantize(x, forward_quantizer(pass, kInput),
-                           {.rowwise = true,
-                            .columnwise = weight_wants_gradient_ && !original_input_ && !drops_input_,
-                            .plain = extras.plain_input});
+    input_ = encode(pass, input, sharding().input(), x, quantizer,
+                    {.rowwise = true,
+                     .columnwise = weight_wants_gradient_ && !original_input_ && !drops_input_,
+                     .plain = extras.plain_input});
   }
   const ops::GroupedOperand weight =
       tap(pass, Role::kWeight).rowwise(weight_, forward_quantizer(pass, kWeight));
-  Tensor y = tap(pass, Role::kOutput).result(extras.addend, [&](const Tensor& addend) {
-    return multiply(pass, input_.rowwise, weight, true,
-                    {{}, addend, precision_.recipe.fast_forward, precision_.tf32}, extras.transposed_output);
-  });
+  Tensor y = forward_product(pass, input, tap(pass, Role::kOutput), quantizer, weight, extras);
 
   if (weight_wants_gradient_ && (original_input_ || drops_input_)) {
     program.keep(original_input_);
+    input_.keep_scale(program);
+  } else if (weight_wants_gradient_ && sharding().input() == Share::kRows) {
+    (input_.columnwise.blocks == Blocks::kNone ? input_.rowwise : input_.columnwise).keep(program);
     input_.keep_scale(program);
   } else if (weight_wants_gradient_) {
     input_.columnwise.keep(program);
@@ -210,7 +309,7 @@ Tap Linear::tap_again(Pass& pass, Role role) const {
 
 void Linear::restore_input(Pass& pass, const ops::Producer& x) {
   const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
-  input_ = tap_again(pass, Role::kInput).quantize(x, again, {.columnwise = true});
+  input_ = encode(pass, tap_again(pass, Role::kInput), sharding().input(), x, again, {.columnwise = true});
 }
 
 void Linear::keep_product(Pass& pass) const {
@@ -225,15 +324,17 @@ void Linear::keep_product(Pass& pass) const {
 
 Tensor Linear::repeat(Pass& pass, const ops::Producer& x, const Tensor& plain_input) {
   const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
-  input_ =
-      tap_again(pass, Role::kInput)
-          .quantize(x, again, {.rowwise = true, .columnwise = weight_wants_gradient_, .plain = plain_input});
+  const Tap input = tap_again(pass, Role::kInput);
+  input_ = encode(pass, input, sharding().input(), x, again,
+                  {.rowwise = true, .columnwise = weight_wants_gradient_, .plain = plain_input});
   const ops::GroupedOperand weight =
       tap_again(pass, Role::kWeight).repeat(weight_, forward_quantizer(pass, kWeight), input_wants_gradient_);
-  return tap_again(pass, Role::kOutput).result({}, [&](const Tensor& addend) {
-    return multiply(pass, input_.rowwise, weight, true,
-                    {{}, addend, precision_.recipe.fast_forward, precision_.tf32}, false);
-  });
+  return forward_product(pass, input, tap_again(pass, Role::kOutput), again, weight, {});
+}
+
+std::optional<Gathering> Linear::regather_input(Pass& pass) {
+  if (!weight_wants_gradient_ || sharding().input() != Share::kRows) return std::nullopt;
+  return Gathering(pass.program, sharding().ranks, input_, {.columnwise = true}, 0);
 }
 
 Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBackwardArguments& arguments,
@@ -245,39 +346,74 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
       bias_wants_gradient_ ? program.temporary(options_.biases.front().dtype, {products() * out_features()})
                            : Tensor{};
   usage.column_sums = grad_bias && is_grouped() ? grad_bias.view({products(), out_features()}) : grad_bias;
-  const ops::Quantizer quantizer =
-      with_states(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index, products(), 2);
-  const ops::Quantized grad =
-      tap(pass, Role::kGradOutput, &arguments)
-          .quantize(grad_y, with_noise(pass.op, quantizer, arguments.random_state, 0), usage);
+  const ops::Quantizer quantizer = with_noise(
+      pass.op,
+      with_states(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index, products(), 2),
+      arguments.random_state, 0);
+  const Tap output = tap(pass, Role::kGradOutput, &arguments);
+  ops::Quantized grad = encode(pass, output, sharding().output(), grad_y, quantizer, usage);
   if (bias_wants_gradient_) pass.add_gradient(options_.biases, grad_bias);
+
+  std::optional<Gathering> arriving;
+  usage.column_sums = {};
+  if (sharding().output() == Share::kRows && (usage.rowwise || usage.columnwise)) {
+    if (travels_unquantized(output, Share::kRows, quantizer, grad_y.rows)) {
+      const Tensor values = ops::all_gather(program, sharding().ranks, grad.rowwise.data);
+      grad = output.quantize(ops::identity(program, values), quantizer, usage);
+    } else {
+      arriving.emplace(program, sharding().ranks, grad, usage, sharding().backward_pieces);
+    }
+  }
+  // Where x is gathered again, that runs beside the product for its gradient.
+  if (sharding().input() == Share::kRows) restore_original_input(pass);
+  std::optional<Gathering> input = regather_input(pass);
+  bool owes_weight = weight_wants_gradient_;
+  const auto finish_weight = [&] {
+    if (arriving) grad = arriving->finish(program);
+    if (std::exchange(owes_weight, false)) differentiate_weight(pass, grad.columnwise, input, arguments);
+  };
 
   Tensor grad_x;
   if (input_wants_gradient_) {
     const ops::GroupedOperand weight =
         tap(pass, Role::kWeight, &arguments).columnwise(weight_, forward_quantizer(pass, kWeight));
     grad_x = tap(pass, Role::kGradInput, &arguments).result(addend, [&](const Tensor& added) {
-      return multiply(pass, grad.rowwise, weight, false,
-                      {{}, added, recipe.fast_input_gradient, precision_.tf32}, transposed_input_gradient_);
+      const ops::GemmOptions options{{}, added, recipe.fast_input_gradient, precision_.tf32};
+      if (arriving) return multiply(pass, *arriving, weight, false, options, transposed_input_gradient_);
+      if (sharding().split != Split::kColumns)
+        return multiply(pass, grad.rowwise, weight, false, options, transposed_input_gradient_);
+      Summation sum =
+          sum_products(pass, grad.rowwise, weight, recipe.fast_input_gradient, sharding().backward_pieces);
+      finish_weight();  // While the sum travels.
+      return sum.finish(program, pass.op, {}, added);
     });
   }
-  if (!weight_wants_gradient_) return grad_x;
-
-  if (original_input_) {
-    const ops::Quantizer again = ops::repeating(forward_quantizer(pass, kInput), input_);
-    input_.columnwise = tap_again(pass, Role::kInput)
-                            .quantize(ops::identity(program, original_input_), again, {.columnwise = true})
-                            .columnwise;
-  }
-  grad_columnwise_ = grad.columnwise;
-  if (options_.delay_weight_gradient) {
-    grad_columnwise_.keep(program);
-    input_.columnwise.keep(program);
-    groups_.keep(program);
-  } else {
-    weight_gradient(pass, arguments);
-  }
+  finish_weight();
   return grad_x;
+}
+
+void Linear::restore_original_input(Pass& pass) {
+  if (!weight_wants_gradient_ || !original_input_) return;
+  const ops::Quantizer again = ops::repeating(forward_quantizer(pass, kInput), input_);
+  const ops::Producer x = ops::identity(pass.program, std::exchange(original_input_, {}));
+  input_ = encode(pass, tap_again(pass, Role::kInput), sharding().input(), x, again, {.columnwise = true});
+}
+
+void Linear::differentiate_weight(Pass& pass, const ops::Operand& grad_columnwise,
+                                  std::optional<Gathering>& input, const LinearBackwardArguments& arguments) {
+  Program& program = pass.program;
+  restore_original_input(pass);
+  if (input) input_ = input->finish(program);
+  if (gathers_values_) {
+    const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
+    input_ = tap_again(pass, Role::kInput)
+                 .quantize(ops::identity(program, input_.rowwise.data), again, {.columnwise = true});
+  }
+  grad_columnwise_ = grad_columnwise;
+  if (!options_.delay_weight_gradient) return weight_gradient(pass, arguments);
+  grad_columnwise_.keep(program);
+  input_.columnwise.keep(program);
+  groups_.keep(program);
 }
 
 void Linear::weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const {

@@ -2,7 +2,8 @@
 //
 // It takes x and the gradient of y as producers, so whatever computes them also quantizes them. For backward
 // it keeps x in the one orientation that the weight gradient needs. With row counts, each part of the weight
-// is an expert's, and each quantization and product is a grouped one.
+// is an expert's, and each quantization and product is a grouped one. With a sharding, the weight is one
+// rank's, and x and y are what the rank holds of them.
 #pragma once
 
 #include <optional>
@@ -12,6 +13,7 @@
 #include "layers/pass.h"
 #include "layers/recipe.h"
 #include "layers/row_counts.h"
+#include "layers/sharding.h"
 #include "layers/weight.h"
 #include "ops/gemm/gemm.h"
 
@@ -36,6 +38,7 @@ struct LinearOptions {
 
   RowCounts row_counts;  // Expert e has the slots of product `product_index + e`.
   Inspection inspection;
+  Sharding sharding;
 };
 
 // `quantizer` with the scale and amax of a slot of delayed scaling's state, which others need not have.
@@ -61,6 +64,9 @@ class Linear {
 
   int64_t out_features() const { return weight_.out_features(); }
   void check_input(const Pass& pass, const Dims& shape, const char* name = "the input") const;
+  // That of y, for an x of this shape. Call it before forward(), whose ranks it has compare their shapes.
+  Dims output_shape(Pass& pass, const Dims& shape, const char* name = "the input") const;
+  const Sharding& sharding() const { return options_.sharding; }
   // Whether backward() has anything to do. Known after forward().
   bool differentiates() const {
     return input_wants_gradient_ || weight_wants_gradient_ || bias_wants_gradient_;
@@ -114,9 +120,29 @@ class Linear {
   // Every operand and result goes through one. A backward pass gives its `arguments`.
   Tap tap(Pass& pass, Role role, const LinearBackwardArguments* arguments = nullptr) const;
   Tap tap_again(Pass& pass, Role role) const;
+  // Quantizes what this rank holds of x or of the gradient of y, with the scales that the whole would have.
+  // Rows whose codes cannot be gathered stay as they are.
+  ops::Quantized encode(Pass& pass, const Tap& tap, Share share, ops::Producer rows,
+                        const ops::Quantizer& quantizer, ops::Usage usage) const;
+  // Returns y, from `input_`. `quantizer` is that of x.
+  Tensor forward_product(Pass& pass, const Tap& input, const Tap& output, const ops::Quantizer& quantizer,
+                         const ops::GroupedOperand& weight, const Extras& extras);
+  // Quantizes the input that save_original_input has kept, the first time.
+  void restore_original_input(Pass& pass);
+  // The rest of backward(), after regather_input().
+  void differentiate_weight(Pass& pass, const ops::Operand& grad_columnwise, std::optional<Gathering>& input,
+                            const LinearBackwardArguments& arguments);
+  // Starts to gather what the weight gradient reads of x, if the ranks share its rows.
+  std::optional<Gathering> regather_input(Pass& pass);
   // A new matrix that holds rows * weight^T, plus the biases if `biased`.
   Tensor multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
                   ops::GemmOptions options, bool transposed) const;
+  // The same, while the rows arrive.
+  Tensor multiply(Pass& pass, Gathering& rows, const ops::GroupedOperand& weight, bool biased,
+                  ops::GemmOptions options, bool transposed) const;
+  // Starts to sum rows * weight^T over the ranks.
+  Summation sum_products(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight,
+                         bool fast_accumulation, int64_t pieces) const;
   // A new matrix that holds the gradient of the whole weight.
   Tensor whole_gradient(Pass& pass, DType dtype) const;
   // Writes the gradient of a dense weight's output features from `first_row` on to `out`, or adds it.
@@ -131,6 +157,7 @@ class Linear {
   bool input_wants_gradient_ = false;
   bool transposed_input_gradient_ = false;
   bool drops_input_ = false;
+  bool gathers_values_ = false;  // The rows of x travel unquantized, and are quantized by every rank.
   bool weight_wants_gradient_;
   bool bias_wants_gradient_;
 

@@ -25,6 +25,7 @@ void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem) {
   Check(pass.op, "inp", problem.logits).present().min_rank(1);
   const Tensor loss = program.temporary(DType::kFloat32, problem.mean ? Dims{} : problem.targets.shape);
   const Tensor statistics = program.temporary(DType::kFloat32, ops::cross_entropy_statistics_shape(problem));
+  pass.calls_back = static_cast<bool>(problem.ranks);
   ops::cross_entropy(program, pass.op, problem, loss, statistics);
   pass.add_result(loss);
   keep_for(pass, {problem.logits}, {problem.logits, problem.targets, statistics});

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "ops/collective/shared_amax.h"
 #include "ops/copy/copy.h"
 #include "ops/grouped/grouped_quantize.h"
 
@@ -17,8 +18,9 @@ ops::GroupedTensor oriented(ops::GroupedTensor codes, bool flipped) {
 
 }  // namespace
 
-Weight::Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts)
-    : options_(std::move(options)), dtype_(precision.dtype) {
+Weight::Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts,
+               ops::Ranks ranks)
+    : options_(std::move(options)), ranks_(std::move(ranks)), dtype_(precision.dtype) {
   auto& [parts, stored, transposed, fill_cache, cache] = options_;
   ensure(!parts.empty(), "a weight has parts");
   stored.resize(parts.size());
@@ -85,9 +87,11 @@ ops::Producer Weight::values(Program& program, const ops::Quantizer& quantizer) 
 ops::GroupedTensor Weight::quantize(Program& program, const ops::Quantizer& quantizer,
                                     ops::Usage usage) const {
   if (flipped_) std::swap(usage.rowwise, usage.columnwise);
-  if (experts() == 0)
-    return oriented({.forms = ops::quantize(program, values(program, quantizer), quantizer, usage)},
-                    flipped_);
+  if (experts() == 0) {
+    ops::Producer shard = values(program, quantizer);
+    const ops::Quantizer shared = ops::with_shared_amax(program, ranks_, shard, quantizer, usage);
+    return oriented({.forms = ops::quantize(program, shard, shared, usage)}, flipped_);
+  }
   if (std::ranges::none_of(options_.stored, &std::optional<StoredMatrix>::has_value))
     return oriented(ops::grouped_quantize(program, {options_.parts}, dtype_, quantizer, usage), flipped_);
   return ops::grouped_quantize(program, values(program, quantizer), groups_, quantizer, usage);

@@ -10,6 +10,7 @@
 
 #include "layers/recipe.h"
 #include "layers/stored_experts.h"
+#include "ops/collective/ranks.h"
 
 namespace ng::layers {
 
@@ -25,7 +26,9 @@ struct WeightOptions {
 
 class Weight {
  public:
-  Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts);
+  // It is one of the shards of a matrix that `ranks` share, if there are any.
+  Weight(std::string_view op, const Precision& precision, WeightOptions options, bool of_experts,
+         ops::Ranks ranks = {});
 
   const std::vector<Tensor>& parts() const { return options_.parts; }
   bool is_transposed() const { return options_.transposed; }
@@ -69,6 +72,7 @@ class Weight {
   Dims quantized_shape() const { return flipped_ ? shape_ : Dims{out_features(), in_features()}; }
 
   WeightOptions options_;
+  ops::Ranks ranks_;
   DType dtype_;  // That of unquantized operands.
   Dims shape_;
   ops::Groups groups_;

@@ -303,11 +303,9 @@ def test_the_determinism_check():
         ({"determinism_check": "all"}, ValueError, "determinism_check is 'all'"),
         ({"context_fn": 1}, TypeError, "context_fn is 1"),
         ({"get_rng_state_tracker": 1}, TypeError, "get_rng_state_tracker is 1"),
-        ({"distribute_saved_activations": True}, NotImplementedError, "distribute_saved_activations is True"),
+        ({"distribute_saved_activations": True, "tp_group": 2}, TypeError, "tp_group is of type int"),
     ],
 )
-def test_bad_arguments(options, error, message, monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
+def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=f"^checkpoint: {message}"):
         ng.checkpoint(torch.sin, torch.ones(1), **options)

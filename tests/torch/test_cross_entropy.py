@@ -241,8 +241,8 @@ def test_bad_arguments_are_named(change, message, device):
         parallel_cross_entropy(*change(*problem((2, 3, 8), device=device)))
 
 
-def test_a_process_group_is_refused():
-    with pytest.raises(NotImplementedError, match="dist_process_group"):
+def test_what_is_no_process_group_is_refused():
+    with pytest.raises(TypeError, match="dist_process_group is of type object"):
         parallel_cross_entropy(*problem((2, 8)), dist_process_group=object())
 
 

@@ -229,7 +229,7 @@ def test_bad_modules_and_inputs(device):
     for options, error, message in [
         ({"num_gemms": 0}, ValueError, "num_gemms is 0"),
         ({"num_gemms": 1025}, ValueError, "num_gemms is 1025, but the limit is 1024"),
-        ({"tp_size": 2}, NotImplementedError, "tp_size is 2"),
+        ({"tp_size": 0}, ValueError, "tp_size is 0"),
         ({"ub_name": "fc1"}, NotImplementedError, "ub_name is 'fc1'"),
         ({"parallel_mode": "rows"}, ValueError, "parallel_mode is 'rows'"),
     ]:

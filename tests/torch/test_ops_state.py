@@ -204,22 +204,3 @@ REFUSALS = [
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-def test_several_ranks_are_refused(monkeypatch):
-    built_early = ops.Sequential(ops.Linear(8, 8, device="cpu", tensor_parallel_mode="row", sequence_parallel=True))
-    collective = ops.AllReduce()
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    for call, start in [
-        (ops.AllGather, "AllGather: process_group"),
-        (ops.ReduceScatter, "ReduceScatter: process_group"),
-        (lambda: collective(X), "AllReduce: process_group"),
-        (lambda: ops.Sequential(ops.ReLU(), collective)(X), "AllReduce: process_group"),
-        (lambda: built_early(X), "BasicLinear: tensor_parallel_group"),
-        (lambda: ops.Linear(8, 8, tensor_parallel_mode="column"), "Linear: tensor_parallel_group"),
-        (lambda: ops.Bias(8, tensor_parallel=True), "Bias: tensor_parallel_group"),
-    ]:
-        with pytest.raises(NotImplementedError, match=f"{start} has 2 ranks"):
-            call()
-    assert ops.Linear(8, 4, device="cpu")(X).shape == (2, 3, 4)

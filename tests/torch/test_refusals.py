@@ -33,21 +33,9 @@ SOME = torch.zeros(2)
 
 # Values that Transformer Engine takes and that are not implemented, wherever an argument has that name.
 UNSUPPORTED = (
-    dict.fromkeys(
-        """
-        fp8_grad fp8_output return_layernorm_output_gathered sequence_parallel
-        ub_bulk_dgrad ub_bulk_wgrad ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap
-        """.split(),  # noqa: SIM905
-        (True,),
-    )
-    | dict.fromkeys(("cp_group", "cp_stream", "tp_group"), (object(),))
-    | {
-        "cp_comm_type": ["a2a"],
-        "cp_global_ranks": [[0, 1]],
-        "symmetric_ar_type": ["two_shot"],
-        "tp_size": [2],
-        "ub_name": ["qkv"],
-    }
+    dict.fromkeys(("fp8_grad", "fp8_output"), (True,))
+    | dict.fromkeys(("cp_group", "cp_stream"), (object(),))
+    | {"cp_comm_type": ["a2a"], "cp_global_ranks": [[0, 1]], "symmetric_ar_type": ["two_shot"]}
 )
 
 
@@ -60,15 +48,11 @@ def unsupported_arguments(function):
     return [(name, value) for name in inspect.signature(function).parameters for value in UNSUPPORTED.get(name, ())]
 
 
-@pytest.mark.parametrize("kind", ALL_SIZES)
+@pytest.mark.parametrize("kind", [kind for kind in ALL_SIZES if unsupported_arguments(getattr(ng, kind))])
 def test_constructors_refuse_what_is_not_implemented(kind):
-    options = unsupported_arguments(getattr(ng, kind))
-    assert options
-    for name, value in options:
-        # These only choose what TransformerLayer's ub_tp_comm_overlap overlaps, and most are True by default.
-        if kind != "TransformerLayer" or not name.startswith(("ub_overlap", "ub_bulk")):
-            with pytest.raises(NotImplementedError, match=f"^{kind}: {name} is "):
-                construct(kind, **{name: value})
+    for name, value in unsupported_arguments(getattr(ng, kind)):
+        with pytest.raises(NotImplementedError, match=f"^{kind}: {name} is "):
+            construct(kind, **{name: value})
 
 
 @pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear"])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from narrowgauge._specs.inspection import Inspection
+    from narrowgauge._specs.parallel import Ranks, Sharding
 
 Slot = int
 
@@ -47,6 +48,8 @@ class Dropout(NamedTuple):
     path_probability: float = 0.0  # That of dropping a whole sample,
     sequence_first: bool = False  # of which the second axis then counts, and otherwise the first.
     starts: Slot | None = None  # Of the samples, if they are packed sequences.
+    part: int = 0  # The tensor is this one of so many equal parts, along its first axis, of what the masks cover.
+    parts: int = 1
 
 
 class Norm(NamedTuple):
@@ -101,6 +104,7 @@ class Linear(NamedTuple):
     recipe: Recipe | None  # Its own, in place of the pass's.
     row_counts: RowCounts | None = None  # If each part of the weight is an expert's.
     inspection: "Inspection | None" = None
+    sharding: "Sharding | None" = None
 
 
 class Activation(NamedTuple):
@@ -245,6 +249,7 @@ class Block(NamedTuple):
     forward_sm_margin: int = 0  # These two are the norm's.
     backward_sm_margin: int = 0
     recompute: bool = False
+    gathers_norm_output: bool = False
 
 
 class BlocksPass(NamedTuple):
@@ -318,6 +323,7 @@ class CrossEntropyPass(NamedTuple):
     label_smoothing: float
     ignore_index: int
     mean: bool
+    ranks: "Ranks | None" = None  # Those that share the classes.
 
 
 class QuantizePass(NamedTuple):

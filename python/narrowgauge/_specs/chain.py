@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from narrowgauge._specs import Activation, Dropout, Linear, Norm, Quantizer, Recipe, ScaleState, Slot
+from narrowgauge._specs.parallel import Ranks
 
 
 class Normalize(NamedTuple):
@@ -47,7 +48,25 @@ class Output(NamedTuple):
     hollow: bool
 
 
-Options = Linear | Normalize | L2Normalize | AddBias | Activate | Scale | Dropout | Reshape | Quantize | Add | Output
+class Communicate(NamedTuple):
+    collective: str  # "all_gather", "reduce_scatter" or "sum"
+    ranks: Ranks
+
+
+Options = (
+    Linear
+    | Normalize
+    | L2Normalize
+    | AddBias
+    | Activate
+    | Scale
+    | Dropout
+    | Reshape
+    | Quantize
+    | Add
+    | Output
+    | Communicate
+)
 
 
 class Stage(NamedTuple):

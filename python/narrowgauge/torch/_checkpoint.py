@@ -10,7 +10,8 @@ from torch.utils import _pytree as pytree
 from torch.utils import checkpoint as torch_checkpoint
 
 from narrowgauge import _arguments
-from narrowgauge.torch import _autocast, _rng
+from narrowgauge.torch import _autocast, _ranks, _rng
+from narrowgauge.torch._shared_saving import SharedSaving
 
 _OP = "checkpoint"
 
@@ -33,34 +34,36 @@ def checkpoint(
 
     The second call has the first one's `autocast`, scales and random streams, those of `get_rng_state_tracker()`
     among them. `context_fn` returns a context for each of the two. `determinism_check` and `debug` are those of
-    `torch.utils.checkpoint`, and need `use_reentrant=False`.
+    `torch.utils.checkpoint`, and need `use_reentrant=False`. With `distribute_saved_activations`, the first tensor must
+    be the same on all ranks of `tp_group`, and each keeps only a part of it.
     """
     if not callable(function):
         raise TypeError(f"{_OP}: function is {_arguments.show(function)}. Pass a module or a function.")
     _rng.check_tracker(_OP, get_rng_state_tracker)
     _arguments.functions(_OP, context_fn=context_fn)
     _arguments.choose(_OP, "determinism_check", determinism_check, ("default", "none"))
-    if distribute_saved_activations and _ranks(tp_group) > 1:  # One rank's share is the whole.
-        _arguments.refuse(_OP, distribute_saved_activations=distribute_saved_activations)
+    group = _ranks.group_or_world(_OP, "tp_group", tp_group) if distribute_saved_activations else None
+    distributes = group is not None and group.size() >= _ranks.LEAST_RANKS
     if use_reentrant and debug:
         raise ValueError(f"{_OP}: debug is True, but so is use_reentrant. Pass use_reentrant=False.")
     options: dict[str, Any] = {"use_reentrant": False, "determinism_check": determinism_check, "debug": debug}
     if torch.compiler.is_compiling():  # It traces the function once, and repeats the operators that it finds.
+        if distributes:
+            raise NotImplementedError(
+                f"{_OP}: distribute_saved_activations is True, which cannot be compiled. Compile the function, and "
+                "checkpoint that."
+            )
         if context_fn is not None:
             options["context_fn"] = context_fn
         return torch_checkpoint.checkpoint(lambda *args: function(*args, **kwargs), *args, **options)
 
     region = _Region(function, args, kwargs, context_fn or torch_checkpoint.noop_context_fn, get_rng_state_tracker)
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    # A reentrant node with no such input would never run, and the parameters would get no gradient.
-    if use_reentrant and any(tensor.requires_grad for tensor in tensors):
-        return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
-    return torch_checkpoint.checkpoint(region, *tensors, **options)
-
-
-def _ranks(group: Any) -> int:
-    distributed = torch.distributed
-    return distributed.get_world_size(group) if distributed.is_available() and distributed.is_initialized() else 1
+    with SharedSaving(tensors[0], group) if distributes and tensors else contextlib.nullcontext():
+        # A reentrant node with no such input would never run, and the parameters would get no gradient.
+        if use_reentrant and any(tensor.requires_grad for tensor in tensors):
+            return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
+        return torch_checkpoint.checkpoint(region, *tensors, **options)
 
 
 class _Region:

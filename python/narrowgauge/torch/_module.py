@@ -10,6 +10,7 @@ from torch.utils._device import DeviceContext
 
 from narrowgauge import _arguments, _native
 from narrowgauge.torch._loading import CheckedLoading
+from narrowgauge.torch._sharding import Parallelism, read_parallelism, replica_marks
 
 Device = torch.device | str | int | None
 Initializer = Callable[[torch.Tensor], object]
@@ -23,29 +24,6 @@ def resolve_device(device: Device) -> torch.device:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     chosen = any(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
     return torch.device("cuda") if torch.cuda.is_available() and not chosen else torch.get_default_device()
-
-
-_PARALLEL_OPTIONS = (
-    "cp_global_ranks",
-    "cp_group",
-    "cp_stream",
-    "return_layernorm_output_gathered",
-    "sequence_parallel",
-    "symmetric_ar_type",
-    "tp_group",
-    "ub_bulk_dgrad",
-    "ub_bulk_wgrad",
-    "ub_name",
-    "ub_overlap_ag",
-    "ub_overlap_rs",
-    "ub_overlap_rs_dgrad",
-)
-
-
-def refuse_parallelism(op: str, options: Mapping[str, Any]) -> None:
-    """Refuses those of a constructor's arguments that need more than one rank."""
-    _arguments.only(op, "tp_size", options.get("tp_size", 1), 1)
-    _arguments.refuse(op, **{name: options.get(name) for name in _PARALLEL_OPTIONS})
 
 
 def check_warm_up_shape(op: str, seq_length: int | None, micro_batch_size: int | None) -> None:
@@ -96,6 +74,8 @@ class WatchedDict(dict[str, Any]):
 class WatchedModule(CheckedLoading):
     """A module whose attributes passes are described from."""
 
+    _parallelism = Parallelism()
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self) or vars(self)[name] is not value:
             _native.outdate_descriptions()
@@ -105,7 +85,29 @@ class WatchedModule(CheckedLoading):
     register_parameter = _outdating(torch.nn.Module.register_parameter)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        _arguments.refuse(type(self).__name__, tp_group=tp_group)
+        """Gives this module and those inside it the group that `tp_size` has promised."""
+        op = getattr(self, "_op", type(self).__name__)
+        for module in self.modules():
+            if isinstance(module, WatchedModule) and "_parallelism" in vars(module):
+                module._parallelism = module._parallelism.with_group(op, tp_group)
+
+    def _share_among_ranks(self, op: str, options: Mapping[str, Any]) -> Parallelism:
+        """Reads the tensor-parallel options among a constructor's arguments."""
+        self._parallelism = parallelism = read_parallelism(op, options)
+        self.tp_size, self.sequence_parallel = parallelism.size, parallelism.sequence
+        return parallelism
+
+    @property
+    def tp_group(self) -> Any:
+        return self._parallelism.group
+
+    @tp_group.setter
+    def tp_group(self, group: Any) -> None:
+        """Subclasses also assign it before they are initialized, and where they communicate by themselves."""
+        if self._parallelism.size > 1:
+            self.set_tensor_parallel_group(group)
+        else:
+            vars(self)["_parallelism"] = self._parallelism._replace(group=group)
 
 
 class Module(WatchedModule):
@@ -115,6 +117,7 @@ class Module(WatchedModule):
         super().__init__()
         self._op = next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("narrowgauge."))
         self._initializers: dict[str, Initializer] = {}
+        self._marks: dict[str, dict[str, Any]] = {}  # By parameter: attributes that say how ranks share it.
         self._initial_device = resolve_device(device)
         self._initial_dtype = dtype or torch.get_default_dtype()
         _arguments.choose(self._op, "params_dtype", self._initial_dtype, DTYPES)
@@ -125,6 +128,11 @@ class Module(WatchedModule):
         self._initializers[name] = initializer or initialize_weight
         if not empty.is_meta:
             self._initialize(name)
+
+    def _mark(self, name: str, marks: dict[str, Any]) -> None:
+        if (parameter := self._parameters.get(name)) is not None:
+            self._marks[name] = marks
+            vars(parameter).update(marks)
 
     def _add_bias(self, name: str, size: int, present: bool) -> None:
         """A bias that is not present is an empty tensor, outside the state dict."""
@@ -139,6 +147,10 @@ class Module(WatchedModule):
             self.register_parameter(f"{prefix}bias", None)
         else:
             self._add_parameter(f"{prefix}bias", shape, torch.nn.init.zeros_)
+
+    def _mark_norm_parameters(self, prefix: str, is_partial: bool) -> None:
+        for name in ("weight", "bias"):
+            self._mark(prefix + name, replica_marks(is_partial))
 
     @torch.no_grad()
     def _initialize(self, name: str) -> None:
@@ -155,4 +167,5 @@ class Module(WatchedModule):
                 real.__dict__.update(parameter.__dict__)
                 with self._renewing():
                     setattr(self, name, real)
+            self._mark(name, self._marks.get(name, {}))  # `to_empty` drops them.
             self._initialize(name)

@@ -15,6 +15,7 @@ from narrowgauge.torch._blocks import Blocks, BlocksModule, OwedGradients, Produ
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._module import Device, Initializer, initialize_weight
 from narrowgauge.torch._recipe_module import RecipeModule
+from narrowgauge.torch._sharding import replica_marks, shard_marks
 from narrowgauge.torch._weights import WeightsModule
 
 
@@ -93,6 +94,16 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
             initializer = _rng.initializing(initializer or initialize_weight, get_tracker, self.rng_tracker_name)
         super()._add_weight(name, shape, initializer, product)
 
+    def _mark_product(self, weights: Sequence[str], biases: Sequence[str], split: str | None) -> None:
+        """`split` is its `parallel_mode`. As in Transformer Engine, a weight without one is marked as a column's."""
+        partial = replica_marks(self._parallelism.sequence)
+        for name in weights:
+            self._mark(
+                name, shard_marks(int(split == "row")) | (partial if self._parallelism.sequence and not split else {})
+            )
+        for name in biases:
+            self._mark(name, shard_marks(0) if split == "column" else partial)
+
     def _add_layer_norm(self, size: int, eps: float, normalization: str, zero_centered_gamma: bool) -> None:
         """For the modules that begin with a norm."""
         _arguments.choose(self._op, "normalization", normalization, ("LayerNorm", "RMSNorm"))
@@ -100,6 +111,7 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         self.eps = _arguments.number(self._op, "eps", eps, least=0)
         self.zero_centered_gamma = zero_centered_gamma
         self._add_norm_parameters("layer_norm_", (size,), zero_centered_gamma, normalization == "RMSNorm")
+        self._mark_norm_parameters("layer_norm_", self._parallelism.sequence)
 
     def _describe_layer_norm(self, blocks: Blocks) -> _specs.Norm:
         return _specs.Norm(
@@ -117,8 +129,11 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         weight_names: Sequence[str],
         bias_names: Sequence[str],
         row_counts: _specs.RowCounts | None = None,
+        split: str | None = None,
+        ub_name: str | None = None,
     ) -> _specs.Linear:
         mode = blocks.mode
+        sharding = self._parallelism.describe(blocks.op, split, mode, ub_name)
         self._check_recomputation(mode)
         self._enter(mode, blocks.device)
         self._quantize_materialized()
@@ -154,8 +169,9 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         stochastic = recipe and (recipe.input.stochastic or recipe.weight.stochastic)
         noise = blocks.random_state() if stochastic or asked.is_stochastic("activation", "weight") else None
         saves_input = bool(self.save_original_input)
+        inspection = asked.describe(blocks)
         return _specs.Linear(
-            weight, biases, state, index, saves_input, delays, noise, own_recipe, row_counts, asked.describe(blocks)
+            weight, biases, state, index, saves_input, delays, noise, own_recipe, row_counts, inspection, sharding
         )
 
     def _describe_custom(self, index: int, recipe: CustomRecipe) -> _specs.Recipe:

@@ -1,7 +1,18 @@
-"""Activation recomputation and random streams, where Transformer Engine has them."""
+"""Activation recomputation, random streams and work across ranks, where Transformer Engine has them."""
 
 from narrowgauge.torch._amax_reduction import update_gradient_scales
 from narrowgauge.torch._checkpoint import checkpoint
+from narrowgauge.torch._overlap import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from narrowgauge.torch._replicas import sum_sequence_parallel_gradients
 from narrowgauge.torch._rng import CudaRNGStatesTracker, get_all_rng_states
 
-__all__ = ["CudaRNGStatesTracker", "checkpoint", "get_all_rng_states", "update_gradient_scales"]
+__all__ = [
+    "CudaRNGStatesTracker",
+    "UserBufferQuantizationMode",
+    "checkpoint",
+    "destroy_ub",
+    "get_all_rng_states",
+    "initialize_ub",
+    "sum_sequence_parallel_gradients",
+    "update_gradient_scales",
+]

@@ -12,7 +12,7 @@ from narrowgauge.recipe import CustomRecipe
 from narrowgauge.torch import _activations, _inspection, _recompute, _row_counts
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import constant_in_graph, is_tracing
-from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
+from narrowgauge.torch._module import Device, Initializer
 from narrowgauge.torch._products import ProductModule
 
 __all__ = ["GroupedLinear", "GroupedMLP"]
@@ -84,6 +84,9 @@ class GroupedLinear(_Experts):
 
     Expert `i` has the parameters `weight{i}` and `bias{i}`, and scales of its own. The options are those of `Linear`;
     `return_bias` returns a list of the biases. The number of launches does not depend on the number of experts.
+
+    `parallel_mode` shares out each weight, but the module does not communicate. As in Transformer Engine, that is left
+    to whatever moves the tokens to their experts and back.
     """
 
     def __init__(
@@ -112,13 +115,25 @@ class GroupedLinear(_Experts):
     ) -> None:
         num_gemms = _count_experts("GroupedLinear", num_gemms)
         super().__init__(num_gemms, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
-        refuse_parallelism(self._op, locals())
+        parallelism = self._share_among_ranks(
+            self._op, {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel}
+        )
+        _arguments.refuse(self._op, ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag, ub_name=ub_name)
         self._track_rng(get_rng_state_tracker, rng_tracker_name)
         _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
         _arguments.functions(self._op, init_method=init_method)
         self.num_gemms = num_gemms
         self.in_features = _arguments.count(self._op, "in_features", in_features)
         self.out_features = _arguments.count(self._op, "out_features", out_features)
+        if parallel_mode == "column":
+            self.out_features = parallelism.share(self._op, "out_features", self.out_features)
+        elif parallel_mode == "row":
+            self.in_features = parallelism.share(self._op, "in_features", self.in_features)
+            if parallelism.size > 1 and bias and not return_bias:
+                raise ValueError(
+                    f"{self._op}: bias is True and parallel_mode is 'row', so the caller's sum over the ranks would "
+                    "repeat it. Pass return_bias=True and add it after the sum, or bias=False."
+                )
         self.use_bias = bias
         self.return_bias = return_bias
         self.parallel_mode = parallel_mode
@@ -126,6 +141,7 @@ class GroupedLinear(_Experts):
         self.weight_names, self.bias_names = self._names("weight"), self._names("bias")
         self._looped = False
         self._add_stage(0, "", (self.out_features, self.in_features), init_method)
+        self._mark_product(self.weight_names, self.bias_names, parallel_mode)
 
     def forward(self, inp: torch.Tensor, m_splits: _row_counts.Counts, is_first_microbatch: bool | None = None) -> Any:
         """`m_splits` counts each expert's rows. It may be a tensor on the input's device, which the host never reads.

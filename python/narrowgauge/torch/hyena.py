@@ -1,7 +1,7 @@
 """HyenaLayer."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -37,7 +37,8 @@ class HyenaLayer(BlocksModule):
     `filter_size` replaces that number. The channels share `num_groups` filters: by default one for every 16
     channels, or for each channel of a long layer. `bias` is that of `proj`, the only one. The input is
     [batch, sequence, hidden], or with `input_format="sbhd"` [sequence, batch, hidden], which the mixer has to
-    rearrange. The other options are those of `TransformerLayer`.
+    rearrange. The other options are those of `TransformerLayer`. Each rank of `tp_group` has a share of the channels,
+    with their filters and their state.
 
     The layer is one native pass and one autograd node, unless a child is hooked or replaced, in which case it calls
     its children.
@@ -67,9 +68,17 @@ class HyenaLayer(BlocksModule):
         params_dtype: torch.dtype | None = None,
         device: Device = None,
         name: str | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        ub_tp_comm_overlap: bool = False,
     ) -> None:
         super().__init__()
+        overlaps = dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs"), ub_tp_comm_overlap)
+        parallelism = self._share_among_ranks(_OP, locals() | overlaps)
         hidden_size = _arguments.count(_OP, "hidden_size", hidden_size, least=1)
+        parallelism.share(_OP, "hidden_size", hidden_size)
         eps = _arguments.number(_OP, "layernorm_epsilon", layernorm_epsilon, least=0)
         _arguments.functions(_OP, output_layer_init_method=output_layer_init_method)
         _arguments.choose(_OP, "input_format", input_format, ("bshd", "sbhd"))
@@ -80,13 +89,28 @@ class HyenaLayer(BlocksModule):
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "params_dtype": params_dtype,
             "device": device,
+            "get_rng_state_tracker": get_rng_state_tracker,
         }
         normalized: dict[str, Any] = shared | {"normalization": "RMSNorm", "bias": False, "init_method": init_method}
         self.layernorm_qkv = LayerNormLinear(
-            hidden_size, 3 * hidden_size, eps, name=child_name(name, "layernorm_qkv"), **normalized
+            hidden_size,
+            3 * hidden_size,
+            eps,
+            parallel_mode="column",
+            name=child_name(name, "layernorm_qkv"),
+            **normalized,
+            **parallelism.keywords("qkv"),
         )
         self.mixer = HyenaMixer(
-            hidden_size, kind, num_groups, filter_size, projection_filter_size, params_dtype, device
+            hidden_size,
+            kind,
+            num_groups,
+            filter_size,
+            projection_filter_size,
+            params_dtype,
+            device,
+            parallelism,
+            get_rng_state_tracker,
         )
         self.proj = Linear(
             hidden_size,
@@ -94,7 +118,9 @@ class HyenaLayer(BlocksModule):
             init_method=output_layer_init_method,
             bias=bias,
             name=child_name(name, "proj"),
+            parallel_mode="row",
             **shared,
+            **parallelism.keywords("proj"),
         )
         self.layernorm_mlp = LayerNormMLP(
             hidden_size,
@@ -105,7 +131,9 @@ class HyenaLayer(BlocksModule):
             checkpoint=checkpoint_mlp,
             output_layer_init_method=output_layer_init_method,
             name=child_name(name, "layernorm_mlp"),
+            set_parallel_mode=True,
             **normalized,
+            **parallelism.keywords(),
         )
 
     def forward(

@@ -8,9 +8,11 @@ from typing import Any, Literal
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch import _rng
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._module import Device, Module
+from narrowgauge.torch._module import Device, Initializer, Module
 from narrowgauge.torch._plans import plain
+from narrowgauge.torch._sharding import Parallelism, shard_marks
 
 Kind = Literal["short", "medium", "long"]
 State = tuple[torch.Tensor, ...]
@@ -18,6 +20,7 @@ State = tuple[torch.Tensor, ...]
 # StripedHyena 2's sizes: taps, or the long filter's modes.
 _FILTER_SIZES = {"short": 7, "medium": 128, "long": 16}
 _CHANNELS_PER_GROUP = 16
+_ALONE = Parallelism()
 
 # The tensors of each kind, by their names in `_specs.HyenaMixer`.
 _TENSORS = {
@@ -57,6 +60,8 @@ class HyenaMixer(Module):
         projection_filter_size: int,
         params_dtype: torch.dtype | None,
         device: Device,
+        parallelism: Parallelism = _ALONE,
+        get_rng_state_tracker: _rng.GetTracker | None = None,
     ) -> None:
         super().__init__(device, params_dtype)
         op = self._op
@@ -69,7 +74,9 @@ class HyenaMixer(Module):
         size = _arguments.count(op, "filter_size", _FILTER_SIZES[kind] if filter_size is None else filter_size, least=1)
         taps = _arguments.count(op, "projection_filter_size", projection_filter_size, least=1)
         self._kind = kind
-        self._hidden_size = hidden_size
+        self._parallelism, self._get_tracker = parallelism, get_rng_state_tracker
+        self._hidden_size = hidden_size = parallelism.share(op, "hidden_size", hidden_size)
+        groups = parallelism.share(op, "num_groups", groups)
 
         self._add_parameter("projection_weight", (3 * hidden_size, taps), _initialize_taps)
         if kind == "long":
@@ -80,15 +87,26 @@ class HyenaMixer(Module):
         else:
             self._add_parameter("weight", (groups, size), _initialize_taps)
         if kind == "medium":
-            self.register_buffer("decay", _decay(groups, size).to(self._initial_device, self._initial_dtype))
+            self.register_buffer("decay", self._own_decay(groups, size).to(self._initial_device, self._initial_dtype))
         if kind != "short":
             bound = taps**-0.5
             self._add_parameter("skip", (hidden_size,), functools.partial(torch.nn.init.uniform_, a=-bound, b=bound))
 
+    def _add_parameter(self, name: str, shape: tuple[int, ...], initializer: Initializer | None) -> None:
+        if self._get_tracker and initializer:
+            initializer = _rng.initializing(initializer, self._get_tracker, None)
+        super()._add_parameter(name, shape, initializer)
+        self._mark(name, shard_marks(0))
+
+    def _own_decay(self, groups: int, taps: int) -> torch.Tensor:
+        """It differs from rank to rank, so a medium mixer needs its group when it is built."""
+        first = groups * self._parallelism.rank(self._op)
+        return _decay(groups * self._parallelism.size, taps)[first : first + groups].clone()
+
     def reset_parameters(self) -> None:
         super().reset_parameters()
         if self._kind == "medium":
-            self.decay = _decay(*self.decay.shape).to(self.projection_weight)
+            self.decay = self._own_decay(*self.decay.shape).to(self.projection_weight)
 
     def _state_parts(self, op: str, state: State | None) -> State:
         if state is None:

@@ -1,5 +1,6 @@
 """Linear and LayerNormLinear."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._module import Device, Initializer, refuse_parallelism
+from narrowgauge.torch._module import Device, Initializer
 from narrowgauge.torch._products import ProductModule, with_bias
 
 __all__ = ["LayerNormLinear", "Linear"]
@@ -56,17 +57,23 @@ class _SingleProduct(ProductModule):
         self.return_bias = return_bias
         self.parallel_mode = parallel_mode
         sizes = _split_sizes(self._op, parameters_split, self.out_features)
+        share = functools.partial(self._parallelism.share, self._op)
+        if parallel_mode == "row":
+            self.in_features = share("in_features", self.in_features)
+        elif parallel_mode == "column":
+            self.out_features = share("out_features", self.out_features)
+            sizes = {prefix: share(f"parameters_split['{prefix[:-1]}']", size) for prefix, size in sizes.items()}
         self.weight_names = [f"{prefix}weight" for prefix in sizes]
         self.bias_names = [f"{prefix}bias" for prefix in sizes]
         for name, size in zip(self.weight_names, sizes.values(), strict=True):
             self._add_weight(name, (size, self.in_features), init_method)
         for name, size in zip(self.bias_names, sizes.values(), strict=True):
             self._add_bias(name, size, bias)
+        self._mark_product(self.weight_names, self.bias_names, parallel_mode)
 
     def _describe(self, blocks: Blocks, add_bias: bool = True) -> _specs.Linear:
-        return self._describe_product(
-            blocks, 0, self.weight_names, self.bias_names if add_bias and self.use_bias else ()
-        )
+        biases = self.bias_names if add_bias and self.use_bias else ()
+        return self._describe_product(blocks, 0, self.weight_names, biases, split=self.parallel_mode)
 
     def _whole_bias(self) -> torch.Tensor:
         parts = [getattr(self, name) for name in self.bias_names]
@@ -83,6 +90,9 @@ class Linear(_SingleProduct):
     and does not add it. `fuse_wgrad_accumulation` adds the weight's gradient to `weight.main_grad`, and
     `delay_wgrad_compute` puts it off until `backward_dw()`. `save_original_input` keeps the input for backward in
     place of a quantized copy, which saves memory if something else keeps it anyway.
+
+    Among the ranks of `tp_group`, `parallel_mode` "column" shares out the output features, and "row" the input
+    features. With `sequence_parallel`, the other side of the product is shared along its first axis.
     """
 
     def __init__(
@@ -114,7 +124,7 @@ class Linear(_SingleProduct):
         name: str | None = None,
     ) -> None:
         super().__init__(1, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
-        refuse_parallelism(self._op, locals())
+        self._share_among_ranks(self._op, locals())
         self._track_rng(get_rng_state_tracker, rng_tracker_name)
         self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
         self.save_original_input = save_original_input
@@ -174,13 +184,17 @@ class LayerNormLinear(_SingleProduct):
         name: str | None = None,
     ) -> None:
         super().__init__(1, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
-        refuse_parallelism(self._op, locals())
+        if self._share_among_ranks(self._op, locals()).size > 1 and parallel_mode == "row":
+            raise ValueError(
+                f"{self._op}: parallel_mode is 'row', but a norm needs all of a token's features. Pass 'column'."
+            )
         self._track_rng(get_rng_state_tracker)
         self._add_layer_norm(
             _arguments.count(self._op, "in_features", in_features), eps, normalization, zero_centered_gamma
         )
         self._add_product(in_features, out_features, init_method, bias, return_bias, parameters_split, parallel_mode)
         self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
 
     def forward(
         self,
@@ -196,4 +210,5 @@ class LayerNormLinear(_SingleProduct):
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         linear = self._describe(blocks, not self.return_bias)
-        return (_specs.Block((linear,), self._describe_layer_norm(blocks), bool(self.return_layernorm_output)),)
+        block = _specs.Block((linear,), self._describe_layer_norm(blocks), bool(self.return_layernorm_output))
+        return (block._replace(gathers_norm_output=bool(self.return_layernorm_output_gathered)),)

@@ -9,7 +9,7 @@ from narrowgauge import _arguments, _specs
 from narrowgauge._specs import chain
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import Call, autocast_dtype
-from narrowgauge.torch._module import Device, Module, WatchedModule, is_fusable, refuse_parallelism
+from narrowgauge.torch._module import Device, Module, WatchedModule, is_fusable
 
 __all__ = ["L2Normalization", "LayerNorm", "RMSNorm"]
 
@@ -36,7 +36,6 @@ class _Norm(Module):
     ) -> None:
         super().__init__(device, dtype or params_dtype)
         op = self._op
-        refuse_parallelism(op, locals())
         if dtype is not None and params_dtype is not None:
             raise ValueError(f"{op}: dtype is {dtype} and its alias params_dtype {params_dtype}. Pass one.")
         if (normalized_shape is None) == (hidden_size is None):
@@ -55,6 +54,8 @@ class _Norm(Module):
             _arguments.choose(op, "a key of sm_margin", phase, _PHASES)
             self._sm_margins[phase] = _arguments.count(op, "sm_margin", margin)
         self._add_norm_parameters("", self.normalized_shape, zero_centered_gamma, self._rms)
+        self.sequence_parallel = sequence_parallel
+        self._mark_norm_parameters("", bool(sequence_parallel))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The result has the dtype of PyTorch's autocast if that is on, and otherwise that of the weight."""
@@ -85,7 +86,8 @@ class LayerNorm(_Norm):
     """`(x - mean) / sqrt(variance + eps) * weight + bias` over the trailing `normalized_shape`.
 
     With `zero_centered_gamma` the factor is `1 + weight`. `sm_margin` is how many multiprocessors the kernels
-    leave for other work: a number, or one for each of "forward", "backward" and "inference".
+    leave for other work: a number, or one for each of "forward", "backward" and "inference". `sequence_parallel` marks
+    the parameters as those whose gradients have to be summed across ranks.
     """
 
     _rms = False

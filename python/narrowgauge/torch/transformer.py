@@ -10,7 +10,7 @@ from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._call import ForwardDescription
 from narrowgauge.torch._compiler import is_tracing, own_arguments, run_eagerly
 from narrowgauge.torch._inspection import child_name
-from narrowgauge.torch._module import Device, Initializer, is_fusable, refuse_parallelism
+from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
@@ -120,8 +120,8 @@ class TransformerLayer(AttentionModule):
     ) -> None:
         super().__init__()
         # The other ub_ options only choose what ub_tp_comm_overlap overlaps.
-        refuse_parallelism(_OP, {name: value for name, value in locals().items() if not name.startswith("ub_")})
-        _arguments.refuse(_OP, ub_tp_comm_overlap=ub_tp_comm_overlap)
+        options = {name: value for name, value in locals().items() if ub_tp_comm_overlap or not name.startswith("ub_")}
+        parallelism = self._share_among_ranks(_OP, options)
         _arguments.choose(_OP, "layer_type", layer_type, ("encoder", "decoder"))
         self.name = name
         self.layer_number = layer_number
@@ -147,7 +147,7 @@ class TransformerLayer(AttentionModule):
                 output_layernorm=output_layernorm,
             )
 
-        shared: dict[str, Any] = {
+        shared: dict[str, Any] = parallelism.keywords() | {
             "init_method": init_method,
             "output_layer_init_method": output_layer_init_method,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
@@ -212,6 +212,7 @@ class TransformerLayer(AttentionModule):
             self.layernorm = (RMSNorm if normalization == "RMSNorm" else LayerNorm)(
                 hidden_size,
                 layernorm_epsilon,
+                parallelism.sequence,
                 zero_centered_gamma=zero_centered_gamma,
                 device=device,
                 dtype=params_dtype,
@@ -289,11 +290,12 @@ class TransformerLayer(AttentionModule):
         )
 
     def _dropout(self, description: ForwardDescription) -> _specs.Dropout | None:
-        return description.dropout(self.hidden_dropout, self.training)
+        return self._parallelism.dropout(_OP, description.dropout(self.hidden_dropout, self.training))
 
     def _dropout_and_path(self, description: ForwardDescription, starts: _specs.Slot | None) -> _specs.Dropout | None:
         """`starts` are those of packed sequences."""
         dropout = description.dropout(self.hidden_dropout, self.training, self.drop_path_rate)
+        dropout = self._parallelism.dropout(_OP, dropout)
         if dropout is None or not dropout.path_probability:
             return dropout
         return dropout._replace(sequence_first=self.attn_input_format == "sbhd", starts=starts)

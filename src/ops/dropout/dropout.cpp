@@ -35,7 +35,7 @@ void plan_drop_path(Program& program, std::string_view op, const Dropout& dropou
       "{}: drop path draws once for each sample, but the input has shape {}. Pass one with axes for batch, "
       "sequence and channels.",
       op, x.shape);
-  if (x.rows() > std::numeric_limits<int32_t>::max()) {
+  if (x.rows() * dropout.parts > std::numeric_limits<int32_t>::max()) {
     fail(Fault::kUnsupported,
          "{}: the input has shape {}. For drop path, split it into fewer than 2^31 rows.", op, x.shape);
   }
@@ -50,7 +50,7 @@ void plan_drop_path(Program& program, std::string_view op, const Dropout& dropou
   }
   const auto batch = x.shape.begin() + (dropout.sequence_first ? 1 : 0);
   p.rows_per_sample = Divisor::of(Dims(batch + 1, x.shape.end() - 1).product());
-  p.batch = Divisor::of(*batch);
+  p.batch = Divisor::of(*batch * (dropout.sequence_first ? 1 : dropout.parts));
 }
 
 }  // namespace
@@ -73,6 +73,7 @@ Producer bias_dropout_add(Program& program, std::string_view op, const Tensor& x
   args.bind(args->residual, residual_matrix);
   if (dropout) args.bind(args->random_state, dropout.random_state);
   args->calls_per_row = ceil_div(x.cols(), kDrawsPerCall);
+  args->first_row = dropout.part * x.rows();
   args->drops_elements = dropout.probability != 0;
   args->rate = drop_rate(dropout.probability);
   if (dropout.path_probability != 0) plan_drop_path(program, op, dropout, x, args);

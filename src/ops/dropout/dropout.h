@@ -19,6 +19,9 @@ struct Dropout {
   bool sequence_first = false;
   // INT32 [sequences + 1], if x is packed sequences, [tokens, cols]: the row at which each starts.
   Tensor starts;
+  // x is this one of so many equal parts of a tensor's first axis, and gets its part of that tensor's masks.
+  int64_t part = 0;
+  int64_t parts = 1;
 
   explicit operator bool() const { return probability != 0 || path_probability != 0; }
 };

@@ -14,6 +14,7 @@ struct DropoutParams {
   MatrixRef residual;
   const int64_t* random_state;  // Null if nothing is dropped.
   int64_t calls_per_row;
+  int64_t first_row;  // Among those that the masks cover.
   bool drops_elements;
   bool drops_samples;
   DropRate rate;
@@ -25,7 +26,7 @@ struct DropoutParams {
 };
 
 NG_PORTABLE RandomBits draws_at(const DropoutParams& p, int64_t row, int64_t col) {
-  return philox(p.random_state, row * p.calls_per_row + col / kDrawsPerCall);
+  return philox(p.random_state, (p.first_row + row) * p.calls_per_row + col / kDrawsPerCall);
 }
 
 NG_PORTABLE int sample_of(const DropoutParams& p, int row) {
@@ -44,7 +45,7 @@ NG_PORTABLE int sample_of(const DropoutParams& p, int row) {
 
 // The draw of a row's sample. Those of elements never reach the upper half of the counters.
 NG_PORTABLE uint32_t path_draw_at(const DropoutParams& p, int64_t row) {
-  const int sample = sample_of(p, static_cast<int>(row));
+  const int sample = sample_of(p, static_cast<int>(p.first_row + row));
   return philox(p.random_state, (uint64_t{1} << 63) + sample).half(0);
 }
 

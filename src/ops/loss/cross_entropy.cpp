@@ -3,6 +3,7 @@
 #include <string>
 
 #include "core/checks.h"
+#include "ops/collective/collective.h"
 #include "ops/copy/copy.h"
 #include "ops/loss/cross_entropy_backends.h"
 
@@ -47,9 +48,11 @@ Arguments<CrossEntropyParams> arguments(Program& program, const CrossEntropy& pr
   Arguments<CrossEntropyParams> args;
   args->rows = problem.logits.rows();
   args->classes = problem.logits.cols();
+  args->first_class = problem.ranks.rank * args->classes;
+  args->all_classes = problem.ranks.size * args->classes;
   args->ignore_index = problem.ignore_index;
   args->smoothing = problem.label_smoothing;
-  args->inverse_classes = 1.0F / static_cast<float>(args->classes);
+  args->inverse_classes = 1.0F / static_cast<float>(args->all_classes);
   args.bind(args->logits, as_matrix(program, problem.logits));
   args.bind(args->targets, as_matrix(program, as_column(problem.targets)));
   args.bind(args->summaries, statistics);
@@ -68,14 +71,27 @@ void cross_entropy(Program& program, std::string_view op, const CrossEntropy& pr
                    const Tensor& statistics) {
   check(op, problem, statistics);
   check_like_loss(Check(op, "loss", loss).writable(), problem);
+  if (problem.ranks) compare_shapes(program, op, "the input", problem.ranks, problem.logits.shape);
 
   const Tensor losses = problem.mean ? program.temporary(DType::kFloat32, problem.targets.shape) : loss;
   write_matrix(program, as_column(losses), [&](const Tensor& column) {
     Arguments<CrossEntropyParams> args = arguments(program, problem, statistics);
     args.bind(args->losses, column);
     if (problem.mean) args.bind(args->mean_loss, loss);
-    if (program.target().cuda) return cross_entropy_cuda(program, args, problem.mean);
-    program.call(args, [op = std::string(op)](const CrossEntropyParams& p) { cross_entropy_cpu(op, p); });
+    const bool cuda = program.target().cuda;
+    if (cuda) {
+      cross_entropy_cuda(program, args);
+    } else {
+      program.call(args, [op = std::string(op)](const CrossEntropyParams& p) { cross_entropy_cpu(op, p); });
+    }
+    if (problem.ranks) {
+      args.bind(args->parts,
+                all_gather(program, problem.ranks, statistics.slice(0, 0, args->rows * kSummaryFloats)));
+      args->part_count = problem.ranks.size;
+      cuda ? cross_entropy_merge_cuda(program, args) : program.call(args, cross_entropy_merge_cpu);
+    }
+    if (problem.mean)
+      cuda ? cross_entropy_mean_cuda(program, args) : program.call(args, cross_entropy_mean_cpu);
   });
 }
 

@@ -2,6 +2,7 @@
 //
 // Algorithm: a team of threads takes a row. Each thread keeps a running maximum and a sum of exponentials
 //   about it, and the team merges these in a fixed order. A mean over the rows is a second, small launch.
+//   Where ranks share the classes, another merges their summaries of each row.
 // Traffic: forward reads the logits once; backward reads them once and writes their gradient. Ignored rows
 //   are not read. Each row finds its own vector boundary, so an odd number of classes costs nothing.
 // Limits: none on shape. A target that is neither a class nor ignored makes its row's loss and gradient NaN.
@@ -83,6 +84,14 @@ __device__ float team_reduce(float value, TeamReducer<kLossThreads>& block) {
   }
 }
 
+__device__ inline void finish_row(const CrossEntropyParams& p, int64_t row, int64_t target,
+                                  const RowSummary& summary) {
+  const float loss =
+      p.is_class(target) ? p.margin(summary) + logf(summary.sum_exp) : float_of(kNotANumberBits);
+  p.summaries[row] = summary;
+  p.loss(row) = target == p.ignore_index ? 0.0F : loss;
+}
+
 template <class T, int kTeam>
 __global__ void __launch_bounds__(kLossThreads)
     cross_entropy_rows(const __grid_constant__ CrossEntropyParams p) {
@@ -96,7 +105,7 @@ __global__ void __launch_bounds__(kLossThreads)
   RowSummary summary;
   if (!ignored) {
     const T* logits = static_cast<const T*>(p.logits.data) + row * p.logits.stride;
-    summary.at_target = p.is_class(target) ? load_one<T>(logits, target) : 0.0F;
+    summary.at_target = p.column(target) >= 0 ? load_one<T>(logits, p.column(target)) : 0.0F;
     sweep<kTeam, kPerVector<T>>(logits, p.classes,
                                 [&](int64_t, const auto& x) { absorb(summary, x, p.inverse_classes); });
   }
@@ -104,11 +113,15 @@ __global__ void __launch_bounds__(kLossThreads)
   summary.sum_exp = team_reduce<Sum, kTeam>(summary.sum_exp, block);
   summary.mean = team_reduce<Sum, kTeam>(summary.mean, block);
 
-  if (row >= p.rows || threadIdx.x % kTeam != 0) return;
-  const float loss =
-      p.is_class(target) ? p.margin(summary) + logf(summary.sum_exp) : float_of(kNotANumberBits);
-  p.summaries[row] = summary;
-  p.loss(row) = ignored ? 0.0F : loss;
+  if (row < p.rows && threadIdx.x % kTeam == 0) finish_row(p, row, target, summary);
+}
+
+// A thread to a row.
+template <int kThreads>
+__global__ void __launch_bounds__(kThreads)
+    cross_entropy_merge(const __grid_constant__ CrossEntropyParams p) {
+  const int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (row < p.rows) finish_row(p, row, p.target(row), p.merged(row));
 }
 
 // One block. The losses were just written, and are still in L2.
@@ -152,8 +165,9 @@ __global__ void __launch_bounds__(kLossThreads)
     });
   }
 
+  const int64_t column = target - p.first_class;
   const auto differentiate = [&]<int N>(int64_t col, Floats<N> x) {
-    const int position = static_cast<uint64_t>(target - col) < N ? static_cast<int>(target - col) : -1;
+    const int position = static_cast<uint64_t>(column - col) < N ? static_cast<int>(column - col) : -1;
 #pragma unroll
     for (int i = 0; i < N; ++i) x[i] = gradient(x[i], i == position);
     store(grad, col, pack<T>(x));

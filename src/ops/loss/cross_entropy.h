@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "ops/collective/ranks.h"
 #include "runtime/program.h"
 
 namespace ng::ops {
@@ -14,6 +15,8 @@ struct CrossEntropy {
   float label_smoothing = 0;
   int64_t ignore_index = -100;  // Such a target has no loss and no gradient.
   bool mean = false;            // One loss: the mean over the targets that are not ignored, or 0 if all are.
+  // If there are any, rank r has the r-th share of the classes. Targets and losses are the same on all.
+  Ranks ranks;
 };
 
 // The shape of the FP32 statistics that forward leaves for backward.

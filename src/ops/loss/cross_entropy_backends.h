@@ -11,7 +11,13 @@ namespace ng::ops {
 void cross_entropy_cpu(std::string_view op, const CrossEntropyParams& p);
 void cross_entropy_backward_cpu(std::string_view op, const CrossEntropyParams& p);
 
-void cross_entropy_cuda(Program& program, const Arguments<CrossEntropyParams>& args, bool mean);
+// The further steps of forward: of the ranks' summaries, and of the rows' losses.
+void cross_entropy_merge_cpu(const CrossEntropyParams& p);
+void cross_entropy_mean_cpu(const CrossEntropyParams& p);
+
+void cross_entropy_cuda(Program& program, const Arguments<CrossEntropyParams>& args);
+void cross_entropy_merge_cuda(Program& program, const Arguments<CrossEntropyParams>& args);
+void cross_entropy_mean_cuda(Program& program, const Arguments<CrossEntropyParams>& args);
 void cross_entropy_backward_cuda(Program& program, const Arguments<CrossEntropyParams>& args);
 
 }  // namespace ng::ops

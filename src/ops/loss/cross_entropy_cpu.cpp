@@ -14,11 +14,11 @@ void check_targets(std::string_view op, const CrossEntropyParams& p) {
     const int64_t target = p.target(row);
     require(p.is_class(target) || target == p.ignore_index,
             "{}: element {} of the target is {}. Pass a class from 0 to {}, or {} to ignore it.", op, row,
-            target, p.classes - 1, p.ignore_index);
+            target, p.all_classes - 1, p.ignore_index);
   }
 }
 
-NG_VECTORISED RowSummary summarise(const CrossEntropyParams& p, const float* x, int64_t target) {
+NG_VECTORISED RowSummary summarise(const CrossEntropyParams& p, const float* x, int64_t column) {
   float max = RowSummary{}.max;
 #pragma omp simd reduction(max : max)
   for (int64_t i = 0; i < p.classes; ++i) max = x[i] > max ? x[i] : max;
@@ -39,19 +39,30 @@ NG_VECTORISED RowSummary summarise(const CrossEntropyParams& p, const float* x, 
     sum_exp += block_sum_exp;
     mean += block_mean;
   }
-  return {max, static_cast<float>(sum_exp), static_cast<float>(mean), x[target]};
+  return {max, static_cast<float>(sum_exp), static_cast<float>(mean), column < 0 ? 0 : x[column]};
 }
 
 // Turns a row of logits into their gradient, in place.
 NG_VECTORISED void differentiate(const CrossEntropyParams& p, int64_t row, float* __restrict x) {
   const RowGradient gradient(p, row);
-  const int64_t target = p.target(row);
-  const float at_target = gradient(x[target], true);
+  const int64_t column = p.column(p.target(row));
+  const float at_target = column < 0 ? 0 : gradient(x[column], true);
   for (int64_t i = 0; i < p.classes; ++i) x[i] = gradient(x[i], false);
-  x[target] = at_target;
+  if (column >= 0) x[column] = at_target;
 }
 
-void average(const CrossEntropyParams& p) {
+void finish_row(const CrossEntropyParams& p, int64_t row, const RowSummary& summary) {
+  p.summaries[row] = summary;
+  p.loss(row) = p.target(row) == p.ignore_index ? 0 : p.margin(summary) + std::log(summary.sum_exp);
+}
+
+}  // namespace
+
+void cross_entropy_merge_cpu(const CrossEntropyParams& p) {
+  for (int64_t row = 0; row < p.rows; ++row) finish_row(p, row, p.merged(row));
+}
+
+void cross_entropy_mean_cpu(const CrossEntropyParams& p) {
   double total = 0;
   double counted = 0;
   for (int64_t row = 0; row < p.rows; ++row) {
@@ -62,25 +73,19 @@ void average(const CrossEntropyParams& p) {
   *p.mean_loss = static_cast<float>(total / std::max(counted, 1.0));
 }
 
-}  // namespace
-
 void cross_entropy_cpu(std::string_view op, const CrossEntropyParams& p) {
   check_targets(op, p);
   cpu::parallel_rows(p.rows, p.classes, [&](int64_t begin, int64_t end) {
     std::vector<float> x(p.classes);
     for (int64_t row = begin; row < end; ++row) {
       RowSummary summary;
-      float loss = 0;
       if (const int64_t target = p.target(row); target != p.ignore_index) {
         cpu::load(p.logits, row, 0, p.classes, x.data());
-        summary = summarise(p, x.data(), target);
-        loss = p.margin(summary) + std::log(summary.sum_exp);
+        summary = summarise(p, x.data(), p.column(target));
       }
-      p.summaries[row] = summary;
-      p.loss(row) = loss;
+      finish_row(p, row, summary);
     }
   });
-  if (p.mean_loss != nullptr) average(p);
 }
 
 void cross_entropy_backward_cpu(std::string_view op, const CrossEntropyParams& p) {

@@ -23,10 +23,18 @@ Launch over_rows(const char* kernel, const CrossEntropyParams& p) {
 
 }  // namespace
 
-void cross_entropy_cuda(Program& program, const Arguments<CrossEntropyParams>& args, bool mean) {
+void cross_entropy_cuda(Program& program, const Arguments<CrossEntropyParams>& args) {
   program.launch(over_rows("cross_entropy_rows", *args), {args});
-  if (mean)
-    program.launch({kFile, format("ng::cross_entropy_mean<{}>", kMeanThreads), 1, kMeanThreads}, {args});
+}
+
+void cross_entropy_merge_cuda(Program& program, const Arguments<CrossEntropyParams>& args) {
+  program.launch({kFile, format("ng::cross_entropy_merge<{}>", kLossThreads),
+                  ceil_div(args->rows, kLossThreads), kLossThreads},
+                 {args});
+}
+
+void cross_entropy_mean_cuda(Program& program, const Arguments<CrossEntropyParams>& args) {
+  program.launch({kFile, format("ng::cross_entropy_mean<{}>", kMeanThreads), 1, kMeanThreads}, {args});
 }
 
 void cross_entropy_backward_cuda(Program& program, const Arguments<CrossEntropyParams>& args) {

@@ -19,7 +19,9 @@ struct RowSummary {
 
 struct CrossEntropyParams {
   int64_t rows;
-  int64_t classes;
+  int64_t classes;      // Those that `logits` has,
+  int64_t first_class;  // from this one on,
+  int64_t all_classes;  // among so many.
   int64_t ignore_index;
   float smoothing;
   float inverse_classes;
@@ -31,6 +33,8 @@ struct CrossEntropyParams {
   // Forward.
   MatrixRef losses;
   float* mean_loss;
+  const RowSummary* parts;  // [part_count, rows]: those of each rank's classes.
+  int64_t part_count;
 
   // Backward.
   MatrixRef grad_losses;
@@ -42,7 +46,28 @@ struct CrossEntropyParams {
     return static_cast<const int64_t*>(targets.data)[row * targets.stride];
   }
 
-  NG_PORTABLE bool is_class(int64_t target) const { return target >= 0 && target < classes; }
+  NG_PORTABLE bool is_class(int64_t target) const { return target >= 0 && target < all_classes; }
+  // That of a class among the logits, or -1 if another rank has it.
+  NG_PORTABLE int64_t column(int64_t target) const {
+    return target >= first_class && target - first_class < classes ? target - first_class : -1;
+  }
+
+  // In the order of the ranks, so that all get the same bits.
+  NG_PORTABLE RowSummary merged(int64_t row) const {
+    RowSummary whole;
+    for (int64_t i = 0; i < part_count; ++i) {
+      const float max = parts[i * rows + row].max;
+      whole.max = max > whole.max ? max : whole.max;
+    }
+    for (int64_t i = 0; i < part_count; ++i) {
+      const RowSummary& part = parts[i * rows + row];
+      whole.sum_exp += part.sum_exp * fast_exp(part.max - whole.max);
+      whole.mean += part.mean;
+      whole.at_target += part.at_target;
+    }
+    return whole;
+  }
+
   NG_PORTABLE float& loss(int64_t row) const { return static_cast<float*>(losses.data)[row * losses.stride]; }
 
   // The loss less log(sum_exp). A term without weight is left out, since it may be infinite.

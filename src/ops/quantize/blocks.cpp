@@ -5,6 +5,7 @@
 #include "ops/grouped/groups.h"
 #include "ops/quantize/operand.h"
 #include "ops/quantize/quantize_backends.h"
+#include "ops/quantize/transformed_amax.h"
 
 namespace ng::ops {
 namespace {
@@ -101,6 +102,14 @@ Blocks Quantizer::blocks() const {
     default:
       return Blocks::kNone;
   }
+}
+
+void measure_transformed(Program& program, const Producer& producer, const Quantizer& quantizer,
+                         const Tensor& plain) {
+  if (!fuses(producer))
+    return measure_transformed(program, identity(program, materialize(program, producer)), quantizer, {});
+  Outputs outputs{.plain = plain};
+  measure(program, producer, quantizer, value_dtype(producer, outputs), outputs);
 }
 
 void write_blocks(Program& program, const Producer& producer, const Quantizer& quantizer, Outputs outputs) {

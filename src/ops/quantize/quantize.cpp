@@ -85,6 +85,8 @@ void write_matrices(Program& program, const Producer& producer, const Quantizer&
   Tensor measured;  // The amax that this call finds from scratch.
   if (delayed) {
     pass.raised_amax = quantizer.amax;
+  } else if (current && quantizer.knows_amax) {
+    pass.measured_amax = quantizer.amax;
   } else if (quantizer.amax) {
     measured = quantizer.amax;
     fill_zero(program, measured);
@@ -95,13 +97,13 @@ void write_matrices(Program& program, const Producer& producer, const Quantizer&
   const bool by_rows = producer.row_pass && outputs.groups == nullptr;  // A row pass knows of no groups.
   if (producer.row_pass)
     producer.row_pass(program, std::exchange(pass.outputs.plain, {}), by_rows ? measured : Tensor{});
-  if (!by_rows && current) {
+  if (!by_rows && current && measured) {
     write_tiles(program, producer, quantizer,
                 {.outputs = {.groups = outputs.groups}, .raised_amax = measured, .rounded = pass.rounded});
   } else if (!by_rows && measured) {
     pass.raised_amax = measured;
   }
-  if (current) pass.measured_amax = std::move(measured);
+  if (current && measured) pass.measured_amax = std::move(measured);
   write_tiles(program, producer, quantizer, pass);
 }
 

@@ -129,10 +129,19 @@ void plan_scale_updates(Program& program) {
   for (const size_t count : {1, 1000}) update_scales(program, kOp, {}, std::vector(count, state));
 }
 
-void plan_loss(Program& program, DType dtype, int64_t classes) {
+// For programs that are compiled, and never run.
+struct IdleCarrier final : Carrier {
+  void start(const Target& /*target*/, const Message& /*message*/) const override {}
+  void wait(const Message& /*message*/) const override {}
+  void compare(const Target& /*target*/, const std::string& /*op*/, const std::string& /*name*/,
+               const Dims& /*shape*/) const override {}
+};
+
+void plan_loss(Program& program, DType dtype, int64_t classes, const Ranks& ranks = {}) {
   const CrossEntropy problem{.logits = program.temporary(dtype, {kRows, classes}),
                              .targets = program.temporary(kInt64, {kRows}),
-                             .mean = true};
+                             .mean = true,
+                             .ranks = ranks};
   const Tensor statistics = program.temporary(kFloat32, cross_entropy_statistics_shape(problem));
   const Tensor loss = program.temporary(kFloat32, {});
   cross_entropy(program, kOp, problem, loss, statistics);
@@ -149,7 +158,7 @@ void plan_transformer(Program& program) {
   plan_gemm(program);
   plan_scale_updates(program);
   plan_loss(program, kFloat16, 256);
-  plan_loss(program, kFloat32, 1000);
+  plan_loss(program, kFloat32, 1000, {.size = 2, .carrier = std::make_shared<IdleCarrier>()});
   plan_loss(program, kBFloat16, 50257);
 }
 

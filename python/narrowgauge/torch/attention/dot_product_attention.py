@@ -9,7 +9,7 @@ from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.torch import _recompute, _repeats, _rng
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import is_tracing, own_arguments, run_eagerly
-from narrowgauge.torch._module import refuse_parallelism
+from narrowgauge.torch._sharding import shard_marks
 from narrowgauge.torch.attention import _fp8, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import read_request
@@ -26,7 +26,8 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
     Inputs are [sequence, batch, heads, size] ("sbhd"), [batch, sequence, heads, size] ("bshd") or packed sequences,
     [tokens, heads, size] ("thd"), with any strides; the result has its heads merged. Keys and values have
     `num_gqa_groups` heads. `kv_channels` is the head size, or a pair of those of keys and values. Masks are True
-    where a key is hidden. Padding, and a query that sees no key, give zeros.
+    where a key is hidden. Padding, and a query that sees no key, give zeros. With `tp_size`, the tensors hold one
+    rank's share of the heads.
 
     The attribute `backend` is "fastest", or forces "cudnn" or "tiled".
     """
@@ -59,7 +60,8 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
     ) -> None:
         super().__init__()
         op = self._op
-        refuse_parallelism(op, locals())
+        parallelism = self._share_among_ranks(op, locals())
+        _arguments.refuse(op, cp_group=cp_group, cp_global_ranks=cp_global_ranks, cp_stream=cp_stream)
         _rng.check_tracker(op, get_rng_state_tracker)
         _arguments.only(op, "cp_comm_type", cp_comm_type, "p2p")
         _arguments.choose(op, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
@@ -68,6 +70,8 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         self.qkv_format = _attention.layout(op, "qkv_format", qkv_format)
         self.num_gqa_groups = _attention.kv_head_count(op, num_attention_heads, num_gqa_groups)
         self.num_attention_heads = int(num_attention_heads)
+        self.num_attention_heads_per_partition = parallelism.share(op, "num_attention_heads", self.num_attention_heads)
+        self.num_gqa_groups_per_partition = parallelism.share(op, "num_gqa_groups", self.num_gqa_groups)
         sizes: Any = kv_channels
         key_size, value_size = sizes if isinstance(sizes, tuple | list) and len(sizes) == 2 else (sizes, sizes)
         self.hidden_size_per_attention_head_k = _arguments.count(op, "kv_channels", key_size, least=1)
@@ -84,7 +88,8 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         self.get_rng_state_tracker = get_rng_state_tracker  # Dropout draws from its default stream.
         self.backend = "fastest"
         if softmax_type == "learnable":
-            self._add_parameter("softmax_offset", (self.num_attention_heads,), torch.nn.init.zeros_)
+            self._add_parameter("softmax_offset", (self.num_attention_heads_per_partition,), torch.nn.init.zeros_)
+            self._mark("softmax_offset", shard_marks(0))
         else:
             self.register_parameter("softmax_offset", None)
 
@@ -92,13 +97,17 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         """Adds the module's own options to those of a call."""
         _arguments.choose(blocks.op, "backend", self.backend, BACKENDS)
         sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
+        if attention.alibi and attention.alibi_slopes is None and self.tp_size > 1:
+            raise NotImplementedError(
+                f"{blocks.op}: alibi_slopes is None, but tp_size is {self.tp_size}. Pass those of the rank's heads."
+            )
         dropout = largest = None
         if self.training and self.attention_dropout:
             dropout = _specs.Dropout(float(self.attention_dropout), blocks.random_state(self.get_rng_state_tracker))
         if self.training and self.running_max_logit is not None:
             largest = blocks.repeating(_repeats.discarded, blocks.add("max_logit", self.running_max_logit))
         return attention._replace(
-            heads=_specs.Heads(self.num_attention_heads, self.num_gqa_groups, *sizes),
+            heads=_specs.Heads(self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition, *sizes),
             scale=float(self.softmax_scale),
             has_sink=self.softmax_type != "vanilla",
             sink_logits=blocks.add_parameter(self, "softmax_offset") if self.softmax_type == "learnable" else None,

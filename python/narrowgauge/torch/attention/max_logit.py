@@ -21,7 +21,7 @@ def track_max_logit(model: torch.nn.Module) -> torch.Tensor:
     if not cores:
         raise ValueError(f"track_max_logit: model is a {type(model).__name__} with no attention. Pass one that has.")
     device = next((param.device for param in model.parameters()), None) or resolve_device(None)
-    heads = [core.num_attention_heads for core in cores]
+    heads = [core.num_attention_heads_per_partition for core in cores]
     largest = torch.full((sum(heads),), -math.inf, dtype=torch.float32, device=device)
     for core, own in zip(cores, largest.split(heads), strict=True):
         core.running_max_logit = own

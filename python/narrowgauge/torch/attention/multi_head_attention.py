@@ -13,9 +13,9 @@ from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import (
     Device,
     Initializer,
+    Module,
     check_warm_up_shape,
     is_fusable,
-    refuse_parallelism,
     resolve_device,
 )
 from narrowgauge.torch._plans import Inputs
@@ -60,7 +60,7 @@ class MultiheadAttention(AttentionModule):
     then that key, then its value; otherwise all queries, all keys and all values. Cross-attention projects keys and
     values from `encoder_output`, with a weight of their own. The options of attention itself are those of
     `DotProductAttention`. The module is one native pass, unless a child is hooked or replaced, in which case it calls
-    its children.
+    its children. `set_parallel_mode` gives each rank of `tp_group` a share of the heads.
     """
 
     _op = "MultiheadAttention"
@@ -113,7 +113,8 @@ class MultiheadAttention(AttentionModule):
     ) -> None:
         super().__init__()
         op = self._op
-        refuse_parallelism(op, locals())
+        parallelism = self._share_among_ranks(op, locals())
+        parallelism.require_parallel_mode(op, set_parallel_mode)
         check_warm_up_shape(op, seq_length, micro_batch_size)
         _qk_norm.check_options(op, qk_norm_type, qk_norm_eps, qk_norm_before_rope)
         _arguments.number(op, "layernorm_epsilon", layernorm_epsilon, least=0)
@@ -124,6 +125,8 @@ class MultiheadAttention(AttentionModule):
             raise ValueError(f"{op}: return_layernorm_output is True, but there is no norm. Pass input_layernorm=True.")
         self.num_gqa_groups = _attention.kv_head_count(op, num_attention_heads, num_gqa_groups)
         self.num_attention_heads = int(num_attention_heads)
+        self.num_attention_heads_per_partition = parallelism.share(op, "num_attention_heads", self.num_attention_heads)
+        self.num_gqa_groups_per_partition = parallelism.share(op, "num_gqa_groups", self.num_gqa_groups)
         self.hidden_size = _arguments.count(op, "hidden_size", hidden_size, least=1)
         if kv_channels is None and hidden_size < num_attention_heads:
             raise ValueError(
@@ -145,6 +148,9 @@ class MultiheadAttention(AttentionModule):
         self.qk_norm_before_rope = qk_norm_before_rope
         self.q_norm = _qk_norm.make(qk_norm_type, size, qk_norm_eps, device, params_dtype)
         self.k_norm = _qk_norm.make(qk_norm_type, size, qk_norm_eps, device, params_dtype)
+        for norm in (self.q_norm, self.k_norm):
+            if isinstance(norm, Module):  # Each rank's gradients come from its own heads.
+                norm._mark_norm_parameters("", parallelism.size > 1)
 
         shared: dict[str, Any] = {
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
@@ -153,10 +159,14 @@ class MultiheadAttention(AttentionModule):
             "get_rng_state_tracker": get_rng_state_tracker,
             "device": device,
         }
-        projection: dict[str, Any] = shared | {
-            "init_method": init_method,
-            "parallel_mode": "column" if set_parallel_mode else None,
-        }
+        projection: dict[str, Any] = (
+            shared
+            | parallelism.keywords("qkv")
+            | {
+                "init_method": init_method,
+                "parallel_mode": "column" if set_parallel_mode else None,
+            }
+        )
         query_rows = {"query": num_attention_heads * size}
         key_value_rows = dict.fromkeys(("key", "value"), self.num_gqa_groups * size)
         cross = attention_type == "cross"
@@ -200,6 +210,9 @@ class MultiheadAttention(AttentionModule):
                 attn_mask_type,
                 window_size,
                 get_rng_state_tracker=get_rng_state_tracker,
+                sequence_parallel=sequence_parallel,
+                tp_size=parallelism.size,
+                tp_group=tp_group,
                 layer_number=layer_number,
                 attention_type=attention_type,
                 softmax_type=softmax_type,
@@ -212,6 +225,7 @@ class MultiheadAttention(AttentionModule):
             parallel_mode="row" if set_parallel_mode else None,
             name=child_name(name, "proj"),
             **shared,
+            **parallelism.keywords("proj"),
         )
 
     def _fuses(self) -> bool:
@@ -236,6 +250,28 @@ class MultiheadAttention(AttentionModule):
     ) -> _specs.MultiHeadAttention:
         """Adds the call's tensors to `inputs`."""
         context = None if encoder_output is None else inputs.add("encoder_output", encoder_output)
+        if not self._parallelism.sequence:
+            return self._describe_stage(inputs, request, angles, encoder_output, context)
+        # Masks, offsets and positions are those of all ranks' rows.
+        own = inputs.tensors[0]
+        inputs.tensors[0] = self._as_gathered(own)
+        keys = None if encoder_output is None else self._as_gathered(encoder_output)
+        stage = self._describe_stage(inputs, request, angles, keys, context)
+        inputs.tensors[0] = own
+        return stage
+
+    def _as_gathered(self, rows: torch.Tensor) -> torch.Tensor:
+        """A tensor that has only the shape, dtype and device of all ranks' `rows`."""
+        return rows.new_empty(()).expand(rows.shape[0] * self.tp_size, *rows.shape[1:]) if rows.ndim else rows
+
+    def _describe_stage(
+        self,
+        inputs: Inputs,
+        request: Request,
+        angles: Angles,
+        encoder_output: torch.Tensor | None,
+        context: _specs.Slot | None,
+    ) -> _specs.MultiHeadAttention:
         layout, is_cached = self.qkv_format, request.inference_params is not None
         if is_cached and encoder_output is None:
             attention = inference_layers.describe_attention(request, inputs, layout, self._modules["core_attention"])
@@ -324,16 +360,17 @@ class MultiheadAttention(AttentionModule):
         microbatch = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
         projected = getattr(self, self._first)(x, **microbatch)
         projected, *norm_output = projected if self.return_layernorm_output else (projected,)
+        heads = self.num_attention_heads_per_partition
         if encoder_output is None:
-            query, key, value = self._split_heads(projected, self.num_attention_heads)
+            query, key, value = self._split_heads(projected, heads)
         else:
-            query = projected.unflatten(-1, (self.num_attention_heads, self.hidden_size_per_attention_head))
+            query = projected.unflatten(-1, (heads, self.hidden_size_per_attention_head))
             _, key, value = self._split_heads(self.key_value(encoder_output, **microbatch), 0)
 
         query_angles, key_angles = _angle_pair(self._op, angles)
         cache, is_cross = request.inference_params, encoder_output is not None
         if cache is not None and is_cross:
-            request = inference_layers.for_cross_attention(self._inputs(x), request, self.qkv_format)
+            request = inference_layers.for_cross_attention(self._inputs(projected), request, self.qkv_format)
         queries = keys = cache
         if cache is None or is_cross:
             uncached, keys = request.sequences(self._op, self.qkv_format, is_cross)
@@ -350,7 +387,7 @@ class MultiheadAttention(AttentionModule):
 
     def _split_heads(self, packed: torch.Tensor, heads: int) -> list[torch.Tensor]:
         """The queries, keys and values of a projection that has this many query heads."""
-        groups, size = self.num_gqa_groups, self.hidden_size_per_attention_head
+        groups, size = self.num_gqa_groups_per_partition, self.hidden_size_per_attention_head
         if not self.qkv_weight_interleaved:
             return [*packed.unflatten(-1, (heads + 2 * groups, size)).split_with_sizes((heads, groups, groups), -2)]
         parts = packed.unflatten(-1, (groups, heads // groups + 2, size)).split_with_sizes((heads // groups, 1, 1), -2)

@@ -1,5 +1,6 @@
 """The product, the bias, and the two together."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,20 +9,21 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge._specs import chain
+from narrowgauge.torch import _ranks
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._module import DTYPES, Device, Module
 from narrowgauge.torch._products import ProductModule
 from narrowgauge.torch._rng import GetTracker
+from narrowgauge.torch._sharding import replica_marks, shard_marks
 from narrowgauge.torch.ops._deferred import materialize
-from narrowgauge.torch.ops.communication import require_one_rank
 from narrowgauge.torch.ops.op import FusedOperation, NativeOperation
 
 __all__ = ["BasicLinear", "Bias", "Linear"]
 
 
-def _initialize_weight(weight: torch.Tensor) -> None:
+def _initialize_weight(in_features: int, weight: torch.Tensor) -> None:
     """As `torch.nn.Linear` does."""
-    bound = 1 / math.sqrt(max(weight.shape[1], 1))
+    bound = 1 / math.sqrt(max(in_features, 1))
     weight.uniform_(-bound, bound)
 
 
@@ -29,7 +31,8 @@ class BasicLinear(ProductModule, NativeOperation):
     """`x @ weight.T`, quantized inside `autocast`.
 
     `accumulate_into_main_grad` adds the weight's gradient to `weight.main_grad`. The weight is initialized inside
-    `rng_state_tracker_function().fork()`. The tensor-parallel options take a group of one rank.
+    `rng_state_tracker_function().fork()`. The tensor-parallel options are those of the module `Linear`, but a group of
+    None stands for all ranks, and `in_features` and `out_features` remain those of the whole.
     """
 
     weight: torch.Tensor
@@ -58,27 +61,49 @@ class BasicLinear(ProductModule, NativeOperation):
         self.in_features = _arguments.count(op, "in_features", in_features)
         self.out_features = _arguments.count(op, "out_features", out_features)
         self.tensor_parallel_mode = tensor_parallel_mode
-        self.tensor_parallel_group = tensor_parallel_group
-        self.sequence_parallel = sequence_parallel
-        self._check_group()
+        group = (
+            _ranks.group_or_world(op, "tensor_parallel_group", tensor_parallel_group) if tensor_parallel_mode else None
+        )
+        parallelism = self._share_among_ranks(op, {"tp_group": group, "sequence_parallel": sequence_parallel})
+        self.local_in_features, self.local_out_features = self.in_features, self.out_features
+        if tensor_parallel_mode == "column":
+            self.local_out_features = parallelism.share(op, "out_features", self.out_features)
+        elif tensor_parallel_mode == "row":
+            self.local_in_features = parallelism.share(op, "in_features", self.in_features)
         self._track_rng(rng_state_tracker_function)
-        self._add_weight("weight", (self.out_features, self.in_features), _initialize_weight)
+        initializer = functools.partial(_initialize_weight, self.in_features)
+        self._add_weight("weight", (self.local_out_features, self.local_in_features), initializer)
+        self._mark_product(("weight",), (), tensor_parallel_mode)
+
+    @property
+    def tensor_parallel_group(self) -> Any:
+        return self.tp_group
 
     def _check_group(self) -> None:
-        if self.tensor_parallel_mode is not None:
-            require_one_rank(self._op, "tensor_parallel_group", self.tensor_parallel_group)
+        if (
+            self.tensor_parallel_mode
+            and self.tp_group is None
+            and _ranks.ranks_of(_ranks.group_or_world(self._op, "", None))
+        ):
+            raise RuntimeError(
+                f"{self._op}: tensor_parallel_mode is '{self.tensor_parallel_mode}', but the weight was made whole, "
+                "before there were other ranks. Build it after init_process_group()."
+            )
 
     def _stage(self, blocks: Blocks) -> chain.Options:
         self._check_group()
         materialize(self, blocks.device)
-        return self._describe_product(blocks, 0, ("weight",), ())
+        return self._describe_product(blocks, 0, ("weight",), (), split=self.tensor_parallel_mode)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
 
 class Bias(Module, NativeOperation):
-    """`x + bias`, along the last axis. After a `BasicLinear` it is part of the product."""
+    """`x + bias`, along the last axis. After a `BasicLinear` it is part of the product.
+
+    With `tensor_parallel`, each rank has a share of its `size`.
+    """
 
     bias: torch.Tensor
 
@@ -93,10 +118,13 @@ class Bias(Module, NativeOperation):
     ) -> None:
         _arguments.choose("Bias", "dtype", dtype or torch.get_default_dtype(), DTYPES)
         super().__init__(device, dtype)
+        op = self._op
+        group = _ranks.group_or_world(op, "tensor_parallel_group", tensor_parallel_group) if tensor_parallel else None
+        self.size = _arguments.count(op, "size", size)
+        self.local_size = self._share_among_ranks(op, {"tp_group": group}).share(op, "size", self.size)
+        self._add_bias("bias", self.local_size, True)
         if tensor_parallel:
-            require_one_rank(self._op, "tensor_parallel_group", tensor_parallel_group)
-        self.size = _arguments.count(self._op, "size", size)
-        self._add_bias("bias", self.size, True)
+            self._mark("bias", shard_marks(0))
 
     def _stage(self, blocks: Blocks) -> chain.Options:
         materialize(self, blocks.device)
@@ -138,7 +166,15 @@ class Linear(FusedOperation):
                 rng_state_tracker_function=rng_state_tracker_function,
                 accumulate_into_main_grad=accumulate_into_main_grad,
             )
-        super().__init__([product, Bias(out_features, device=device, dtype=dtype)] if bias else [product])
+        parts: list[Any] = [product]
+        if bias:
+            is_shared, group = tensor_parallel_mode == "column", product.tp_group
+            parts.append(
+                Bias(out_features, device=device, dtype=dtype, tensor_parallel=is_shared, tensor_parallel_group=group)
+            )
+            if not is_shared:
+                parts[1]._mark("bias", replica_marks(product.sequence_parallel))
+        super().__init__(parts)
         self.in_features, self.out_features = product.in_features, product.out_features
         self.register_load_state_dict_pre_hook(_take_plain_names)  # type: ignore[no-untyped-call]
 

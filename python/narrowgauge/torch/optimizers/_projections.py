@@ -38,8 +38,8 @@ def query_and_key_rows(op: str, name: str, attention: MultiheadAttention) -> Ite
             f"{op}: {name or 'the model'} normalizes its queries and keys, which would undo the clip. "
             "Build it without qk_norm_type, or use Muon."
         )
-    size, groups = attention.hidden_size_per_attention_head, attention.num_gqa_groups
-    queries = attention.num_attention_heads // groups * size  # The rows that share one key.
+    size, groups = attention.hidden_size_per_attention_head, attention.num_gqa_groups_per_partition
+    queries = attention.num_attention_heads_per_partition // groups * size  # The rows that share one key.
     first = _parameters(op, f"{name}.{attention._first}", getattr(attention, attention._first))
     cross = attention.attention_type == "cross"
     second = _parameters(op, f"{name}.key_value", attention.key_value) if cross else first

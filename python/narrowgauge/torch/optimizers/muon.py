@@ -138,12 +138,12 @@ class MuonClip(Muon):
         if description.device != self.running_max_logit.device:
             return None
         group_of = {param: group for group in self.param_groups for param in group["params"]}
-        heads = self.running_max_logit.split([module.num_attention_heads for module, _ in self.layers])
+        heads = self.running_max_logit.split([module.num_attention_heads_per_partition for module, _ in self.layers])
         described = []
         for (module, parts), max_logit in zip(self.layers, heads, strict=True):
             layer = (
                 description.add("max_logit", max_logit),
-                module.num_gqa_groups,
+                module.num_gqa_groups_per_partition,
                 module.hidden_size_per_attention_head,
             )
             for name, param, first, group_rows, keys in parts:

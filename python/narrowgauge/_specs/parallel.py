@@ -1,0 +1,23 @@
+"""The ranks that share a pass's tensors. See src/layers/sharding.h and src/bindings/parallel_specs.cpp."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class Ranks(NamedTuple):
+    size: int
+    rank: int
+    # Takes a collective's name; its vectors, the first of which is None if it works in place; the rank at its root;
+    # and a key for `wait`, or None if the stream is to wait at once.
+    start: Callable[[str, Any, Any, int, int | None], None]
+    wait: Callable[[int], None]
+    # Takes the op, a tensor's name, the index of its GPU or -1, and its shape.
+    compare: Callable[[str, str, int, Sequence[int]], None]
+
+
+class Sharding(NamedTuple):
+    ranks: Ranks
+    mode: str  # "column" or "row"
+    sequence: bool
+    forward_pieces: int = 0
+    backward_pieces: int = 0

@@ -1,0 +1,113 @@
+"""Carries the messages of a native pass (src/ops/collective) over torch.distributed."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.dlpack import from_dlpack
+
+from narrowgauge._specs.parallel import Ranks
+from narrowgauge.torch import _plans
+
+# A smaller group has nothing to tell, and its passes are those of one process.
+LEAST_RANKS = 2
+
+
+def check_group(op: str, name: str, group: Any) -> None:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            f"{op}: {name} is of type {type(group).__name__}. Pass a ProcessGroup that this rank belongs to."
+        )
+
+
+def group_or_world(op: str, name: str, group: Any) -> Any:
+    """For an argument whose None stands for all ranks. The result is None in a process that is alone."""
+    check_group(op, name, group)
+    return dist.group.WORLD if group is None and dist.is_available() and dist.is_initialized() else group
+
+
+def _in_pass(method: Callable[..., None]) -> Callable[..., None]:
+    """Only a message can cross the native code, so an error waits for the pass's caller."""
+
+    @functools.wraps(method)
+    def called(*arguments: Any) -> None:
+        try:
+            method(*arguments)
+        except BaseException as error:
+            _plans.callback.error = error
+            raise RuntimeError("A collective failed.") from error
+
+    return called
+
+
+class _Carrier:
+    """Plans outlive modules, and must not keep a destroyed group's communicator alive."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = weakref.ref(group)
+        self._travelling: dict[int, Any] = {}
+        # A comparison makes the host wait, as gloo does in any case. NCCL's groups pay for it once.
+        self._always_compares = "nccl" not in dist.get_backend_config(group)
+        self._has_compared = False
+
+    @property
+    def group(self) -> Any:
+        if (group := self._group()) is None:
+            raise RuntimeError("narrowgauge: a layer's process group has been destroyed. Give it another.")
+        return group
+
+    @_in_pass
+    def start(self, collective: str, given: Any, result: Any, root: int, key: int | None) -> None:
+        options = {"group": self.group, "async_op": key is not None}
+        with torch.inference_mode(False):  # A back end's own threads write to them.
+            out = from_dlpack(result)
+            if collective == "all_gather":
+                work = dist.all_gather_into_tensor(out, from_dlpack(given), **options)
+            elif collective == "reduce_scatter":
+                work = dist.reduce_scatter_tensor(out, from_dlpack(given), **options)
+            elif collective == "broadcast":
+                work = dist.broadcast(out, group_src=root, **options)
+            elif collective == "reduce":
+                work = dist.reduce(out, group_dst=root, **options)
+            else:
+                work = dist.all_reduce(out, dist.ReduceOp.MAX if collective == "max" else dist.ReduceOp.SUM, **options)
+        if key is not None:
+            self._travelling[key] = work
+
+    @_in_pass
+    def wait(self, key: int) -> None:
+        self._travelling.pop(key).wait()
+
+    @_in_pass
+    def compare(self, op: str, name: str, gpu: int, shape: Sequence[int]) -> None:
+        if self._has_compared and not self._always_compares:
+            return
+        sizes = [*shape]
+        device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+        with torch.inference_mode(False):
+            own = torch.tensor([sizes[0], torch.Size(sizes[1:]).numel()], dtype=torch.int64, device=device)
+            everyone = own.new_empty(2 * self.group.size())
+            dist.all_gather_into_tensor(everyone, own, group=self.group)
+        firsts, rests = everyone.view(-1, 2).T.tolist()
+        if len({*firsts}) > 1 or len({*rests}) > 1:
+            raise ValueError(
+                f"{op}: {name} has shape {sizes} here, but on the {len(firsts)} ranks its first axis has sizes "
+                f"{firsts} and the others have {rests} elements. Pad the whole so that it divides among the ranks."
+            )
+        self._has_compared = True
+
+
+_described: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()
+
+
+def ranks_of(group: Any) -> Ranks | None:
+    """None where there is nothing to communicate. A group always gives the same object, so its plans are shared."""
+    if group is None or group.size() < LEAST_RANKS:
+        return None
+    if group not in _described:
+        carrier = _Carrier(group)
+        _described[group] = Ranks(group.size(), group.rank(), carrier.start, carrier.wait, carrier.compare)
+    return _described[group]
