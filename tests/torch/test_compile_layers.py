@@ -28,7 +28,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import narrowgauge.torch as ng
 from narrowgauge.recipe import CustomRecipe, DelayedScaling
-from narrowgauge.torch import ops
+from narrowgauge.torch import debug, ops
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 
@@ -104,6 +104,14 @@ def test_layers_of_one_kind_share_a_graph_and_keep_their_own_scales(device):
     twins.compiled = each_by_itself
     steps(twins, device, DELAYED)
     assert twins.compilations == 1
+
+
+def test_layers_whose_settings_differ_share_no_graph(device):
+    twins, x = Twins(model=build("LayerNormLinear", device)), trained(SHAPE, 0, device)
+    twins.step(x)
+    twins.model, twins.twin = (build("LayerNormLinear", device, eps=0.5) for _ in range(2))
+    twins.step(x)
+    assert twins.compilations == 2
 
 
 def test_changes_of_recipe_mode_and_attributes_are_followed(device):
@@ -281,7 +289,7 @@ def test_packed_attention_and_its_largest_logits(device):
     assert twins.compilations == 1
 
 
-def saving_no_matrix_product(context, op, *arguments, **keywords):
+def saving_only_tanh(context, op, *arguments, **keywords):
     return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.tanh.default else CheckpointPolicy.PREFER_RECOMPUTE
 
 
@@ -289,7 +297,7 @@ def saving_no_matrix_product(context, op, *arguments, **keywords):
 @pytest.mark.unsanitized
 def test_checkpoint_within_the_graph_recomputes_from_the_same_scales_and_masks(selective, device):
     def contexts():
-        return create_selective_checkpoint_contexts(saving_no_matrix_product)
+        return create_selective_checkpoint_contexts(saving_only_tanh)
 
     def region(layer, x):
         with ng.autocast(recipe=CLIPPING):
@@ -306,15 +314,22 @@ def test_checkpoint_within_the_graph_recomputes_from_the_same_scales_and_masks(s
     with deterministic(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         outcome(twins.compiled, twins.model, [trained(SHAPE, 0, device)])
     names = [event.name for event in profile.events()]
-    assert [names.count(f"narrowgauge::{name}") for name in ("forward", "take", "backward")] == [2, 4, 2]
+    assert [names.count(f"narrowgauge::{name}") for name in ("start_forward", "take", "start_backward")] == [2, 6, 2]
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpoint_around_the_graph(use_reentrant, device):
-    twins = Twins(model=build("TransformerLayer", device, **DROPOUT))
+@pytest.mark.parametrize("recipe", [CLIPPING, CURRENT], ids=["delayed", "current"])
+def test_checkpoint_around_the_graph_repeats_it_under_its_first_recipe(recipe, use_reentrant, device):
+    twins = Twins(model=build("LayerNormMLP", device))
+    steps(twins, device, recipe, count=1)
     compiled = twins.compiled
     twins.compiled = lambda layer, x: checkpoint(compiled, layer, x, use_reentrant=use_reentrant)
-    steps(twins, device, CLIPPING)
+    steps(twins, device, recipe, count=2)
+
+
+def test_checkpoint_within_a_graph_that_has_no_state(device):
+    twins = Twins(lambda layer, x: ng.checkpoint(layer, x) * 2, build("TransformerLayer", device, **DROPOUT))
+    steps(twins, device, CURRENT, count=2)
 
 
 def test_hooks_see_what_is_saved_and_it_goes_with_the_graph(device):
@@ -364,3 +379,29 @@ def test_a_key_value_cache_is_a_graph_break(device):
             cache.pre_step(dict.fromkeys(range(SHAPE[1]), 8))
             outputs.append(compiled(layer, chunk))
         torch.testing.assert_close(torch.cat(outputs), layer(x) * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_a_graph_break_within_autocast(device):
+    def run(layer, x):
+        with ng.autocast(recipe=CLIPPING):
+            x = layer(x * 2)
+            torch._dynamo.graph_break()
+            return layer(x + 1)
+
+    steps(Twins(run, build("Linear", device, out_features=HIDDEN), fullgraph=False), device)
+
+
+def test_an_attribute_that_is_set_within_the_graph_counts(device):
+    def run(layer, x):
+        layer.eps *= 10
+        return layer(x)
+
+    steps(Twins(run, build("LayerNormLinear", device), fullgraph=False), device, count=2)
+
+
+def test_debugging_reaches_a_compiled_layer(device):
+    twins, x = Twins(model=build("Linear", device)), trained(SHAPE, 0, device)
+    quantized = twins.step(x, recipe=CURRENT)["output 0"]
+    with debug.disable_quantization(twins.model), debug.disable_quantization(twins.twin):
+        assert not torch.equal(twins.step(x, recipe=CURRENT)["output 0"], quantized)
+    assert torch.equal(twins.step(x, recipe=CURRENT)["output 0"], quantized)

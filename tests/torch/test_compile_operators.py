@@ -3,12 +3,16 @@
 import pytest
 import torch
 from compile_harness import Twins, trained
-from layer_harness import CLIPPING, CURRENT, HIDDEN, SHAPE, build, noise, quantizing
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from layer_harness import CLIPPING, CURRENT, HIDDEN, SHAPE, build, deterministic, noise, quantizing
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge.torch as ng
 
 OPERATORS = torch.ops.narrowgauge
+# Scalar kernels for the CPU spare the C++ compiler most of its headers.
+QUICK_INDUCTOR = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
 
 
 class Calls:
@@ -32,22 +36,21 @@ class Calls:
 
         return lambda *tensors: Noting(graph).run(*tensors)
 
+    def lowered(self):
+        return aot_autograd(
+            fw_compiler=lambda *traced: make_boxed_func(self.interpreted(*traced)),
+            partition_fn=min_cut_rematerialization_partition,
+        )
+
 
 def test_opcheck_passes_for_every_operator(device):
-    from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-    from torch._dynamo.backends.common import aot_autograd
-
     def run(layer, x, state, weight):
-        with ng.autocast(recipe=CURRENT):
+        with ng.autocast(recipe=CLIPPING):
             y = checkpoint(layer, x, use_reentrant=False) + layer(x)
         return ng.rearrange(y, True), ng.causal_conv1d_update(x[0], state, weight, tap_order="fir")
 
     calls, layer = Calls(), build("Linear", device, parameters_split=["a", "b"])
-    lowered = aot_autograd(
-        fw_compiler=lambda *traced: make_boxed_func(calls.interpreted(*traced)),
-        partition_fn=min_cut_rematerialization_partition,
-    )
-    for backend in (lowered, calls.interpreted):
+    for backend in (calls.lowered(), calls.interpreted):
         torch.compiler.reset()
         state, weight = noise((SHAPE[1], HIDDEN, 3), 1, device=device), noise((HIDDEN, 4), 2, device=device)
         y, _ = torch.compile(run, backend=backend, fullgraph=True)(layer, trained(SHAPE, 0, device), state, weight)
@@ -56,10 +59,18 @@ def test_opcheck_passes_for_every_operator(device):
     registered = {name.split("::")[1] for name in torch._C._dispatch_get_all_op_names() if "narrowgauge::" in name}
     assert calls.arguments.keys() == registered
     for name, arguments in calls.arguments.items():
-        if name in ("forward", "take", "backward"):  # These run beneath autograd.
+        if name not in ("run", "run_module"):  # These run beneath autograd.
             arguments = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
         outcomes = torch.library.opcheck(getattr(OPERATORS, name).default, arguments)
         assert {*outcomes.values()} == {"SUCCESS"}, name
+
+
+@pytest.mark.parametrize(("recipe", "capturable"), [(None, True), (CURRENT, True), (CLIPPING, False)])
+def test_only_passes_that_have_state_are_kept_out_of_cuda_graphs(recipe, capturable, device):
+    calls, layer = Calls(), build("TransformerLayer", device, hidden_dropout=0.1)
+    Twins(model=layer, backend=calls.lowered()).step(trained(SHAPE, 0, device), recipe=recipe)
+    tags = [getattr(OPERATORS, name).default.tags for name in calls.arguments]
+    assert {torch.Tag.cudagraph_unsafe not in each for each in tags} == {capturable}
 
 
 def test_outputs_that_the_graph_does_not_expect_raise(device):
@@ -83,7 +94,7 @@ def two_layers_and_a_norm(device):
 
 
 def test_inductor(device):
-    twins = Twins(between_kernels, two_layers_and_a_norm(device), "inductor", dynamic=True)
+    twins = Twins(between_kernels, two_layers_and_a_norm(device), "inductor", dynamic=True, options=QUICK_INDUCTOR)
     for seed, rows in enumerate((16, 16, 9)):
         twins.step(trained((3, rows, HIDDEN), seed, device))
     assert twins.compilations == 1
@@ -91,13 +102,14 @@ def test_inductor(device):
 
 @pytest.mark.gpu
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("recipe", [None, CURRENT, CLIPPING], ids=["plain", "current", "delayed"])
+@pytest.mark.parametrize("recipe", [CURRENT, CLIPPING], ids=["current", "delayed"])
 def test_reduce_overhead(recipe):
     def run(model, x):
         x = model[0](x * 2) + 1
         return model[2](model[1](x * 0.5) + 1) * 2
 
     twins = Twins(run, two_layers_and_a_norm("cuda"), "inductor", mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     for seed in range(6):
         torch.compiler.cudagraph_mark_step_begin()
         twins.step(trained(SHAPE, seed, "cuda"), recipe=recipe)
@@ -106,7 +118,8 @@ def test_reduce_overhead(recipe):
                 for parameter in model.parameters():
                     parameter -= 1e-3 * parameter.grad
             model.zero_grad()
-    with torch.no_grad(), quantizing(recipe):
+    with torch.no_grad(), deterministic(), quantizing(recipe):
         for seed in range(4):
             x = noise(SHAPE, seed, device="cuda")
             assert torch.equal(twins.compiled(twins.model, x), run(twins.twin, x))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

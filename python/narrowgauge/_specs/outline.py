@@ -50,9 +50,23 @@ class Gradient(NamedTuple):
     """That of one of the operator's tensors; or, if it has a `shape`, those of several, stacked."""
 
     layout: Layout
-    device: str
     parts: tuple[Part, ...]
     shape: tuple[int, ...] | None = None
+
+
+class Fixed(NamedTuple):
+    """A tensor of a graph that has no symbolic size."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Arena(NamedTuple):
+    """Lets the graph hold all that a pass saves, and a backward operator find its forward plan without help."""
+
+    given: tuple[Fixed, ...]
+    saved: tuple[Fixed, ...]  # What the pass keeps that is no output otherwise. These follow the outputs.
 
 
 class Differentiation(NamedTuple):
@@ -60,6 +74,7 @@ class Differentiation(NamedTuple):
     kept: tuple[int, ...]  # What backward reads, among the tensors and then the outputs.
     gradients: tuple[Gradient, ...]
     outlives_backward: bool = False  # Delayed weight gradients read the backward pass's tensors later.
+    arena: Arena | None = None
 
 
 class WholePass(NamedTuple):

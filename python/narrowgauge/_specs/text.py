@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _PACKAGE = "narrowgauge."
@@ -49,3 +49,10 @@ def mapped(spec: Any, function: Callable[[Any], Any]) -> Any:
         items = [mapped(item, function) for item in spec]
         spec = spec._make(items) if hasattr(spec, "_make") else tuple(items)
     return function(spec)
+
+
+def parts(spec: Any) -> Iterator[Any]:
+    """The description itself, and everything within it."""
+    yield spec
+    for item in spec if isinstance(spec, tuple) else ():
+        yield from parts(item)

@@ -56,6 +56,11 @@ class autocast(ContextDecorator):
     ) -> None:
         self._mode = _checked_mode(enabled, calibrating, recipe, amax_reduction_group)
         self._updates = bool(enabled) and not _graph
+        self._arguments = enabled, calibrating, recipe, amax_reduction_group, _graph
+
+    def _recreate_cm(self) -> "autocast":
+        """For each call of a decorated function. The compiler can enter only a context that it has seen made."""
+        return autocast(*self._arguments) if is_dynamo_compiling() else self
 
     @only_inlined
     def __enter__(self) -> None:

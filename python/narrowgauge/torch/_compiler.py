@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling as is_dynamo_compiling
 
-from narrowgauge import _arguments
+from narrowgauge import _arguments, _native
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
@@ -87,4 +87,6 @@ def _count_in_graph(op: str, name: str, value: Any, least: int = 0) -> int:
     return dynamo.evaluate(_arguments.count, op, name, value, least)
 
 
+# These two are shared with other frameworks, and so cannot be marked where they are defined.
 compiled_as(_count_in_graph)(_arguments.count)
+not_compiled(_native.outdate_descriptions)  # A pass is described from its module as it really is.

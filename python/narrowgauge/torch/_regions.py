@@ -149,7 +149,7 @@ def _context_of(forward: FrameType) -> Any:
     first = next((forward.f_locals.get(name) for name in forward.f_code.co_varnames), None)
     if isinstance(first, tuple) and first:
         first = first[0]
-    is_compiled_graph = hasattr(first, "_forward_cls") and hasattr(first._forward_cls, "_aot_id")
+    is_compiled_graph = hasattr(getattr(first, "_forward_cls", None), "_aot_id")
     return first if isinstance(first, BackwardCFunction) and not is_compiled_graph else None
 
 

@@ -10,7 +10,7 @@ import torch
 from narrowgauge import _arguments
 from narrowgauge._specs.routing import CheckChunksPass, Codes, CountRoutesPass, PermutePass, UnpermutePass
 from narrowgauge.torch._call import Call
-from narrowgauge.torch._compiler import is_tracing, not_compiled
+from narrowgauge.torch._compiler import is_tracing, not_compiled, run_eagerly
 from narrowgauge.torch.tensor.formats import NativeStorage
 from narrowgauge.torch.tensor.quantized_tensor import QuantizedTensor
 
@@ -172,6 +172,9 @@ def _permute(
     rows: int,
 ) -> tuple[torch.Tensor, ...]:
     """The permuted tokens, their probabilities if there are any, and the map."""
+    if isinstance(inp, QuantizedTensor) and is_tracing():
+        arguments = {"op": op, "inp": inp, "probs": probs, "routing": routing, "choices": choices, "order": order}
+        return run_eagerly(_permute, arguments | {"rows": rows}, f"{op}: inp is quantized")
     storage: Any = inp._codes if isinstance(inp, QuantizedTensor) and _rows_can_move(inp) else None
     call = Call(op, "inp", inp if storage is None else storage._rowwise_data)
     codes = storage and Codes(storage._spec, inp.shape[-1], call.add("its scales", storage._rowwise_scale_inv))

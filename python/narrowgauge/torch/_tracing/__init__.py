@@ -7,7 +7,8 @@
     shapes     Turns the planner's numbers into formulas of symbolic sizes
     operators  The registered operators, and their gradients
     running    What the operators do
-    tickets    What a forward operator leaves for a backward one
+    arenas     Training, where the graph can hold all that is saved
+    tickets    Training, where it cannot
     layouts    Makes tensors as an outline declares them
     handles    How a graph refers to the modules and objects of this process
 

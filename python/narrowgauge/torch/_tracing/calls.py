@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from narrowgauge._specs.outline import ModuleCall
-from narrowgauge.torch import _autocast, _recompute
+from narrowgauge.torch import _autocast, _recompute, _recorder, _regions
 from narrowgauge.torch._blocks import BlocksModule
 from narrowgauge.torch._call import RandomStates, autocast_dtype
 from narrowgauge.torch._plans import Description, Inputs, Slots
@@ -24,7 +24,8 @@ _open_modes: list[_autocast.Mode] = []
 
 def run_pass(call: Description, spec: Any, written: int | None = None) -> Slots:
     tensors = [holder[key] for holder, key in zip(call._holders, call._keys, strict=True)]
-    outline, numbers, formulas = evaluate(outlining.outline_pass, call.op, call._names, spec, written, tensors)
+    described = call.op, call._names, spec, written, tensors, torch.is_grad_enabled()
+    outline, numbers, formulas = evaluate(outlining.outline_pass, *described)
     sizes = _sizes(formulas, tensors, numbers)
     if written is None:
         return tuple(torch.ops.narrowgauge.run(outline, tensors, numbers, sizes))
@@ -36,7 +37,7 @@ def run_module(module: BlocksModule, inputs: Inputs, is_first_microbatch: Any, o
     names, x = inputs.names, inputs.tensors[0]
     microbatch = None if is_first_microbatch is None else bool(is_first_microbatch)
     call = ModuleCall((), mode_for(module), autocast_dtype(x), torch.is_grad_enabled(), microbatch, options, part)
-    if is_exporting():
+    if is_exporting() or not (watch(_is_followed, module) or evaluate(outlining.needs_module, module, names, call, x)):
         sources = evaluate(outlining.find_sources, module, names, call, x)
         tensors = [*inputs.tensors, *[_source(module, source, x.device) for source in sources]]
         outline, numbers, formulas = evaluate(outlining.outline_frozen, module, names, call, tensors)
@@ -46,6 +47,11 @@ def run_module(module: BlocksModule, inputs: Inputs, is_first_microbatch: Any, o
     outline, numbers, formulas = evaluate(outlining.outline_call, module, names, call, tensors)
     sizes = _sizes(formulas, tensors, numbers)
     return tuple(torch.ops.narrowgauge.run_module(outline, module._handle, tensors, numbers, sizes))
+
+
+def _is_followed(_: BlocksModule) -> bool:
+    """Whether something around the graph keeps track of modules' passes: a checkpoint, offloading or a capture."""
+    return _regions.find() is not None or _recorder.current.recorder is not None
 
 
 def _source(module: torch.nn.Module, source: Any, device: torch.device) -> torch.Tensor:
@@ -58,7 +64,7 @@ def _parameter(module: Any, path: Sequence[str], name: str, codes: str = "") -> 
     tensor: torch.Tensor = getattr(member_at(module, path), name)
     if codes:
         return torch.ops.export.access_subclass_inner_tensor(tensor, INNER + codes)  # type: ignore[no-any-return]
-    return _StandIn.apply(tensor) if isinstance(tensor, QuantizedTensor) else tensor  # type: ignore[no-any-return]
+    return _StandIn.apply(tensor) if isinstance(tensor, QuantizedTensor) else tensor  # type: ignore[no-untyped-call]
 
 
 def _sizes(formulas: Sequence[Formula], tensors: Tensors, numbers: Sequence[int]) -> list[int]:

@@ -7,17 +7,19 @@ that reaches into Dynamo.
 import dataclasses
 import weakref
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, TypeVar
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.exc import raise_observed_exception
-from torch._dynamo.guards import get_verbose_code_parts, install_guard
+from torch._dynamo.guards import _get_closure_vars, get_verbose_code_parts, install_guard
 from torch._dynamo.source import ConstantSource, is_constant_source
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
 from narrowgauge import _native
+from narrowgauge.torch import _inspection
 from narrowgauge.torch._tracing.planning import untraced
 
 _Result = TypeVar("_Result")
@@ -26,7 +28,8 @@ _Result = TypeVar("_Result")
 with_side_effects: Any = _disable_side_effect_safety_checks_for_current_subtracer
 
 # What a module says of its last pass, and the labels in which the layers of one model differ.
-_NO_SETTINGS = "fp8", "fp8_calibration", "fp8_meta", "layer_number", "name"
+_NO_SETTINGS = "fp8", "fp8_calibration", "fp8_meta", "_looped", "layer_number", "name"
+_Plain = Number | str | torch.dtype
 _settings_cache: weakref.WeakKeyDictionary[torch.nn.Module, tuple[int, str]] = weakref.WeakKeyDictionary()
 
 
@@ -67,10 +70,10 @@ def watch(function: Callable[[Any], _Result], owner: Any) -> _Result:
 
 
 def _watch(context: ComptimeContext) -> None:
-    names: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
-    function, owner = names["function"].realize().get_function(), names["owner"].realize()
+    tracer: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    function, owner = tracer.symbolic_locals["function"].get_function(), tracer.symbolic_locals["owner"].realize()
     first = function(owner.value)
-    _guard(owner, f"has the same {function.__name__}", lambda other: function(other) is first)
+    _guard(tracer, owner, f"has the same {function.__name__}", lambda other: function(other) is first)
 
 
 def is_exporting() -> bool:
@@ -111,7 +114,7 @@ class _Bridge:
         variable = variable.realize()
         if isinstance(variable, variables.TensorVariable):
             return variable.as_proxy().node.meta["example_value"]
-        if isinstance(variable, variables.SymNodeVariable):
+        if isinstance(variable, variables.tensor.SymNodeVariable):
             if not isinstance(variable.sym_num, torch.SymInt):
                 return variable.evaluate_expr()
             self._symbolic[id(variable.sym_num)] = variable
@@ -120,17 +123,17 @@ class _Bridge:
             items = [self.value_of(item) for item in variable.items]
             return variable.tuple_cls(*items) if isinstance(variable, variables.NamedTupleVariable) else tuple(items)
         if isinstance(variable, variables.UserDefinedTupleVariable):
-            return variable.python_type()._make(self.value_of(variable._tuple_vt))
+            return tuple.__new__(variable.python_type(), self.value_of(variable._tuple_vt))
         if not isinstance(variable, variables.UserDefinedObjectVariable):
             return variable.as_python_constant()
         value: Any = variable.value
         if isinstance(value, torch.nn.Module):
             settings = _settings(value)
-            _guard(variable, "has the same settings", lambda module: _settings(module) == settings)
+            _guard(self._tracer, variable, "has the same settings", lambda module: _settings(module) == settings)
         elif isinstance(variable.mutation_type, variables.base.AttributeMutationNew):
             return self._rebuilt(variable)
         else:
-            _guard(variable, f"== {value!r}", lambda other: other is value or other == value)
+            _guard(self._tracer, variable, f"== {value!r}", lambda other: other is value or other == value)
         return value
 
     def _rebuilt(self, variable: Any) -> Any:
@@ -151,28 +154,43 @@ class _Bridge:
         return variables.VariableTracker.build(self._tracer, value, source)
 
 
-def _guard(variable: Any, claim: str, holds: Callable[[Any], bool]) -> None:
+def _guard(tracer: Any, variable: Any, claim: str, holds: Callable[[Any], bool]) -> None:
+    """It goes at the root of the guards. Dynamo skips those on a module while its dictionaries are unchanged."""
+
     def narrowgauge_guard(builder: Any, guard: Any) -> None:
         said = get_verbose_code_parts(f"{guard.name} {claim}", guard)
-        builder.get_guard_manager(guard).add_lambda_guard(holds, said, guard.user_stack)
+        code, names = [f"holds({builder.arg_ref(guard)})"], {**_get_closure_vars(), "holds": holds}
+        builder.add_python_lambda_leaf_guard_to_root(code, said, closure_vars=names)
 
-    if variable.source is not None and not is_constant_source(variable.source):
-        install_guard(variable.source.make_guard(narrowgauge_guard))
+    source, installed = variable.source, vars(tracer.output).setdefault("_narrowgauge_guards", set())
+    if source is not None and not is_constant_source(source) and (source, claim) not in installed:
+        installed.add((source, claim))
+        install_guard(source.make_guard(narrowgauge_guard))
 
 
 def _settings(module: torch.nn.Module) -> str:
-    """The public attributes of a module and of all within it. Setting any of ours starts a new generation."""
+    """The attributes of a module and of all within it, and whether it may be debugged.
+
+    Whatever changes those of our own modules starts a new generation.
+    """
     generation, settings = _settings_cache.get(module, (None, ""))
     if generation != _native.generation:
-        settings = repr([(type(inner), _shown(vars(inner))) for inner in module.modules()])
+        settings = repr([bool(_inspection.debuggers), *map(_own_settings, module.modules())])
         _settings_cache[module] = _native.generation, settings
     return settings
 
 
+def _own_settings(module: torch.nn.Module) -> Any:
+    """Of its private attributes, the plain values are settings, and the containers and objects are state."""
+    attributes = {
+        name: _shown(value)
+        for name, value in sorted(vars(module).items())
+        if name not in _NO_SETTINGS and (not name.startswith("_") or isinstance(value, _Plain | tuple))
+    }
+    return type(module), attributes, {name: type(parameter) for name, parameter in module._parameters.items()}
+
+
 def _shown(value: Any) -> Any:
-    if isinstance(value, dict):
-        public = (name for name in value if not str(name).startswith("_") and name not in _NO_SETTINGS)
-        return {name: _shown(value[name]) for name in public}
-    if isinstance(value, tuple | list):
-        return [*map(_shown, value)]
-    return value if value is None or isinstance(value, int | float | str | torch.dtype) else type(value)
+    if isinstance(value, dict | tuple | list):
+        return [*map(_shown, value.items() if isinstance(value, dict) else value)]
+    return value if isinstance(value, _Plain) else type(value)

@@ -7,7 +7,7 @@ import torch
 
 from narrowgauge._specs.outline import Layout
 
-_ALIGNMENT = 16  # The most that a plan tells apart.
+ALIGNMENT = 16  # The most that a plan tells apart.
 
 Shape = tuple[Any, ...]
 
@@ -50,7 +50,7 @@ def copied(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 def aligned(tensor: torch.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor:
     """A compiler may move or recompute what it saves, but a backward pass is planned for the forward one's strides."""
-    if tensor.data_ptr() % _ALIGNMENT == 0 and (strides is None or tensor.stride() == strides):
+    if tensor.data_ptr() % ALIGNMENT == 0 and (strides is None or tensor.stride() == strides):
         return tensor
     return copied(tensor, strides or tensor.stride())
 

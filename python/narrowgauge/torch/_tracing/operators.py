@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 from torch.fx import traceback
+from torch.utils.checkpoint import CheckpointPolicy
 
 from narrowgauge._specs import text
-from narrowgauge._specs.outline import Differentiation, Local, Outline, WholePass
+from narrowgauge._specs.outline import Layout, Local, WholePass
 from narrowgauge.torch import _autocast
-from narrowgauge.torch._tracing import handles, layouts, planning, running, tickets
+from narrowgauge.torch._tracing import arenas, handles, layouts, planning, running, tickets
 
 Tensors = list[torch.Tensor]
 
@@ -42,10 +43,13 @@ def _define_lowering(schema: str, lowering: Callable[..., Any]) -> None:
     torch.fx.node.has_side_effect(getattr(ops, name).default)
 
 
-def _outputs(outline_text: str, tensors: Tensors, sizes: Sequence[Any]) -> Tensors:
-    declared = running.read(outline_text).outputs
+def _empty(declared: Sequence[Layout], sizes: Sequence[Any], device: torch.device) -> Tensors:
     shapes = layouts.shapes_of(declared, sizes)
-    return [layouts.empty(layout, shape, tensors[0].device) for layout, shape in zip(declared, shapes, strict=True)]
+    return [layouts.empty(layout, shape, device) for layout, shape in zip(declared, shapes, strict=True)]
+
+
+def _outputs(outline_text: str, sizes: Sequence[Any], device: torch.device) -> Tensors:
+    return _empty(running.read(outline_text).outputs, sizes, device)
 
 
 def _run(outline_text: str, tensors: Tensors, numbers: list[int], sizes: list[int]) -> Tensors:
@@ -59,13 +63,15 @@ def _run_with_gradients(outline_text: str, tensors: Tensors, numbers: list[int],
         with torch._C._AutoDispatchBelowAutograd():
             outputs: Tensors = ops.run.default(outline_text, tensors, numbers, sizes)
             return outputs
-    work = running.read(outline_text).work
-    if isinstance(work, WholePass) and work.backward is None:
-        return [*_Undifferentiable.apply(outline_text, numbers, sizes, *tensors)]
+    outline = running.read(outline_text)
+    if outline.differentiation and outline.differentiation.wanted == wanted:
+        return [*_differentiable(outline_text, None, numbers, sizes, *tensors)]
+    if isinstance(outline.work, WholePass) and outline.work.backward is None:
+        return [*_undifferentiable(outline_text, numbers, sizes, *tensors)]
     key = outline_text, wanted, tuple(map(planning.meta_of, tensors)), tuple(numbers)
     is_symbolic = any(isinstance(size, torch.SymInt) for t in tensors for size in (*t.shape, *t.stride(), *numbers))
     differentiated = (_differentiated.__wrapped__ if is_symbolic else _differentiated)(*key)
-    return [*_Node.apply(differentiated, None, numbers, sizes, *tensors)]
+    return [*_differentiable(differentiated, None, numbers, sizes, *tensors)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,10 +99,8 @@ def _run_module(
     outline_text: str, module: torch.Tensor, tensors: Tensors, numbers: list[int], sizes: list[int]
 ) -> Tensors:
     if running.read(outline_text).differentiation is not None:
-        return [*_Node.apply(outline_text, module, numbers, sizes, *tensors)]
-    with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext(), _never_recomputed():
-        outputs: Tensors = ops.forward.default(outline_text, module, tensors, numbers, sizes, False)
-        return outputs
+        return [*_differentiable(outline_text, module, numbers, sizes, *tensors)]
+    return _forward_by_ticket(outline_text, module, [tensor.detach() for tensor in tensors], numbers, sizes, False)
 
 
 def _mark_beginning(mode: int, is_outermost: bool) -> None:
@@ -125,56 +129,76 @@ def _never_recomputed() -> Iterator[None]:
     for node in reversed(tracing.tracer.graph.nodes) if tracing else ():
         if node is last:
             break
-        node.meta.pop("recompute", None)
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         node.meta.pop("ac_graph_id", None)
 
 
-def _fake_forward(
-    outline_text: str, module: Any, tensors: Tensors, numbers: Any, sizes: Sequence[Any], repeatable: bool
+def _gradients(outline_text: str, sizes: Sequence[Any], device: torch.device) -> Tensors:
+    declared = [gradient.layout for gradient in running.differentiation_of(running.read(outline_text)).gradients]
+    return _empty(declared, sizes, device)
+
+
+def _fake_run_forward(outline_text: str, tensors: Tensors, numbers: Any, sizes: Sequence[Any]) -> Tensors:
+    arena: Any = running.differentiation_of(running.read(outline_text)).arena
+    device = tensors[0].device
+    return [*_outputs(outline_text, sizes, device), *[arenas.empty(fixed, device) for fixed in arena.saved]]
+
+
+def _fake_take(
+    outline_text: str, ticket: Any, tensors: Any, sizes: Sequence[Any], device: torch.device, gradients: bool
 ) -> Tensors:
-    outputs = [] if repeatable else _outputs(outline_text, tensors, sizes)
+    if gradients:
+        return _gradients(outline_text, sizes, device)
+    outputs = _outputs(outline_text, sizes, device)
     return outputs if running.read(outline_text).differentiation is None else [*outputs, tickets.blank()]
 
 
-def _fake_backward(outline_text: str, ticket: Any, kept: Any, upstream: Tensors, sizes: Sequence[Any]) -> Tensors:
-    declared = _differentiation(running.read(outline_text)).gradients
-    shapes = layouts.shapes_of([gradient.layout for gradient in declared], sizes)
-    return [layouts.empty(each.layout, shape, upstream[0].device) for each, shape in zip(declared, shapes, strict=True)]
-
-
-def _differentiation(outline: Outline) -> Differentiation:
-    assert outline.differentiation is not None, "only a pass that has a backward one makes a node"
-    return outline.differentiation
+def _forward_by_ticket(
+    outline_text: str, handle: Any, tensors: Any, numbers: Any, sizes: Any, repeats: bool
+) -> Tensors:
+    with _never_recomputed():
+        ticket = ops.start_forward.default(outline_text, handle, tensors, numbers, sizes, repeats)
+    with contextlib.nullcontext() if repeats else _never_recomputed():
+        taken: Tensors = ops.take.default(
+            outline_text, ticket, tensors if repeats else [], sizes, tensors[0].device, False
+        )
+    return taken
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, outline_text: str, module: Any, numbers: Any, sizes: Any, *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, outline_text: str, handle: Any, numbers: Any, sizes: Any, *tensors: torch.Tensor) -> Any:
         outline = running.read(outline_text)
-        declared = _differentiation(outline)
-        is_checkpointed = "ac_graph_id" in traceback.get_current_meta()
-        with _never_recomputed():
-            *outputs, ticket = ops.forward.default(outline_text, module, tensors, numbers, sizes, is_checkpointed)
-        if is_checkpointed:
-            *outputs, ticket = ops.take.default(outline_text, ticket, tensors, sizes)
-        visible = *tensors, *outputs
-        ctx.save_for_backward(ticket, *[visible[position] for position in declared.kept])
+        declared = running.differentiation_of(outline)
+        if declared.arena:
+            returned = ops.run_forward.default(outline_text, tensors, numbers, sizes)
+        else:
+            is_checkpointed = "ac_graph_id" in traceback.get_current_meta()
+            handle = tickets.blank() if handle is None else handle
+            returned = _forward_by_ticket(outline_text, handle, tensors, numbers, sizes, is_checkpointed)
+        visible, outputs = (*tensors, *returned), returned[: len(outline.outputs)]
+        ctx.save_for_backward(None if declared.arena else returned[-1], *[visible[place] for place in declared.kept])
         ctx.mark_non_differentiable(*outputs[outline.results :])
-        ctx.outline_text = outline_text
+        ctx.outline_text, ctx.numbers = outline_text, numbers
         ctx.sizes = [size for each in declared.gradients for size in each.shape or tensors[each.parts[0].tensor].shape]
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        outline = running.read(ctx.outline_text)
+        outline_text, sizes = ctx.outline_text, ctx.sizes
+        outline = running.read(outline_text)
         if torch.is_grad_enabled():
             raise NotImplementedError(
                 f"{outline.op}: create_graph is True, but there is no second derivative. Leave it out."
             )
-        ticket, *kept = ctx.saved_tensors
-        wholes = ops.backward.default(ctx.outline_text, ticket, kept, upstream[: outline.results], ctx.sizes)
+        (ticket, *kept), upstream = ctx.saved_tensors, upstream[: outline.results]
+        if ticket is None:
+            wholes = ops.run_backward.default(outline_text, kept, upstream, ctx.numbers, sizes)
+        else:
+            ticket = ops.start_backward.default(outline_text, ticket, kept, upstream, sizes)
+            wholes = ops.take.default(outline_text, ticket, [], sizes, upstream[0].device, True)
         gradients: list[Any] = [None] * (len(ctx.needs_input_grad) - 4)
-        for gradient, whole in zip(_differentiation(outline).gradients, wholes, strict=True):
+        for gradient, whole in zip(running.differentiation_of(outline).gradients, wholes, strict=True):
             for tensor, first_row, rows in gradient.parts:
                 gradients[tensor] = whole.narrow(0, first_row, rows) if gradient.shape else whole
         return None, None, None, None, *gradients
@@ -197,36 +221,57 @@ class _Undifferentiable(torch.autograd.Function):
         )
 
 
-_define(f"run(str outline, {_PASS}) -> Tensor[]", _run, lambda outline, t, _, sizes: _outputs(outline, t, sizes))
+_differentiable: Any = _Node.apply
+_undifferentiable: Any = _Undifferentiable.apply
+
+
+def _fake_run(outline_text: str, tensors: Tensors, numbers: Any, sizes: Sequence[Any]) -> Tensors:
+    return _outputs(outline_text, sizes, tensors[0].device)
+
+
+def _fake_ticket(*_: Any) -> torch.Tensor:
+    return tickets.blank()
+
+
+_define(f"run(str outline, {_PASS}) -> Tensor[]", _run, _fake_run)
 _library.impl("run", _run_with_gradients, "Autograd")
 _define(
     f"run_in_place(str outline, Tensor(a!) written, {_PASS}) -> Tensor",
     _run_in_place,
-    lambda outline, written, tensors, numbers, sizes: _outputs(outline, tensors, sizes)[0],
+    lambda outline, written, *others: _fake_run(outline, *others)[0],
 )
 _define_lowering(f"run_module(str outline, Tensor module, {_PASS}) -> Tensor[]", _run_module)
 _define_lowering("enter_autocast(int mode, bool is_outermost) -> ()", functools.partial(_lower_mark, "mark_beginning"))
 _define_lowering("leave_autocast(bool grad_enabled) -> ()", functools.partial(_lower_mark, "mark_end"))
 
+_define(f"run_forward(str outline, {_PASS}) -> Tensor[]", arenas.run_forward, _fake_run_forward)
+_define(
+    "run_backward(str outline, Tensor[] kept, Tensor[] upstream, SymInt[] numbers, SymInt[] sizes) -> Tensor[]",
+    arenas.run_backward,
+    lambda outline, kept, upstream, numbers, sizes: _gradients(outline, sizes, upstream[0].device),
+)
+
+# Inductor reads no tag of an ordered operator. It keeps these out of CUDA graphs because their first tensor and their
+# result are on the host.
 _define("mark_beginning(int mode, bool is_outermost) -> ()", _mark_beginning, lambda *_: None, _HOST, ordered=True)
 _define("mark_end(bool grad_enabled) -> ()", _mark_end, lambda *_: None, _HOST, ordered=True)
 _define(
-    f"forward(str outline, Tensor? module, {_PASS}, bool repeatable) -> Tensor[]",
-    tickets.forward,
-    _fake_forward,
+    f"start_forward(str outline, Tensor module, {_PASS}, bool repeatable) -> Tensor",
+    tickets.start_forward,
+    _fake_ticket,
     _HOST,
     ordered=True,
 )
 _define(
-    "take(str outline, Tensor ticket, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
+    "start_backward(str outline, Tensor ticket, Tensor[] kept, Tensor[] upstream, SymInt[] sizes) -> Tensor",
+    tickets.start_backward,
+    _fake_ticket,
+    _HOST,
+    ordered=True,
+)
+_define(
+    "take(str outline, Tensor ticket, Tensor[] tensors, SymInt[] sizes, Device device, bool gradients) -> Tensor[]",
     tickets.take,
-    lambda outline, ticket, tensors, sizes: [*_outputs(outline, tensors, sizes), tickets.blank()],
+    _fake_take,
     _HOST,
-)
-_define(
-    "backward(str outline, Tensor ticket, Tensor[] kept, Tensor[] upstream, SymInt[] sizes) -> Tensor[]",
-    tickets.backward,
-    _fake_backward,
-    _HOST,
-    ordered=True,
 )

@@ -8,8 +8,9 @@ import torch
 from narrowgauge import _specs
 from narrowgauge._specs import text
 from narrowgauge._specs.outline import Member, ModuleCall, Outline, WholePass
-from narrowgauge.torch import _weight_slots
+from narrowgauge.torch import _inspection, _repeats, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._call import RandomStates
 from narrowgauge.torch._plans import Description
 from narrowgauge.torch._tracing import handles, running
 from narrowgauge.torch._tracing.planning import Meta, Survey, meta_of, without_symbols
@@ -20,11 +21,47 @@ Tensors = Sequence[torch.Tensor]
 Outlined = tuple[str, Sequence[Any], Sequence[Formula]]
 
 
-def outline_pass(op: str, names: Sequence[str], spec: Any, written: _specs.Slot | None, tensors: Tensors) -> Outlined:
+def outline_pass(
+    op: str, names: Sequence[str], spec: Any, written: _specs.Slot | None, tensors: Tensors, grad_enabled: bool
+) -> Outlined:
     """That of an op which has no linear stage."""
-    survey = Survey(op, names, spec, [*map(meta_of, tensors)])
+    survey = Survey(op, names, spec, [*map(meta_of, tensors)], _wanted(tensors, grad_enabled))
     backward = _specs.BackwardPass(tuple(range(survey.results)), ())
-    return _outlined(survey, names, WholePass(spec, backward, written=written), range(len(tensors)), handles.refer_to)
+    return _outlined_whole(survey, names, WholePass(spec, backward, written=written), handles.refer_to)
+
+
+def _wanted(tensors: Tensors, grad_enabled: bool) -> list[int]:
+    """An exported program leaves it to each run."""
+    if not grad_enabled or torch.compiler.is_exporting():
+        return []
+    return [slot for slot, tensor in enumerate(tensors) if tensor.requires_grad]
+
+
+def _outlined_whole(survey: Survey, names: Sequence[str], work: WholePass, replace: Callable[[Any], Any]) -> Outlined:
+    slots = range(len(names))
+    numbered, numbers = without_symbols(work)
+    formulas = survey.formulas(slots, numbers)  # This comes first, since it may make sizes constant.
+    differentiation = survey.with_arena(survey.differentiation(slots, work.backward)) if survey.wanted else None
+    outline = Outline(survey.op, tuple(names), numbered, survey.outputs, survey.results, differentiation)
+    return text.to_text(outline, replace), numbers, formulas
+
+
+def needs_module(module: BlocksModule, names: Sequence[str], call: ModuleCall, x: torch.Tensor) -> bool:
+    """Whether the pass reads or changes more than its inputs, its parameters and PyTorch's generator."""
+    described = _Described(module, names, call, x)
+    blocks = described.blocks
+    others = (
+        _place(blocks, slot)[0] for slot in range(len(names), len(blocks._names)) if slot not in blocks.parameters
+    )
+    return bool(
+        _inspection.debuggers
+        or (call.is_first_microbatch is not None and blocks.mode.spec)
+        or blocks._needs_weights
+        or blocks._stand_ins
+        or any(map(callable, text.parts(blocks.spec)))
+        or not all(isinstance(holder, RandomStates) for holder in others)
+        or blocks._describe_backward(0, None)._holders
+    )
 
 
 def find_parameters(module: BlocksModule, names: Sequence[str], call: ModuleCall, x: torch.Tensor) -> list[Any]:
@@ -49,7 +86,9 @@ def outline_call(module: BlocksModule, names: Sequence[str], call: ModuleCall, t
     options = text.mapped(call.options, described.member)
     parameters = tuple(described.parameters.values())
     call = call._replace(parameters=parameters, options=options, has_members=described.has_members)
-    return _outlined(survey, names, call, slots, handles.refer_to, differentiation)
+    call, numbers = without_symbols(call)
+    outline = Outline(blocks.op, tuple(names), call, survey.outputs, survey.results, differentiation)
+    return text.to_text(outline, handles.refer_to), numbers, survey.formulas(slots, numbers)
 
 
 def find_sources(module: BlocksModule, names: Sequence[str], call: ModuleCall, x: torch.Tensor) -> list[Any]:
@@ -65,7 +104,9 @@ def outline_frozen(module: BlocksModule, names: Sequence[str], call: ModuleCall,
     """A pass that needs its module no more. `tensors` are the inputs, and then those of `find_sources`."""
     described = _Described(module, names, call, tensors[0])
     blocks = described.blocks
-    survey = Survey(blocks.op, blocks._names, blocks.spec, [*map(meta_of, tensors)])
+    survey = Survey(
+        blocks.op, blocks._names, blocks.spec, [*map(meta_of, tensors)], _wanted(tensors, call.grad_enabled)
+    )
     backward = blocks._describe_backward(survey.results, None)
     needs_state = backward._holders or blocks._stand_ins or described.delays_gradients()
     work = WholePass(blocks.spec, None if needs_state else backward.spec, described.records())
@@ -76,20 +117,7 @@ def outline_frozen(module: BlocksModule, names: Sequence[str], call: ModuleCall,
             "hold. Use a built-in recipe, or built-in quantizers."
         )
 
-    return _outlined(survey, blocks._names, work, range(len(tensors)), refuse)
-
-
-def _outlined(
-    survey: Survey,
-    names: Sequence[str],
-    work: WholePass | ModuleCall,
-    slots: Sequence[int],
-    replace: Callable[[Any], Any],
-    differentiation: Any = None,
-) -> Outlined:
-    work, numbers = without_symbols(work)
-    outline = Outline(survey.op, tuple(names), work, survey.outputs, survey.results, differentiation)
-    return text.to_text(outline, replace), numbers, survey.formulas(slots, numbers)
+    return _outlined_whole(survey, blocks._names, work, refuse)
 
 
 class _Described:
@@ -125,23 +153,12 @@ class _Described:
             return self._paths[id(holder._parameters)], holder._name, key
         if (tensor := _held(self.blocks, slot)) is None:
             return None
-        if slot in self.records():  # Only the first row of a history is ever written.
-            return tensor.new_zeros((1, *tensor.shape[1:]) if tensor.ndim > 1 else tensor.shape)
-        return tensor.detach().clone()
+        is_history = any(getattr(part, "amax_history", None) == slot for part in text.parts(self.blocks.spec))
+        return (tensor[:1] if is_history else tensor).detach().clone()  # A pass touches only a history's first row.
 
     def records(self) -> tuple[_specs.Slot, ...]:
-        """The slots in which the pass records amax or the largest logits."""
-        slots = []
-
-        def note(part: Any) -> Any:
-            if isinstance(part, _specs.ScaleState):
-                slots.append(part.amax_history)
-            elif isinstance(part, _specs.Attention) and part.running_max_logit is not None:
-                slots.append(part.running_max_logit)
-            return part
-
-        text.mapped(self.blocks.spec, note)
-        return tuple(slots)
+        """The slots in which the pass records something, such as amax."""
+        return tuple(slot for slot, rule in self.blocks.repeats.items() if rule is _repeats.discarded)
 
     def in_main_grad(self) -> list[_specs.Slot]:
         """The weights that get no gradient. Those that Megatron has marked get one that only wakes its hooks."""

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from narrowgauge import _native, _specs
 from narrowgauge._specs import text
-from narrowgauge._specs.outline import Differentiation, Gradient, Layout, Number, Part, PowerOfTwo
+from narrowgauge._specs.outline import Arena, Differentiation, Fixed, Gradient, Layout, Number, Part, PowerOfTwo
 from narrowgauge.torch._tracing import layouts, shapes
 from narrowgauge.torch._tracing.shapes import Formula, Valuation
+from narrowgauge.torch.tensor.formats import dtype_name
 
 
 class Meta(NamedTuple):
@@ -77,7 +78,7 @@ class Survey:
         numbers: Sequence[Any] = (),
     ) -> None:
         self.op, self._names, self._spec, self._metas = op, [*names], spec, metas
-        self._wanted, self._numbers = wanted, numbers
+        self.wanted, self._numbers = wanted, numbers
         self._fields = fields = self._plan(shapes.as_traced, [slot in wanted for slot in range(len(metas))])
         self._outputs = [*fields["results"], *fields["reports"]]
         self.results = len(fields["results"])
@@ -99,7 +100,7 @@ class Survey:
             except (ValueError, NotImplementedError):
                 return None
 
-        is_static = not any(isinstance(size, torch.SymInt) for row in rows for size in row)
+        is_static = not any(shapes.is_symbolic(size) for row in rows for size in row)
         if not is_static and sizes(shapes.as_traced) is None:
             device = None
         return shapes.formulas(rows, _sizes(self._fields), sizes)
@@ -116,11 +117,11 @@ class Survey:
         # A pass's outputs follow its given slots, as an operator's follow its tensors.
         visible = [*slots, *(len(self._metas) + output for output in self._outputs)]
         kept = tuple(visible.index(slot) for slot in fields["kept_slots"] if slot in visible)
-        wanted = tuple(position for position, slot in enumerate(slots) if slot in self._wanted)
+        wanted = tuple(position for position, slot in enumerate(slots) if slot in self.wanted)
         if fields["plan_follower"] is None:
             return Differentiation(wanted, kept, ())
 
-        upstream = [_incoming(fields, output, device) for output in fields["results"]]
+        upstream = [meta_of(_allocation(fields, output))._replace(device=device) for output in fields["results"]]
         tensors = [meta.placeholder() for meta in (*upstream, *further)]
         follower = fields["plan_follower"](_specs.as_fields(backward), ["a gradient"] * len(tensors), *tensors)
         parts: dict[int, list[Part]] = {}
@@ -130,8 +131,20 @@ class Survey:
         gradients = []
         for output, own in parts.items():
             stacked = tuple(follower["allocations"][output][1]) if own[0].rows >= 0 else None
-            gradients.append(Gradient(_layout(follower, output), str(device), tuple(own), stacked))
+            gradients.append(Gradient(_layout(follower, output), tuple(own), stacked))
         return Differentiation(wanted, kept, tuple(gradients))
+
+    def with_arena(self, differentiation: Differentiation) -> Differentiation:
+        """For a whole pass. It changes nothing if any size is symbolic, since no formula gives an arena's."""
+        sizes = (size for meta in self._metas for size in (*meta.shape, *meta.strides))
+        if any(shapes.is_symbolic(size) for size in (*sizes, *without_symbols(self._spec)[1])):
+            return differentiation
+        given = len(self._metas)
+        visible = [*range(given), *(given + output for output in self._outputs)]
+        kept = self._fields["kept_slots"]
+        others = [slot for slot in kept if slot not in visible]
+        arena = Arena((*map(_fixed, self._metas),), (*[fixed_of(self._fields, slot - given) for slot in others],))
+        return differentiation._replace(kept=(*map([*visible, *others].index, kept),), arena=arena)
 
 
 def _layout(fields: Any, output: int) -> Layout:
@@ -143,6 +156,13 @@ def _sizes(fields: Any) -> list[int]:
     return [size for output in (*fields["results"], *fields["reports"]) for size in fields["allocations"][output][1]]
 
 
-def _incoming(fields: Any, output: int, device: torch.device) -> Meta:
-    like = layouts.empty(_layout(fields, output), tuple(fields["allocations"][output][1]), "meta")
-    return meta_of(like)._replace(device=device)
+def _fixed(meta: Meta) -> Fixed:
+    return Fixed(dtype_name(meta.dtype), (*map(shapes.as_traced, meta.shape),), (*map(shapes.as_traced, meta.strides),))
+
+
+def fixed_of(fields: Any, allocation: int) -> Fixed:
+    return _fixed(meta_of(_allocation(fields, allocation)))
+
+
+def _allocation(fields: Any, output: int) -> torch.Tensor:
+    return layouts.empty(_layout(fields, output), tuple(fields["allocations"][output][1]), "meta")

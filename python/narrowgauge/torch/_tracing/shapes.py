@@ -39,6 +39,10 @@ def _symbols(size: Any) -> set[Any]:
     return size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
 
 
+def is_symbolic(size: Any) -> bool:
+    return bool(_symbols(size))
+
+
 def _valuation(changed: dict[Any, int]) -> Valuation:
     def value(size: Any) -> int:
         if not isinstance(size, torch.SymInt):

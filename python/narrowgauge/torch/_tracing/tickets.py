@@ -1,29 +1,35 @@
-"""What a forward operator leaves for a backward one.
+"""Passes that have state on the host, or whose saved arena has a size that no formula gives.
 
-Only a plan knows how much a pass saves, and no formula gives that from symbolic sizes. So the graph carries a ticket,
-a small tensor on the host that owns the saved arena and the rest. Those of the graph's own tensors that backward reads
-are not behind it: the compiler would not know that they are in use, and would recycle their memory.
+The graph carries tickets for them: small tensors on the host, each of which owns what one operator leaves for a later
+one. Those of the graph's own tensors that backward reads are not behind a ticket, since the compiler would not know
+that they are in use, and would recycle their memory.
+
+A pass is started by an operator that has side effects and returns only a ticket, and its outputs are taken by one that
+has none. The compiler may then recompute the second, and sees in both what it must keep out of a CUDA graph.
 """
 
+import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from narrowgauge._specs.outline import Differentiation, Gradient, Outline
+from narrowgauge._specs.outline import Outline
 from narrowgauge.torch import _call, _repeats
 from narrowgauge.torch._plans import Plan, Slots
 from narrowgauge.torch._tracing import layouts, running
 
 Tensors = Sequence[torch.Tensor]
+_Finish = Callable[[Plan, _call.Backward, Slots, Tensors], Tensors]
 
 # Tickets are large floats, so that tools which compare the outputs of two runs find them close.
 _numbers = itertools.count(1 << 52)
 _by_number: weakref.WeakValueDictionary[float, Any] = weakref.WeakValueDictionary()
 with torch.inference_mode(False):
     _NEEDS_GRADIENT = torch.empty(0, device="cpu", requires_grad=True)
+    _BLANK = torch.empty(1, dtype=torch.float64, device="cpu")
 
 
 def blank() -> torch.Tensor:
@@ -32,7 +38,7 @@ def blank() -> torch.Tensor:
 
 def _issue(owned: object) -> torch.Tensor:
     number = float(next(_numbers))
-    ticket = blank().fill_(number)
+    ticket = _BLANK.new_full((1,), number)
     _by_number[number] = ticket.untyped_storage().owned = owned  # type: ignore[attr-defined]
     return ticket
 
@@ -63,7 +69,7 @@ class _Hold(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensors: Slots, _: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(*tensors)
-        return blank()
+        return _BLANK.new_empty(0)
 
 
 _hold: Any = super(torch.autograd.Function, _Hold).apply
@@ -78,7 +84,7 @@ class _Saved:
         hidden = []
         for tensor in plan.kept(slots):
             position = positions.get(id(tensor))
-            if position in kept:
+            if position is not None and position in kept:
                 self._in_graph.append(_InGraph(kept.index(position), tensor.stride()))
             else:  # A plan for other sizes than the traced ones may keep more.
                 self._in_graph.append(None)
@@ -92,126 +98,104 @@ class _Saved:
         return self._backward(self._plan, whole, tuple(upstream))
 
 
-class _Repeatable:
+class _Done:
+    """The outputs of a pass that has run."""
+
+    def __init__(self, outputs: Tensors) -> None:
+        self.outputs = outputs
+
+    def take(self, tensors: Tensors) -> Tensors:
+        return self.outputs
+
+
+class _Repeatable(_Done):
     """A pass in a checkpointed region. It is taken once as it ran, and after that is run again from the same state."""
 
-    def __init__(self, plan: Plan, backward: Any, given: Slots, tensors: Tensors, first: Slots) -> None:
-        self._plan, self._backward = plan, backward
-        self._first: Slots | None = first
+    def __init__(self, outputs: Tensors, request: Any, tensors: Tensors, finish: _Finish) -> None:
+        super().__init__(outputs)
+        (_, self._plan, self._backward), slots = request
+        self._finish = finish
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
         self._given = [
-            _InGraph(positions[id(tensor)], tensor.stride()) if id(tensor) in positions else tensor for tensor in given
+            _InGraph(positions[id(tensor)], tensor.stride()) if id(tensor) in positions else tensor
+            for tensor in slots[: -len(self._plan._allocations)]
         ]
         # Scales move on, and what a pass records must count once.
-        for slot, rule in getattr(getattr(backward.func, "__self__", None), "repeats", {}).items():
+        blocks = getattr(self._backward.func, "__self__", None)
+        for slot, rule in blocks.repeats.items() if blocks else ():
             if rule in (_repeats.copied, _repeats.discarded):
-                self._given[slot] = _copy_in_kind(given[slot])
+                self._given[slot] = _copy_in_kind(slots[slot])
 
-    def take(self, outline: Outline, kept: Sequence[int], tensors: Tensors, sizes: list[int]) -> list[torch.Tensor]:
-        if (first := self._first) is not None:
-            self._first = None
-            return [*first]
-        plan, given = self._plan, []
+    def take(self, tensors: Tensors) -> Tensors:
+        if first := self.outputs:
+            self.outputs = ()
+            return first
         visible: list[Any] = [None] * len(tensors)
         for source in self._given:
             if isinstance(source, _InGraph):
                 visible[source.position] = source.among(tensors).detach()
-            given.append(visible[source.position] if isinstance(source, _InGraph) else source)
-        slots = plan.try_run(given)
+        slots = self._plan.try_run([visible[t.position] if isinstance(t, _InGraph) else t for t in self._given])
         assert slots is not None, "a plan fits the tensors that it has run on"
-        outputs = running.as_declared(
-            outline, plan.results(slots) + (plan.reports(slots) if plan.reports else ()), sizes
-        )
-        return [*outputs, _issue(_Saved(plan, self._backward, slots, (*visible, *outputs), kept))]
+        return self._finish(self._plan, self._backward, slots, visible)
 
 
 def _copy_in_kind(tensor: torch.Tensor) -> torch.Tensor:
     """With the same alignment, which its plan is for."""
-    offset = tensor.data_ptr() % 16 // tensor.itemsize
+    offset = tensor.data_ptr() % layouts.ALIGNMENT // tensor.itemsize
     return tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape).copy_(tensor.detach())
 
 
-def forward(
+def _finish(outline: Outline, sizes: list[int], plan: Plan, backward: Any, slots: Slots, tensors: Tensors) -> Tensors:
+    """The outputs, and the ticket for the backward pass."""
+    outputs = running.as_declared(outline, running.outputs_of(plan, slots), sizes)
+    kept = running.differentiation_of(outline).kept
+    return [*outputs, _issue(_Saved(plan, backward, slots, (*tensors, *outputs), kept))]
+
+
+def start_forward(
     outline_text: str,
-    handle: torch.Tensor | None,
+    handle: torch.Tensor,
     tensors: list[torch.Tensor],
     numbers: list[int],
     sizes: list[int],
     repeatable: bool,
-) -> list[torch.Tensor]:
-    """The outputs, and a ticket if there is a backward pass. A `repeatable` pass gives only a ticket for `take`."""
+) -> torch.Tensor:
+    """Runs the pass. Its ticket is for the outputs, and then for another if there is a backward pass."""
     outline = running.read(outline_text)
     if outline.differentiation is None:
-        return running.as_declared(outline, running.run_pass(outline_text, handle, tensors, numbers), sizes)
+        outputs = running.run_pass(outline_text, handle, tensors, numbers)
+        return _issue(_Done(running.as_declared(outline, outputs, sizes)))
     requests = []
 
     def note(request: Any, *leaves: torch.Tensor) -> Slots:
         requests.append(request)
-        (_, plan, _), slots = request
-        return plan.results(slots)  # type: ignore[no-any-return]
+        return ()
 
     # Passes that a quantizer runs within this one have no gradients, and so make no node.
     _call.nodes.make = note
     try:
-        outputs = running.as_declared(outline, running.run_pass(outline_text, handle, tensors, numbers), sizes)
+        running.run_pass(outline_text, handle, tensors, numbers, outline.differentiation.wanted)
     finally:
         del _call.nodes.make
-    (((_, plan, backward), slots),) = requests
-    ticket = _issue(_Saved(plan, backward, slots, (*tensors, *outputs), outline.differentiation.kept))
-    if not repeatable:
-        return [*outputs, ticket]
-    given = slots[: len(slots) - len(plan._allocations)]
-    return [_issue(_Repeatable(plan, backward, given, tensors, (*outputs, ticket)))]
+    (request,) = requests
+    (_, plan, backward), slots = request
+    finish = functools.partial(_finish, outline, sizes)
+    first = finish(plan, backward, slots, tensors)
+    return _issue(_Repeatable(first, request, tensors, finish) if repeatable else _Done(first))
 
 
-def take(outline_text: str, ticket: torch.Tensor, tensors: Tensors, sizes: list[int]) -> list[torch.Tensor]:
-    outline = running.read(outline_text)
-    assert outline.differentiation is not None, "only a pass that has a backward one is repeated"
-    repeatable: _Repeatable = _redeem(outline.op, ticket)
-    return repeatable.take(outline, outline.differentiation.kept, tensors, sizes)
-
-
-def backward(
+def start_backward(
     outline_text: str, ticket: torch.Tensor, kept: Tensors, upstream: Tensors, sizes: list[int]
-) -> list[torch.Tensor]:
+) -> torch.Tensor:
+    """Runs the pass. Its ticket is for the gradients."""
     outline = running.read(outline_text)
-    declared = outline.differentiation
-    assert declared is not None, "a ticket comes from a pass that has a backward one"
-    if declared.outlives_backward:
+    if running.differentiation_of(outline).outlives_backward:
         kept, upstream = ([layouts.copied(tensor, tensor.stride()) for tensor in group] for group in (kept, upstream))
     found = _redeem(outline.op, ticket).backward(kept, upstream)
-    return declared_gradients(outline.op, declared, dict(zip(declared.wanted, found, strict=True)), sizes)
+    return _issue(_Done(running.gradients_as_declared(outline, found, sizes, upstream[0].device)))
 
 
-def declared_gradients(
-    op: str, declared: Differentiation, found: dict[int, torch.Tensor | None], sizes: list[int]
-) -> list[torch.Tensor]:
-    shapes = layouts.shapes_of([gradient.layout for gradient in declared.gradients], sizes)
-    gradients = [_whole(gradient, shape, found) for gradient, shape in zip(declared.gradients, shapes, strict=True)]
-    if any(gradient is not None for gradient in found.values()):
-        raise RuntimeError(
-            f"{op}: a weight has been given grad_added_to_main_grad since its graph was compiled. Set that before "
-            "the first call, or call torch.compiler.reset()."
-        )
-    return gradients
-
-
-def _whole(gradient: Gradient, shape: layouts.Shape, found: dict[int, torch.Tensor | None]) -> torch.Tensor:
-    """Takes its parts out of `found`. An operator's outputs may not share memory, so the graph does the cutting."""
-    pieces = [found.pop(part.tensor) for part in gradient.parts]
-    first = pieces[0]
-    if gradient.shape is None and first is not None:
-        return layouts.conformed(first, gradient.layout)
-    if first is not None and first.is_contiguous() and gradient.layout.order is None:
-        whole = first.new_empty(0).set_(first.untyped_storage())
-        if whole.numel() == shape[0] * first.stride(0) and all(
-            piece is not None
-            and piece.data_ptr() == whole.data_ptr() + part.first_row * first.stride(0) * first.itemsize
-            for part, piece in zip(gradient.parts, pieces, strict=True)
-        ):
-            return whole.view(shape)
-    whole = layouts.empty(gradient.layout, shape, gradient.device).zero_()
-    for part, piece in zip(gradient.parts, pieces, strict=True):
-        if piece is not None:
-            whole.narrow(0, part.first_row, part.rows).copy_(piece)
-    return whole
+def take(outline_text: str, ticket: torch.Tensor, tensors: Tensors, *_: object) -> Tensors:
+    """`tensors` are those of the forward pass, if it may have to run again."""
+    done: _Done = _redeem(running.read(outline_text).op, ticket)
+    return done.take(tensors)

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch.utils import _pytree
 
+from narrowgauge.torch._compiler import not_compiled, only_inlined
+
 _aten: Any = torch.ops.aten
 
 
@@ -28,6 +30,7 @@ class Encoded(torch.Tensor):
         """If it is FP8 with one scale: a byte for each element, their format, and the inverse of that scale."""
         return None
 
+    @not_compiled
     def dequantize(self, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Its values, in its own dtype by default. The gradient passes straight through."""
         values: torch.Tensor = _Read.apply(self, dtype)  # type: ignore[no-untyped-call]
@@ -46,6 +49,7 @@ class Encoded(torch.Tensor):
         return self.dequantize().numpy(force=force)
 
     @classmethod
+    @only_inlined
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         # In inference mode, operators such as `to` and `reshape` arrive whole.
