@@ -3,6 +3,7 @@
 #include <array>
 
 #include "bindings/loan.h"
+#include "ops/attention/per_head.h"
 
 namespace ng::bindings {
 namespace {
@@ -36,6 +37,12 @@ class FrameworkCarrier final : public ops::Carrier {
   ffi::Function wait_;
   ffi::Function compare_;
 };
+
+void plan_alibi_slopes(layers::Pass& pass, const Spec& spec) {
+  pass.add_result(ops::default_alibi_slopes(pass.program, spec.integer("heads")));
+}
+
+const PassKind kAlibiSlopes("AlibiSlopesPass", plan_alibi_slopes);
 
 }  // namespace
 

@@ -198,15 +198,18 @@ Summation Linear::sum_products(Pass& pass, const ops::Operand& rows, const ops::
   return {program, sharding().ranks, precision_.dtype, shape, sharding().sequence, pieces, write};
 }
 
+ops::Quantized Linear::encode_input(Pass& pass, const Tap& tap, const ops::Producer& x,
+                                    const ops::Quantizer& quantizer, const ops::Usage& usage) const {
+  if (!gathers_values_) return encode(pass, tap, sharding().input(), x, quantizer, usage);
+  ops::Quantized values = ops::quantize(pass.program, x, {}, usage);
+  values.scale = quantizer.scale;  // For once_more(), when the rows have been gathered.
+  values.amax = quantizer.knows_amax ? quantizer.amax : Tensor{};
+  return values;
+}
+
 ops::Quantized Linear::encode(Pass& pass, const Tap& tap, Share share, ops::Producer rows,
                               const ops::Quantizer& quantizer, ops::Usage usage) const {
   if (share == Share::kAll) return tap.quantize(rows, quantizer, usage);
-  if (travels_unquantized(tap, share, quantizer, rows.rows)) {
-    ops::Quantized values = ops::quantize(pass.program, rows, {}, usage);
-    values.scale = quantizer.scale;  // For once_more(), when the rows have been gathered.
-    values.amax = quantizer.knows_amax ? quantizer.amax : Tensor{};
-    return values;
-  }
   if (share == Share::kRows && quantizer.blocks() == Blocks::kNone && std::exchange(usage.columnwise, false))
     usage.rowwise = true;
   const ops::Quantizer shared = ops::with_shared_amax(pass.program, sharding().ranks, rows, quantizer, usage);
@@ -275,10 +278,10 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
     input_ = extras.quantized_input->quantized;
     input.observe_codes(input_.rowwise);
   } else {
-    input_ = encode(pass, input, sharding().input(), x, quantizer,
-                    {.rowwise = true,
-                     .columnwise = weight_wants_gradient_ && !original_input_ && !drops_input_,
-                     .plain = extras.plain_input});
+    input_ = encode_input(pass, input, x, quantizer,
+                          {.rowwise = true,
+                           .columnwise = weight_wants_gradient_ && !original_input_ && !drops_input_,
+                           .plain = extras.plain_input});
   }
   const ops::GroupedOperand weight =
       tap(pass, Role::kWeight).rowwise(weight_, forward_quantizer(pass, kWeight));
@@ -309,7 +312,7 @@ Tap Linear::tap_again(Pass& pass, Role role) const {
 
 void Linear::restore_input(Pass& pass, const ops::Producer& x) {
   const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
-  input_ = encode(pass, tap_again(pass, Role::kInput), sharding().input(), x, again, {.columnwise = true});
+  input_ = encode_input(pass, tap_again(pass, Role::kInput), x, again, {.columnwise = true});
 }
 
 void Linear::keep_product(Pass& pass) const {
@@ -325,8 +328,8 @@ void Linear::keep_product(Pass& pass) const {
 Tensor Linear::repeat(Pass& pass, const ops::Producer& x, const Tensor& plain_input) {
   const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
   const Tap input = tap_again(pass, Role::kInput);
-  input_ = encode(pass, input, sharding().input(), x, again,
-                  {.rowwise = true, .columnwise = weight_wants_gradient_, .plain = plain_input});
+  input_ = encode_input(pass, input, x, again,
+                        {.rowwise = true, .columnwise = weight_wants_gradient_, .plain = plain_input});
   const ops::GroupedOperand weight =
       tap_again(pass, Role::kWeight).repeat(weight_, forward_quantizer(pass, kWeight), input_wants_gradient_);
   return forward_product(pass, input, tap_again(pass, Role::kOutput), again, weight, {});
@@ -351,18 +354,19 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
       with_states(pass.op, recipe.grad_output, arguments.state, 2 * options_.product_index, products(), 2),
       arguments.random_state, 0);
   const Tap output = tap(pass, Role::kGradOutput, &arguments);
-  ops::Quantized grad = encode(pass, output, sharding().output(), grad_y, quantizer, usage);
+  const bool gathers = sharding().output() == Share::kRows && (usage.rowwise || usage.columnwise);
+  const bool as_values = gathers && travels_unquantized(output, Share::kRows, quantizer, grad_y.rows);
+  ops::Quantized grad = as_values ? ops::quantize(program, grad_y, {}, usage)
+                                  : encode(pass, output, sharding().output(), grad_y, quantizer, usage);
   if (bias_wants_gradient_) pass.add_gradient(options_.biases, grad_bias);
+  usage.column_sums = {};
 
   std::optional<Gathering> arriving;
-  usage.column_sums = {};
-  if (sharding().output() == Share::kRows && (usage.rowwise || usage.columnwise)) {
-    if (travels_unquantized(output, Share::kRows, quantizer, grad_y.rows)) {
-      const Tensor values = ops::all_gather(program, sharding().ranks, grad.rowwise.data);
-      grad = output.quantize(ops::identity(program, values), quantizer, usage);
-    } else {
-      arriving.emplace(program, sharding().ranks, grad, usage, sharding().backward_pieces);
-    }
+  if (as_values) {
+    const Tensor values = ops::all_gather(program, sharding().ranks, grad.rowwise.data);
+    grad = output.quantize(ops::identity(program, values), quantizer, usage);
+  } else if (gathers) {
+    arriving.emplace(program, sharding().ranks, grad, usage, sharding().backward_pieces);
   }
   // Where x is gathered again, that runs beside the product for its gradient.
   if (sharding().input() == Share::kRows) restore_original_input(pass);
@@ -396,7 +400,7 @@ void Linear::restore_original_input(Pass& pass) {
   if (!weight_wants_gradient_ || !original_input_) return;
   const ops::Quantizer again = ops::repeating(forward_quantizer(pass, kInput), input_);
   const ops::Producer x = ops::identity(pass.program, std::exchange(original_input_, {}));
-  input_ = encode(pass, tap_again(pass, Role::kInput), sharding().input(), x, again, {.columnwise = true});
+  input_ = encode_input(pass, tap_again(pass, Role::kInput), x, again, {.columnwise = true});
 }
 
 void Linear::differentiate_weight(Pass& pass, const ops::Operand& grad_columnwise,

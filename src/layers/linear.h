@@ -121,9 +121,11 @@ class Linear {
   Tap tap(Pass& pass, Role role, const LinearBackwardArguments* arguments = nullptr) const;
   Tap tap_again(Pass& pass, Role role) const;
   // Quantizes what this rank holds of x or of the gradient of y, with the scales that the whole would have.
-  // Rows whose codes cannot be gathered stay as they are.
   ops::Quantized encode(Pass& pass, const Tap& tap, Share share, ops::Producer rows,
                         const ops::Quantizer& quantizer, ops::Usage usage) const;
+  // The same for x, whose rows stay as they are if they travel unquantized.
+  ops::Quantized encode_input(Pass& pass, const Tap& tap, const ops::Producer& x,
+                              const ops::Quantizer& quantizer, const ops::Usage& usage) const;
   // Returns y, from `input_`. `quantizer` is that of x.
   Tensor forward_product(Pass& pass, const Tap& input, const Tap& output, const ops::Quantizer& quantizer,
                          const ops::GroupedOperand& weight, const Extras& extras);

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import narrowgauge.torch as ng
 from support.sharding import assert_near, compare, noise, own, quantizing, share_parameters, tolerance_for, world
+from support.traffic import Traffic
 
 HIDDEN, FFN, HEADS = 64, 64, 4
 
@@ -70,6 +71,66 @@ def decoder_and_packing(device):
 
 def test_cross_attention_and_packed_sequences(ranks, device):
     ranks(2)(decoder_and_packing, device)
+
+
+def alibi(device):
+    layers = transformers(device, True)
+    compare_layers(layers, device, "plain", True, call=lambda m, x: m(x, core_attention_bias_type="alibi"))
+
+
+def test_alibi_has_the_slopes_of_the_ranks_own_heads(ranks, device):
+    ranks(2)(alibi, device)
+
+
+def inspected(device):
+    def run(module, x):
+        with ng.debug.inspect(module) as inspector:
+            inspectors.append(inspector)
+            return module(x)
+
+    for checkpoints in (False, True):
+        inspectors = []
+        layers = transformers(device, True, checkpoint_mlp=checkpoints)
+        compare_layers(layers, device, "current", True, shared_call=run)
+        assert inspectors[0].report().ranking()
+
+
+def test_inspection_leaves_the_results_as_they_are(ranks, device):
+    ranks(2)(inspected, device)
+
+
+@torch.no_grad()
+def decoding(device):
+    whole, shared = (layer.eval() for layer in transformers(device, False, layer_number=1))
+    share_parameters(whole, shared)
+    x = noise((5, 2, HIDDEN), 1, device)
+    cache = ng.InferenceParams(2, 8, HEADS // dist.get_world_size(), HIDDEN // HEADS, torch.float32, qkv_format="sbhd")
+    steps = []
+    for tokens in x.split([3, 1, 1]):
+        cache.pre_step(dict.fromkeys("ab", len(tokens)))
+        steps.append(shared(tokens, inference_params=cache))
+    assert_near(torch.cat(steps), whole(x), 1e-4, "the output")
+
+
+def test_each_rank_caches_its_own_heads(ranks, device):
+    ranks(2)(decoding, device)
+
+
+def offloaded(device):
+    def run(module, x):
+        context, synchronize = ng.get_cpu_offload_context(True, num_layers=1, model_layers=3)
+        for _ in range(3):
+            with context:
+                x = module(x)
+            x = synchronize(x)
+        return x
+
+    layers = [ng.LayerNormMLP(HIDDEN, FFN, device=device, **each) for each in ({}, world(True, set_parallel_mode=True))]
+    compare_layers(layers, device, "plain", True, call=lambda m, x: m(m(m(x))), shared_call=run)
+
+
+def test_cpu_offload(ranks, device):
+    ranks(2)(offloaded, device)
 
 
 def recomputed(device, name):
@@ -150,16 +211,18 @@ def loss(device, smoothing, mean):
     exact, given = logits.double().requires_grad_(), own(logits, -1).clone().requires_grad_()
     reduction = "mean" if mean else "none"
     expected = torch.nn.functional.cross_entropy(exact.mT, target, label_smoothing=smoothing, reduction=reduction)
-    actual = ng.parallel_cross_entropy(given, target, smoothing, mean, dist.group.WORLD)
-    for each in (expected, actual):
-        each.square().sum().backward()
+    with Traffic() as traffic:
+        actual = ng.parallel_cross_entropy(given, target, smoothing, mean, dist.group.WORLD)
+        actual.square().sum().backward()
+    expected.square().sum().backward()
+    assert [message.bytes for message in traffic.messages] == [16, 16 * target.numel()]  # Shapes, and rows.
     torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(given.grad.double(), own(exact.grad, -1), rtol=1e-4, atol=1e-5)
     return actual.tolist()
 
 
 @pytest.mark.parametrize(("size", "smoothing", "mean"), [(2, 0.0, False), (4, 0.1, False), (4, 0.0, True)])
-def test_cross_entropy_over_a_shared_vocabulary(ranks, device, size, smoothing, mean):
+def test_cross_entropy_over_a_shared_vocabulary_and_its_bytes(ranks, device, size, smoothing, mean):
     first, *others = ranks(size)(loss, device, smoothing, mean)
     assert all(other == first for other in others)
 

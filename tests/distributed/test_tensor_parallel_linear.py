@@ -110,6 +110,24 @@ def test_cached_weights_and_main_grad(ranks, device):
     ranks(2)(microbatches, device)
 
 
+def stored_weights(device):
+    """A shard of whole blocks has the codes of the whole weight."""
+    for mode in ("column", "row"):
+        with ng.quantized_model_init(recipe=RECIPES["mxfp8"]):
+            whole, shared = (ng.Linear(64, 64, device=device, **o) for o in ({}, world(True, parallel_mode=mode)))
+        weight, (into, out) = noise((64, 64), 2, device), axes_of(mode, True)
+        whole.load_state_dict({"weight": weight, "bias": whole.bias})
+        shared.load_state_dict({"weight": own(weight, shared.weight.partition_dim), "bias": shared.bias})
+        x = noise((64, 64), 1, device)
+        with quantizing("mxfp8"):
+            assert_near(shared(own(x, into)), own(whole(x), out), tolerance_for("mxfp8", device), "the output")
+        assert isinstance(shared.weight, ng.MXFP8Tensor)
+
+
+def test_weights_that_are_kept_quantized(ranks, device):
+    ranks(2)(stored_weights, device)
+
+
 def gathered_norm_output(device):
     whole = ng.LayerNormLinear(16, 16, return_layernorm_output=True, device=device)
     options = world(True, parallel_mode="column", return_layernorm_output_gathered=True)

@@ -21,3 +21,9 @@ class Sharding(NamedTuple):
     sequence: bool
     forward_pieces: int = 0
     backward_pieces: int = 0
+
+
+class AlibiSlopesPass(NamedTuple):
+    """The default slopes of all ranks' heads. Its one tensor only names the device."""
+
+    heads: int

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _attention, _specs
+from narrowgauge._specs.parallel import AlibiSlopesPass
 from narrowgauge.torch import _recompute, _repeats, _rng
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import is_tracing, own_arguments, run_eagerly
+from narrowgauge.torch._plans import Description
 from narrowgauge.torch._sharding import shard_marks
 from narrowgauge.torch.attention import _fp8, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
@@ -98,9 +100,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         _arguments.choose(blocks.op, "backend", self.backend, BACKENDS)
         sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         if attention.alibi and attention.alibi_slopes is None and self.tp_size > 1:
-            raise NotImplementedError(
-                f"{blocks.op}: alibi_slopes is None, but tp_size is {self.tp_size}. Pass those of the rank's heads."
-            )
+            attention = attention._replace(alibi_slopes=blocks.add("alibi_slopes", self._own_slopes(blocks)))
         dropout = largest = None
         if self.training and self.attention_dropout:
             dropout = _specs.Dropout(float(self.attention_dropout), blocks.random_state(self.get_rng_state_tracker))
@@ -117,6 +117,15 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             backend=self.backend,
             fp8=self._describe_fp8(blocks),
         )
+
+    def _own_slopes(self, blocks: Blocks) -> torch.Tensor:
+        """ALiBi's default slopes depend on a head's place among those of all ranks."""
+        description = Description(blocks.op, ["the input"])
+        description.spec = AlibiSlopesPass(self.num_attention_heads)
+        with torch.inference_mode(False):
+            plan, slots = description.run((torch.empty(1, device=blocks.device),))
+        slopes: torch.Tensor = plan.results(slots)[0]
+        return slopes.chunk(self.tp_size)[self._parallelism.rank(blocks.op)]
 
     def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
         attention, *codes = options
