@@ -7,6 +7,7 @@ import math
 import experts_harness as experts
 import pytest
 import torch
+from compile_harness import Twins
 from debug_reference import FP8, WIDE, assert_products, coded, linear_case
 from layer_harness import (
     CURRENT,
@@ -316,6 +317,19 @@ def test_so_does_an_mlp_that_recomputes_itself(device, recipe, gemms):
     (results, rows), (expected_results, expected_rows) = run(checkpoint=True), run()
     assert_same_bits(results, expected_results)
     assert rows == expected_rows
+
+
+def test_a_compiled_layer_follows_the_contexts(device):
+    """A change needs a new graph, even where a debugger was on before."""
+    layer = experts.experts(device, torch.float32, count=2, sizes=(48, 32), name="moe")
+    x = experts.tokens(layer, [3, 5])
+    twins = Twins(model=layer)
+    with debug.inspect(layer) as compiled, debug.inspect(twins.twin) as eager:
+        twins.step(x.requires_grad_(), [3, 5], recipe=CURRENT)
+    assert compiled.report().rows == eager.report().rows != []
+    with debug.disable_quantization(layers="moe.gemm_1"):
+        y = twins.step(x, [3, 5], recipe=CURRENT)["output 0"]
+    assert relative_error(y[3:], x[3:].double() @ layer.weight1.double().T + layer.bias1) < 1e-5
 
 
 def test_it_costs_nothing_when_off(device):

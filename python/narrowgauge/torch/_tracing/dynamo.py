@@ -169,7 +169,7 @@ def _guard(tracer: Any, variable: Any, claim: str, holds: Callable[[Any], bool])
 
 
 def _settings(module: torch.nn.Module) -> str:
-    """The attributes of a module and of all within it, and whether it may be debugged.
+    """The attributes of a module and of all within it, whether it may be debugged, and with what changes.
 
     Whatever changes those of our own modules starts a new generation.
     """
@@ -187,7 +187,8 @@ def _own_settings(module: torch.nn.Module) -> Any:
         for name, value in sorted(vars(module).items())
         if name not in _NO_SETTINGS and (not name.startswith("_") or isinstance(value, _Plain | tuple))
     }
-    return type(module), attributes, {name: type(parameter) for name, parameter in module._parameters.items()}
+    parameters = {name: type(parameter) for name, parameter in module._parameters.items()}
+    return type(module), attributes, parameters, _inspection.changes(module)
 
 
 def _shown(value: Any) -> Any:
