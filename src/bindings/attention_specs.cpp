@@ -31,6 +31,19 @@ ops::Operand optional_codes(const Spec& owner, const char* key) {
   return {layers::retyped(spec.tensor("bytes"), spec.dtype("format")), spec.tensor("scale_inv")};
 }
 
+void plan_attention(layers::Pass& pass, const Spec& spec) {
+  layers::plan_attention(pass, spec.has("dtype") ? std::optional(spec.dtype("dtype")) : std::nullopt,
+                         read_attention(spec["attention"]),
+                         {spec.tensor("query"), spec.tensor("key"), spec.tensor("value")},
+                         {{optional_codes(spec, "query_codes"), optional_codes(spec, "key_codes"),
+                           optional_codes(spec, "value_codes")},
+                          spec.flag("quantizes_output")});
+}
+
+const PassKind kAttention("AttentionPass", plan_attention);
+
+}  // namespace
+
 layers::DotProductAttentionOptions read_attention(const Spec& spec) {
   const Spec window = spec["window"];
   const Spec heads = spec["heads"];
@@ -64,19 +77,6 @@ layers::DotProductAttentionOptions read_attention(const Spec& spec) {
       .running_max_logit = spec.tensor("running_max_logit"),
       .recompute = spec.flag("recompute")};
 }
-
-void plan_attention(layers::Pass& pass, const Spec& spec) {
-  layers::plan_attention(pass, spec.has("dtype") ? std::optional(spec.dtype("dtype")) : std::nullopt,
-                         read_attention(spec["attention"]),
-                         {spec.tensor("query"), spec.tensor("key"), spec.tensor("value")},
-                         {{optional_codes(spec, "query_codes"), optional_codes(spec, "key_codes"),
-                           optional_codes(spec, "value_codes")},
-                          spec.flag("quantizes_output")});
-}
-
-const PassKind kAttention("AttentionPass", plan_attention);
-
-}  // namespace
 
 layers::MultiHeadAttentionOptions read_multi_head_attention(const Spec& spec) {
   ops::Rope rope = spec.has("rope") ? read_rope(spec["rope"]) : ops::Rope{};

@@ -6,6 +6,7 @@
 
 namespace ng::bindings {
 
+layers::DotProductAttentionOptions read_attention(const Spec& spec);
 layers::MultiHeadAttentionOptions read_multi_head_attention(const Spec& spec);
 
 }  // namespace ng::bindings

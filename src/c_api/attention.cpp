@@ -5,6 +5,8 @@
 #include <cmath>
 #include <tuple>
 
+#include "ops/attention/merge.h"
+
 using namespace ng;
 using namespace ng::c_api;
 
@@ -62,7 +64,8 @@ ops::Attention c_api::read_attention_options(Call& call, const ng_attention_opti
       .wants_max_logit = call.flag("options.wants_max_logit", given.wants_max_logit),
       .splits = given.splits,
       .backend = static_cast<ops::AttentionBackend>(
-          call.choice("options.backend", given.backend, "NG_BACKEND_", NG_BACKEND_TILED))};
+          call.choice("options.backend", given.backend, "NG_BACKEND_", NG_BACKEND_TILED)),
+      .diagonal_shifts = call.optional_input("options.diagonal_shifts", given.diagonal_shifts)};
   attention.scale =
       static_cast<float>(given.scale == 0 ? 1 / std::sqrt(std::max<int64_t>(head_size, 1)) : given.scale);
   return attention;
@@ -95,6 +98,16 @@ ng_status ng_attention_backward(const DLTensor* grad_out, const DLTensor* query,
         {call.output("grad_query", grad_query), call.output("grad_key", grad_key),
          call.output("grad_value", grad_value), call.optional_output("grad_bias", grad_bias),
          call.optional_output("grad_sink_logits", grad_sink_logits)});
+  });
+}
+
+ng_status ng_merge_attention(const DLTensor* part_out, const DLTensor* part_log_sum_exp, const DLTensor* skipped,
+                             const DLTensor* out, const DLTensor* log_sum_exp, ng_stream stream) {
+  return run(__func__, stream, [&](Call& call) {
+    const ops::AttentionResults part{call.input("part_out", part_out), call.input("part_log_sum_exp", part_log_sum_exp)};
+    const Tensor rows = call.optional_input("skipped", skipped);
+    const ops::AttentionResults total{call.output("out", out), call.output("log_sum_exp", log_sum_exp)};
+    ops::merge_attention(call.program(), call.op(), part, rows, total);
   });
 }
 

@@ -121,6 +121,7 @@ AttentionOptions = struct(
     **pointers("query_extents key_extents page_table hidden bias alibi_slopes sink_logits"),
     **integers("bottom_right bias_before_scale alibi has_sink wants_max_logit backend"),
     splits=c_int64,
+    diagonal_shifts=c_void_p,
 )
 Fp8Heads = struct(**pointers("values quantizer codes scale_inv"))
 CrossEntropyOptions = struct(**integers("reduction reserved"), label_smoothing=c_double)

@@ -62,11 +62,12 @@ Arguments<AttentionParams> arguments(const AttentionPass& pass) {
   args->slopes_stride = pass.alibi_slopes.rank() == 2 ? args->query_heads : 0;
   args.bind(args->sinks, pass.sink_logits);
 
-  const int64_t no_bound = args->queries.rows + args->keys.rows + 1;
+  const int64_t no_bound = args->queries.rows + args->keys.rows + 1 + (pass.diagonal_shifts ? kMostShift : 0);
   const auto bound = [&](int64_t keys) { return keys < 0 ? no_bound : std::min(keys, no_bound); };
   args->left = bound(pass.window.left);
   args->right = bound(pass.window.right);
   args->bottom_right = pass.window.bottom_right;
+  args.bind(args->shifts, pass.diagonal_shifts);
   if (pass.dropout != 0) args.bind(args->random_state, pass.random_state);
   args->rate = drop_rate(pass.dropout);
   return args;
@@ -76,7 +77,7 @@ Arguments<AttentionParams> arguments(const AttentionPass& pass) {
 void complete(Program& program, AttentionPass& pass) {
   const int64_t heads = pass.query.size(2);
   pass.sink_logits = cast(program, pass.sink_logits, DType::kFloat32);
-  for (Tensor* tensor : {&pass.page_table, &pass.alibi_slopes, &pass.sink_logits}) {
+  for (Tensor* tensor : {&pass.page_table, &pass.alibi_slopes, &pass.sink_logits, &pass.diagonal_shifts}) {
     if (!tensor->is_contiguous()) *tensor = dense(program, *tensor);
   }
   if (pass.alibi && !pass.alibi_slopes) pass.alibi_slopes = default_alibi_slopes(program, heads);

@@ -154,6 +154,7 @@ void check_attention(std::string_view op, const Attention& attention) {
   require(window.left >= -1 && window.right >= -1,
           "{}: the window is ({}, {}). Pass a count of keys for each side, or -1 for no bound.", op,
           window.left, window.right);
+  Check(op, "diagonal_shifts", attention.diagonal_shifts).dtype(DType::kInt32).shape({attention.sequences()});
   require(std::isfinite(attention.scale), "{}: the softmax scale is {}. Pass a finite number.", op,
           attention.scale);
   check_probability(op, "attention_dropout", attention.dropout);

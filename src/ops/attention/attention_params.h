@@ -62,6 +62,9 @@ struct Side {
   NG_PORTABLE int64_t scores_origin(Span of) const { return packed ? 0 : of.first; }
 };
 
+// With a length added, a diagonal still fits in 32 bits.
+inline constexpr int64_t kMostShift = int64_t{1} << 30;
+
 // One Philox call serves a query and this many neighbouring keys.
 inline constexpr int kKeysPerDraw = 8;
 
@@ -99,6 +102,7 @@ struct AttentionParams {
   int64_t left;        // The window. Where it has no bound, these exceed every length.
   int64_t right;
   bool bottom_right;
+  const int32_t* shifts;  // Null, or one a sequence.
   const int64_t* random_state;  // Null without dropout.
   DropRate rate;
 
@@ -113,8 +117,9 @@ struct AttentionParams {
   NG_PORTABLE int64_t row_of(int64_t sequence, int64_t head, int64_t row) const {
     return ((queries.packed ? 0 : sequence * query_heads) + head) * queries.rows + row;
   }
-  NG_PORTABLE int64_t diagonal(Span of_queries, Span of_keys) const {
-    return bottom_right ? of_keys.length - of_queries.length : 0;
+  NG_PORTABLE int64_t diagonal(int64_t sequence, Span of_queries, Span of_keys) const {
+    const int64_t shift = shifts != nullptr ? clamped(shifts[sequence], -kMostShift, kMostShift) : 0;
+    return shift + (bottom_right ? of_keys.length - of_queries.length : 0);
   }
 
   // For the query whose row_of() is `row`, and the run of keys that holds `position`.

@@ -30,7 +30,7 @@ struct Band {
   __device__ Band(const AttentionParams& p, int sequence, bool transposed) {
     const Span queries = p.queries.span(sequence);
     const Span keys = p.keys.span(sequence);
-    const int shift = static_cast<int>(p.diagonal(queries, keys));
+    const int shift = static_cast<int>(p.diagonal(sequence, queries, keys));
     const int before = clamp(shift - p.left, -queries.length, keys.length);
     const int after = clamp(shift + p.right, -queries.length, keys.length);
     rows = transposed ? keys : queries;

@@ -64,7 +64,7 @@ struct Sequence {
   int64_t index;
   Span queries = p.queries.span(index);
   Span keys = p.keys.span(index);
-  int64_t diagonal = p.diagonal(queries, keys);
+  int64_t diagonal = p.diagonal(index, queries, keys);
 
   Range all_queries() const { return {0, queries.length}; }
   Range all_keys() const { return {0, keys.length}; }

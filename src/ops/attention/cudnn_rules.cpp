@@ -99,6 +99,7 @@ const char* limit_of_options(const AttentionPass& pass) {
   if (pass.alibi && (pass.window.right != 0 || pass.alibi_slopes.rank() == 2)) {
     return "cuDNN has ALiBi only under a causal mask, with one slope to a head";
   }
+  if (pass.diagonal_shifts) return "cuDNN has no shifted diagonal";
   if (!pass.bias) return nullptr;
   const Tensor& bias = pass.bias;
   if (pass.bias_before_scale) return "cuDNN adds a bias only after the scale";

@@ -1,4 +1,5 @@
 // The passes that attention runs around its back end.
+#include "ops/attention/merge.h"
 #include "ops/attention/per_head.h"
 #include "ops/attention/spans.h"
 #include "ops/attention/swamped_rows.h"
@@ -16,6 +17,8 @@ void plan_passes(Program& program, DType dtype, int64_t head_size) {
   ops::clear_padding(program, pass);
   pass.log_sum_exp = program.temporary(DType::kFloat32, {2, 4, 100});
   ops::clear_swamped_rows(program, pass);
+  ops::merge_attention(program, "merge", {heads, pass.log_sum_exp}, extents.padding,
+                       {program.temporary(DType::kFloat32, heads.shape), program.temporary(DType::kFloat32, {2, 4, 100})});
 
   Arguments<AttentionParams> args;
   *args = {.sequences = 2, .query_heads = 4, .queries = {.rows = 100}};
