@@ -73,8 +73,8 @@ typedef struct ng_attention_options {
   int32_t wants_max_logit;       // Flag: forward writes `max_logit`. It has a part in the choice of back end.
   ng_backend backend;
   int64_t splits;  // Into how many parts decoding on a GPU splits the keys. Zero lets it choose.
-  // int32 [sequences], added to each one's diagonal, and clamped to 2^30 in magnitude. With it, a window can lie
-  // anywhere, as when queries and keys are different parts of a longer sequence.
+  // int32 [sequences], added to each one's diagonal, and clamped to 2^30 in magnitude. With it, a window can
+  // lie anywhere, as when queries and keys are different parts of a longer sequence.
   const DLTensor* diagonal_shifts;
 } ng_attention_options;
 
@@ -97,14 +97,16 @@ ng_status ng_attention_backward(const DLTensor* grad_out, const DLTensor* query,
                                 const DLTensor* grad_bias, const DLTensor* grad_sink_logits,
                                 ng_stream stream);
 
-// `out` and `log_sum_exp` are the results of attention to some keys, and become those of attention to a further
-// part's keys too. For no keys they are zeros and -inf, or with sinks their logits. `out` may have any wide dtype.
-// `skipped` is optional, bool or uint8 [batch, query length]. Set it where the part's log_sum_exp is unspecified:
-// those queries are left as they are, like any for which it is -inf.
+// `out` and `log_sum_exp` are the results of attention to some keys, and become those of attention to a
+// further part's keys too. For no keys they are zeros and -inf, or with sinks their logits. `out` may have
+// any wide dtype. `skipped` is optional, bool or uint8 [batch, query length]. Set it where the part's
+// log_sum_exp is unspecified: those queries are left as they are, like any for which it is -inf.
 //
-// Given the merged results, ng_attention_backward writes the share of the gradients that one part's keys have.
-ng_status ng_merge_attention(const DLTensor* part_out, const DLTensor* part_log_sum_exp, const DLTensor* skipped,
-                             const DLTensor* out, const DLTensor* log_sum_exp, ng_stream stream);
+// Given the merged results, ng_attention_backward writes the share of the gradients that one part's keys
+// have.
+ng_status ng_merge_attention(const DLTensor* part_out, const DLTensor* part_log_sum_exp,
+                             const DLTensor* skipped, const DLTensor* out, const DLTensor* log_sum_exp,
+                             ng_stream stream);
 
 // Names the back end that a training step's forward, or with the flag its backward, would take, and says why
 // if it is not the fastest: "cuDNN", or "tiled CUDA kernel (cuDNN has no float32 attention)". No tensor is

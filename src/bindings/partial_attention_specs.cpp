@@ -13,14 +13,17 @@ ops::Attention read_part(const Spec& spec) {
   return part;
 }
 
-ops::AttentionResults read_total(const Spec& spec) { return {spec.tensor("out"), spec.tensor("log_sum_exp")}; }
+ops::AttentionResults read_total(const Spec& spec) {
+  return {spec.tensor("out"), spec.tensor("log_sum_exp")};
+}
 
 void plan_forward_part(layers::Pass& pass, const Spec& spec) {
   layers::plan_partial_attention(pass, read_part(spec["part"]), spec.tensor("skipped"), read_total(spec));
 }
 
 void plan_gradients(layers::Pass& pass, const Spec& spec) {
-  layers::plan_partial_attention_gradients(pass, read_part(spec["part"]), read_total(spec), spec.tensor("grad_out"));
+  layers::plan_partial_attention_gradients(pass, read_part(spec["part"]), read_total(spec),
+                                           spec.tensor("grad_out"));
 }
 
 const PassKind kPartialAttention("PartialAttentionPass", plan_forward_part);

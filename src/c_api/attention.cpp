@@ -101,10 +101,12 @@ ng_status ng_attention_backward(const DLTensor* grad_out, const DLTensor* query,
   });
 }
 
-ng_status ng_merge_attention(const DLTensor* part_out, const DLTensor* part_log_sum_exp, const DLTensor* skipped,
-                             const DLTensor* out, const DLTensor* log_sum_exp, ng_stream stream) {
+ng_status ng_merge_attention(const DLTensor* part_out, const DLTensor* part_log_sum_exp,
+                             const DLTensor* skipped, const DLTensor* out, const DLTensor* log_sum_exp,
+                             ng_stream stream) {
   return run(__func__, stream, [&](Call& call) {
-    const ops::AttentionResults part{call.input("part_out", part_out), call.input("part_log_sum_exp", part_log_sum_exp)};
+    const ops::AttentionResults part{call.input("part_out", part_out),
+                                     call.input("part_log_sum_exp", part_log_sum_exp)};
     const Tensor rows = call.optional_input("skipped", skipped);
     const ops::AttentionResults total{call.output("out", out), call.output("log_sum_exp", log_sum_exp)};
     ops::merge_attention(call.program(), call.op(), part, rows, total);

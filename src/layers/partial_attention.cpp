@@ -13,8 +13,8 @@ void plan_partial_attention(Pass& pass, const ops::Attention& part, const Tensor
   ops::merge_attention(program, pass.op, own, skipped, total);
 }
 
-void plan_partial_attention_gradients(Pass& pass, const ops::Attention& part, const ops::AttentionResults& total,
-                                      const Tensor& grad_out) {
+void plan_partial_attention_gradients(Pass& pass, const ops::Attention& part,
+                                      const ops::AttentionResults& total, const Tensor& grad_out) {
   const auto result_like = [&](const Tensor& input) {
     if (!input) return Tensor{};
     Tensor gradient = pass.program.temporary(input.dtype, input.shape);

@@ -1,5 +1,5 @@
-// Attention to one part of the keys, for context parallelism. The front end moves the parts between devices, and
-// so it connects the two directions itself: neither pass has a follower.
+// Attention to one part of the keys, for context parallelism. The front end moves the parts between devices,
+// and so it connects the two directions itself: neither pass has a follower.
 #pragma once
 
 #include "layers/pass.h"
@@ -11,9 +11,9 @@ namespace ng::layers {
 void plan_partial_attention(Pass& pass, const ops::Attention& part, const Tensor& skipped,
                             const ops::AttentionResults& total);
 
-// `total` has all parts. The results are this one's share of the gradients of query, key and value, and then that
-// of the sinks' logits if it has those.
-void plan_partial_attention_gradients(Pass& pass, const ops::Attention& part, const ops::AttentionResults& total,
-                                      const Tensor& grad_out);
+// `total` has all parts. The results are this one's share of the gradients of query, key and value, and then
+// that of the sinks' logits if it has those.
+void plan_partial_attention_gradients(Pass& pass, const ops::Attention& part,
+                                      const ops::AttentionResults& total, const Tensor& grad_out);
 
 }  // namespace ng::layers

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.jax import _norms, _scaling
+from narrowgauge.jax import _norms, _scaling, _shared_scales
 from narrowgauge.jax._quantized_call import QuantizedCall, Table
 from narrowgauge.jax.quantize._quantizers import Quantizer
 from narrowgauge.jax.quantize._sets import QuantizerSet
@@ -42,8 +42,10 @@ class Blocks(QuantizedCall):
         super().__init__(op, checkpoint_name)
         self.x = self.add(name, x)
         self._product_tables: tuple[Table, Table] | None = None
+        self._has_norm = False
 
     def add_norm(self, gamma: Any, beta: Any, norm_type: str, zero_centered_gamma: bool, epsilon: float) -> _specs.Norm:
+        self._has_norm = True
         return _norms.describe(self, gamma, beta, norm_type, zero_centered_gamma, epsilon)
 
     def add_dropout(self, name: str, rate: float, key: Any) -> _specs.Dropout | None:
@@ -60,7 +62,7 @@ class Blocks(QuantizedCall):
         is_scaled = isinstance(kernel, ScaledTensor)
         part = kernel._describe_weight(self, name) if is_scaled else _specs.WeightPart(self.add(name, kernel), None)
         weight = _specs.Weight((part,), transposed, False, None)
-        return self._linear(weight, () if bias is None else (self.add("bias", bias),), quantizer_set, None)
+        return self._linear(weight, () if bias is None else (self.add("bias", bias),), quantizer_set, [kernel])
 
     def add_side_by_side(
         self, kernels: Sequence[jax.Array], biases: Sequence[jax.Array], quantizer_set: QuantizerSet
@@ -68,7 +70,7 @@ class Blocks(QuantizedCall):
         """Kernels of [in, out] that are quantized and multiplied as one. Each has a bias, or none has."""
         parts = tuple(_specs.WeightPart(self.add("kernel", kernel), None) for kernel in kernels)
         slots = tuple(self.add("bias", bias) for bias in biases)
-        return self._linear(_specs.Weight(parts, True, False, None), slots, quantizer_set, None)
+        return self._linear(_specs.Weight(parts, True, False, None), slots, quantizer_set, kernels)
 
     def add_experts(
         self, kernel: Any, bias: Any, quantizer_set: QuantizerSet, group_sizes: Any, transposed: bool = True
@@ -77,10 +79,15 @@ class Blocks(QuantizedCall):
         slots = self.add_unstacked("kernel", kernel)
         weight = _specs.Weight(tuple(_specs.WeightPart(slot, None) for slot in slots), transposed, False, None)
         biases = () if bias is None else self.add_unstacked("bias", bias)
-        return self._linear(weight, biases, quantizer_set, _specs.RowCounts(self.add("group_sizes", group_sizes)))
+        return self._linear(weight, biases, quantizer_set, (), _specs.RowCounts(self.add("group_sizes", group_sizes)))
 
     def _linear(
-        self, weight: _specs.Weight, biases: tuple[int, ...], given: QuantizerSet, row_counts: _specs.RowCounts | None
+        self,
+        weight: _specs.Weight,
+        biases: tuple[int, ...],
+        given: QuantizerSet,
+        kernels: Sequence[Any],
+        row_counts: _specs.RowCounts | None = None,
     ) -> _specs.Linear:
         quantizers = self._quantizers_of(given)
         self.checkpoint_names += [given.checkpoint_name] if given.checkpoint_name else []
@@ -94,7 +101,14 @@ class Blocks(QuantizedCall):
             backward_noise = self.add_noise(self.backward, dgrad) if dgrad.key is not None else None
             if dgrad.spec.stochastic and dgrad.key is None:
                 self.backward_fault = self.lack_of_key()
-            if x.delayed:
+            if given.amax_axes and x.spec.scaling == "current":
+                if row_counts or self.backward_spec.linears or self._has_norm:
+                    raise NotImplementedError(
+                        f"{self.op}: quantizer_set has amax_axes {given.amax_axes}, but devices cannot join the amaxes "
+                        "that arise inside a pass. Use dense, or leave them out."
+                    )
+                recipe, state, backward_state = _shared_scales.add_product(self, self.backward, given, recipe, kernels)
+            elif x.delayed:
                 groups = len(weight.parts) if row_counts else 1
                 for name, quantizer in zip(("x", "kernel", "dgrad"), quantizers, strict=True):
                     _scaling.check_state(self.op, f"quantizer_set.{name}", quantizer, groups)

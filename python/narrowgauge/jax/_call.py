@@ -156,7 +156,8 @@ def _backward(
     earlier = described.request(residuals.arrays, differentiated)
     upstream = [jnp.zeros(each.shape, each.dtype) if isinstance(each, SymbolicZero) else each for each in upstream]
     operands = [*described.backward_operands, *[Operand("the incoming gradient", Role.CONSTANT)] * len(upstream)]
-    arrays = [*residuals.backward_arrays, *upstream]
+    given = [*residuals.backward_arrays, *upstream]
+    arrays = [own.derive(upstream[0]) if own.derive else array for own, array in zip(operands, given, strict=True)]
     views = views_of(operands, arrays)
     spec = described.backward_spec._replace(gradients=tuple(range(len(views) - len(upstream), len(views))))
 

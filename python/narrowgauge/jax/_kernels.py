@@ -6,17 +6,12 @@ from typing import Any
 
 import jax
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _specs
 from narrowgauge.jax._blocks import Blocks
 from narrowgauge.jax._operands import as_array
 from narrowgauge.jax.quantize import QuantizerSet, ScaledTensor
 
 Kernel = jax.Array | ScaledTensor
-Axes = Sequence[str | None] | None  # Logical ones, by which an array is sharded.
-
-
-def refuse_sharding(op: str, **axes: Axes) -> None:
-    _arguments.refuse(op, **{name: value or None for name, value in axes.items()})
 
 
 def checked(op: str, name: str, kernel: Any) -> Kernel:

@@ -3,7 +3,7 @@
 import enum
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +41,7 @@ class Operand(NamedTuple):
     role: Role
     axes: tuple[int, ...] | None = None  # It is transposed by these,
     unstacked: bool = False  # and then each entry of its first axis is a slot.
+    derive: Callable[[jax.Array], jax.Array] | None = None  # A backward pass's may follow from its first gradient.
 
     @property
     def is_written(self) -> bool:
@@ -78,6 +79,14 @@ def as_array(op: str, name: str, value: Any) -> jax.Array:
     return jnp.asarray(value)
 
 
+def key_words(op: str, name: str, key: Any) -> jax.Array:
+    is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    words: jax.Array = jax.random.key_data(key) if is_typed else key
+    if getattr(words, "dtype", None) != jnp.uint32 or words.shape not in ((2,), (4,)):
+        raise TypeError(f"{op}: {name} is {_arguments.show(key)}. Pass one key from jax.random.key.")
+    return words
+
+
 class Operands:
     """Collects the arrays of one direction of a pass."""
 
@@ -107,14 +116,14 @@ class Operands:
     def add_constant(self, name: str, array: Any) -> Slot:
         return self.add(name, array, role=Role.CONSTANT)
 
+    def add_derived(self, name: str, like: jax.Array, derive: Callable[[jax.Array], jax.Array]) -> Slot:
+        return self._add(Operand(name, Role.CONSTANT, derive=derive), like)[0]
+
     def add_unstacked(self, name: str, array: Any, axes: tuple[int, ...] | None = None) -> tuple[Slot, ...]:
         """A slot for each entry of the first axis of `array.transpose(axes)`."""
         return self._add(Operand(name, Role.INPUT, axes, True), array)
 
     def add_random_state(self, name: str, key: Any) -> Slot:
         """`key` is one of JAX's, typed or raw. Equal keys draw equal noise."""
-        is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        words = jax.random.key_data(key) if is_typed else key
-        if getattr(words, "dtype", None) != jnp.uint32 or words.shape not in ((2,), (4,)):
-            raise TypeError(f"{self.op}: {name} is {_arguments.show(key)}. Pass one key from jax.random.key.")
+        words = key_words(self.op, name, key)
         return self.add(name, jnp.pad(words, (0, 4 - words.size)), role=Role.RANDOM_STATE)

@@ -6,6 +6,7 @@ import jax
 
 from narrowgauge import _activations, _arguments, _specs
 from narrowgauge._specs import chain
+from narrowgauge.jax import _cuts, _mesh, sharding
 from narrowgauge.jax._operands import as_array
 from narrowgauge.jax._quantized_call import QuantizedCall
 from narrowgauge.jax.quantize import Quantizer
@@ -53,6 +54,14 @@ def activation(
             f"{op}: the input has shape {list(x.shape)}, but activation_type is {activation_type!r}. Pass one of "
             f"[..., {count}, width]."
         )
-    call = QuantizedCall(op)
-    slot = call.add("the input", x.reshape(*x.shape[:-2], count * x.shape[-1]))
-    return call(chain.ChainPass(slot, (chain.stage(op, options), *call.add_rounding(quantizer)), None, None, False))[0]
+
+    def activate(x: jax.Array, quantizer: Quantizer | None) -> jax.Array:
+        call = QuantizedCall(op)
+        slot = call.add("the input", x.reshape(*x.shape[:-2], count * x.shape[-1]))
+        stages = chain.stage(op, options), *call.add_rounding(quantizer)
+        return call(chain.ChainPass(slot, stages, None, None, False))[0]
+
+    if (mesh := _mesh.Mesh.of(op, x)) is None:
+        return activate(x, quantizer)
+    *tokens, _, width = mesh.split(x, None, _mesh.usual_tokens(x.ndim, channels=(None, sharding.HIDDEN_TP_AXES)))
+    return _cuts.by_shares(mesh, activate, [_mesh.Placed(x, (*tokens, (), width))], quantizer, (*tokens, width))

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.jax import _kernels
+from narrowgauge.jax import _cuts, _kernels, _mesh
 from narrowgauge.jax._blocks import Blocks
-from narrowgauge.jax._kernels import Axes, Kernel
+from narrowgauge.jax._kernels import Kernel
+from narrowgauge.jax._mesh import Axes, Mesh, Placed, axes_in, without
 from narrowgauge.jax._operands import as_array
-from narrowgauge.jax.quantize import QuantizerSet, noop_quantizer_set
+from narrowgauge.jax.quantize import QuantizerSet, ScaledTensor, noop_quantizer_set
 
 __all__ = ["dense", "grouped_dense"]
 
@@ -54,18 +55,58 @@ def dense(
 ) -> jax.Array:
     """`lax.dot_general(x, kernel, (contracting_dims, ((), ()))) + bias`, in the dtype of `x`.
 
-    Nothing is copied if the contracted axes come last in `x`, and first or last in `kernel`. All other axes of `x` are
-    rows alike, so the result is the same for both values of `transpose_batch_sequence`.
+    Nothing is copied if the contracted axes come last in `x`, and first or last in `kernel`. On a mesh, the logical
+    axes say how the work is shared out. Without `input_axes`, the batch comes first unless `transpose_batch_sequence`.
     """
     op = "dense"
-    _kernels.refuse_sharding(op, input_axes=input_axes, kernel_axes=kernel_axes, output_axes=output_axes)
     _arguments.refuse(op, collective_op_set=collective_op_set)
     x, kernel = as_array(op, "the input", x), _kernels.checked(op, "kernel", kernel)
-    of_x, of_kernel = _contracted(op, contracting_dims, x, kernel)
-    rows = [axis for axis in range(x.ndim) if axis not in of_x]
-    columns = [axis for axis in range(kernel.ndim) if axis not in of_kernel]
-    leading, features = [x.shape[axis] for axis in rows], [kernel.shape[axis] for axis in columns]
-    blocks = Blocks(op, x.transpose(rows + of_x).reshape(*leading, math.prod(x.shape[axis] for axis in of_x)))
+    dims = _contracted(op, contracting_dims, x, kernel)
+    rows, columns = _others(x, dims[0]), _others(kernel, dims[1])
+    shape = [x.shape[axis] for axis in rows] + [kernel.shape[axis] for axis in columns]
+    _mesh.check_axes(op, x.shape, input_axes)
+    _mesh.check_axes(op, kernel.shape, kernel_axes, "kernel")
+    _mesh.check_axes(op, shape, output_axes, "the output")
+    if (mesh := Mesh.of(op, x, kernel)) is None:
+        return _multiply(x, kernel, bias, quantizer_set, *dims)
+
+    usual = dict(zip(rows, _mesh.usual_tokens(len(rows), transpose_batch_sequence, ()), strict=True))
+    of_x = mesh.split(x, input_axes, tuple(usual.get(axis, ()) for axis in range(x.ndim)))
+    tokens, stored = tuple(of_x[axis] for axis in rows), _cuts.stored_split(mesh, kernel, kernel_axes)
+    used = list(without(stored, _cuts.data_axes(tokens)))
+    if not isinstance(kernel, ScaledTensor):  # Taking a share of a whole kernel costs nothing.
+        for own, its in zip(*dims, strict=True):
+            used[its] = used[its] or without(of_x, axes_in(used))[own]
+    features, inputs = (tuple(used[axis] for axis in axes) for axes in (columns, dims[1]))
+    wanted = mesh.named(shape, output_axes) if output_axes else mesh.fit(shape[: len(rows)], tuple(usual.values()))
+    cut = _cuts.Cut.of(tokens, axes_in(features), axes_in(inputs), wanted[: len(rows)]).fitted(mesh, shape)
+
+    def on_a_device(x: jax.Array, kernel: Kernel, bias: Any, quantizers: QuantizerSet) -> list[jax.Array]:
+        x = cut.enter(x.transpose(rows + dims[0]))
+        last = list(range(len(rows), x.ndim))
+        y = cut.leave(_multiply(x, kernel, None if cut.rows else bias, cut.quantizers(quantizers), last, dims[1]))
+        return [_cuts.add_bias(op, y, bias) if cut.rows else y]
+
+    split = dict(zip(rows + dims[0], cut.tokens + inputs, strict=True))
+    arguments = (
+        Placed(x, tuple(split[axis] for axis in range(x.ndim))),
+        cut.kernel(kernel, stored, tuple(used)),
+        _cuts.placed_bias(op, bias, shape[len(rows) :], features),
+        quantizer_set,
+    )
+    return mesh.constrain(mesh.run(on_a_device, arguments, [cut.results + features])[0], output_axes)
+
+
+def _others(array: Kernel, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(array.ndim) if axis not in axes]
+
+
+def _multiply(
+    x: jax.Array, kernel: Kernel, bias: Any, quantizer_set: QuantizerSet, of_x: list[int], of_kernel: list[int]
+) -> jax.Array:
+    rows = _others(x, of_x)
+    leading, features = [x.shape[axis] for axis in rows], [kernel.shape[axis] for axis in _others(kernel, of_kernel)]
+    blocks = Blocks("dense", x.transpose(rows + of_x).reshape(*leading, math.prod(x.shape[axis] for axis in of_x)))
     linear = _kernels.add(blocks, "kernel", kernel, bias, quantizer_set, of_kernel)
     return blocks.run([_specs.Block((linear,))])[0].reshape((*leading, *features))
 

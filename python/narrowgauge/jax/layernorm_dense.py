@@ -2,10 +2,9 @@
 
 import jax
 
-from narrowgauge import _specs
-from narrowgauge.jax import _kernels, _norms
-from narrowgauge.jax._blocks import Blocks
-from narrowgauge.jax._kernels import Axes, Kernel
+from narrowgauge.jax import _kernels, _normed, _norms
+from narrowgauge.jax._kernels import Kernel
+from narrowgauge.jax._mesh import Axes
 from narrowgauge.jax.quantize import QuantizerSet, noop_quantizer_set
 
 __all__ = ["layernorm_dense"]
@@ -30,10 +29,8 @@ def layernorm_dense(
 ) -> jax.Array:
     """`dense` of `layernorm`, with a kernel of [width, *features]. The norm's kernel writes the product's codes."""
     op = "layernorm_dense"
-    _kernels.refuse_sharding(
-        op, layernorm_input_axes=layernorm_input_axes, dot_input_axes=dot_input_axes, kernel_axes=kernel_axes
+    product = _normed.Product(
+        "kernel", _kernels.checked(op, "kernel", kernel), bias, quantizer_set, kernel_axes, dot_input_axes
     )
-    blocks, kernel = Blocks(op, x), _kernels.checked(op, "kernel", kernel)
-    norm = blocks.add_norm(gamma, beta, norm_type, zero_centered_gamma, epsilon)
-    linear = _kernels.add(blocks, "kernel", kernel, bias, quantizer_set)
-    return blocks.run([_specs.Block((linear,), norm)], sm_margin)[0].reshape((*x.shape[:-1], *kernel.shape[1:]))
+    stages = _normed.Stages(op, (gamma, beta, norm_type, zero_centered_gamma, epsilon), (product,), sm_margin)
+    return _normed.run(stages, x, layernorm_input_axes, transpose_batch_sequence)

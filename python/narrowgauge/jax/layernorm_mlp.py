@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from narrowgauge import _arguments, _specs
-from narrowgauge.jax import _kernels, _norms, activation
-from narrowgauge.jax._blocks import Blocks
-from narrowgauge.jax._kernels import Axes, Kernel
+from narrowgauge import _arguments
+from narrowgauge.jax import _kernels, _normed, _norms, activation
+from narrowgauge.jax._kernels import Kernel
+from narrowgauge.jax._mesh import Axes
 from narrowgauge.jax.quantize import QuantizerSet, noop_quantizer_set
 
 __all__ = ["layernorm_mlp"]
@@ -43,32 +43,26 @@ def layernorm_mlp(
     For `jax.checkpoint`, `ffn1_ckpt_name` names all that the backward pass needs, and `ffn2_ckpt_name` the result.
     """
     op = "layernorm_mlp"
-    _kernels.refuse_sharding(
-        op,
-        norm_input_axes=norm_input_axes,
-        dot_1_input_axes=dot_1_input_axes,
-        dot_2_input_axes=dot_2_input_axes,
-        kernel_1_axes=kernel_1_axes,
-        kernel_2_axes=kernel_2_axes,
-    )
     _arguments.refuse(op, collective_op_sets=collective_op_sets)
     for name, pair in (("kernels", kernels), ("biases", biases), ("quantizer_sets", quantizer_sets)):
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             found = f"{len(pair)} items" if isinstance(pair, tuple | list) else _arguments.show(pair)
             raise ValueError(f"{op}: {name} is {found}. Pass a pair, with one for each product.")
-    middle, count = activation._describe(op, activation_type, activation_params), len(activation_type)
+    activation._describe(op, activation_type, activation_params)
+    count = len(activation_type)
     first, second = (_kernels.checked(op, f"kernels[{index}]", kernel) for index, kernel in enumerate(kernels))
     if first.ndim != 3 or first.shape[1] != count or second.shape[:1] != first.shape[2:]:
         raise ValueError(
             f"{op}: kernels have shapes {list(first.shape)} and {list(second.shape)}, and activation_type is "
             f"{activation_type!r}. Pass [width, {count}, hidden] and [hidden, width]."
         )
-    blocks = Blocks(op, x, checkpoint_name=ffn1_ckpt_name)
-    norm = blocks.add_norm(gamma, beta, norm_type, zero_centered_gamma, epsilon)
-    linears = tuple(
-        _kernels.add(blocks, f"kernels[{index}]", kernel, biases[index], quantizer_sets[index])
-        for index, kernel in enumerate((first, second))
+    products = (
+        _normed.Product("kernels[0]", first, biases[0], quantizer_sets[0], kernel_1_axes, dot_1_input_axes),
+        _normed.Product("kernels[1]", second, biases[1], quantizer_sets[1], kernel_2_axes, dot_2_input_axes),
     )
-    y = blocks.run([_specs.Block(linears, norm, activation=middle)], sm_margin)[0]
-    named: jax.Array = checkpoint_name(y.reshape((*x.shape[:-1], *second.shape[1:])), ffn2_ckpt_name)
+    norm = gamma, beta, norm_type, zero_centered_gamma, epsilon
+    stages = _normed.Stages(op, norm, products, sm_margin, activation_type, activation_params, ffn1_ckpt_name)
+    named: jax.Array = checkpoint_name(
+        _normed.run(stages, x, norm_input_axes, transpose_batch_sequence), ffn2_ckpt_name
+    )
     return named

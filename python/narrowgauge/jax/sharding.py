@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -41,14 +42,27 @@ W_JOINED_AXES = "nvte_w_joined"
 
 @dataclass(frozen=True)
 class MeshResource:
-    """The mesh axes for data, tensor, tensor and sequence, fully sharded data, pipeline and context parallelism."""
+    """The mesh axes for data, tensor, tensor and sequence, fully sharded data, pipeline and context parallelism.
 
-    dp_resource: str | None = None
+    `dp_resource` and `fsdp_resource` may each be a tuple of them.
+    """
+
+    dp_resource: str | tuple[str, ...] | None = None
     tp_resource: str | None = None
     tpsp_resource: str | None = None
-    fsdp_resource: str | None = None
+    fsdp_resource: str | tuple[str, ...] | None = None
     pp_resource: str | None = None
     cp_resource: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str | tuple | None):
+                raise TypeError(f"MeshResource: {name} is {value!r}. Pass the name of a mesh axis, or None.")
+
+
+def _as_axes(entry: Any) -> tuple[Any, ...]:
+    """Of a field, a rule or an entry of a `PartitionSpec`."""
+    return tuple(entry) if isinstance(entry, tuple | list) else (entry,) if entry else ()
 
 
 _resource = jax.make_user_context(MeshResource())
@@ -70,7 +84,7 @@ def global_mesh_resource() -> MeshResource:
 def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, str | tuple[str, ...] | None]:
     """The mesh axes over which the present `MeshResource` splits each logical axis."""
     mesh = global_mesh_resource()
-    batch = tuple(dict.fromkeys(axis for axis in (mesh.dp_resource, mesh.fsdp_resource) if axis))
+    batch = tuple(dict.fromkeys(_as_axes(mesh.dp_resource) + _as_axes(mesh.fsdp_resource)))
     return {
         **dict.fromkeys((SEQLEN_AXES, HIDDEN_AXES, JOINED_AXES, W_NO_SHARD_AXES, W_JOINED_AXES)),
         **dict.fromkeys((HEAD_AXES, HIDDEN_TP_AXES, W_TP_AXES), mesh.tpsp_resource or mesh.tp_resource),

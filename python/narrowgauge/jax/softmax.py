@@ -6,7 +6,10 @@ import jax
 
 from narrowgauge import _arguments
 from narrowgauge._specs.softmax import SoftmaxPass
+from narrowgauge.jax import _mesh, sharding
 from narrowgauge.jax._call import Call
+from narrowgauge.jax._operands import as_array
+from narrowgauge.jax.attention._placement import placed_scores
 
 __all__ = ["SoftmaxFusionType", "softmax"]
 
@@ -36,12 +39,26 @@ def softmax(
     if not is_causal and (mask is None) == (kind is SoftmaxFusionType.SCALED_MASKED):
         remedy = "Pass a boolean array." if mask is None else "Pass None, or the type SCALED_MASKED."
         raise ValueError(f"{op}: mask is {_arguments.show(mask)} and softmax_fusion_type {kind.name}. {remedy}")
-    call = Call(op)
-    spec = SoftmaxPass(
-        call.add("logits", logits),
-        _arguments.number(op, "scale_factor", scale_factor),
-        "top_left" if is_causal else None,
-        call.add_optional("mask", mask),
-        call.add_optional("softmax_offset", softmax_offset),
+
+    def normalize(logits: jax.Array, mask: jax.Array | None, offset: jax.Array | None) -> list[jax.Array]:
+        call = Call(op)
+        spec = SoftmaxPass(
+            call.add("logits", logits),
+            _arguments.number(op, "scale_factor", scale_factor),
+            "top_left" if is_causal else None,
+            call.add_optional("mask", mask),
+            call.add_optional("softmax_offset", offset),
+        )
+        return call(spec)
+
+    logits = as_array(op, "logits", logits)
+    if (mesh := _mesh.Mesh.of(op, logits)) is None or logits.ndim != 4:
+        return normalize(logits, mask, softmax_offset)[0]
+    batch, heads, *_ = mesh.split(logits, None, _mesh.usual_tokens(4, channels=(sharding.HEAD_AXES, None, None)))
+    offset = (
+        None
+        if softmax_offset is None
+        else _mesh.Placed(as_array(op, "softmax_offset", softmax_offset).ravel(), (heads,))
     )
-    return call(spec)[0]
+    arguments = _mesh.Placed(logits, (batch, heads)), placed_scores(mask, batch, heads), offset
+    return mesh.run(normalize, arguments, [(batch, heads)])[0]

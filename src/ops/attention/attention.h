@@ -67,7 +67,8 @@ struct Attention {
   bool wants_max_logit = false;
   int64_t splits = 0;  // Into how many parts decoding splits the keys. 0 lets it choose.
   AttentionBackend backend = AttentionBackend::kFastest;  // One that cannot serve raises, with its reason.
-  // INT32 [sequences], added to each one's diagonal. With it, queries and keys can be any parts of a longer one.
+  // INT32 [sequences], added to each one's diagonal. With it, queries and keys can be any parts of a longer
+  // one.
   Tensor diagonal_shifts;
 
   int64_t sequences() const {

@@ -102,7 +102,7 @@ struct AttentionParams {
   int64_t left;        // The window. Where it has no bound, these exceed every length.
   int64_t right;
   bool bottom_right;
-  const int32_t* shifts;  // Null, or one a sequence.
+  const int32_t* shifts;        // Null, or one a sequence.
   const int64_t* random_state;  // Null without dropout.
   DropRate rate;
 

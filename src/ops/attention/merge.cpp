@@ -32,20 +32,25 @@ void merge_cpu(const MergeParams& p) {
   });
 }
 
-void check(std::string_view op, const AttentionResults& part, const Tensor& skipped, const AttentionResults& total) {
+void check(std::string_view op, const AttentionResults& part, const Tensor& skipped,
+           const AttentionResults& total) {
   Check(op, "part_out", part.out).present().wide().rank(4);
   const Dims& shape = part.out.shape;
   const Dims statistics{shape[0], shape[2], shape[1]};
   Check(op, "out", total.out).present().wide().shape(shape).writable();
-  Check(op, "part_log_sum_exp", part.log_sum_exp).present().dtype(DType::kFloat32).shape(statistics).contiguous();
+  Check(op, "part_log_sum_exp", part.log_sum_exp)
+      .present()
+      .dtype(DType::kFloat32)
+      .shape(statistics)
+      .contiguous();
   Check(op, "log_sum_exp", total.log_sum_exp).present().like(part.log_sum_exp).contiguous();
   Check(op, "skipped", skipped).dtype(DType::kUInt8).shape({shape[0], shape[1]});
 }
 
 }  // namespace
 
-void merge_attention(Program& program, std::string_view op, const AttentionResults& part, const Tensor& skipped,
-                     const AttentionResults& total) {
+void merge_attention(Program& program, std::string_view op, const AttentionResults& part,
+                     const Tensor& skipped, const AttentionResults& total) {
   check(op, part, skipped, total);
   if (total.log_sum_exp.numel() == 0) return;
   const Tensor added = part.out.has_contiguous_rows() ? part.out : dense(program, part.out);
@@ -70,9 +75,11 @@ void merge_attention(Program& program, std::string_view op, const AttentionResul
   args.bind(args->out.first.data, out);
   args.bind(args->log_sum_exp, total.log_sum_exp);
   if (program.target().cuda) {
-    const std::string kernel = format("ng::merge_attention<{}, {}, {}>", kernel_type(added), kernel_type(out), run);
-    program.launch({"ops/attention/merge.cu", kernel, ceil_div(args->count, kJoinThreads / args->lanes), kJoinThreads},
-                   {args});
+    const std::string kernel =
+        format("ng::merge_attention<{}, {}, {}>", kernel_type(added), kernel_type(out), run);
+    program.launch(
+        {"ops/attention/merge.cu", kernel, ceil_div(args->count, kJoinThreads / args->lanes), kJoinThreads},
+        {args});
   } else {
     program.call(args, merge_cpu);
   }

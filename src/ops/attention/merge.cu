@@ -1,4 +1,5 @@
-// Adds attention to further keys to the results so far: each is weighted by its share of the sum of exponentials.
+// Adds attention to further keys to the results so far: each is weighted by its share of the sum of
+// exponentials.
 //
 // Algorithm: neighbouring lanes share a head of a query, and each works out its weights.
 // Traffic: the part is read, and the total read and written, except for the queries that are skipped.

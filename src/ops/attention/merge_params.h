@@ -56,7 +56,9 @@ struct MergedHead {
     log_sum_exp = (leads ? added : before) + log1pf(ratio);
   }
 
-  NG_PORTABLE float merged(float total, float of_part) const { return weight * total + part_weight * of_part; }
+  NG_PORTABLE float merged(float total, float of_part) const {
+    return weight * total + part_weight * of_part;
+  }
 };
 
 }  // namespace ng

@@ -17,8 +17,9 @@ void plan_passes(Program& program, DType dtype, int64_t head_size) {
   ops::clear_padding(program, pass);
   pass.log_sum_exp = program.temporary(DType::kFloat32, {2, 4, 100});
   ops::clear_swamped_rows(program, pass);
-  ops::merge_attention(program, "merge", {heads, pass.log_sum_exp}, extents.padding,
-                       {program.temporary(DType::kFloat32, heads.shape), program.temporary(DType::kFloat32, {2, 4, 100})});
+  ops::merge_attention(
+      program, "merge", {heads, pass.log_sum_exp}, extents.padding,
+      {program.temporary(DType::kFloat32, heads.shape), program.temporary(DType::kFloat32, {2, 4, 100})});
 
   Arguments<AttentionParams> args;
   *args = {.sequences = 2, .query_heads = 4, .queries = {.rows = 100}};

@@ -1,5 +1,10 @@
 """Fused attention, with dense, padded or packed sequences."""
 
+from narrowgauge.jax.attention._balancing import (
+    ReorderStrategy,
+    inverse_reorder_causal_load_balancing,
+    reorder_causal_load_balancing,
+)
 from narrowgauge.jax.attention._fused import fused_attn
 from narrowgauge.jax.attention._options import AttnBiasType, AttnMaskType, AttnSoftmaxType, CPStrategy, QKVLayout
 from narrowgauge.jax.attention._sequences import SequenceDescriptor
@@ -10,6 +15,9 @@ __all__ = [
     "AttnSoftmaxType",
     "CPStrategy",
     "QKVLayout",
+    "ReorderStrategy",
     "SequenceDescriptor",
     "fused_attn",
+    "inverse_reorder_causal_load_balancing",
+    "reorder_causal_load_balancing",
 ]

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 
 from narrowgauge import _arguments, _attention, _specs
-from narrowgauge.jax._operands import as_array
+from narrowgauge.jax._mesh import Mesh
+from narrowgauge.jax._operands import as_array, key_words
 from narrowgauge.jax._quantized_call import QuantizedCall
+from narrowgauge.jax.attention import _context, _sharded
 from narrowgauge.jax.attention._options import (
     AttnBiasType,
     AttnMaskType,
@@ -17,6 +19,7 @@ from narrowgauge.jax.attention._options import (
     chosen,
 )
 from narrowgauge.jax.attention._sequences import SequenceDescriptor, describe_packed, describe_padded
+from narrowgauge.jax.attention._sharded import Arrays
 from narrowgauge.jax.quantize import AttentionQuantizerSet
 
 
@@ -75,9 +78,12 @@ def fused_attn(
     heads than the queries. Padding gets zeros. `seed` is the dropout's key. `mask` broadcasts to the scores, and
     hides those where it is set. With `deterministic`, gradients repeat bit for bit; with `quantizer_set`, the products
     are in FP8.
+
+    The devices along `context_parallel_axis` share each sequence. If it is load balanced, the tokens and their segment
+    ids come in the order of `reorder_causal_load_balancing`: `Striped` if the layout is packed or there is a
+    `stripe_size`, and otherwise `DualChunkSwap`.
     """
     op = "fused_attn"
-    _arguments.refuse(op, context_parallel_axis=context_parallel_axis or None, stripe_size=stripe_size)
     bias_type = chosen(op, "attn_bias_type", attn_bias_type, AttnBiasType)
     mask_type = chosen(op, "attn_mask_type", attn_mask_type, AttnMaskType)
     layout = chosen(op, "qkv_layout", qkv_layout, QKVLayout)
@@ -90,10 +96,42 @@ def fused_attn(
     if mask_type.is_padding():
         _check_optional(op, "sequence_descriptor", sequence_descriptor, True, "attn_mask_type", mask_type)
 
-    arrays, (query, key, value) = _checked_heads(op, qkv, layout)
+    arrays, (query, key, _) = _checked_heads(op, qkv, layout)
     if key[2] == 0 or query[2] % key[2]:
         raise ValueError(f"{op}: the keys have {key[2]} heads. Pass a divisor of the queries' {query[2]}.")
-    call = QuantizedCall(op, context_checkpoint_name)
+    if softmax_offset is not None and as_array(op, "softmax_offset", softmax_offset).shape == (1, query[2], 1, 1):
+        softmax_offset = softmax_offset.ravel()
+    rate = _arguments.probability(op, "dropout_probability", dropout_probability) if is_training else 0
+    if rate:
+        key_words(op, "seed", seed)
+    given = Arrays(arrays, sequence_descriptor, bias, mask, softmax_offset, seed if rate else None, quantizer_set)
+    attention = _specs.Attention(
+        "thd" if layout.is_thd() else "bshd",
+        _attention.describe_window(mask_type._parts, window, bias_type.value),
+        mask_name="sequence_descriptor" if mask is None else "mask",
+        bias_before_scale=bias_type is AttnBiasType.PRE_SCALE_BIAS,
+        deterministic=bool(deterministic),
+        scale=_arguments.number(op, "scaling_factor", scaling_factor),
+        has_sink=softmax is not AttnSoftmaxType.VANILLA_SOFTMAX,
+    )
+    options = _context.Options(op, attention, rate, most_segments, context_checkpoint_name)
+    balancing = bool(context_parallel_causal_load_balanced), stripe_size
+    context = _sharded.checked_context(
+        op, given, layout.is_thd(), context_parallel_axis, context_parallel_strategy, *balancing
+    )
+
+    def attend(own: Arrays) -> jax.Array:
+        if context:
+            return _context.attend(options, context, own.qkv, own.sequences, own.softmax_offset, own.seed)
+        return _one_pass(options, layout, own)
+
+    mesh = Mesh.of(op, given)
+    return attend(given) if mesh is None else _sharded.run(mesh, given, context, attend)
+
+
+def _one_pass(options: _context.Options, layout: QKVLayout, given: Arrays) -> jax.Array:
+    arrays, (query, key, value) = _checked_heads(options.op, given.qkv, layout)
+    call = QuantizedCall(options.op, options.checkpoint_name)
     slots: list[int] = []
     for name, array in zip(("query", "key", "value"), arrays, strict=False):
         is_stacked = array.ndim == 5
@@ -107,26 +145,17 @@ def fused_attn(
     batch, lengths = query[0], (query[1], key[1])
     extents: tuple[_specs.Extents | None, _specs.Extents | None] = None, None
     if layout.is_thd():
-        extents = describe_packed(call, sequence_descriptor, batch, lengths, most_segments)
-    elif sequence_descriptor is not None:
-        extents = describe_padded(call, sequence_descriptor, batch, lengths)
-    if softmax_offset is not None and as_array(op, "softmax_offset", softmax_offset).shape == (1, query[2], 1, 1):
-        softmax_offset = softmax_offset.ravel()
-    rate = _arguments.probability(op, "dropout_probability", dropout_probability) if is_training else 0
-    attention = _specs.Attention(
-        "thd" if layout.is_thd() else "bshd",
-        _attention.describe_window(mask_type._parts, window, bias_type.value),
-        *extents,
-        mask_name="sequence_descriptor" if mask is None else "mask",
-        hidden=call.add_optional("mask", mask),
-        bias=call.add_optional("bias", bias),
-        bias_before_scale=bias_type is AttnBiasType.PRE_SCALE_BIAS,
-        deterministic=bool(deterministic),
+        extents = describe_packed(call, given.sequences, batch, lengths, options.most_segments)
+    elif given.sequences is not None:
+        extents = describe_padded(call, given.sequences, batch, lengths)
+    attention = options.attention._replace(
+        query_extents=extents[0],
+        key_extents=extents[1],
+        hidden=call.add_optional("mask", given.mask),
+        bias=call.add_optional("bias", given.bias),
         heads=_specs.Heads(query[2], key[2], query[3], value[3]),
-        scale=_arguments.number(op, "scaling_factor", scaling_factor),
-        has_sink=softmax is not AttnSoftmaxType.VANILLA_SOFTMAX,
-        sink_logits=call.add_optional("softmax_offset", softmax_offset),
-        dropout=_specs.Dropout(rate, call.add_random_state("seed", seed)) if rate else None,
-        fp8=call.add_fp8_attention(quantizer_set),
+        sink_logits=call.add_optional("softmax_offset", given.softmax_offset),
+        dropout=_specs.Dropout(options.dropout, call.add_random_state("seed", given.seed)) if options.dropout else None,
+        fp8=call.add_fp8_attention(given.quantizer_set),
     )
     return call(_specs.AttentionPass(slots[0], slots[1], slots[2], attention, None))[0].reshape(*query[:3], value[3])

@@ -65,7 +65,7 @@ class Segments(NamedTuple):
     lengths: jax.Array
 
 
-def _require(holds: jax.Array, message: str) -> None:
+def require(holds: jax.Array, message: str) -> None:
     """Values cannot raise in a compiled program, unless it runs under `checkify`."""
     if isinstance(holds, jax.core.Tracer):
         checkify.debug_check(holds, message)
@@ -93,7 +93,7 @@ def _segment_ids(
     if given.segment_pos is not None:
         for own, positions in zip(both, _both(op, "segment_pos", given.segment_pos, *shapes), strict=True):
             continues = (own[:, 1:] == own[:, :-1]) & (own[:, 1:] != 0)
-            _require(
+            require(
                 (~continues | (jnp.diff(positions) == 1)).all(),
                 f"{op}: segment_pos does not rise by 1 within a segment. Pass the tokens in order.",
             )
@@ -108,7 +108,7 @@ def _spans(members: jax.Array) -> Segments:
 def _segments_by_id(op: str, queries: jax.Array, keys: jax.Array | None, most: int) -> list[Segments]:
     is_real = queries != 0
     runs = jnp.cumsum(is_real & (queries != jnp.pad(queries, ((0, 0), (1, 0)))[:, :-1]), axis=1)
-    _require(
+    require(
         (runs <= most).all(),
         f"{op}: max_segments_per_seq is {most}, but segment_ids has more segments in a row. Raise it.",
     )
@@ -130,7 +130,7 @@ def _segments_by_length(op: str, given: SequenceDescriptor, seqlens: Pair, batch
     return [Segments(first, jnp.where(first < 0, 0, own)) for first, own in zip(offsets, lengths, strict=True)]
 
 
-def _packed(call: Operands, segments: Segments, length: int) -> _specs.Extents:
+def extents_of(call: Operands, segments: Segments, length: int) -> _specs.Extents:
     """The rows of the batch are one row to the kernels. An empty segment starts where the next one does."""
     offsets, lengths = segments
     offsets = jax.lax.cummin(jnp.where(lengths > 0, offsets.clip(0, length), length), axis=1, reverse=True)
@@ -142,11 +142,10 @@ def _packed(call: Operands, segments: Segments, length: int) -> _specs.Extents:
     )
 
 
-def describe_packed(
-    call: Operands, given: Any, batch: int, lengths: tuple[int, int], most_segments: int
-) -> tuple[_specs.Extents, _specs.Extents]:
-    """The extents of queries and keys whose batch and length are merged into one axis of tokens."""
-    op = call.op
+def packed_segments(
+    op: str, given: Any, batch: int, lengths: tuple[int, int], most_segments: int
+) -> tuple[list[Segments], bool]:
+    """Those of the queries and of the keys, and whether the descriptor makes them the same."""
     if isinstance(given, SequenceDescriptor) and given.segment_ids is not None:
         queries, keys = _segment_ids(op, given, given.segment_ids, batch, lengths)
         is_self = given.segment_ids[1] is None
@@ -158,8 +157,37 @@ def describe_packed(
         raise ValueError(
             f"{op}: {_NAME} is {_arguments.show(given)}, but the layout is packed. Pass a SequenceDescriptor."
         )
-    first = _packed(call, sides[0], lengths[0])
-    return first, first if is_self and lengths[0] == lengths[1] else _packed(call, sides[1], lengths[1])
+    return sides, is_self
+
+
+def describe_packed(
+    call: Operands, given: Any, batch: int, lengths: tuple[int, int], most_segments: int
+) -> tuple[_specs.Extents, _specs.Extents]:
+    """The extents of queries and keys whose batch and length are merged into one axis of tokens."""
+    sides, is_self = packed_segments(call.op, given, batch, lengths, most_segments)
+    first = extents_of(call, sides[0], lengths[0])
+    return first, first if is_self and lengths[0] == lengths[1] else extents_of(call, sides[1], lengths[1])
+
+
+def padded_segments(
+    op: str, given: SequenceDescriptor | None, batch: int, lengths: tuple[int, int]
+) -> tuple[list[Segments], bool]:
+    """Like `packed_segments`, with one sequence in each row."""
+    if given is None:
+        whole = [jnp.full((batch, 1), length, jnp.int32) for length in lengths]
+        return [Segments(jnp.zeros_like(each), each) for each in whole], lengths[0] == lengths[1]
+    if given.segment_ids is not None:
+        both = _segment_ids(op, given, given.segment_ids, batch, lengths)
+        return [_segments_by_id(op, ids, None, 1)[0] for ids in both], given.segment_ids[1] is None
+    seqlens = _padded_lengths(op, given, batch)
+    sides = [Segments(jnp.zeros((batch, 1), jnp.int32), each.clip(0)[:, None]) for each in seqlens]
+    return sides, seqlens[0] is seqlens[1]
+
+
+def _padded_lengths(op: str, given: SequenceDescriptor, batch: int) -> list[jax.Array]:
+    if given.seqlens is None or given.seq_offsets is not None:
+        raise ValueError(f"{op}: {_NAME} has offsets or nothing, but the layout is not packed. Use from_seqlens.")
+    return _both(op, "seqlens", given.seqlens, (batch,), (batch,))
 
 
 def describe_padded(
@@ -180,15 +208,13 @@ def describe_padded(
         field, is_self = "padding", given.segment_ids[1] is None
         both = _segment_ids(op, given, given.segment_ids, batch, lengths)
         for ids in both:
-            _require(
+            require(
                 ((ids == 0) | (ids == ids.max(1, keepdims=True, initial=0))).all(),
                 f"{op}: segment_ids has several segments in a row, but the layout is not packed. Pass a THD one.",
             )
         arrays = [(ids == 0)[:, None, None] for ids in both]
-    elif given.seqlens is not None and given.seq_offsets is None:
-        field, is_self = "lengths", given.seqlens[1] is None
-        arrays = _both(op, "seqlens", given.seqlens, (batch,), (batch,))
     else:
-        raise ValueError(f"{op}: {_NAME} has offsets or nothing, but the layout is not packed. Use from_seqlens.")
+        field, arrays = "lengths", _padded_lengths(op, given, batch)
+        is_self = arrays[0] is arrays[1]
     first = _specs.Extents(**{field: call.add(_NAME, arrays[0])})
     return first, first if is_self else _specs.Extents(**{field: call.add(_NAME, arrays[1])})

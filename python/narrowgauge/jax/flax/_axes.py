@@ -3,11 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-from flax.linen.spmd import RulesFallback, with_logical_constraint
-
 from narrowgauge.jax import sharding
-from narrowgauge.jax._kernels import Axes
 
 Rules = Sequence[tuple[str, Any]]
 
@@ -16,19 +12,6 @@ def of_tokens(sequence_first: bool, sequence_parallel: bool, *channels: str) -> 
     """Those of an activation, whose batch and sequence come before `channels`."""
     leading = sharding.BATCH_AXES, sharding.SEQLEN_TP_AXES if sequence_parallel else sharding.SEQLEN_AXES
     return *(reversed(leading) if sequence_first else leading), *channels
-
-
-def constrain(op: str, x: jax.Array, axes: Axes) -> jax.Array:
-    """Shards `x` as Flax's present rules say, if they know all of `axes`."""
-    if not axes:
-        return x
-    if isinstance(axes, str) or len(axes) != x.ndim:
-        raise ValueError(
-            f"{op}: an input has shape {list(x.shape)}, but its logical axes are {axes!r}. Pass a tuple with a name or "
-            "None for each axis."
-        )
-    constrained: jax.Array = with_logical_constraint(x, tuple(axes), fallback=RulesFallback.NO_CONSTRAINT)
-    return constrained
 
 
 def extend_logical_axis_rules(rules: Rules) -> Rules:

@@ -1,6 +1,6 @@
 """The keys and values that decoding keeps in the collection "cache"."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,8 @@ _KEYS, _VALUES, _INDEX = "cached_key", "cached_value", "cache_index"
 class Cache(NamedTuple):
     """A step of decoding. The pass appends to the cache where it lies."""
 
-    module: nn.Module
+    held: tuple[jax.Array, ...]  # The keys and the values.
+    keep: Callable[[Sequence[jax.Array]], None]  # Takes the two after the step.
     sequence_first: bool
     start: jax.Array  # How many tokens it holds before the step.
     batch: int
@@ -33,7 +34,7 @@ class Cache(NamedTuple):
     def describe(self, call: Operands) -> _specs.CachedStep:
         axes = (1, 0, 2, 3) if self.sequence_first else None
         keys, values = (
-            call.add(name, self.module.get_variable(COLLECTION, name), axes, Role.STATE) for name in (_KEYS, _VALUES)
+            call.add(name, held, axes, Role.STATE) for name, held in zip((_KEYS, _VALUES), self.held, strict=True)
         )
         each = jnp.stack([jnp.int32(self.tokens), self.start + self.tokens])[:, None]
         sequences = jnp.arange(self.batch + 1, dtype=jnp.int32)
@@ -42,8 +43,7 @@ class Cache(NamedTuple):
 
     def store(self, results: Sequence[jax.Array]) -> None:
         """From all that the call returned, which ends with its states."""
-        for name, value in zip((_KEYS, _VALUES, _INDEX), (*results[-2:], self.start + self.tokens), strict=True):
-            self.module.put_variable(COLLECTION, name, value)
+        self.keep(results[-2:])
 
 
 def capacity_of(module: nn.Module, sequence_first: bool) -> int | None:
@@ -62,7 +62,7 @@ def step_of(
     batch, count, held = x.shape[1 - time], x.shape[time], capacity_of(module, sequence_first)
     length = held or capacity or count
     shape = (length, batch, *heads) if sequence_first else (batch, length, *heads)
-    keys, _ = (module.variable(COLLECTION, name, jnp.zeros, shape, x.dtype).value for name in (_KEYS, _VALUES))
+    keys, values = (module.variable(COLLECTION, name, jnp.zeros, shape, x.dtype).value for name in (_KEYS, _VALUES))
     index = module.variable(COLLECTION, _INDEX, jnp.zeros, (), jnp.int32).value
     if held is None:
         return None
@@ -80,4 +80,10 @@ def step_of(
         raise ValueError(
             f"{op}: the length after the step is {used + count}, but the cache has room for {held}. Make it longer."
         )
-    return Cache(module, sequence_first, jnp.asarray(index, jnp.int32), batch, count, held)
+    start = jnp.asarray(index, jnp.int32)
+
+    def keep(arrays: Sequence[jax.Array]) -> None:
+        for name, value in zip((_KEYS, _VALUES, _INDEX), (*arrays, start + count), strict=True):
+            module.put_variable(COLLECTION, name, value)
+
+    return Cache((keys, values), keep, sequence_first, start, batch, count, held)

@@ -9,6 +9,7 @@ import numpy as np
 from flax import linen as nn
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.jax import _mesh
 from narrowgauge.jax._call import Call
 from narrowgauge.jax._operands import Operands
 
@@ -19,9 +20,22 @@ class Dropout(NamedTuple):
     shared_axes: tuple[int, ...] = ()  # The mask is the same along these.
     path_rate: float = 0.0
     sequence_first: bool = False
+    split: _mesh.Split = ()  # Of the array, if it is a device's share. Each share draws its own mask.
+
+    @property
+    def of_samples(self) -> _mesh.Split:
+        """The part of `split` that tells samples apart."""
+        return self.split[1:2] if self.sequence_first else self.split[:1]
+
+    @property
+    def is_one_kernel(self) -> bool:
+        """Not if a draw is shared along some axes, or by several devices."""
+        return not (
+            self.shared_axes or (self.path_rate and _mesh.axes_in(self.split) != _mesh.axes_in(self.of_samples))
+        )
 
     def describe(self, call: Operands) -> _specs.Dropout:
-        state = call.add_random_state("the dropout's key", self.key)
+        state = call.add_random_state("the dropout's key", _mesh.own_key(self.key, _mesh.axes_in(self.split)))
         return _specs.Dropout(self.rate, state, self.path_rate, self.sequence_first)
 
 
@@ -55,16 +69,25 @@ def draw(
     return Dropout(rate, module.make_rng(stream), shared_axes if rate else (), path_rate, sequence_first)
 
 
-def apply(op: str, x: jax.Array, dropout: Dropout | None, residual: jax.Array | None = None) -> jax.Array:
-    if dropout and dropout.shared_axes:
+def apply(
+    op: str, x: jax.Array, dropout: Dropout | None, residual: jax.Array | None = None, bias: jax.Array | None = None
+) -> jax.Array:
+    """`dropout(x + bias) + residual`."""
+    if dropout and not dropout.is_one_kernel:
         key, path_key = jax.random.split(dropout.key)
-        x = _with_shared_mask(op, x, dropout._replace(key=key))
-        dropout = dropout._replace(rate=0.0, key=path_key) if dropout.path_rate else None
-    if dropout is None and residual is None:
+        of_elements = dropout._replace(key=key, path_rate=0.0)
+        if dropout.shared_axes:
+            x, bias = _with_shared_mask(op, apply(op, x, None, None, bias), of_elements), None
+        elif dropout.rate:
+            x, bias = apply(op, x, of_elements, None, bias), None
+        path_key = _mesh.own_key(path_key, _mesh.axes_in(dropout.of_samples))
+        dropout = Dropout(0.0, path_key, (), dropout.path_rate, dropout.sequence_first) if dropout.path_rate else None
+    if dropout is None and residual is None and bias is None:
         return x
     call = Call(op)
     slot, spec = call.add("the input", x), dropout.describe(call) if dropout else None
-    return call(_specs.BiasDropoutAddPass(slot, None, spec, call.add_optional("the residual", residual)))[0]
+    added = call.add_optional("bias", bias), call.add_optional("the residual", residual)
+    return call(_specs.BiasDropoutAddPass(slot, added[0], spec, added[1]))[0]
 
 
 def _with_shared_mask(op: str, x: jax.Array, dropout: Dropout) -> jax.Array:
@@ -73,5 +96,6 @@ def _with_shared_mask(op: str, x: jax.Array, dropout: Dropout) -> jax.Array:
     order = [*own, *dropout.shared_axes]
     moved = x.transpose(order)
     samples = moved.reshape(math.prod(moved.shape[: len(own)]), 1, math.prod(moved.shape[len(own) :]))
-    dropped = apply(op, samples, Dropout(0.0, dropout.key, path_rate=dropout.rate))
+    key = _mesh.own_key(dropout.key, _mesh.axes_in(axes for axis, axes in enumerate(dropout.split) if axis in own))
+    dropped = apply(op, samples, Dropout(0.0, key, path_rate=dropout.rate))
     return dropped.reshape(moved.shape).transpose(np.argsort(order).tolist())

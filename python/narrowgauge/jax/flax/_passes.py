@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,30 +11,51 @@ from jax.scipy.linalg import block_diag
 
 from narrowgauge import _specs
 from narrowgauge._specs import chain
+from narrowgauge.jax import _mesh
 from narrowgauge.jax._blocks import Blocks, allows_tf32, compute_dtype
 from narrowgauge.jax._call import Call
-from narrowgauge.jax.flax import _axes, _dropout
+from narrowgauge.jax.flax import _dropout, _sharded
 from narrowgauge.jax.flax._attention_stage import Attention
-from narrowgauge.jax.flax._stages import Activation, Block, Norm, Product
+from narrowgauge.jax.flax._stages import Activation, Block, Norm, Outputs, Product
 from narrowgauge.jax.quantize import noop_quantizer_set
 
-# The output, and that of the norm if a block asks for it. Without a norm, that is the block's input.
-Outputs = tuple[jax.Array, jax.Array | None]
+__all__ = ["Outputs", "run"]
 
 
-def run(op: str, x: jax.Array, blocks: Sequence[Block], checkpoint_name: str | None = None) -> Outputs:
-    """For `jax.checkpoint`, `checkpoint_name` names what the passes with products return and save."""
+def run(
+    op: str, x: jax.Array, blocks: Sequence[Block], checkpoint_name: str | None = None, factor: float | None = None
+) -> Outputs:
+    """For `jax.checkpoint`, `checkpoint_name` names what the passes with products return and save.
+
+    The output has the features of the last kernel, and is multiplied by `factor`.
+    """
+    _mesh.check_axes(op, x.shape, blocks[0].input_axes)
+    for product in itertools.chain.from_iterable(block.products for block in blocks):
+        _mesh.check_axes(op, x.shape, product.input_axes)
+
+    def on_a_device(x: jax.Array, blocks: Sequence[Block]) -> Outputs:
+        y, normed = _run(op, x, blocks, checkpoint_name)
+        y = y if factor is None else _scale(op, y, factor)
+        if products := blocks[-1].products:
+            y = y.reshape(*y.shape[:-1], *products[-1].parts[0].kernel.shape[1:])
+        return y, normed
+
+    mesh = _mesh.Mesh.of(op, x, blocks)
+    return on_a_device(x, blocks) if mesh is None else _sharded.run(mesh, x, blocks, on_a_device)
+
+
+def _run(op: str, x: jax.Array, blocks: Sequence[Block], checkpoint_name: str | None) -> Outputs:
     normed = None
     for is_native, group in itertools.groupby(blocks, lambda block: block.is_native):
         if is_native:
             x, normed = _one_pass(op, x, list(group), checkpoint_name)
         else:
             for block in group:
-                x, normed = _in_stages(op, x, block, checkpoint_name)
+                x, normed = (_with_collectives if block.has_collectives else _in_stages)(op, x, block, checkpoint_name)
     return x, normed
 
 
-def scale(op: str, x: jax.Array, factor: float) -> jax.Array:
+def _scale(op: str, x: jax.Array, factor: float) -> jax.Array:
     call = Call(op)
     return call(chain.ChainPass(call.add("the output", x), (chain.stage(op, chain.Scale(factor)),), None, None, False))[
         0
@@ -42,9 +64,6 @@ def scale(op: str, x: jax.Array, factor: float) -> jax.Array:
 
 def _one_pass(op: str, x: jax.Array, blocks: Sequence[Block], checkpoint_name: str | None) -> Outputs:
     first = blocks[0]
-    x = _axes.constrain(op, x, first.input_axes)
-    if first.norm is None:
-        x = _axes.constrain(op, x, first.products[0].input_axes)
     call = Blocks(op, x, checkpoint_name=checkpoint_name)
     results = call.run([_describe(call, block) for block in blocks])
     if isinstance(first.middle, Attention) and first.middle.cache:
@@ -74,13 +93,35 @@ def _describe_product(call: Blocks, product: Product) -> _specs.Linear:
     return call.add_side_by_side(kernels, biases, product.quantizer_set)
 
 
+def _with_collectives(op: str, x: jax.Array, block: Block, checkpoint_name: str | None) -> Outputs:
+    """The products and what lies between them stay one pass. The norm joins it if every device has all its rows."""
+    cut: Any = block.cut
+    inner, normed, bias = (
+        Block(block.products, block.norm, middle=block.middle, inner_dropout=block.inner_dropout),
+        x,
+        None,
+    )
+    if block.norm and (cut.gathers or block.return_norm_output or block.residual_after_norm):
+        normed, inner = _one_pass(op, x, [Block((), block.norm)], checkpoint_name)[0], inner._replace(norm=None)
+    if cut.rows:
+        *others, last = block.products
+        (weights,) = last.parts
+        bias = None if weights.bias is None else weights.bias.ravel()
+        inner = inner._replace(products=(*others, last._replace(parts=(weights._replace(bias=None),))))
+    y = cut.leave(_run(op, cut.enter(normed), [inner], checkpoint_name)[0])
+    residual = (normed if block.residual_after_norm else x) if block.residual else None
+    return _dropout.apply(op, y, block.dropout, residual, bias), normed if block.return_norm_output else None
+
+
 def _in_stages(op: str, x: jax.Array, block: Block, checkpoint_name: str | None) -> Outputs:
     def multiply(x: jax.Array, product: Product, norm: Norm | None = None, wants_input: bool = False) -> Outputs:
+        if norm and product.measures:
+            x, norm = _one_pass(op, x, [Block((), norm)], checkpoint_name)[0], None
         alone = Block((product,), norm, return_norm_output=wants_input or product.is_adapted)
         y, factor = _one_pass(op, x, [alone], checkpoint_name)
         return _adapt(op, factor, product, y) if factor is not None and product.is_adapted else y, factor
 
-    x, middle = _axes.constrain(op, x, block.input_axes), block.middle
+    middle = block.middle
     y, normed = multiply(x, block.products[0], block.norm, block.return_norm_output or block.residual_after_norm)
     if isinstance(middle, Attention):
         y = middle.attend(op, y, None if middle.encoded is None else multiply(middle.encoded, block.products[1])[0])

@@ -14,10 +14,14 @@ from flax import linen as nn
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.jax import activation
-from narrowgauge.jax._kernels import Axes
+from narrowgauge.jax._cuts import Cut
+from narrowgauge.jax._mesh import Axes
 from narrowgauge.jax.flax._attention_stage import Attention
 from narrowgauge.jax.flax._dropout import Dropout
 from narrowgauge.jax.quantize import QuantizerSet
+
+# The output, and that of the norm if a block asks for it. Without a norm, that is the block's input.
+Outputs = tuple[jax.Array, jax.Array | None]
 
 
 class Norm(NamedTuple):
@@ -53,6 +57,11 @@ class Product(NamedTuple):
     @property
     def is_adapted(self) -> bool:
         return self.parts[0].adapter is not None
+
+    @property
+    def measures(self) -> bool:
+        """Whether devices join its amaxes before it runs, so that it is a pass of its own."""
+        return bool(self.quantizer_set.amax_axes)
 
     def beside(self, *parts: Weights) -> Self:
         return self._replace(parts=self.parts + parts)
@@ -114,13 +123,21 @@ class Block(NamedTuple):
     dropout: Dropout | None = None
     residual: bool = False
     residual_after_norm: bool = False
+    sequence_first: bool = False  # For an input that has no logical axes.
+    cut: Cut | None = None  # Where it is a device's share.
+
+    @property
+    def has_collectives(self) -> bool:
+        cut = self.cut
+        return bool(cut and (cut.rows or cut.gathers or (cut.columns and self.return_norm_output)))
 
     @property
     def is_native(self) -> bool:
         """Whether a block of C++ holds all of it."""
         return not (
-            any(product.is_adapted for product in self.products)
+            self.has_collectives
+            or any(product.is_adapted or product.measures for product in self.products)
             or (isinstance(self.middle, Activation) and self.middle.spec is None)
             or self.inner_dropout
-            or (self.dropout and self.dropout.shared_axes)
+            or (self.dropout and not self.dropout.is_one_kernel)
         )

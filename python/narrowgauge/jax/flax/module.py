@@ -10,8 +10,9 @@ from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 
 from narrowgauge import _arguments
+from narrowgauge.jax import _mesh
 from narrowgauge.jax._operands import as_array
-from narrowgauge.jax.flax import _axes, _dropout, _parameters, _passes
+from narrowgauge.jax.flax import _dropout, _parameters, _passes
 from narrowgauge.jax.flax._base import TransformerEngineBase
 from narrowgauge.jax.flax._parameters import Axes, Initializer, parameter
 from narrowgauge.jax.flax._stages import Activation, Block, Function, Norm, Product, Weights
@@ -41,7 +42,7 @@ def _dense_weights(module: "DenseGeneral | LayerNormDenseGeneral", inputs: Seque
     if module.use_bias:
         bias = parameter(module, "bias", module.bias_init, features, module.bias_axes, module.dtype)
     adapter = _parameters.adapter(module, "", init, inputs, features)
-    axes = module.kernel_axes if len(inputs) == 1 else None
+    axes = module.kernel_axes[:1] + module.kernel_axes[len(inputs) :]
     return Weights(kernel.reshape(math.prod(inputs), *features), bias, adapter, axes)
 
 
@@ -82,7 +83,7 @@ class DenseGeneral(TransformerEngineBase):
     axis: int | Sequence[int] = -1
     dtype: Any = jnp.float32
     input_axes: Axes = ()
-    transpose_batch_sequence: bool = False  # Rows are independent, so either order gives the same.
+    transpose_batch_sequence: bool = False  # It says which axis a mesh splits, where there are no logical axes.
     quantization_checkpoint_name: str | None = None
 
     @nn.compact
@@ -103,11 +104,12 @@ class DenseGeneral(TransformerEngineBase):
         contracted = [axis % x.ndim for axis in given]
         kept = [axis for axis in range(x.ndim) if axis not in contracted]
         product = self._product(*[x.shape[axis] for axis in contracted])
-        leading, (width, *features) = [x.shape[axis] for axis in kept], product.parts[0].kernel.shape
         if contracted != [x.ndim - 1]:
-            x = _axes.constrain(op, x, product.input_axes).transpose(kept + contracted).reshape(*leading, width)
-            product = product._replace(input_axes=None)
-        return _passes.run(op, x, [Block((product,))])[0].reshape(*leading, *features)
+            axes = product.input_axes
+            _mesh.check_axes(op, x.shape, axes)
+            x = x.transpose(kept + contracted).reshape(*[x.shape[axis] for axis in kept], len(product.parts[0].kernel))
+            product = product._replace(input_axes=axes and [axes[axis] for axis in kept + contracted[:1]])
+        return _passes.run(op, x, [Block((product,), sequence_first=self.transpose_batch_sequence)])[0]
 
 
 class LayerNormDenseGeneral(TransformerEngineBase):
@@ -151,10 +153,10 @@ class LayerNormDenseGeneral(TransformerEngineBase):
         """The output, and the norm's or None."""
         op = "LayerNormDenseGeneral"
         x = _checked_input(op, inputs, self.axis)
-        y, normed = _passes.run(op, x, [self._block(x.shape[-1])])
+        block, factor = self._block(x.shape[-1])._replace(sequence_first=self.transpose_batch_sequence), None
         if self.depth_scaling is not None:
-            y = _passes.scale(op, y, 1 / _arguments.number(op, "depth_scaling", self.depth_scaling, least=1e-30))
-        return y.reshape(*x.shape[:-1], *_as_tuple(self.features)), normed
+            factor = 1 / _arguments.number(op, "depth_scaling", self.depth_scaling, least=1e-30)
+        return _passes.run(op, x, [block], factor=factor)
 
 
 class LayerNormMLP(TransformerEngineBase):
@@ -232,5 +234,6 @@ class LayerNormMLP(TransformerEngineBase):
         """The output, and the norm's or None."""
         op = "LayerNormMLP"
         x = _checked_input(op, inputs, self.axis)
-        y, normed = _passes.run(op, x, [self._block(x.shape, deterministic)], self.ffn1_ckpt_name)
+        block = self._block(x.shape, deterministic)._replace(sequence_first=self.transpose_batch_sequence)
+        y, normed = _passes.run(op, x, [block], self.ffn1_ckpt_name)
         return checkpoint_name(y, self.ffn2_ckpt_name), normed

@@ -165,7 +165,7 @@ class TransformerLayer(nn.Module):
                 axes: dict[str, Any] = dict.fromkeys(("scale_axes", "bias_axes"), (W_NO_SHARD_AXES,))
                 last = LayerNorm(self.layernorm_epsilon, name="output_layernorm", **fields_of(self, *_OF_NORMS) | axes)
                 blocks.append(Block((), last._norm(x.shape[-1]), first.input_axes))
-        return _axes.constrain(_OP, _passes.run(_OP, x, blocks, "transformer_layer")[0], first.input_axes)
+        return _passes.run(_OP, x, blocks, "transformer_layer")[0]
 
     @nn.nowrap
     def _check(self, encoded: Any, encoder_decoder_mask: Any) -> bool:

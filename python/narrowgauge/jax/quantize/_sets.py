@@ -56,6 +56,8 @@ class QuantizerSet(_Named):
     # Whether the forward product, the input's gradient and the kernel's go without a split accumulator.
     fast_accumulation: tuple[bool, bool, bool] = field(default=(False, False, False), metadata={"static": True})
     checkpoint_name: str | None = field(default=None, metadata={"static": True})
+    # Inside `shard_map`, the mesh axes along which `dense` gives current scaling the amax of all devices.
+    amax_axes: tuple[Any, ...] = field(default=(), metadata={"static": True})
 
 
 noop_quantizer_set = QuantizerSet()

@@ -57,6 +57,12 @@ def partial_amax(
     return call(PartialAmaxPass(_describe(call, shard, start, shape, quantizer, None, columnwise, dtype)))[0]
 
 
+def joined_amax(amax: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    """Over the devices along `axes`. Magnitudes compare as their bits do, and a maximum of integers keeps a NaN."""
+    joined: jax.Array = jax.lax.pmax(amax.view(jnp.int32), axes).view(jnp.float32) if axes else amax
+    return joined
+
+
 def partial_cast(
     shard: jax.Array,
     start: int,
@@ -117,8 +123,7 @@ def gather_quantized(
 
     def lines(columnwise: bool) -> tuple[Lines, jax.Array | None]:
         own = on_each_device(partial_amax, columnwise=columnwise, dtype=dtype)
-        # Magnitudes compare as their bits do, and a maximum of integers cannot lose a NaN.
-        amax = jax.lax.pmax(own.view(jnp.int32), axis_name).view(jnp.float32)
+        amax = joined_amax(own, (axis_name,))
         amax = _manual.vary(amax, _manual.varying_axes(own))
         codes, scale_inv, scale = on_each_device(partial_cast, amax, columnwise=columnwise, dtype=dtype)
         data = jax.lax.all_gather(codes, axis_name, tiled=True).reshape(matrix[0], -1)

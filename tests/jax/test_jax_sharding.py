@@ -1,0 +1,138 @@
+"""The functions on meshes of eight devices, against themselves on one."""
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+import narrowgauge.jax as ng
+from narrowgauge import recipe
+from narrowgauge.jax.activation import activation
+from narrowgauge.jax.attention import SequenceDescriptor, fused_attn
+from narrowgauge.jax.dense import dense
+from narrowgauge.jax.layernorm import layernorm
+from narrowgauge.jax.layernorm_dense import layernorm_dense
+from narrowgauge.jax.layernorm_mlp import layernorm_mlp
+from narrowgauge.jax.quantize import QuantizerFactory, ScalingMode
+from narrowgauge.jax.rope import apply_rotary_pos_emb
+from narrowgauge.jax.sharding import BATCH_AXES, HIDDEN_TP_AXES, W_FSDP_AXES, W_TP_AXES, global_shard_guard
+from narrowgauge.jax.softmax import SoftmaxFusionType, softmax
+from support.jax_arrays import assert_close, normal
+from support.jax_meshes import mesh_of, on_mesh, shard, step
+
+TENSOR = ng.MeshResource(dp_resource="data", tp_resource="model")
+SEQUENCE = ng.MeshResource(fsdp_resource="data", tpsp_resource="model")
+DELAYED = recipe.DelayedScaling(amax_history_len=2)
+
+
+def compare(function, arrays, specs, resource, explicit=False):
+    """The mesh has an axis that the resource does not name. Returns the collectives."""
+    expected = jax.jit(step(function))(*arrays)
+    with global_shard_guard(resource):
+        found, sent = on_mesh(mesh_of(explicit, data=2, other=2, model=2), function, arrays, specs)
+    assert_close(found, expected)
+    return sent
+
+
+def test_a_row_parallel_product_adds_its_bias_once():
+    def product(x, kernel, bias, quantizers):
+        axes = {"input_axes": (BATCH_AXES, None, HIDDEN_TP_AXES), "kernel_axes": (W_TP_AXES, W_FSDP_AXES)}
+        return dense(x, kernel, bias, ((2,), (0,)), quantizer_set=quantizers, **axes)
+
+    arrays = *normal(0, (4, 6, 16), (16, 10), (10,)), QuantizerFactory.create_set(fp8_recipe=DELAYED)
+    sent = compare(product, arrays, (P("data", None, "model"), P("model"), P(), P()), TENSOR)
+    assert sent.keys() == {"all-reduce"}
+
+
+def test_explicit_axes_need_no_resource():
+    """Rows lie on one axis, the contraction on another and the features on the third. Scales are the whole arrays'."""
+    quantizers = QuantizerFactory.create_set(fp8_recipe=recipe.Float8CurrentScaling())
+
+    def product(x, kernel, bias):
+        return dense(x, kernel, bias, ((0,), (2,)), quantizer_set=quantizers)
+
+    specs = P("other", "data"), P(None, "model", "other"), P(None, "model")
+    sent = compare(product, normal(0, (16, 12), (3, 4, 16), (3, 4)), specs, ng.MeshResource(), explicit=True)
+    assert sent.keys() == {"all-reduce"}
+
+
+@pytest.mark.parametrize("chosen", [DELAYED, recipe.Float8CurrentScaling()], ids=["delayed", "current"])
+def test_an_mlp_with_fsdp_and_sequence_parallelism(chosen):
+    def mlp(x, gamma, kernels, biases, quantizers):
+        options = {"activation_type": ("silu", "linear"), "quantizer_sets": quantizers}
+        return layernorm_mlp(x, gamma, None, kernels, biases, "rmsnorm", **options)
+
+    x, gamma, *weights = normal(0, (2, 6, 16), (16,), (16, 2, 20), (20, 16), (2, 20), (16,))
+    arrays = x, gamma, weights[:2], weights[2:], QuantizerFactory.create_set(2, fp8_recipe=chosen)
+    specs = P("data", "model"), P(), [P("data", None, "model"), P("model", "data")], [P(None, "model"), P()], P()
+    sent = compare(mlp, arrays, specs, SEQUENCE)
+    # The norm's output, the result's gradient, and a share of each kernel.
+    assert sent["all-gather"] == [6 * 16, 6 * 16, 10 * 16, 16 * 2 * 10]
+    assert sent.keys() == {"all-gather", "reduce-scatter", "all-reduce"}
+
+
+def test_a_whole_attention_of_functions_gathers_nothing():
+    freqs, mask = normal(1, (6, 1, 1, 8))[0], np.arange(6).reshape(1, 1, 1, 6) == 2
+    rounding = QuantizerFactory.create(scaling_mode=ScalingMode.CURRENT_TENSOR_SCALING)
+
+    def layer(x, gamma, kernel, bias, offsets):
+        heads = layernorm_dense(
+            layernorm(x, gamma, None, "rmsnorm", quantizer=rounding),
+            kernel,
+            gamma,
+            None,
+            kernel_axes=(None, None, W_TP_AXES, None),
+        )
+        query = apply_rotary_pos_emb(heads[:, :, 0], freqs, "bshd", np.arange(4) * 0)
+        descriptor = SequenceDescriptor.from_seqlens(np.array([6, 2, 5, 1]))
+        kinds = "post_scale_bias", "padding_causal", "bshd_bs2hd", "learnable"
+        out = fused_attn(
+            (query, heads[:, :, 1:]), bias, descriptor, None, *kinds, 0.01, 0, True, softmax_offset=offsets
+        )
+        weights = softmax(
+            out.swapaxes(1, 2)[..., :6], mask, 0.1, SoftmaxFusionType.SCALED_MASKED, softmax_offset=offsets
+        )
+        return weights, activation(heads[:, :, :2, :, 0], ("gelu", "linear"))
+
+    arrays = normal(0, (4, 6, 16), (16,), (16, 3, 4, 8), (1, 4, 6, 6), (4,))
+    specs = P("data"), P(), P(None, None, "model"), P(None, "model"), P("model")
+    assert compare(layer, arrays, specs, TENSOR).keys() == {"all-reduce"}
+
+
+def test_rope_on_a_share_of_the_sequence():
+    t, freqs = normal(0, (8, 2, 2, 4), (12, 1, 1, 4))
+    resource = ng.MeshResource(dp_resource="data", cp_resource="other", tp_resource="model")
+
+    def rotate(t):
+        return apply_rotary_pos_emb(t, freqs, start_positions=np.array([3, 1]))
+
+    assert not compare(rotate, [t], [P("other", "data", "model")], resource)
+
+
+def test_arrays_bring_their_mesh_to_an_eager_call():
+    """Their own layout, here on an axis that nothing names, does not change the result. Nor do rows that do not divide."""
+    x, kernel = normal(0, (6, 16), (16, 8))
+    mesh = mesh_of(data=2, other=4)
+    with global_shard_guard(ng.MeshResource(dp_resource=("data", "other"))):
+        y = dense(*shard(mesh, [x, kernel], [P(None, "other"), P()]))
+    assert_close(y, np.float64(x) @ kernel)
+    assert y.sharding.is_equivalent_to(jax.NamedSharding(mesh, P("data")), 2)
+
+
+def test_bad_shardings():
+    x, kernel = normal(0, (4, 16), (16, 8))
+    with pytest.raises(ValueError, match=r"dense: kernel has shape \[16, 8\], but its logical axes are \('a',\)"):
+        dense(x, kernel, kernel_axes=("a",))
+    with pytest.raises(TypeError, match="MeshResource: tp_resource is 2"):
+        ng.MeshResource(tp_resource=2)
+    with jax.set_mesh(mesh_of(data=2, model=2)):
+        with (
+            global_shard_guard(ng.MeshResource("batch")),
+            pytest.raises(ValueError, match="names the mesh axis 'batch'"),
+        ):
+            dense(x, kernel)
+        with (
+            global_shard_guard(TENSOR),
+            pytest.raises(ValueError, match=r"bias has shape \[4\]\. Pass one of shape \[8\]"),
+        ):
+            dense(x, kernel, x[0, :4], kernel_axes=(None, W_TP_AXES))
