@@ -82,6 +82,15 @@ def test_a_layer_with_fsdp_and_sequence_parallelism(chosen, explicit):
     assert sent.keys() == {"all-gather", "reduce-scatter", "all-reduce"}
 
 
+def test_a_layer_sends_its_keys_round_the_context():
+    options = {"enable_sequence_parallel": True, "enable_relative_embedding": False, "window_size": (5, 0)}
+    layer, (x,) = layer_of(enable_rotary_pos_emb=True, **options), normal(0, (2, 8, 32))
+    resource = ng.MeshResource(cp_resource="data", tpsp_resource="model")
+    sent = compare(layer, [x], [P(None, ("data", "model"))], resource)
+    assert sent["all-gather"] == [2 * 4 * 32] * 4
+    assert set(sent["collective-permute"]) == {2 * 4 * 2 * 8}
+
+
 class Products(nn.Module):
     @nn.compact
     def __call__(self, x):

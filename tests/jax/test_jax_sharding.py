@@ -7,9 +7,10 @@ from jax import P
 
 import narrowgauge.jax as ng
 from narrowgauge import recipe
+from narrowgauge.jax import conv
 from narrowgauge.jax.activation import activation
 from narrowgauge.jax.attention import SequenceDescriptor, fused_attn
-from narrowgauge.jax.dense import dense
+from narrowgauge.jax.dense import dense, grouped_dense
 from narrowgauge.jax.layernorm import layernorm
 from narrowgauge.jax.layernorm_dense import layernorm_dense
 from narrowgauge.jax.layernorm_mlp import layernorm_mlp
@@ -109,8 +110,44 @@ def test_rope_on_a_share_of_the_sequence():
     assert not compare(rotate, [t], [P("other", "data", "model")], resource)
 
 
+def test_convolutions_share_out_their_batch_and_their_channels():
+    def mixers(x, short, shared, grouped, skip, poles, state):
+        fir = {"tap_order": "fir"}
+        y, last = conv.causal_conv1d(x.mT, short, initial_state=state, return_state=True, channels_last=True, **fir)
+        gated = conv.b2b_causal_conv1d(y.mT, short, shared, skip, **fir)
+        long, modes = conv.modal_mixer(x, short, -(poles**2), poles, skip, return_state=True, **fir)
+        filtered = conv.fft_causal_conv1d(long, conv.implicit_filter(-(poles**2), poles, 9), **fir)
+        stepped = conv.causal_conv1d_update(x[..., 0], state, short, **fir)
+        return last, modes, conv.rearrange(conv.fft_conv1d(gated, grouped), True), filtered, stepped
+
+    arrays = normal(0, (2, 12, 9), (12, 3), (1, 4), (2, 2, 5), (4,), (2, 3), (2, 12, 2))
+    signal, channels = P("data", "model"), P("model")
+    specs = signal, channels, P(), signal, channels, channels, signal
+    assert compare(mixers, arrays, specs, TENSOR).keys() == {"all-reduce"}
+
+
+def test_stages_of_a_pipeline_are_a_mapped_axis():
+    arrays = normal(0, (2, 4, 16), (2, 16, 8))
+    quantizers = QuantizerFactory.create_set(fp8_recipe=recipe.Float8CurrentScaling())
+    product = jax.checkpoint(
+        lambda x, kernel: dense(x, kernel, kernel_axes=(None, W_TP_AXES), quantizer_set=quantizers)
+    )
+    mesh, specs = mesh_of(stage=2, data=2, model=2), (P("stage", "data"), P("stage", None, "model"))
+    with global_shard_guard(TENSOR):
+        found, sent = on_mesh(mesh, jax.vmap(product, spmd_axis_name="stage"), arrays, specs)
+    assert_close(found, jax.jit(step(jax.vmap(product)))(*arrays))
+    assert sent.keys() == {"all-reduce"}
+
+
+def test_a_function_that_is_not_shared_out_gathers_its_arrays():
+    def experts(x, kernel):
+        return grouped_dense(x, kernel, np.array([3, 5]))
+
+    compare(experts, normal(0, (8, 16), (2, 16, 4)), (P("data"), P("model")), TENSOR, explicit=True)
+
+
 def test_arrays_bring_their_mesh_to_an_eager_call():
-    """Their own layout, here on an axis that nothing names, does not change the result. Nor do rows that do not divide."""
+    """Neither a layout that was not expected nor rows that do not divide change the result."""
     x, kernel = normal(0, (6, 16), (16, 8))
     mesh = mesh_of(data=2, other=4)
     with global_shard_guard(ng.MeshResource(dp_resource=("data", "other"))):

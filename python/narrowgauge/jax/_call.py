@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from narrowgauge import _specs
-from narrowgauge.jax import _manual
+from narrowgauge.jax import _manual, _mesh
 from narrowgauge.jax._operands import Operand, Operands, Role, views_of
 from narrowgauge.jax._request import Request, gpu_for
 
@@ -49,7 +49,7 @@ class Call(Operands):
             self.backward_fault,
             tuple(dict.fromkeys(self.checkpoint_names)),
         )
-        arrays = self.arrays + self.backward.arrays
+        arrays = list(map(_mesh.whole, self.arrays + self.backward.arrays))
         axes = _manual.varying_axes(*arrays)
         arrays = [
             array if operand.role is Role.GAUGE else _manual.vary(array, axes)

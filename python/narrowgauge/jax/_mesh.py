@@ -75,6 +75,13 @@ def _spec(split: Split) -> PartitionSpec:
     return spec
 
 
+def whole(array: jax.Array) -> jax.Array:
+    """Gathers an array whose type says that it is split, for a pass that was not shared out."""
+    own = jax.typeof(array).sharding
+    gathered: jax.Array = jax.reshard(array, NamedSharding(own.mesh, _spec(()))) if any(own.spec) else array
+    return gathered
+
+
 def current(*arrays: Any) -> Any:
     """The mesh of `jax.set_mesh` or `shard_map`, or else that of an array in these trees, or else of `with mesh`."""
     own = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array))
@@ -99,20 +106,20 @@ class Mesh:
 
     @classmethod
     def of(cls, op: str, *arrays: Any) -> Self | None:
-        """None if there is nothing to share out: on one device, or inside a `shard_map` over all axes."""
-        found = current(*arrays)
-        mesh = None if found is None else cls(op, found)
-        return mesh if mesh and mesh.size(mesh.axes(AxisType.Auto, AxisType.Explicit)) > 1 else None
+        """None on one device, and inside a `shard_map`: JAX cannot lower the gradient of one that is nested."""
+        mesh = current(*arrays)
+        return None if mesh is None or mesh.size == 1 or mesh.manual_axes else cls(op, mesh)
 
-    def axes(self, *types: AxisType) -> MeshAxes:
-        return tuple(axis for axis, own in zip(self.mesh.axis_names, self.mesh.axis_types, strict=True) if own in types)
+    def axes(self, kind: AxisType) -> MeshAxes:
+        return tuple(axis for axis, own in zip(self.mesh.axis_names, self.mesh.axis_types, strict=True) if own is kind)
 
     def size(self, axes: Iterable[Any]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def fit(self, shape: Sequence[int], split: Split) -> Split:
-        """Leaves out the mesh axes that are manual, of size 1 or named twice, or that do not divide their axis."""
-        taken, fitted = set(self.axes(AxisType.Manual)), []
+        """Leaves out the mesh axes that are of size 1 or named twice, or that do not divide their axis."""
+        taken: set[Any] = set()
+        fitted = []
         for size, axes in zip(shape, split, strict=True):
             own: MeshAxes = ()
             for axis in axes:
@@ -154,7 +161,7 @@ class Mesh:
 
     def _retyped(self, array: jax.Array, split: Split) -> jax.Array:
         explicit = only(split, self.axes(AxisType.Explicit))
-        if axes_in(explicit) == () == axes_in(_typed(array)) or explicit == _typed(array):
+        if explicit == _typed(array):
             return array
         moved: jax.Array = jax.reshard(array, NamedSharding(self.mesh, _spec(explicit)))
         return moved
@@ -169,7 +176,7 @@ class Mesh:
         return self.fit(shape, tuple(map(tuple.__add__, split, placed.gathered))) if placed.gathered else split
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Split]) -> list[jax.Array]:
-        """`function(*arguments)` on each device's share. It returns a list of arrays, which lie as `results` say."""
+        """`function(*arguments)` on each device's share. It returns a list, whose arrays lie as `results` say."""
         leaves, tree = jax.tree.flatten(arguments)
         placed = {
             index: leaf if isinstance(leaf, Placed) else Placed(leaf, ())
@@ -187,11 +194,7 @@ class Mesh:
 
         def on_all(*arrays: jax.Array) -> list[jax.Array]:
             mapped = jax.shard_map(
-                on_a_device,
-                mesh=self.mesh,
-                in_specs=tuple(map(_spec, splits)),
-                out_specs=list(map(_spec, results)),
-                axis_names=set(self.axes(AxisType.Auto, AxisType.Explicit)),
+                on_a_device, mesh=self.mesh, in_specs=tuple(map(_spec, splits)), out_specs=list(map(_spec, results))
             )
             found: list[jax.Array] = mapped(*map(self._retyped, arrays, splits))
             return found

@@ -78,6 +78,14 @@ class Request:
             np.zeros((), array.dtype) if operand.role is Role.STAND_IN else array
             for operand, array in zip(operands, arrays, strict=True)
         ]
-        results = [_manual.vary(result, axes) for result in call(*read, *kept, request=self.text)]
+
+        def launch(*given: jax.Array) -> list[jax.Array]:
+            # `vmap` with an `spmd_axis_name` makes only its mapped operands vary along that axis.
+            axes = _manual.varying_axes(*given)
+            results = call(*[_manual.vary(array, axes) for array in given], request=self.text)
+            return [_manual.vary(result, axes) for result in results]
+
+        results = (jax.custom_batching.sequential_vmap(launch) if axes else launch)(*read, *kept)
+        results = [_manual.vary(result, axes) for result in results]
         after = [results[aliases[index]] if index in aliases else array for index, array in enumerate(arrays)]
         return Outcome(results[: len(self.outputs)], results[len(self.outputs)], after)

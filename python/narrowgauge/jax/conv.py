@@ -7,6 +7,8 @@ of some equal groups of them. With `return_state` the result is `(y, state)`, an
 `cu_seqlens` stays on the device. Invalid offsets raise on the CPU, and on a GPU make every result NaN.
 """
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from narrowgauge._specs.fft_conv import CausalFftConvPass, CentredFftConvPass, P
 from narrowgauge._specs.modal import ImplicitFilterPass, ModalMixerPass
 from narrowgauge._specs.rearrange import RearrangePass
 from narrowgauge.jax._call import Call
+from narrowgauge.jax._depthwise import sharded
 from narrowgauge.jax._operands import Role, as_array
 
 __all__ = [
@@ -43,6 +46,24 @@ def _run(call: Call, spec: ConvPass | B2bConvPass) -> _Results:
     return tuple(results) if spec.return_state else results[0]
 
 
+def _signal(given: Mapping[str, Any]) -> str:
+    return "b.c" if given.get("channels_last") else "bc."
+
+
+def _step(given: Mapping[str, Any]) -> str:
+    """Rows of a pool of states may serve any sequence, so the batch is then whole."""
+    return ("bc." if given.get("state_indices") is None else ".c.")[: getattr(given["x"], "ndim", 0)]
+
+
+def _packed(given: Mapping[str, Any]) -> str:
+    return ".c." if getattr(given["x"], "ndim", 0) == 3 else "c."
+
+
+def _reversible(is_result: bool, given: Mapping[str, Any]) -> str:
+    return ".bc" if bool(given["bhl_to_lbh"]) == is_result else "bc."
+
+
+@sharded(_signal, x=_signal, weight="c.", bias="c", seq_idx="b.", initial_state="bc.")
 def causal_conv1d(
     x: jax.Array,
     weight: jax.Array,
@@ -80,6 +101,7 @@ def causal_conv1d(
     return (y, *state) if return_state else y
 
 
+@sharded("bc.", x="bc.", weight="c.", initial_state="bc.")
 def causal_conv(
     x: jax.Array,
     weight: jax.Array,
@@ -94,6 +116,7 @@ def causal_conv(
     return _run(call, ConvPass(*slots, is_correlation(call.op, tap_order), bool(return_state), any_width=True))
 
 
+@sharded("bc.", x="bt.", projection_weight="c.", mixer_weight="c.", skip="c", initial_state="bc.")
 def b2b_causal_conv1d(
     x: jax.Array,
     projection_weight: jax.Array,
@@ -118,6 +141,7 @@ def b2b_causal_conv1d(
     return _run(call, spec)
 
 
+@sharded(_step, x=_step, state="bc.", weight="c.", bias="c", positions="b")
 def causal_conv1d_update(
     x: jax.Array,
     state: jax.Array,
@@ -148,12 +172,14 @@ def causal_conv1d_update(
     return y, new_state
 
 
+@sharded("bc.", x="bc.", weight="c.")
 def fft_causal_conv1d(x: jax.Array, weight: jax.Array, *, tap_order: TapOrder) -> jax.Array:
     """The causal convolution by FFT, for long filters."""
     call = Call("fft_causal_conv1d")
     return call(CausalFftConvPass(call.add("x", x), call.add("weight", weight), is_correlation(call.op, tap_order)))[0]
 
 
+@sharded(_packed, x=_packed, weight="c.")
 def packed_fft_causal_conv1d(
     x: jax.Array, weight: jax.Array, cu_seqlens: jax.Array, max_seqlen: int | None = None, *, tap_order: TapOrder
 ) -> jax.Array:
@@ -167,18 +193,21 @@ def packed_fft_causal_conv1d(
     return call(PackedFftConvPass(*slots, most_length, is_correlation(call.op, tap_order)))[0]
 
 
+@sharded("bc.", x="bc.", weight="bc.")
 def fft_conv1d(x: jax.Array, weight: jax.Array) -> jax.Array:
     """The centred convolution. `weight` is [groups, taps], or [batch, groups, taps] for a filter for each sample."""
     call = Call("fft_conv1d")
     return call(CentredFftConvPass(call.add("x", x), call.add("weight", weight), 1))[0]
 
 
+@sharded("bc..", x="bc..", weight="bc..")
 def fft_conv2d(x: jax.Array, weight: jax.Array) -> jax.Array:
     """`fft_conv1d` along both axes of `x`, [batch, channels, height, width]."""
     call = Call("fft_conv2d")
     return call(CentredFftConvPass(call.add("x", x), call.add("weight", weight), 2))[0]
 
 
+@sharded("bc.", x="bt.", projection_weight="c.", log_poles="c.", residues="c.", skip="c", initial_state="bc.")
 def modal_mixer(
     x: jax.Array,
     projection_weight: jax.Array,
@@ -209,6 +238,7 @@ def modal_mixer(
     return (y, tuple(state)) if return_state else y
 
 
+@sharded("c.", log_poles="c.", residues="c.")
 def implicit_filter(log_poles: jax.Array, residues: jax.Array, length: int) -> jax.Array:
     """h[d, t] = sum over s of residues[d, s] * exp(log_poles[d, s] * t), for t from 0 to length - 1."""
     call = Call("implicit_filter")
@@ -216,6 +246,7 @@ def implicit_filter(log_poles: jax.Array, residues: jax.Array, length: int) -> j
     return call(ImplicitFilterPass(*slots, _arguments.count(call.op, "length", length)))[0]
 
 
+@sharded(functools.partial(_reversible, True), x=functools.partial(_reversible, False))
 def rearrange(x: jax.Array, bhl_to_lbh: bool) -> jax.Array:
     """From [batch, channels, length] to [length, batch, channels], or else the reverse."""
     call = Call("rearrange")

@@ -237,7 +237,7 @@ def attend(
 
     if context.is_ring:
         key, value = restriped(key), restriped(value)
-    axes = _manual.varying_axes(query, key, value) | {context.axis}
+    axes = _manual.varying_axes(query, key, value)
     query, key, value, sinks = jax.tree.map(lambda each: _manual.vary(each, axes), (query, key, value, sinks))
     lengths = count * query.shape[1], count * key.shape[1]
     segments, is_self = _segments(options, context, sequences, len(query), lengths)

@@ -49,7 +49,12 @@ def checked_context(
         )
     if mesh.shape[axis] == 1:
         return None
-    is_mask = isinstance(arrays.sequences, jax.Array) or hasattr(arrays.sequences, "ndim")
+    if mesh.manual_axes and axis not in mesh.manual_axes:
+        raise NotImplementedError(
+            f"{op}: context_parallel_axis is {axis!r}, but the enclosing shard_map is over {list(mesh.manual_axes)}. "
+            "Add it to that one's axis_names."
+        )
+    is_mask = hasattr(arrays.sequences, "ndim")
     given = arrays._asdict() | {"sequence_descriptor": arrays.sequences if is_mask else None}
     for name in ("bias", "mask", "sequence_descriptor", "quantizer_set"):
         if given[name] is not None:

@@ -1,5 +1,6 @@
 """Attention as a stage: between the products of a native block, or as a pass of its own."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from narrowgauge import _attention, _specs
 from narrowgauge.jax._quantized_call import QuantizedCall
-from narrowgauge.jax.attention import AttnBiasType, AttnSoftmaxType, SequenceDescriptor
+from narrowgauge.jax.attention import AttnBiasType, AttnSoftmaxType, SequenceDescriptor, _context
 from narrowgauge.jax.attention._sequences import describe_padded
 from narrowgauge.jax.flax._cache import Cache
 from narrowgauge.jax.flax._dropout import Dropout
@@ -48,6 +49,14 @@ class Attention(NamedTuple):
     encoded: jax.Array | None  # For cross-attention, what keys and values are projected from.
     rotation: Rotation | None
     cache: Cache | None
+    context: _context.Context | None = None  # If devices share its sequences. It is then no part of a native block.
+
+    @property
+    def can_share_sequences(self) -> bool:
+        scores = self.scores
+        return all(
+            each is None for each in (self.encoded, self.cache, scores.hidden, scores.bias, scores.quantizer_set)
+        )
 
     @property
     def _layout(self) -> str:
@@ -72,8 +81,13 @@ class Attention(NamedTuple):
         )
         if self.rotation:
             angles, interleaved, starts = self.rotation
+            if self.context:
+                length = query.shape[0 if self.scores.sequence_first else 1]
+                starts = jnp.full(self.batch, jax.lax.axis_index(self.context.axis) * length)
             query = apply_rotary_pos_emb(query, angles, self._layout, starts, interleaved)
             key = apply_rotary_pos_emb(key, angles, self._layout, starts if self.encoded is None else None, interleaved)
+        if self.context:
+            return self._across(op, self.context, (query, key, value))
         call = QuantizedCall(op)
         slots = call.add("query", query), call.add("key", key), call.add("value", value)
         results = call(_specs.AttentionPass(*slots, self._describe_scores(call), None))
@@ -81,9 +95,33 @@ class Attention(NamedTuple):
             self.cache.store(results)
         return results[0]
 
+    def _across(self, op: str, context: _context.Context, qkv: Sequence[jax.Array]) -> jax.Array:
+        scores, dropout = self.scores, self.scores.dropout
+        options = _context.Options(op, self._options(op), dropout.rate if dropout else 0, 1, "context")
+        sinks = None if scores.softmax_offset is None else scores.softmax_offset.ravel()
+        qkv = [each.swapaxes(0, 1) if scores.sequence_first else each for each in qkv]
+        seed = dropout.own_key() if dropout and dropout.rate else None
+        y = _context.attend(options, context, qkv, scores.sequences, sinks, seed)
+        y = y.reshape(*y.shape[:2], y.shape[2] * y.shape[3])
+        return y.swapaxes(0, 1) if scores.sequence_first else y
+
+    def _options(self, op: str) -> _specs.Attention:
+        """Those that name no array."""
+        scores = self.scores
+        mask = _attention.mask_type(op, "attn_mask_type", scores.mask_type)
+        return _specs.Attention(
+            self._layout,
+            _attention.describe_window(mask, scores.window, scores.bias_type.value),
+            mask_name=scores.mask_name,
+            bias_before_scale=scores.bias_type is AttnBiasType.PRE_SCALE_BIAS,
+            deterministic=scores.repeatable,
+            heads=scores.heads,
+            scale=scores.scale,
+            has_sink=scores.softmax_type is not AttnSoftmaxType.VANILLA_SOFTMAX,
+        )
+
     def _describe_scores(self, call: QuantizedCall) -> _specs.Attention:
         scores, cache = self.scores, self.cache
-        mask = _attention.mask_type(call.op, "attn_mask_type", scores.mask_type)
         queries = keys = None
         if scores.sequences is not None and not cache:
             queries, keys = describe_padded(call, scores.sequences, self.batch, self.lengths)
@@ -91,20 +129,12 @@ class Attention(NamedTuple):
             cache.own_rows(each) if cache and each is not None else each for each in (scores.hidden, scores.bias)
         )
         offset = scores.softmax_offset
-        return _specs.Attention(
-            self._layout,
-            _attention.describe_window(mask, scores.window, scores.bias_type.value),
-            queries,
-            keys,
+        return self._options(call.op)._replace(
+            query_extents=queries,
+            key_extents=keys,
             cached_step=cache.describe(call) if cache else None,
-            mask_name=scores.mask_name,
             hidden=call.add_optional(scores.mask_name, hidden),
             bias=call.add_optional("bias", bias),
-            bias_before_scale=scores.bias_type is AttnBiasType.PRE_SCALE_BIAS,
-            deterministic=scores.repeatable,
-            heads=scores.heads,
-            scale=scores.scale,
-            has_sink=scores.softmax_type is not AttnSoftmaxType.VANILLA_SOFTMAX,
             sink_logits=None if offset is None else call.add("softmax_offset", offset.ravel()),
             dropout=scores.dropout.describe(call) if scores.dropout else None,
             fp8=call.add_fp8_attention(scores.quantizer_set),

@@ -34,8 +34,11 @@ class Dropout(NamedTuple):
             self.shared_axes or (self.path_rate and _mesh.axes_in(self.split) != _mesh.axes_in(self.of_samples))
         )
 
+    def own_key(self) -> jax.Array:
+        return _mesh.own_key(self.key, _mesh.axes_in(self.split))
+
     def describe(self, call: Operands) -> _specs.Dropout:
-        state = call.add_random_state("the dropout's key", _mesh.own_key(self.key, _mesh.axes_in(self.split)))
+        state = call.add_random_state("the dropout's key", self.own_key())
         return _specs.Dropout(self.rate, state, self.path_rate, self.sequence_first)
 
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import AxisType
 
-from narrowgauge.jax import _cuts, _mesh
+from narrowgauge.jax import _cuts, _mesh, sharding
 from narrowgauge.jax._cuts import Cut
-from narrowgauge.jax._mesh import Mesh, MeshAxes, Placed, Split, axes_in, without
+from narrowgauge.jax._mesh import Mesh, MeshAxes, Placed, Split, axes_in, only, without
+from narrowgauge.jax.attention._context import Context
 from narrowgauge.jax.attention._placement import placed_scores, placed_sequences
 from narrowgauge.jax.flax._attention_stage import Attention
 from narrowgauge.jax.flax._cache import Cache
@@ -20,9 +22,16 @@ def run(mesh: Mesh, x: jax.Array, blocks: Sequence[Block], on_a_device: Callable
     axes = first.input_axes or (first.products[0].input_axes if first.products else None)
     tokens = _cuts.tokens_of(mesh, x, axes, first.sequence_first)
     tensor = [_tensor_split(mesh, block, tokens) for block in blocks]
-    for block, (columns, _) in zip(blocks, tensor, strict=True):
-        if isinstance(block.middle, Attention):  # It needs whole sequences, which only a cut gathers.
-            tokens = without(tokens, set(tokens[_time(block.middle)]) - set(axes_in(columns)))
+    if attentions := [block.middle for block in blocks if isinstance(block.middle, Attention)]:
+        # Attention needs whole sequences, unless a cut gathers them or their keys go round a ring.
+        time = _time(attentions[0])
+        kept = set(tokens[time]).intersection(
+            *[rows for block, (_, rows) in zip(blocks, tensor, strict=True) if isinstance(block.middle, Attention)]
+        )
+        context = _context_axes(mesh, tokens[time]) if all(each.can_share_sequences for each in attentions) else ()
+        split = list(without(tokens, context))
+        split[time] = context + only(tokens, kept)[time]
+        tokens = mesh.fit(x.shape[:-1], tuple(split))
     tokens = Cut.of(tokens, axes_in(tensor[0][0]), (), tokens).tokens
     laid_out = [_lay_out(mesh, block, x.shape, tokens, *split) for block, split in zip(blocks, tensor, strict=True)]
     cuts: list[Any] = [block.cut for block in laid_out]
@@ -47,6 +56,12 @@ def run(mesh: Mesh, x: jax.Array, blocks: Sequence[Block], on_a_device: Callable
 
 def _time(attention: Attention) -> int:
     return 0 if attention.scores.sequence_first else 1
+
+
+def _context_axes(mesh: Mesh, typed: MeshAxes) -> MeshAxes:
+    """An explicit axis counts only if the input's type has the sequence on it."""
+    named = sharding._as_axes(sharding.global_mesh_resource().cp_resource)
+    return tuple(axis for axis in named if axis in typed or axis not in mesh.axes(AxisType.Explicit))
 
 
 def _of_cache(cache: Cache, tokens: Split, heads: MeshAxes) -> Split:
@@ -112,7 +127,7 @@ def _lay_out(mesh: Mesh, block: Block, shape: Sequence[int], tokens: Split, feat
 
 def _placed_attention(mesh: Mesh, attention: Attention, cut: Cut) -> Attention:
     scores, rotation, cache = attention.scores, attention.rotation, attention.cache
-    batch, heads = cut.inner[1 - _time(attention)], cut.columns
+    time, batch, heads = cut.inner[_time(attention)], cut.inner[1 - _time(attention)], cut.columns
     count, sequences = mesh.size(heads), attention.batch // mesh.size(batch)
 
     def placed(array: Any, split: Split) -> Any:
@@ -127,7 +142,7 @@ def _placed_attention(mesh: Mesh, attention: Attention, cut: Cut) -> Attention:
     return attention._replace(
         scores=scores._replace(
             heads=scores.heads._replace(queries=scores.heads.queries // count, keys=scores.heads.keys // count),
-            sequences=placed_sequences(scores.sequences, batch),
+            sequences=placed_sequences(scores.sequences, batch, time),
             dropout=scores.dropout and scores.dropout._replace(split=(batch, heads)),
             **arrays,
         ),
@@ -135,6 +150,7 @@ def _placed_attention(mesh: Mesh, attention: Attention, cut: Cut) -> Attention:
         encoded=placed(attention.encoded, cut.inner),
         rotation=rotation and rotation._replace(starts=placed(rotation.starts, (batch,))),
         cache=cache,
+        context=Context(time[0], True, None, None) if time else None,
     )
 
 

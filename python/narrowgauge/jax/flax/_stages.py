@@ -138,6 +138,7 @@ class Block(NamedTuple):
             self.has_collectives
             or any(product.is_adapted or product.measures for product in self.products)
             or (isinstance(self.middle, Activation) and self.middle.spec is None)
+            or (isinstance(self.middle, Attention) and self.middle.context)
             or self.inner_dropout
             or (self.dropout and not self.dropout.is_one_kernel)
         )
