@@ -329,7 +329,9 @@ def test_checkpoint_around_the_graph_repeats_it_under_its_first_recipe(recipe, u
 
 def test_checkpoint_within_a_graph_that_has_no_state(device):
     twins = Twins(lambda layer, x: ng.checkpoint(layer, x) * 2, build("TransformerLayer", device, **DROPOUT))
-    steps(twins, device, CURRENT, count=2)
+    # On a GPU, PyTorch would give each recomputed draw a generator of its own, and so other masks than eager's.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        steps(twins, device, CURRENT, count=2)
 
 
 def test_hooks_see_what_is_saved_and_it_goes_with_the_graph(device):
