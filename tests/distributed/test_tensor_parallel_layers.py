@@ -166,13 +166,13 @@ def compiled(device):
     graph = torch.compile(lambda x: layers[1](x), backend="aot_eager", fullgraph=True)
     compare_layers(layers, device, "current", True, shared_call=lambda _, x: graph(x))
 
-    gather, target, group = ng.ops.AllGather(), torch.arange(4, device=device), dist.group.WORLD
+    gather, target, group = ng.ops.AllGather(), torch.arange(4, device=device), dist.new_group()
     logits = noise((2, 3), dist.get_rank(), device).requires_grad_()
 
     def loss_of(logits):
         return ng.parallel_cross_entropy(gather(logits), target, reduce_loss=True, dist_process_group=group)
 
-    losses = [run(logits) for run in (loss_of, torch.compile(loss_of, backend="aot_eager", fullgraph=True))]
+    losses = [run(logits) for run in (torch.compile(loss_of, backend="aot_eager", fullgraph=True), loss_of)]
     assert torch.equal(*losses)
     assert torch.equal(*(torch.autograd.grad(each, logits)[0] for each in losses))
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from narrowgauge import _arguments, _specs
 from narrowgauge._modes import Mode
 from narrowgauge._specs.parallel import Sharding
-from narrowgauge.torch import _ranks
+from narrowgauge.torch import _amax_reduction, _ranks
 from narrowgauge.torch._overlap import Overlap, read_overlap
 
 
@@ -93,7 +93,11 @@ class Parallelism(NamedTuple):
         """Codes that are gathered have one scale, so the ranks' histories must be the same."""
         if mode.spec is None or mode.delayed is None or self.size == 1:
             return
-        reducing = [] if mode.amax_group is None else _members(mode.amax_group)
+        reducing = (
+            []
+            if mode.amax_group is None
+            else dist.get_process_group_ranks(_amax_reduction.group_named(mode.amax_group))
+        )
         if not {*dist.get_process_group_ranks(self.group)} <= {*reducing}:
             raise ValueError(
                 f"{op}: sequence_parallel is True, but DelayedScaling does not reduce amax across all of tp_group. "
@@ -105,10 +109,6 @@ class Parallelism(NamedTuple):
         if dropout is None or not self.sequence:
             return dropout
         return dropout._replace(part=self.rank(op), parts=self.size)
-
-
-def _members(group_name: Any) -> list[int]:
-    return dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(group_name))
 
 
 def read_parallelism(op: str, options: Mapping[str, Any]) -> Parallelism:
