@@ -1,6 +1,5 @@
 """Carries the messages of a native pass (src/ops/collective) over torch.distributed."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from torch.utils.dlpack import from_dlpack
 
 from narrowgauge._specs.parallel import Ranks
 from narrowgauge.torch import _plans
+from narrowgauge.torch._compiler import constant_in_graph
 
 # A smaller group has nothing to tell, and its passes are those of one process.
 LEAST_RANKS = 2
@@ -29,18 +29,18 @@ def group_or_world(op: str, name: str, group: Any) -> Any:
     return dist.group.WORLD if group is None and dist.is_available() and dist.is_initialized() else group
 
 
-def _in_pass(method: Callable[..., None]) -> Callable[..., None]:
-    """Only a message can cross the native code, so an error waits for the pass's caller."""
+class _Step:
+    """A function that a pass calls. Only a message can cross the native code, so an error waits for the caller."""
 
-    @functools.wraps(method)
-    def called(*arguments: Any) -> None:
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
         try:
-            method(*arguments)
+            self._function(*arguments)
         except BaseException as error:
             _plans.callback.error = error
             raise RuntimeError("A collective failed.") from error
-
-    return called
 
 
 class _Carrier:
@@ -59,7 +59,6 @@ class _Carrier:
             raise RuntimeError("narrowgauge: a layer's process group has been destroyed. Give it another.")
         return group
 
-    @_in_pass
     def start(self, collective: str, given: Any, result: Any, root: int, key: int | None) -> None:
         options = {"group": self.group, "async_op": key is not None}
         with torch.inference_mode(False):  # A back end's own threads write to them.
@@ -77,11 +76,9 @@ class _Carrier:
         if key is not None:
             self._travelling[key] = work
 
-    @_in_pass
     def wait(self, key: int) -> None:
         self._travelling.pop(key).wait()
 
-    @_in_pass
     def compare(self, op: str, name: str, gpu: int, shape: Sequence[int]) -> None:
         if self._has_compared and not self._always_compares:
             return
@@ -100,14 +97,20 @@ class _Carrier:
         self._has_compared = True
 
 
-_described: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()
+_steps: weakref.WeakKeyDictionary[Any, tuple[_Step, _Step, _Step]] = weakref.WeakKeyDictionary()
+
+
+@constant_in_graph
+def _steps_of(group: Any) -> tuple[_Step, _Step, _Step]:
+    """A group always has the same ones, so its modules share their plans."""
+    if group not in _steps:
+        carrier = _Carrier(group)
+        _steps[group] = _Step(carrier.start), _Step(carrier.wait), _Step(carrier.compare)
+    return _steps[group]
 
 
 def ranks_of(group: Any) -> Ranks | None:
-    """None where there is nothing to communicate. A group always gives the same object, so its plans are shared."""
+    """None where there is nothing to communicate."""
     if group is None or group.size() < LEAST_RANKS:
         return None
-    if group not in _described:
-        carrier = _Carrier(group)
-        _described[group] = Ranks(group.size(), group.rank(), carrier.start, carrier.wait, carrier.compare)
-    return _described[group]
+    return Ranks(group.size(), group.rank(), *_steps_of(group))
