@@ -44,7 +44,17 @@ ops::NewtonSchulz read_iteration(const Spec& spec) {
           spec.choice<ops::MuonRate>("rate", {"original", "match_rms_adamw"})};
 }
 
-void plan_group(layers::Pass& pass, const Spec& group, ops::StepOptions options) {
+ops::MatrixShard read_shard(const Spec& spec) {
+  return {
+      read_weights(spec["weights"]), spec.tensor("direction"), {spec.integer("rows"), spec.integer("cols")}};
+}
+
+void plan_orthogonalize(layers::Pass& pass, const Spec& spec) {
+  pass.add_result(
+      ops::orthogonalized(pass.program, pass.op, read_iteration(spec["iteration"]), spec.tensor("matrix")));
+}
+
+void plan_group(layers::Pass& pass, const Spec& group, ops::StepOptions options, bool only_momenta) {
   const Spec rule = group["rule"];
   options.live_numbers = options.live_numbers.select(0, group.integer("row"));
   options.lr = group.tensor("lr");
@@ -54,16 +64,28 @@ void plan_group(layers::Pass& pass, const Spec& group, ops::StepOptions options)
   options.decoupled_decay = rule.flag("decoupled_decay");
   options.bias_correction = rule.flag("bias_correction");
   options.nesterov = rule.flag("nesterov");
+  const std::vector<ops::MatrixShard> shards = group.each("shards", read_shard);
+  if (only_momenta) {
+    if (!shards.empty()) ops::muon_momenta(pass.program, pass.op, options, shards);
+    return;
+  }
   const std::vector<ops::Weights> weights = group.each("weights", read_weights);
   if (rule.text("method") == "adam") return ops::adam(pass.program, pass.op, options, weights);
   if (rule.text("method") == "sgd") return ops::sgd(pass.program, pass.op, options, weights);
-  ops::muon(pass.program, pass.op, options, read_iteration(rule["iteration"]), weights);
+  const ops::NewtonSchulz iteration = read_iteration(rule["iteration"]);
+  ops::muon(pass.program, pass.op, options, iteration, weights);
+  if (!shards.empty()) ops::muon_descent(pass.program, pass.op, options, iteration.rate, shards);
 }
 
 ops::HeadRows read_head_rows(const Spec& spec) {
   return {spec.text("name"),          spec.tensor("tensor"),     spec.tensor("max_logit"),
           spec.integer("kv_heads"),   spec.integer("head_size"), spec.integer("first_row"),
           spec.integer("group_rows"), spec.flag("keys")};
+}
+
+void plan_clip(layers::Pass& pass, const Spec& clip) {
+  ops::qk_clip(pass.program, pass.op, clip.number("threshold"), clip.number("alpha"),
+               clip.each("parts", read_head_rows));
 }
 
 void plan_step(layers::Pass& pass, const Spec& spec) {
@@ -73,7 +95,7 @@ void plan_step(layers::Pass& pass, const Spec& spec) {
                                 .inverse_loss_scale = spec.tensor("inverse_loss_scale"),
                                 .loss_scale = spec.tensor("loss_scale"),
                                 .gradient_norm = spec.tensor("gradient_norm")};
-  if (shared.gradient_norm) {
+  if (shared.gradient_norm && !spec.flag("knows_norm")) {
     std::vector<Tensor> gradients;
     for (const Spec& group : groups) {
       for (const ops::Weights& weights : group.each("weights", read_weights))
@@ -81,15 +103,14 @@ void plan_step(layers::Pass& pass, const Spec& spec) {
     }
     ops::norm_tensors(pass.program, pass.op, {}, gradients, shared.gradient_norm, {});
   }
-  for (const Spec& group : groups) plan_group(pass, group, shared);
-  if (!spec.has("qk_clip")) return;
-  const Spec clip = spec["qk_clip"];
-  ops::qk_clip(pass.program, pass.op, clip.number("threshold"), clip.number("alpha"),
-               clip.each("parts", read_head_rows));
+  for (const Spec& group : groups) plan_group(pass, group, shared, spec.flag("only_momenta"));
+  if (spec.has("qk_clip")) plan_clip(pass, spec["qk_clip"]);
 }
 
 const PassKind kScale("ScaleTensorsPass", plan_scale);
 const PassKind kNorm("NormTensorsPass", plan_norm);
+const PassKind kOrthogonalize("OrthogonalizePass", plan_orthogonalize);
+const PassKind kClip("QkClip", plan_clip);
 const PassKind kStep("OptimizerStepPass", plan_step);
 
 }  // namespace

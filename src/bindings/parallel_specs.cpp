@@ -49,7 +49,8 @@ const PassKind kAlibiSlopes("AlibiSlopesPass", plan_alibi_slopes);
 ops::Ranks optional_ranks(const Spec& owner) {
   if (!owner.has("ranks")) return {};
   const Spec spec = owner["ranks"];
-  return {spec.integer("size"), spec.integer("rank"), std::make_shared<const FrameworkCarrier>(spec)};
+  return {spec.integer("size"), spec.integer("rank"), std::make_shared<const FrameworkCarrier>(spec),
+          spec.flag("sums_products")};
 }
 
 layers::Sharding optional_sharding(const Spec& owner) {

@@ -163,6 +163,11 @@ Summation::Summation(Program& program, const ops::Ranks& ranks, DType dtype, con
     return;
   }
   write(terms, 0);
+  if (!ranks.sums_products) {
+    ensure(!scatters, "terms are not scattered");
+    adds_extras_ = ranks.rank == 0;
+    return;
+  }
   if (scatters) sum_ = program.temporary(dtype, {rows, shape[1]});
   transfers_.emplace_back(program, ranks, scatters ? Collective::kReduceScatter : Collective::kSum, terms,
                           sum_);
@@ -170,7 +175,7 @@ Summation::Summation(Program& program, const ops::Ranks& ranks, DType dtype, con
 
 Tensor Summation::finish(Program& program, std::string_view op, const Tensor& bias, const Tensor& addend) {
   for (ops::Transfer& transfer : transfers_) transfer.finish(program);
-  if (is_whole_temporary_ && !bias && !addend) return sum_;
+  if (!adds_extras_ || (is_whole_temporary_ && !bias && !addend)) return sum_;
   const Tensor rounded_bias = ops::cast(program, bias, sum_.dtype);  // As in a product.
   return ops::materialize(program, ops::bias_dropout_add(program, op, sum_, rounded_bias, {}, addend));
 }

@@ -101,6 +101,7 @@ class Summation {
  private:
   Tensor sum_;
   bool is_whole_temporary_ = true;
+  bool adds_extras_ = true;  // Where the framework sums, only one rank's terms have them.
   std::vector<ops::Transfer> transfers_;
 };
 

@@ -66,6 +66,20 @@ class Weights(NamedTuple):
     remainder: Slot | None = None
 
 
+class MatrixShard(NamedTuple):
+    """A rank's part of a matrix of `rows` and `cols` that Muon trains."""
+
+    weights: Weights
+    direction: Slot
+    rows: int
+    cols: int
+
+
+class OrthogonalizePass(NamedTuple):
+    matrix: Slot
+    iteration: NewtonSchulz
+
+
 class Group(NamedTuple):
     rule: Rule
     weights: tuple[Weights, ...]
@@ -74,6 +88,7 @@ class Group(NamedTuple):
     step: Slot | None = None
     advances_step: bool = False
     first_run: bool = False
+    shards: tuple[MatrixShard, ...] = ()
 
 
 class HeadRows(NamedTuple):
@@ -99,5 +114,7 @@ class OptimizerStepPass(NamedTuple):
     skip: Slot | None = None
     inverse_loss_scale: Slot | None = None
     loss_scale: Slot | None = None
-    gradient_norm: Slot | None = None  # Is written first, and clips the gradients.
+    gradient_norm: Slot | None = None  # Clips the gradients. It is written first, unless `knows_norm`.
     qk_clip: QkClip | None = None
+    knows_norm: bool = False
+    only_momenta: bool = False  # Of the shards. Otherwise the pass takes their directions as orthogonal, and descends.

@@ -13,6 +13,7 @@ class Ranks(NamedTuple):
     wait: Callable[[int], None]
     # Takes the op, a tensor's name, the index of its GPU or -1, and its shape.
     compare: Callable[[str, str, int, Sequence[int]], None]
+    sums_products: bool = True  # Otherwise each rank returns its terms, and the framework sums them.
 
 
 class Sharding(NamedTuple):

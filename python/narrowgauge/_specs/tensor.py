@@ -38,10 +38,15 @@ class Shard(NamedTuple):
     columnwise: bool = False  # Blocks run down the columns. The codes keep the shard's order.
 
 
+def block_length(quantizer: Quantizer) -> int:
+    """0 if it has one scale for a tensor."""
+    return {"block": 128, "mxfp8": 32, "nvfp4": 16}.get(quantizer.scaling, 0)
+
+
 def amax_count(quantizer: Quantizer, lines: int, length: int) -> int:
     """The size of a shard's `amax`: one for the tensor, and one for each block of its lines."""
-    block = {"block": 128, "mxfp8": 32, "nvfp4": 16}.get(quantizer.scaling)
-    return 1 if block is None else 1 + -(-lines // (block if quantizer.square else 1)) * -(-length // block)
+    block = block_length(quantizer)
+    return 1 if not block else 1 + -(-lines // (block if quantizer.square else 1)) * -(-length // block)
 
 
 class PartialAmaxPass(NamedTuple):

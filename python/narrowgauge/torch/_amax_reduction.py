@@ -197,3 +197,12 @@ def update_gradient_scales(amax_reduction_group: dist.ProcessGroup | None = None
     if name is not None and (roster := _rosters.get(group := group_named(name))):
         with torch.inference_mode(False), torch.no_grad():
             roster.reduce(group, ("bwd",))
+
+
+def update_all_gradient_scales(within: dist.ProcessGroup | None) -> None:
+    """For every group that has reduced amax, and has no rank outside `within`."""
+    if dist.is_available() and dist.is_initialized():
+        ranks = set(dist.get_process_group_ranks(within or dist.group.WORLD))
+        for group in [group for group in _rosters if group in dist.distributed_c10d._world.pg_group_ranks]:
+            if ranks.issuperset(dist.get_process_group_ranks(group)):
+                update_gradient_scales(group)

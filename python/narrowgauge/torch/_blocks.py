@@ -20,6 +20,7 @@ from narrowgauge.torch._call import (
     goes_into_graph,
 )
 from narrowgauge.torch._compiler import only_inlined
+from narrowgauge.torch._data_parallel.layouts import parameters_of
 from narrowgauge.torch._module import WatchedModule
 from narrowgauge.torch._plans import Description, Inputs, Plan, Slots
 from narrowgauge.torch._scaling import ScalingState
@@ -101,14 +102,15 @@ class Blocks(ForwardDescription):
         self._backward: Description | None = None
 
     def add_parameter(self, module: torch.nn.Module, name: str) -> _specs.Slot:
-        slot = self.add_held(name, module._parameters if name in module._parameters else _Attributes(module), name)
+        slot = self.add_held(name, parameters_of(module) if name in module._parameters else _Attributes(module), name)
         self.parameters[slot] = module._parameters, name
         return slot
 
-    def add_stand_in(self, name: str, holder: Any, parameters: Mapping[str, Any]) -> _specs.Slot:
-        """The pass reads `holder[name]`, and its gradient is that of `parameters[name]`."""
+    def add_stand_in(self, name: str, holder: Any, module: torch.nn.Module) -> _specs.Slot:
+        """The pass reads `holder[name]`, and its gradient is that of the module's parameter."""
         slot = self.add_held(name, holder, name)
-        self._stand_ins[slot] = self.parameters[slot] = parameters, name
+        self._stand_ins[slot] = parameters_of(module), name
+        self.parameters[slot] = module._parameters, name
         return slot
 
     def repeating(self, rule: _repeats.Rule, slot: _specs.Slot) -> _specs.Slot:

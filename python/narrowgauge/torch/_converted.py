@@ -6,13 +6,16 @@ initializes it, and by which adapters find it.
 
 import functools
 import sys
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from narrowgauge import _specs
-from narrowgauge.torch import _amax_reduction, _model_init
+from narrowgauge._specs.parallel import Sharding
+from narrowgauge.torch import _amax_reduction, _model_init, _ranks
 from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._data_parallel import layouts
+from narrowgauge.torch._sharding import Parallelism
 from narrowgauge.torch._tracing.handles import make_handle
 from narrowgauge.torch.linear import Linear
 
@@ -33,10 +36,34 @@ def is_transposed(module: Any) -> bool:
     return known_base(module) not in (None, torch.nn.Linear)
 
 
+class _Style(NamedTuple):
+    group: Any
+    split: str | None  # As a `parallel_mode`.
+
+    def __deepcopy__(self, memo: object) -> "_Style":
+        return self
+
+
+def _style_of(op: str, weight: Any, transposed: bool) -> _Style:
+    mesh, (placement, *others) = weight.device_mesh, weight.placements
+    if others or placement.is_partial():
+        raise NotImplementedError(
+            f"{op}: the weight has placements {weight.placements}. Split it over a mesh of one axis, with "
+            "ColwiseParallel or RowwiseParallel, and leave the other axes to fully_shard."
+        )
+    if placement.is_replicate():
+        return _Style(mesh.get_group(), None)
+    split, name = ("column", "out_features") if placement.dim == int(transposed) else ("row", "in_features")
+    Parallelism(size=mesh.size()).share(op, name, weight.shape[placement.dim])
+    return _Style(mesh.get_group(), split)
+
+
 class _Converted(Linear):
     """It keeps the conventions of `_original`: the layout of its weight, its initializer, and None for no bias."""
 
     _original: ClassVar[Any]
+    _style: _Style | None = None
+    _split: str | None = None  # The style's, where a compiler can read it.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         vars(self).update(vars(self._original(*args, **kwargs)))
@@ -47,11 +74,25 @@ class _Converted(Linear):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs and (name := "x" if self._transposed else "input") in kwargs:  # The original's name for it.
             args = kwargs.pop(name), *args
+        if self._style is not None:
+            return self._split_forward(*args, **kwargs)
         return super().forward(*args, **kwargs)
+
+    def _split_forward(self, inp: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        from narrowgauge.torch._data_parallel import dtensors
+
+        return dtensors.linear(self._op, self._split, inp, lambda x: Linear.forward(self, x, *args, **kwargs))
+
+    def _read_style(self, weight: Any) -> None:
+        """Notes how `parallelize_module` has split the weight, if it has."""
+        style = _style_of(self._op, weight, self._transposed) if layouts.is_dtensor(weight) else None
+        self._style, self._split = style, style and style.split
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name == "bias":
             self.use_bias = param is not None
+        if name == "weight" and not self._is_assigning:
+            self._read_style(param)
         super().register_parameter(name, param)
 
     def reset_parameters(self) -> None:
@@ -74,7 +115,11 @@ class _Converted(Linear):
 
     def _describe(self, blocks: Blocks, add_bias: bool = True) -> _specs.Linear:
         biases = self.bias_names if add_bias and self.bias is not None else ()
-        return self._describe_product(blocks, 0, self.weight_names, biases)
+        linear = self._describe_product(blocks, 0, self.weight_names, biases)
+        ranks = _ranks.ranks_of(self._style.group) if self._style and self._split else None
+        if ranks is None:
+            return linear
+        return linear._replace(sharding=Sharding(ranks._replace(sums_products=False), str(self._split), False))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self._original,), self.__getstate__()

@@ -9,6 +9,8 @@ from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
 from narrowgauge import _arguments, _native
+from narrowgauge.torch._data_parallel.layouts import split_modules
+from narrowgauge.torch._data_parallel.swapping import Swapping
 from narrowgauge.torch._loading import CheckedLoading
 from narrowgauge.torch._sharding import Parallelism, read_parallelism, replica_marks
 
@@ -110,7 +112,7 @@ class WatchedModule(CheckedLoading):
             vars(self)["_parallelism"] = self._parallelism._replace(group=group)
 
 
-class Module(WatchedModule):
+class Module(Swapping, WatchedModule):
     """A module that can make its parameters again."""
 
     def __init__(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
@@ -133,6 +135,13 @@ class Module(WatchedModule):
         if (parameter := self._parameters.get(name)) is not None:
             self._marks[name] = marks
             vars(parameter).update(marks)
+            if self._parallelism.size > 1:
+                split_modules.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self._parallelism.size > 1:
+            split_modules.add(self)
 
     def _add_bias(self, name: str, size: int, present: bool) -> None:
         """A bias that is not present is an empty tensor, outside the state dict."""

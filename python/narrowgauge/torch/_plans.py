@@ -2,6 +2,7 @@
 
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -18,14 +19,28 @@ def _plain_in_graph(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor * 1 if hasattr(type(tensor), "_is_encoded") else tensor
 
 
+class _Arrived(torch.autograd.Function):
+    """The result of one of PyTorch's asynchronous collectives, which only its own operators wait for."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Any:
+        return tensor.trigger_wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
 @compiled_as(_plain_in_graph)
 def plain(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """A caller's tensor with its values in memory: not quantized, and without a lazy sign or lazy zeros."""
+    """A caller's tensor with its values in memory: not quantized, not on its way, and without a lazy sign or zeros."""
     if type(tensor) is not torch.Tensor:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
         if hasattr(tensor, "_is_encoded"):
             return tensor.dequantize()
+        if hasattr(tensor, "trigger_wait"):
+            return _Arrived.apply(tensor)  # type: ignore[no-untyped-call,no-any-return]
     return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 
@@ -53,6 +68,11 @@ class Description(_plans.Description[torch.Tensor, Plan]):
 
     def _check(self, tensors: Slots) -> None:
         for name, tensor in zip(self._names, tensors, strict=True):
+            if hasattr(tensor, "_local_tensor"):
+                raise ValueError(
+                    f"{self.op}: {name} is a DTensor. Pass its to_local(); or for a parameter, call the module that "
+                    "fully_shard was applied to. parallelize_module can split norms, and layers from convert."
+                )
             if plain(self.op, name, tensor).device.type not in ("cpu", "cuda"):
                 remedy = (
                     "Call to_empty() and reset_parameters()"

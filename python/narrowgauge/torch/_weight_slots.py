@@ -8,6 +8,7 @@ import torch
 
 from narrowgauge import _specs
 from narrowgauge.torch._blocks import Blocks, Outdated
+from narrowgauge.torch._data_parallel.layouts import is_dtensor, local, parameters_of
 from narrowgauge.torch.tensor import QuantizedTensor
 from narrowgauge.torch.tensor.formats import NativeStorage
 
@@ -33,15 +34,19 @@ class _StandIns:
     """
 
     def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
-        self._parameters, self._layout = parameters, _layout(parameters[name])
+        self._parameters, self._layout = parameters, _layout(local(parameters[name]))
+        self._is_split = is_dtensor(parameters[name])
 
     def __getitem__(self, name: str) -> Any:
         weight = self._parameters[name]
+        requires_grad = weight.requires_grad
+        if self._is_split:
+            weight = local(weight)
         if _layout(weight) != self._layout:
             raise Outdated
         if not isinstance(weight._codes, NativeStorage):
-            return weight._read().detach().requires_grad_(weight.requires_grad)
-        return _placeholder(weight.shape, weight.dtype, weight.device, weight.requires_grad)
+            return weight._read().detach().requires_grad_(requires_grad)
+        return _placeholder(weight.shape, weight.dtype, weight.device, requires_grad)
 
 
 class Codes:
@@ -49,17 +54,19 @@ class Codes:
 
     def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
         self._parameters, self._name = parameters, name
+        self._is_split = is_dtensor(parameters[name])
 
     def __getitem__(self, attribute: str) -> Any:
-        return getattr(self._parameters[self._name]._codes, attribute)
+        weight = self._parameters[self._name]
+        return getattr((weight._local_tensor if self._is_split else weight)._codes, attribute)
 
 
 def add_weight(blocks: Blocks, module: torch.nn.Module, name: str) -> _specs.WeightPart:
     parameters = module._parameters
-    weight = parameters.get(name)
+    weight = parameters.get(name) if parameters_of(module) is parameters else local(parameters.get(name))
     if not isinstance(weight, QuantizedTensor):
         return _specs.WeightPart(blocks.add_parameter(module, name), None)
-    slot = blocks.add_stand_in(name, _StandIns(parameters, name), parameters)  # It is looked up before the codes.
+    slot = blocks.add_stand_in(name, _StandIns(parameters, name), module)  # It is looked up before the codes.
     codes = weight._codes
     if not isinstance(codes, NativeStorage):
         return _specs.WeightPart(slot, None)

@@ -11,8 +11,11 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge.torch import _model_init
+from narrowgauge.torch._data_parallel import layouts
+from narrowgauge.torch._data_parallel.gathering import Gathering, WeightShard
 from narrowgauge.torch._module import DTYPES, Device, Initializer, Module
 from narrowgauge.torch.tensor import Float8Quantizer, Float8Tensor, QuantizedTensor
+from narrowgauge.torch.tensor.quantizers import NativeQuantizer
 
 
 class _InitialValue:
@@ -29,16 +32,19 @@ class _InitialValue:
 class WeightsModule(Module):
     """A weight that is on the meta device is quantized when it is given values, by a reset or by loading.
 
-    Values that an initializer writes after `to_empty` arrive unseen, so the first pass quantizes those.
+    Values that an initializer writes after `to_empty` arrive unseen, so the first pass quantizes those. A weight
+    that has become a DTensor holds values, and FSDP2 gathers it quantized.
     """
 
     _transposed: bool = False  # Its weight is [in_features, out_features].
+    fuse_wgrad_accumulation: bool = False
 
     def __init__(self, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__(device, dtype)
         self._weight_formats: dict[str, _model_init.WeightFormat] = {}  # Of the weights that are kept quantized.
         self._weight_products: dict[str, int] = {}
         self._materialized: dict[str, torch.Tensor] = {}  # Those that have left the meta device unquantized.
+        self._gatherings: dict[str, Gathering] = {}  # Of those that FSDP2 shards.
 
     def _add_weight(self, name: str, shape: tuple[int, int], initializer: Initializer | None, product: int = 0) -> None:
         self._weight_products[name] = product
@@ -47,10 +53,32 @@ class WeightsModule(Module):
         self._add_parameter(name, shape, initializer)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        if not self._is_renewing and self._parameters.get(name, param) is not param:
+        old = self._parameters.get(name, param)
+        if layouts.is_dtensor(param):
+            _pass_initial_value(old, param)
+        elif not self._is_renewing and old is not param:
             self._weight_formats.pop(name, None)  # A caller's parameter, which may be tied, stays as it is given.
         self._materialized.pop(name, None)
         super().register_parameter(name, param)
+
+    def _begin_sharding(self, name: str, whole: torch.Tensor) -> None:
+        kept = self._weight_formats.get(name)
+        if kept and isinstance(kept.quantizer, NativeQuantizer) and not self._transposed:
+            split = dict(layouts.splits_in(self)).get(name)
+            groups = layouts.sharding_groups(whole) + ((split.group,) if split else ())
+            self._gatherings[name] = Gathering(kept.quantizer, groups)
+
+    def _swap(self, name: str, param: Any) -> None:
+        super()._swap(name, param)
+        if self._is_shard(name, param):
+            self._mark_shard(name)
+        elif name in self._weight_products and self.fuse_wgrad_accumulation and not layouts.is_dtensor(param):
+            fuse_into_grad(param)
+
+    def _mark_shard(self, name: str) -> None:
+        shard: Any = self._parameters[name]
+        if name in self._gatherings and self._is_shard(name, shard) and type(shard._local_tensor) is not WeightShard:
+            shard._local_tensor = WeightShard.of(shard._local_tensor, self._gatherings[name])
 
     @torch.no_grad()
     def _initialize(self, name: str) -> None:
@@ -67,7 +95,7 @@ class WeightsModule(Module):
         weight, kept = self._parameters.get(name), self._weight_formats.get(name)
         if isinstance(weight, QuantizedTensor):
             weight.quantize_(values.to(weight.device))
-        elif kept and weight is not None and not weight.is_meta:
+        elif kept and weight is not None and not (weight.is_meta or layouts.is_dtensor(weight)):
             _become(weight, quantize_weight(kept, values.to(weight.device, weight.dtype), self._transposed))
 
     def _keep_quantized(
@@ -76,7 +104,7 @@ class WeightsModule(Module):
         """Quantizes a plain weight's own values, unless the caller has done so."""
         self._weight_formats[name] = kept
         weight = self.get_parameter(name)
-        if not weight.is_meta:
+        if not (weight.is_meta or layouts.is_dtensor(weight)):
             values = weight.data
             _become(weight, quantize_weight(kept, values, self._transposed) if quantized is None else quantized)
             self._preserve(name, values)
@@ -158,6 +186,8 @@ class WeightsModule(Module):
             for name in self._weight_formats
             if type(weight := self._parameters.get(name)) is torch.nn.Parameter and not weight.is_meta
         }
+        for name in self._gatherings:
+            self._mark_shard(name)
         return result
 
 
@@ -189,6 +219,26 @@ def unrounded(weight: QuantizedTensor) -> torch.Tensor:
     if isinstance(weight, Float8Tensor):  # Its scale may be a checkpoint's.
         _rescale(rounded, kept, weight._scale.clone())
     return kept if torch.equal(rounded.float(), values) else values
+
+
+@torch.no_grad()
+def _pass_initial_value(weight: Any, shard: Any) -> None:
+    """Gives a DTensor that was cut from a quantized weight the values that the weight has kept from before rounding."""
+    kept = isinstance(weight, QuantizedTensor) and hasattr(weight, "get_high_precision_init_val")
+    if kept and torch.equal(layouts.local_part(weight.dequantize(), shard), layouts.local(shard)):
+        layouts.local(shard).copy_(layouts.local_part(unrounded(weight), shard))
+
+
+def fuse_into_grad(weight: Any) -> None:
+    """Makes a weight's `.grad` its `main_grad`, unless it has one."""
+    if not (hasattr(weight, "main_grad") or hasattr(weight, "get_main_grad")):
+        weight.get_main_grad = functools.partial(_own_grad, weight)
+
+
+def _own_grad(weight: torch.Tensor) -> torch.Tensor | None:
+    if weight.grad is None and weight.requires_grad:
+        weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+    return weight.grad
 
 
 def is_held(weight: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from narrowgauge.torch._amax_reduction import update_gradient_scales
 from narrowgauge.torch._checkpoint import checkpoint
+from narrowgauge.torch._data_parallel.checkpoints import load_checkpoint, save_checkpoint
+from narrowgauge.torch._data_parallel.wrappers import accumulate_into_grad, prepare_te_modules_for_fsdp
 from narrowgauge.torch._overlap import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from narrowgauge.torch._replicas import sum_sequence_parallel_gradients
 from narrowgauge.torch._rng import CudaRNGStatesTracker, get_all_rng_states
@@ -9,10 +11,14 @@ from narrowgauge.torch._rng import CudaRNGStatesTracker, get_all_rng_states
 __all__ = [
     "CudaRNGStatesTracker",
     "UserBufferQuantizationMode",
+    "accumulate_into_grad",
     "checkpoint",
     "destroy_ub",
     "get_all_rng_states",
     "initialize_ub",
+    "load_checkpoint",
+    "prepare_te_modules_for_fsdp",
+    "save_checkpoint",
     "sum_sequence_parallel_gradients",
     "update_gradient_scales",
 ]

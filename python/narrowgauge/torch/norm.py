@@ -59,8 +59,15 @@ class _Norm(Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The result has the dtype of PyTorch's autocast if that is on, and otherwise that of the weight."""
+        if type(input) is not torch.Tensor and hasattr(type(input), "to_local"):
+            from narrowgauge.torch._data_parallel import dtensors
+
+            return dtensors.norm(self._op, len(self.normalized_shape), input, self.weight, self.bias, self._normalize)
+        return self._normalize(input, self.weight, self.bias)
+
+    def _normalize(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         call = Call(self._op, "the input", input)
-        gamma, beta = call.add("weight", self.weight), call.add_optional("bias", self.bias)
+        gamma, beta = call.add("weight", weight), call.add_optional("bias", bias)
         norm = _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma))
         return call(_specs.NormPass(0, norm, autocast_dtype(input), *self._margins()))
 

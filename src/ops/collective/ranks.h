@@ -41,6 +41,7 @@ struct Ranks {
   int64_t size = 1;
   int64_t rank = 0;
   std::shared_ptr<const Carrier> carrier;
+  bool sums_products = true;  // Otherwise each rank returns its terms, and the framework sums them.
 
   explicit operator bool() const { return carrier != nullptr; }
 };

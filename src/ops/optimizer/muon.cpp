@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/checks.h"
+#include "ops/copy/copy.h"
 #include "ops/gemm/gemm.h"
 #include "ops/optimizer/muon_params.h"
 #include "ops/optimizer/update.h"
@@ -138,10 +139,7 @@ void step_together(Program& program, std::string_view op, const NewtonSchulz& it
   update_weights(program, Update::kMuonDescent, coefficients, stage, rate_factor(iteration.rate, shape));
 }
 
-}  // namespace
-
-void muon(Program& program, std::string_view op, StepOptions options, const NewtonSchulz& iteration,
-          std::span<const Weights> weights) {
+void check_iteration(std::string_view op, const NewtonSchulz& iteration) {
   require(iteration.steps >= 0 && iteration.steps <= kMostSteps, "{}: ns_steps is {}. Pass 0 to {}.", op,
           iteration.steps, kMostSteps);
   require(iteration.eps > 0, "{}: eps is {}. Pass a positive number.", op, iteration.eps);
@@ -149,6 +147,20 @@ void muon(Program& program, std::string_view op, StepOptions options, const Newt
     require(std::isfinite(coefficient), "{}: ns_coefficients holds {}. Pass finite numbers.", op,
             coefficient);
   }
+}
+
+Weights checked_shard(std::string_view op, const MatrixShard& shard) {
+  Weights w = checked_weights(op, std::span(&shard.weights, 1)).front();
+  Check(op, "the momentum buffer of " + w.name, w.first.values).present();
+  Check(op, "the direction of " + w.name, shard.direction).dtype(DType::kBFloat16).shape(w.gradient.shape);
+  return w;
+}
+
+}  // namespace
+
+void muon(Program& program, std::string_view op, StepOptions options, const NewtonSchulz& iteration,
+          std::span<const Weights> weights) {
+  check_iteration(op, iteration);
   std::map<std::pair<int64_t, int64_t>, std::vector<Weights>> by_shape;
   for (const Weights& w : checked_weights(op, weights)) {
     require(w.gradient.rank() == 2, "{}: {} has shape {}, and Muon takes only matrices. Train it with Adam.",
@@ -167,6 +179,43 @@ void muon(Program& program, std::string_view op, StepOptions options, const Newt
                     std::span(alike).subspan(first, std::min(together, alike.size() - first)));
     }
   }
+}
+
+void muon_momenta(Program& program, std::string_view op, const StepOptions& options,
+                  std::span<const MatrixShard> shards) {
+  std::vector<Weights> stage;
+  for (const MatrixShard& shard : shards) {
+    const Weights w = checked_shard(op, shard);
+    stage.push_back({.gradient = w.gradient, .parameter = shard.direction, .first = w.first});
+  }
+  update_weights(program, Update::kMuonMomentum, begin_step(program, op, options), stage);
+}
+
+Tensor orthogonalized(Program& program, std::string_view op, const NewtonSchulz& iteration,
+                      const Tensor& matrix) {
+  check_iteration(op, iteration);
+  Check(op, "the matrix", matrix).present().dtype(DType::kBFloat16).rank(2);
+  Tensor result = program.temporary(DType::kBFloat16, matrix.shape);
+  if (matrix.numel() == 0) return result;
+  const Stack stack(program, DType::kBFloat16, 1, matrix.shape);
+  copy(program, matrix, stack[0]);
+  copy(program, orthogonalize(program, op, iteration, stack)[0], result);
+  return result;
+}
+
+void muon_descent(Program& program, std::string_view op, StepOptions options, MuonRate rate,
+                  std::span<const MatrixShard> shards) {
+  std::map<float, std::vector<Weights>> by_rate;
+  for (const MatrixShard& shard : shards) {
+    Weights w = checked_shard(op, shard);
+    w.gradient = shard.direction;
+    w.first = {};
+    if (w.gradient.numel() > 0) by_rate[rate_factor(rate, shard.whole)].push_back(std::move(w));
+  }
+  options.decoupled_decay = true;
+  const Tensor coefficients = begin_step(program, op, options);
+  for (const auto& [factor, alike] : by_rate)
+    update_weights(program, Update::kMuonDescent, coefficients, alike, factor);
 }
 
 }  // namespace ng::ops

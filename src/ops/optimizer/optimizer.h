@@ -62,4 +62,21 @@ struct NewtonSchulz {
 void muon(Program& program, std::string_view op, StepOptions options, const NewtonSchulz& iteration,
           std::span<const Weights> weights);
 
+// Muon in three stages, for a rank that has a part of each matrix and gathers it in between.
+struct MatrixShard {
+  Weights weights;
+  Tensor direction;  // BF16, of the part's shape.
+  Dims whole;
+};
+
+// Advances the momenta, and writes the directions.
+void muon_momenta(Program& program, std::string_view op, const StepOptions& options,
+                  std::span<const MatrixShard> shards);
+// A new BF16 matrix.
+Tensor orthogonalized(Program& program, std::string_view op, const NewtonSchulz& iteration,
+                      const Tensor& matrix);
+// Steps along the directions, which by now are parts of orthogonal matrices.
+void muon_descent(Program& program, std::string_view op, StepOptions options, MuonRate rate,
+                  std::span<const MatrixShard> shards);
+
 }  // namespace ng::ops

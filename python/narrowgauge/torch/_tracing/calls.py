@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from narrowgauge._specs.outline import ModuleCall
 from narrowgauge.torch import _autocast, _recompute, _recorder, _regions
@@ -62,6 +63,8 @@ def _source(module: torch.nn.Module, source: Any, device: torch.device) -> torch
 
 def _parameter(module: Any, path: Sequence[str], name: str, codes: str = "") -> torch.Tensor:
     tensor: torch.Tensor = getattr(member_at(module, path), name)
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to_local()
     if codes:
         return torch.ops.export.access_subclass_inner_tensor(tensor, INNER + codes)  # type: ignore[no-any-return]
     return _StandIn.apply(tensor) if isinstance(tensor, QuantizedTensor) else tensor  # type: ignore[no-untyped-call]

@@ -11,6 +11,7 @@ import torch
 from narrowgauge._specs import text
 from narrowgauge._specs.outline import Differentiation, Gradient, Local, Member, ModuleCall, Outline, WholePass
 from narrowgauge.torch import _autocast, _call
+from narrowgauge.torch._data_parallel.layouts import is_dtensor, local
 from narrowgauge.torch._plans import Description, Inputs, Plan, Slots
 from narrowgauge.torch._tracing import handles, layouts
 from narrowgauge.torch._tracing.planning import with_integers
@@ -109,8 +110,10 @@ def member_at(module: Any, path: Sequence[str]) -> Any:
 
 def _stands_for(given: torch.Tensor, own: torch.Tensor, wants_gradient: bool, grad_enabled: bool) -> bool:
     """The graph has a quantized weight's hollow stand-in, and may have a plain one's alias."""
-    if hasattr(own, "_is_encoded"):
+    if hasattr(local(own), "_is_encoded"):
         return not any(given.stride())
+    if is_dtensor(own):
+        return False
     return own.is_set_to(given) and (own.requires_grad == wants_gradient or not grad_enabled)
 
 

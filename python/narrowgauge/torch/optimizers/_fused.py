@@ -1,5 +1,6 @@
 """The base whose step is one native pass for each device."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -9,8 +10,10 @@ import torch
 
 from narrowgauge._specs import optimizer as specs
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._data_parallel.layouts import is_dtensor, layouts_of
 from narrowgauge.torch._plans import Description, plain
 from narrowgauge.torch.optimizers import _rules, _states
+from narrowgauge.torch.optimizers._across_ranks import Direction, GradientNorm, ShardedClip, local_gradient
 from narrowgauge.torch.optimizers._numbers import DeviceNumbers
 from narrowgauge.torch.optimizers._stateful import Group, StatefulOptimizer
 from narrowgauge.torch.optimizers._states import MASTER, REMAINDER
@@ -33,7 +36,12 @@ class StepDescription(Description):
         self.device = members[0].param.device
         self.places = [member.place for member in members]
         self.changed = [member.param for member in members]
-        self.sharded = any(map(_states.is_sharded, self.changed))
+        self.layouts = layouts_of(self.changed)
+        self.sharded = any(is_dtensor(layout.param) or layout.split for layout in self.layouts)
+        self.norm: GradientNorm | None = None  # If other ranks have parts of it.
+        self.directions: list[Direction] = []  # Of Muon's sharded matrices.
+        self.momenta: Description | None = None  # The pass that writes those.
+        self.clips: list[ShardedClip] = []
         self.quantized: dict[torch.Tensor, _states.State] = {}  # To be written from their masters.
 
 
@@ -136,11 +144,20 @@ class FusedOptimizer(StatefulOptimizer):
 
     def _run(self, description: StepDescription, gradients: list[Any], rows: list[specs.StepNumbers]) -> None:
         op = self._op
+        gradients = [gradients[place] for place in description.places]
         if description.sharded:
-            gradients = [_states.local(gradient) for gradient in gradients]
+            gradients = [*map(local_gradient, gradients, [layout.param for layout in description.layouts])]
         self._numbers[description.device].set(op, rows)
-        tensors = description.gather([plain(op, "a gradient", gradients[place]) for place in description.places])
+        tensors = description.gather([plain(op, "a gradient", gradient) for gradient in gradients])
+        if description.norm and self.grad_norm is not None:
+            self.grad_norm.copy_(description.norm(tensors))
+        if description.momenta:
+            description.momenta.run(tensors)
+            for direction in description.directions:
+                direction.orthogonalize(op)
         description.run(tensors)
+        for clip in description.clips:
+            clip.run(op)
         torch.autograd.graph.increment_version(description.changed)
         for param, state in description.quantized.items():
             _states.local(param).quantize_(_states.local(_states.read(op, state, MASTER)))
@@ -156,10 +173,10 @@ class FusedOptimizer(StatefulOptimizer):
                     place += 1
                 number += 1
         descriptions = [self._describe_device(members) for members in by_device.values()]
-        if self.max_grad_norm is not None and (len(descriptions) > 1 or descriptions[0].sharded):
+        if self.max_grad_norm is not None and len(descriptions) > 1:
             raise NotImplementedError(
-                f"{self._op}: max_grad_norm is {self.max_grad_norm}, but the parameters are sharded or on several "
-                "devices. Leave it out, and call torch.nn.utils.clip_grad_norm_."
+                f"{self._op}: max_grad_norm is {self.max_grad_norm}, but the parameters are on several devices. "
+                "Leave it out, and call torch.nn.utils.clip_grad_norm_."
             )
         return descriptions
 
@@ -168,17 +185,25 @@ class FusedOptimizer(StatefulOptimizer):
         device, rows = description.device, len(self.param_groups)
         if device not in self._numbers or len(self._numbers[device].tensor) != rows:
             self._numbers[device] = DeviceNumbers(rows, device)
-        parts: dict[tuple[int, bool], list[specs.Weights]] = {}
+        parts: dict[tuple[int, bool], tuple[list[specs.Weights], list[specs.MatrixShard]]] = {}
         for slot, member in enumerate(members):
             weights = self._describe_weights(description, member, slot)
-            parts.setdefault((member.row, member.param in self._unstarted), []).append(weights)
+            listed, shards = parts.setdefault((member.row, member.param in self._unstarted), ([], []))
+            iteration, layout = self._method(self.param_groups[member.row])[0].iteration, description.layouts[slot]
+            if iteration and layout.groups:
+                values = torch.zeros(_states.local(member.param).shape, dtype=torch.bfloat16, device=device)
+                description.directions.append(Direction(values, layout, iteration))
+                shards.append(specs.MatrixShard(weights, description.add("a direction", values), *layout.whole_shape))
+            else:
+                listed.append(weights)
         groups = []
-        for (row, first_run), listed in parts.items():
+        for (row, first_run), (listed, shards) in parts.items():
             group = self.param_groups[row]
             lr, step = (_add_if_tensor(description, group, name) for name in ("lr", "step"))
-            groups.append(
-                specs.Group(self._method(group)[0], tuple(listed), row, lr, step, step is not None, first_run)
-            )
+            rule = self._method(group)[0]
+            groups.append(specs.Group(rule, tuple(listed), row, lr, step, step is not None, first_run, tuple(shards)))
+        if self.max_grad_norm is not None and any(layout.groups for layout in description.layouts):
+            description.norm = GradientNorm(self._op, description.layouts)
         if self.max_grad_norm is not None and (self.grad_norm is None or self.grad_norm.device != device):
             self.grad_norm = torch.zeros((), dtype=torch.float32, device=device)
         description.spec = specs.OptimizerStepPass(
@@ -188,14 +213,16 @@ class FusedOptimizer(StatefulOptimizer):
             loss_scale=_add_if_tensor(description, _Attributes(self), "grad_scale"),
             gradient_norm=None if self.max_grad_norm is None else description.add_optional("grad_norm", self.grad_norm),
             qk_clip=self._describe_qk_clip(description),
+            knows_norm=description.norm is not None,
         )
+        if description.directions:
+            description.momenta = copy.copy(description)
+            description.momenta.spec = description.spec._replace(only_momenta=True, qk_clip=None)
         return description
 
     def _describe_weights(self, description: StepDescription, member: _Member, gradient: int) -> specs.Weights:
         name, param, group = member.name, member.param, self.param_groups[member.row]
         rule = self._method(group)[0]
-        if rule.method == "muon" and _states.is_sharded(param):
-            raise NotImplementedError(f"{self._op}: {name} is a DTensor, and Muon needs whole matrices. Use FusedAdam.")
         if rule.method == "sgd" and any(moment not in self.state[param] for moment in rule.states):
             self._unstarted.add(param)
         state = self._state_of(param, group)

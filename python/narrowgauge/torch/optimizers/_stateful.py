@@ -30,8 +30,11 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def _state_names(self, param: torch.Tensor, group: Group) -> tuple[str, ...]:
         names = self._method(group)[0].states
-        has_master = _states.is_quantized(param) or (self.master_weights and param.dtype != torch.float32)
-        return (*names, MASTER) if has_master else names
+        return (*names, MASTER) if self._has_master(param) else names
+
+    def _has_master(self, param: torch.Tensor) -> bool:
+        wanted = self.master_weights or _states.is_gathered_quantized(param)
+        return _states.is_quantized(param) or (wanted and param.dtype != torch.float32)
 
     def _group_of(self, param: torch.Tensor) -> Group:
         for group in self.param_groups:

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 
 from narrowgauge._specs.optimizer import Scaled, ScaleTensorsPass
+from narrowgauge.torch._data_parallel.gathering import WeightShard
+from narrowgauge.torch._data_parallel.layouts import is_dtensor as is_sharded
+from narrowgauge.torch._data_parallel.layouts import local as local
 from narrowgauge.torch._plans import Description
 from narrowgauge.torch._weights import unrounded
 from narrowgauge.torch.tensor import QuantizedTensor
@@ -18,17 +21,12 @@ _SCALED = torch.float16, torch.uint8
 _BLOCK = 128
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "_local_tensor")
-
-
-def local(tensor: Any) -> Any:
-    """This rank's part of a DTensor, or else the tensor."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def is_quantized(param: torch.Tensor) -> bool:
     return hasattr(local(param), "_is_encoded")
+
+
+def is_gathered_quantized(param: torch.Tensor) -> bool:
+    return isinstance(local(param), WeightShard)
 
 
 def as_bits(remainders: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from narrowgauge import _arguments
 from narrowgauge._specs import optimizer as specs
 from narrowgauge.torch.attention import DotProductAttention, MultiheadAttention, track_max_logit
 from narrowgauge.torch.optimizers import _projections, _rules, _states
+from narrowgauge.torch.optimizers._across_ranks import ShardedClip
 from narrowgauge.torch.optimizers._fused import FusedOptimizer, StepDescription
 from narrowgauge.torch.optimizers._stateful import Group
 from narrowgauge.torch.optimizers._states import MASTER
@@ -139,28 +140,23 @@ class MuonClip(Muon):
             return None
         group_of = {param: group for group in self.param_groups for param in group["params"]}
         heads = self.running_max_logit.split([module.num_attention_heads_per_partition for module, _ in self.layers])
-        described = []
+        described, options = [], (float(self.threshold), float(self.alpha))
         for (module, parts), max_logit in zip(self.layers, heads, strict=True):
-            layer = (
-                description.add("max_logit", max_logit),
-                module.num_gqa_groups_per_partition,
-                module.hidden_size_per_attention_head,
-            )
+            sizes = module.num_gqa_groups_per_partition, module.hidden_size_per_attention_head
+            slot = description.add("max_logit", max_logit)
             for name, param, first, group_rows, keys in parts:
-                for slot in self._add_copies(description, name, param, group_of[param]):
-                    described.append(specs.HeadRows(name, slot, *layer, first, group_rows, keys))
-        return specs.QkClip(float(self.threshold), float(self.alpha), tuple(described))
-
-    def _add_copies(self, description: StepDescription, name: str, param: torch.Tensor, group: Group) -> list[int]:
-        """The parameter, unless it will be written from its master, and that master."""
-        if _states.is_sharded(param):
-            raise NotImplementedError(
-                f"{self._op}: {name} is a DTensor, and the clip needs whole heads. Use FusedAdam."
-            )
-        state = self._state_of(param, group)
-        description.changed.append(param)
-        slots = [description.add_held(f"the master of {name}", state, MASTER)] if MASTER in state else []
-        if _states.is_quantized(param):
-            description.quantized[param] = state
-            return slots
-        return [*slots, description.add(name, param)]
+                part = specs.HeadRows(name, 0, slot, *sizes, first, group_rows, keys)
+                state = self._state_of(param, group_of[param])
+                description.changed.append(param)
+                if _states.is_quantized(param):  # It will be written from its master.
+                    description.quantized[param] = state
+                copies: list[tuple[Any, Any]] = [(state, MASTER)] if MASTER in state else []
+                copies += [] if _states.is_quantized(param) else [((param,), 0)]
+                for holder, key in copies:
+                    if _states.is_sharded(param):
+                        clip = specs.QkClip(*options, (part._replace(max_logit=1),))
+                        description.clips.append(ShardedClip(holder, key, max_logit, clip))
+                    else:
+                        title = f"the master of {name}" if key == MASTER else name
+                        described.append(part._replace(tensor=description.add_held(title, holder, key)))
+        return specs.QkClip(*options, tuple(described))

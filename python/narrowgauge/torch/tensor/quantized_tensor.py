@@ -103,6 +103,9 @@ class QuantizedTensor(Encoded):
             same_layout = options.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
             if same_layout and options.get("dtype") in (None, tensor.dtype):
                 return tensor._copy(options.get("device") or tensor.device)
+        if func in _RESHAPING and _is_whole(func(torch.empty(args[0].shape, device="meta"), *args[1:]), args[0]):
+            with torch.inference_mode(args[0].is_inference()):  # FSDP2 and DTensor take such views of a weight.
+                return args[0]._alias()
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -128,6 +131,11 @@ class QuantizedTensor(Encoded):
 
 INNER = "_inner_"  # Before the name of a storage's tensor, which may be `data` or another that a tensor has.
 _OWN_ATTRIBUTES = "_codes", "_quantizer", "_is_param"
+_RESHAPING = torch.ops.aten.view.default, torch.ops.aten.as_strided.default
+
+
+def _is_whole(view: torch.Tensor, tensor: torch.Tensor) -> bool:
+    return view.shape == tensor.shape and view.is_contiguous() and view.storage_offset() == 0
 
 
 class Quantizer:

@@ -1,0 +1,186 @@
+"""A model's and an optimizer's state as a checkpoint's entries, whose names and shapes no layout changes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+from narrowgauge._delayed_scaling import PREFIX, TENSOR_NAMES
+from narrowgauge.torch._data_parallel import pieces
+from narrowgauge.torch._data_parallel.layouts import Layout, Split, is_dtensor, splits_in
+from narrowgauge.torch._recipe_module import RecipeModule
+from narrowgauge.torch.optimizers import _states
+from narrowgauge.torch.optimizers._stateful import StatefulOptimizer
+
+Entries = dict[str, Any]
+_OPTIONS = "options"  # After a parameter's name: those of its group. Pipeline stages have different groups.
+
+
+def _without(key: str, *wrappers: str) -> str:
+    return ".".join(part for part in key.split(".") if part and part not in wrappers)
+
+
+def _state_key(path: str) -> str:
+    """A checkpoint wrapper leaves itself out of a state dict's keys."""
+    return _without(path, "_checkpoint_wrapped_module")
+
+
+def _name(path: str) -> str:
+    return _without(_state_key(path), "_orig_mod")
+
+
+class Training:
+    """A model and its optimizer. Entries are "model." and a state dict's key, or "optimizer.", a name and a state."""
+
+    def __init__(self, op: str, model: Any, optimizer: Any) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"{op}: model is of type {type(model).__name__}. Pass a torch.nn.Module.")
+        if not isinstance(optimizer, torch.optim.Optimizer | None):
+            raise TypeError(f"{op}: optimizer is of type {type(optimizer).__name__}. Pass an optimizer, or None.")
+        model = getattr(model, "_orig_mod", model)
+        model = model.module if isinstance(model, DistributedDataParallel) else model
+        if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+            raise NotImplementedError(
+                f"{op}: the model is wrapped in FullyShardedDataParallel. Shard it with fully_shard, or use "
+                "torch.distributed.checkpoint.state_dict.get_state_dict."
+            )
+        self._op, self._model, self._optimizer = op, model, optimizer
+        self._state = model.state_dict()  # FSDP2 puts its shards back for it, so it comes first.
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._names = {id(param): _name(path) for path, param in model.named_parameters()}
+        segments = {id(param): sizes for each in model.modules() for param, sizes in pieces.segments_in(each)}
+        self._splits: dict[str, tuple[Split | None, pieces.Segments | None]] = {
+            _name(f"{path}.{name}"): (split, segments.get(id(getattr(module, name))))
+            for path, module in self._modules.items()
+            for name, split in splits_in(module)
+        }
+        self._groups: list[dict[str, Any]] = optimizer.param_groups if optimizer else []
+        for param in (param for group in self._groups for param in group["params"] if id(param) not in self._names):
+            raise ValueError(
+                f"{op}: the optimizer has a parameter of shape {list(param.shape)} that is not the model's. Build it "
+                "after the model has been sharded and has left the meta device."
+            )
+
+    def _presented(self, name: str, value: Any) -> Any:
+        return pieces.presented(value, *self._splits.get(name, (None, None)))
+
+    def _numbered(self) -> Iterator[tuple[int, int, Any, str]]:
+        """Each parameter's number and its group's, as in an optimizer's state dict; itself; and its name."""
+        members = ((row, param) for row, group in enumerate(self._groups) for param in group["params"])
+        for number, (row, param) in enumerate(members):
+            yield number, row, param, self._names[id(param)]
+
+    def entries(self) -> Entries:
+        entries = {f"model.{_name(key)}": self._presented(_name(key), value) for key, value in self._state.items()}
+        saved = self._optimizer.state_dict() if self._optimizer else {}
+        for number, row, param, name in self._numbered():
+            options = {key: value for key, value in saved["param_groups"][row].items() if not key.startswith("param")}
+            entries[f"optimizer.{name}.{_OPTIONS}"] = options
+            for state, value in saved["state"].get(number, {}).items():
+                alike = getattr(value, "shape", None) == param.shape
+                entries[f"optimizer.{name}.{state}"] = self._presented(name, value) if alike else value
+        return entries
+
+    def load(self, stored: Mapping[str, STORAGE_TYPES], read: Callable[[Entries], None]) -> None:
+        """`read` fills entries from the checkpoint. They are new tensors, so a failure there changes nothing."""
+        wanted: Entries = {}
+        masters: Entries = {}  # Read apart, since they may come from entries that are wanted too.
+        state = self._model_state(stored, wanted)
+        states = self._optimizer_states(stored, wanted, masters)
+        read(wanted)
+        read(masters)
+        state = {key: wanted[f"model.{_name(key)}"] if value is None else value for key, value in state.items()}
+        self._model.load_state_dict(state)
+        if self._optimizer is None:
+            return
+        groups = [group | {"params": []} for group in self._groups]
+        for number, row, _, name in self._numbered():
+            groups[row] |= wanted[f"optimizer.{name}.{_OPTIONS}"]
+            groups[row]["params"].append(number)
+            for kind in [kind for kind, value in states.get(number, {}).items() if value is None]:
+                states[number][kind] = wanted[f"optimizer.{name}.{kind}"]
+        self._optimizer.load_state_dict({"state": states, "param_groups": groups})
+
+    def faults(self, stored: Mapping[str, STORAGE_TYPES]) -> Iterator[str]:
+        for key, value in self._state.items():
+            name = _name(key)
+            if name.rpartition(".")[2].startswith(PREFIX):
+                continue
+            found, split = stored.get(f"model.{name}"), self._splits.get(name, (None,))[0]
+            if found is None:
+                yield f"the checkpoint has no {name}. Load that of a model of the same kind."
+            elif isinstance(value, torch.Tensor) and value.is_meta:
+                yield f"{name} is on the meta device. Call the model's to_empty() first."
+            elif isinstance(found, TensorStorageMetadata) and found.size != (shape := Layout(value, split).whole_shape):
+                yield (
+                    f"{name} has shape {list(found.size)} in the checkpoint, and {list(shape)} across the ranks. "
+                    "Load that of a model of the same size."
+                )
+        for *_, name in self._numbered():
+            if f"optimizer.{name}.{_OPTIONS}" not in stored:
+                yield f"the checkpoint has no optimizer state for {name}. Leave out optimizer to load the model alone."
+
+    def _model_state(self, stored: Mapping[str, STORAGE_TYPES], wanted: Entries) -> Entries:
+        """A state dict to be filled. It has None for what is no tensor, and the FP8 state that the checkpoint has."""
+        state: Entries = {}
+        for key, value in self._state.items():
+            if not (name := _name(key)).rpartition(".")[2].startswith(PREFIX):
+                state[key] = torch.empty_like(value) if isinstance(value, torch.Tensor) else None
+                wanted[f"model.{name}"] = self._presented(name, state[key])
+        for path, module in self._modules.items():
+            for kind in ("version", *TENSOR_NAMES) if isinstance(module, RecipeModule) else ():
+                key = _state_key(f"{path}.{PREFIX}{kind}")
+                if (found := stored.get(entry := f"model.{_name(key)}")) is not None:
+                    state[key] = wanted[entry] = _blank(found)
+        for _, _, param, name in self._numbered():
+            # An FP32 shard is its own master, so it takes the values that a quantized weight was rounded from.
+            master = f"optimizer.{name}.{_states.MASTER}"
+            if master in stored and _states.is_gathered_quantized(param) and not self._has_master(param):
+                wanted[master] = wanted.pop(f"model.{name}")
+        return state
+
+    def _has_master(self, param: torch.Tensor) -> bool:
+        ours = self._optimizer
+        return isinstance(ours, StatefulOptimizer) and ours._has_master(param)
+
+    def _optimizer_states(
+        self, stored: Mapping[str, STORAGE_TYPES], wanted: Entries, masters: Entries
+    ) -> dict[int, Entries]:
+        kinds: dict[str, list[str]] = {}
+        for key in stored:
+            owner, _, kind = key.rpartition(".")
+            kinds.setdefault(owner, []).append(kind)
+        states: dict[int, Entries] = {}
+        for number, _, param, name in self._numbered():
+            state: Entries = {}
+            shape = Layout(param, self._splits.get(name, (None,))[0]).whole_shape
+            for kind in kinds[f"optimizer.{name}"]:
+                found = stored[entry := f"optimizer.{name}.{kind}"]
+                if entry in wanted:
+                    continue
+                if isinstance(found, TensorStorageMetadata) and found.size == shape:
+                    state[kind] = _like(param, found.properties.dtype)
+                    wanted[entry] = self._presented(name, state[kind])
+                else:
+                    state[kind] = wanted[entry] = _blank(found)
+            del state[_OPTIONS]
+            if state and _states.MASTER not in state and _states.is_quantized(param) and self._has_master(param):
+                state[_states.MASTER] = _like(param, torch.float32)  # Loading the weight will round these values.
+                masters[f"model.{name}"] = self._presented(name, state[_states.MASTER])
+            if state:
+                states[number] = state
+        return states
+
+
+def _like(param: Any, dtype: torch.dtype) -> torch.Tensor:
+    if is_dtensor(param):
+        return torch.empty_like(param.detach(), dtype=dtype)
+    return torch.empty(param.shape, dtype=dtype, device=param.device)
+
+
+def _blank(found: STORAGE_TYPES) -> torch.Tensor | None:
+    is_tensor = isinstance(found, TensorStorageMetadata)
+    return torch.empty(found.size, dtype=found.properties.dtype, device="cpu") if is_tensor else None  # type: ignore[union-attr]
