@@ -244,6 +244,17 @@ def test_an_exception_leaves_nothing_behind(checkpoint, failing_run, device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+def test_training_goes_on_while_the_exception_is_still_held(reentrant, device):
+    """As in a handler that retries with a smaller batch."""
+    model = linears(device)
+    expected = train(model, DELAYED)
+    with pytest.raises(ZeroDivisionError) as held:
+        ng.checkpoint(lambda x: 1 / 0, noise(SHAPE, 1, device=device).requires_grad_(), use_reentrant=reentrant)
+    assert_same_bits(train(model, DELAYED), expected)
+    assert held.traceback[-1].name == "<lambda>"
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
 def test_arguments_and_results_of_any_structure(reentrant):
     a, b = (torch.tensor(value, requires_grad=True) for value in (2.0, 3.0))
 

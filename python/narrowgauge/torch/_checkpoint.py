@@ -63,7 +63,25 @@ def checkpoint(
         # A reentrant node with no such input would never run, and the parameters would get no gradient.
         if use_reentrant and any(tensor.requires_grad for tensor in tensors):
             return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
-        return torch_checkpoint.checkpoint(region, *tensors, **options)
+        return _not_reentrantly(region, tensors, options)
+
+
+def _not_reentrantly(region: "_Region", tensors: list[torch.Tensor], options: dict[str, Any]) -> Any:
+    """If the first run raised through it, PyTorch's would keep its hooks on for as long as the exception lives."""
+    errors: list[BaseException] = []
+
+    def run(*tensors: torch.Tensor) -> Any:
+        if region.has_run():
+            return region(*tensors)
+        try:
+            return region(*tensors)
+        except BaseException as error:
+            errors.append(error)
+
+    result = torch_checkpoint.checkpoint(run, *tensors, **options)
+    if errors:
+        raise errors.pop()
+    return result
 
 
 class _Region:
@@ -100,6 +118,9 @@ class _Region:
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         with self._as_before():
             return self._function(*args, **kwargs)
+
+    def has_run(self) -> bool:
+        return self._given is None
 
     def flattened(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         results, self._result_structure = pytree.tree_flatten(self(*tensors))
