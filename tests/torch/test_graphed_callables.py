@@ -14,6 +14,7 @@ from graph_harness import (
     assert_same,
     assert_trains_alike,
     batch,
+    descend,
     gradients_of,
     graph,
     square,
@@ -451,6 +452,54 @@ def test_other_modes_copies_and_a_reset_run_eagerly(device):
     linear.reset()
     assert not {"forward", "backward_dw", "reset"} & vars(linear).keys()
     assert torch.equal(linear(batch(1, device)), eager(batch(1, device)))
+
+
+def test_a_childs_mode_counts_too(device):
+    eager, model = (torch.nn.Sequential(square(device), ng.ops.Sequential(ng.ops.Dropout(0.5))) for _ in range(2))
+    graph(model, (batch(9, device),))
+    model[1].eval()
+    assert torch.equal(model(batch(1, device)), eager.eval()(batch(1, device)))
+
+
+def inspected(call, x, **keywords):
+    with ng.debug.inspect():
+        return call(x, **keywords)
+
+
+@pytest.mark.filterwarnings("ignore:.*inside a checkpoint")
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize("around", [inspected, ng.checkpoint, functools.partial(ng.checkpoint, use_reentrant=False)])
+def test_an_eager_call_in_place_of_a_replay_has_its_recipe_and_microbatch(around, caching, device):
+    """There is no `autocast`, and `Sequential` takes no keyword. Some calls are replays, which share the cache."""
+    runs = []
+    for interrupted in ((), (1, 2, 4, 5)):
+        model = add_main_grads(torch.nn.Sequential(square(device, fuse_wgrad_accumulation=True)))
+        graph(model, (batch(9, device),), DELAYED, cache_quantized_params=caching)
+        runs.append(seen := {})
+        for index in range(6):
+            call = functools.partial(around, model) if index in interrupted else model
+            y = call(batch(index, device), is_first_microbatch=index % 2 == 0)
+            y.backward(y.detach())
+            results = {"output": y.detach()} | gradients_of(model) | state_of(model)
+            seen |= {(index, name): value.clone() for name, value in results.items()}
+            if index % 2:
+                descend(model)
+    assert_same(*runs)
+
+
+def test_a_callable_that_is_left_unquantized_stays_so_under_a_debugger(device):
+    first, second, x = square(device), square(device), batch(1, device)
+    graph((first, second), [(batch(9, device),)] * 2, DELAYED, enabled=(True, False))
+    with quantizing(DELAYED):
+        y = inspected(second, x)
+    assert torch.equal(y, square(device)(x))
+
+
+def test_a_first_microbatch_overwrites_main_grad_after_a_reset(device):
+    eager, linear = (add_main_grads(square(device, fuse_wgrad_accumulation=True)) for _ in range(2))
+    call = graph(lambda x: linear(x), (batch(9, device),), DELAYED, cache_quantized_params=True)
+    call.reset()
+    assert_same(train(linear, call, DELAYED, caching=True), train(eager, eager, DELAYED, caching=True))
 
 
 def test_a_debugger_sees_every_call_and_nothing_of_the_capture(device):

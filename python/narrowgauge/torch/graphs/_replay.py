@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -96,6 +96,17 @@ class Replay:
             _scaling.after_backward(effects.backward_states, flight.ends_region)
         return gradients
 
+    @contextlib.contextmanager
+    def in_its_mode(self) -> Iterator[None]:
+        """Has an eager call quantize as a replay would, unless it is in an `autocast` that a replay would refuse."""
+        is_enclosed = bool(_autocast.current.outer_modes)
+        with contextlib.ExitStack() as stack:
+            if not is_enclosed:
+                stack.enter_context(self._own_region)
+            if not is_enclosed or self._knows(_autocast.current.mode):
+                stack.enter_context(self._sample.subject.autocast)
+            yield
+
     def owes_gradients(self) -> bool:
         return bool(self._payments)
 
@@ -127,13 +138,15 @@ class Replay:
             )
         return value
 
+    def _knows(self, mode: _autocast.Mode) -> bool:
+        return mode in self._modes or any(vars(mode) == vars(other) for other in self._modes)
+
     def _check_conditions(self, leaves: Tensors) -> None:
         refuse_transforms(self.op)
         self._addresses.check()
         subject, region = self._sample.subject, _autocast.current
         mode = region.mode
-        is_known = mode in self._modes or any(vars(mode) == vars(other) for other in self._modes)
-        if not is_known and region.outer_modes and self._sample.effects.follows_mode:
+        if not self._knows(mode) and region.outer_modes and self._sample.effects.follows_mode:
             raise ValueError(
                 f"{self.op}: it is called {_describe(mode)}, but was captured {_describe(subject.autocast._mode)}. "
                 "Give make_graphed_callables the same enabled, calibrating and recipe as autocast."
