@@ -40,7 +40,7 @@ def reloaded(program):
 
 FRESH_PROCESS = """
 import sys, torch, narrowgauge.torch
-assert "torch._dynamo" not in sys.modules
+assert not {"torch._dynamo", "onnx", "onnx_ir", "onnxscript"} & {*sys.modules}
 x, expected = torch.load(sys.argv[2])
 with torch.no_grad():
     assert torch.equal(torch.export.load(sys.argv[1]).module()(x), expected)

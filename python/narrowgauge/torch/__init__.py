@@ -6,6 +6,7 @@ from narrowgauge.torch import (
     custom_recipes,
     debug,
     distributed,
+    export,
     ops,
     optimizers,
     permutation,
@@ -47,6 +48,7 @@ from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
 from narrowgauge.torch.distributed import CudaRNGStatesTracker, checkpoint
+from narrowgauge.torch.export import onnx_export
 from narrowgauge.torch.graphs import make_graphed_callables
 from narrowgauge.torch.grouped_linear import GroupedLinear, GroupedMLP
 from narrowgauge.torch.hyena import HyenaLayer
@@ -131,6 +133,7 @@ __all__ = [
     "custom_recipes",
     "debug",
     "distributed",
+    "export",
     "fft_causal_conv1d",
     "fft_conv1d",
     "fft_conv2d",
@@ -152,6 +155,7 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "onnx_export",
     "ops",
     "optimizers",
     "packed_fft_causal_conv1d",

@@ -11,6 +11,7 @@ from narrowgauge._specs.outline import Member, ModuleCall, Outline, WholePass
 from narrowgauge.torch import _inspection, _repeats, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule
 from narrowgauge.torch._call import RandomStates
+from narrowgauge.torch._onnx_mode import keeping_state, refuse_writes
 from narrowgauge.torch._plans import Description
 from narrowgauge.torch._tracing import handles, running
 from narrowgauge.torch._tracing.planning import Meta, Survey, meta_of, without_symbols
@@ -25,6 +26,8 @@ def outline_pass(
     op: str, names: Sequence[str], spec: Any, written: _specs.Slot | None, tensors: Tensors, grad_enabled: bool
 ) -> Outlined:
     """That of an op which has no linear stage."""
+    if written is not None:
+        refuse_writes(op, names[written])
     survey = Survey(op, names, spec, [*map(meta_of, tensors)], _wanted(tensors, grad_enabled))
     backward = _specs.BackwardPass(tuple(range(survey.results)), ())
     return _outlined_whole(survey, names, WholePass(spec, backward, written=written), handles.refer_to)
@@ -125,7 +128,7 @@ class _Described:
 
     def __init__(self, module: BlocksModule, names: Sequence[str], call: ModuleCall, x: torch.Tensor) -> None:
         tf32 = call.dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        with running.Conditions(call, x):
+        with running.Conditions(call, x), keeping_state(module):
             self.blocks = blocks = Blocks(module._op, names, x.device, None)
             blocks.spec = module._describe_pass(blocks, call.dtype, tf32, *call.options)
         # By the identity of each module's dictionary of parameters.

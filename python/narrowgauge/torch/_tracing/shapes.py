@@ -95,7 +95,9 @@ def _changes(symbol: Any, values: dict[Any, int]) -> Iterator[tuple[set[Any], Va
     subsets = (subset for count in range(1, len(others) + 1) for subset in itertools.combinations(others, count))
     first = [*itertools.islice(subsets, _MOST_GROUPS)]
     of_equal = [subset for subset in first if {*subset} <= {*equal}]
-    for companions in dict.fromkeys([(), *of_equal, equal, *first]):
+    # Offsets have one entry more than the batch has sequences.
+    near = [tuple(other for other in others if values[other] - values[symbol] in (0, step)) for step in (1, -1)]
+    for companions in dict.fromkeys([(), *of_equal, equal, *first, *near]):
         group = {symbol, *companions}
         for change in _CHANGES:
             changed = {member: change(values[member]) for member in group}
