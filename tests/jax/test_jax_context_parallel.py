@@ -197,7 +197,9 @@ def test_the_ring_is_a_loop_only_if_asked(monkeypatch):
 def simple(query, key, value, descriptor=None, mask="causal", rate=0.0, bias=None, **options):
     options = {"context_parallel_axis": "context", "context_parallel_strategy": RING} | options
     kinds = "no_bias" if bias is None else "post_scale_bias", mask, "bshd_bshd_bshd", "vanilla"
-    return fused_attn((query, key, value), bias, descriptor, jax.random.key(0), *kinds, 1.0, rate, True, **options)
+    return fused_attn(
+        (query, key, value), bias, descriptor, np.arange(4, dtype=np.uint32), *kinds, 1.0, rate, True, **options
+    )
 
 
 def test_dropout_differs_between_parts_and_backward_draws_the_same():

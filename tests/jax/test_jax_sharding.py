@@ -1,5 +1,7 @@
 """The functions on meshes of eight devices, against themselves on one."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -162,6 +164,11 @@ def test_bad_shardings():
         dense(x, kernel, kernel_axes=("a",))
     with pytest.raises(TypeError, match="MeshResource: tp_resource is 2"):
         ng.MeshResource(tp_resource=2)
+    shared = dataclasses.replace(
+        QuantizerFactory.create_set(fp8_recipe=recipe.Float8CurrentScaling()), amax_axes=("a",)
+    )
+    with pytest.raises(NotImplementedError, match=r"layernorm_dense: quantizer_set has amax_axes \('a',\)"):
+        layernorm_dense(x, kernel, x[0], None, quantizer_set=shared)
     with jax.set_mesh(mesh_of(data=2, model=2)):
         with (
             global_shard_guard(ng.MeshResource("batch")),

@@ -44,7 +44,11 @@ def gather(array: jax.Array, split: Split) -> jax.Array:
 
 def own_key(key: jax.Array, axes: MeshAxes) -> jax.Array:
     """Inside `shard_map`: a key that differs along `axes`, since kernels number the elements of their own share."""
-    return jax.random.fold_in(key, jax.lax.axis_index(axes)) if axes else key
+    if not axes:
+        return key
+    # JAX would take a raw key for one of its default generator, whatever its size.
+    typed = jax.random.wrap_key_data(key, impl="rbg") if jax.numpy.shape(key) == (4,) else key
+    return jax.random.fold_in(typed, jax.lax.axis_index(axes))
 
 
 def check_axes(op: str, shape: Sequence[int], axes: Axes, name: str = "an input") -> None:
@@ -71,8 +75,7 @@ def _typed(array: jax.Array) -> Split:
 
 
 def _spec(split: Split) -> PartitionSpec:
-    spec: PartitionSpec = PartitionSpec(*[axes or None for axes in split])  # type: ignore[no-untyped-call]
-    return spec
+    return PartitionSpec(*[axes or None for axes in split])
 
 
 def whole(array: jax.Array) -> jax.Array:
@@ -94,7 +97,7 @@ def current(*arrays: Any) -> Any:
 class Placed:
     """Stands for an array among the arguments of `Mesh.run`. Other arrays are whole on every device."""
 
-    array: jax.Array
+    array: Any
     split: Split
     gathered: Split = ()  # Further, minor axes along which it arrives in shares, as FSDP keeps a weight.
 
@@ -190,7 +193,9 @@ class Mesh:
                 index: gather(array, without(split, axes_in(each.split)))
                 for (index, each), split, array in zip(placed.items(), splits, arrays, strict=True)
             }
-            return list(function(*tree.unflatten(own.get(index, leaf) for index, leaf in enumerate(leaves))))
+            return list(
+                function(*jax.tree.unflatten(tree, [own.get(index, leaf) for index, leaf in enumerate(leaves)]))
+            )
 
         def on_all(*arrays: jax.Array) -> list[jax.Array]:
             mapped = jax.shard_map(

@@ -74,7 +74,7 @@ class Request:
                 types.append(jax.ShapeDtypeStruct(arrays[index].shape, arrays[index].dtype))
         call = jax.ffi.ffi_call(_library.TARGET, types, vmap_method="sequential", input_output_aliases=aliases)
         axes = _manual.varying_axes(*arrays, *kept)
-        read = [
+        read: list[Any] = [
             np.zeros((), array.dtype) if operand.role is Role.STAND_IN else array
             for operand, array in zip(operands, arrays, strict=True)
         ]

@@ -19,8 +19,8 @@ class ReorderStrategy(enum.Enum):
     Striped = 1  # Stripes go to the devices in turn.
 
 
-def _reordered(op: str, tensor: Any, strategy: Any, cp_size: Any, seq_dim: Any, stripe: Any, back: bool) -> jax.Array:
-    tensor, count = as_array(op, "tensor", tensor), _arguments.count(op, "cp_size", cp_size, least=1)
+def _reordered(op: str, given: Any, strategy: Any, cp_size: Any, seq_dim: Any, stripe: Any, back: bool) -> jax.Array:
+    tensor, count = as_array(op, "tensor", given), _arguments.count(op, "cp_size", cp_size, least=1)
     is_striped = chosen(op, "strategy", strategy, ReorderStrategy) is ReorderStrategy.Striped
     _arguments.choose(op, "seq_dim", seq_dim, range(-tensor.ndim, tensor.ndim))
     if not is_striped and stripe is not None:

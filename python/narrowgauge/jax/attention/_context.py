@@ -168,18 +168,21 @@ def _backward(plan: _Plan, residuals: tuple[_Inputs, jax.Array, jax.Array], upst
         held, of_keys, of_query, of_sinks = state
         if is_ring:
             held, of_keys = plan.pass_on((held, of_keys), places)
-        at = ... if is_ring else plan.source(step)
-        keys = [each[at] for each in held]
+        keys = held if is_ring else [each[plan.source(step)] for each in held]
+
+        def add(total: jax.Array, share: jax.Array) -> jax.Array:
+            # Not `at[...]` for the ring: its empty indices crash the partitioner of JAX 0.11.
+            if is_ring:
+                return total + share.reshape(total.shape)
+            return total.at[plan.source(step)].add(share.reshape(total.shape[1:]).astype(total.dtype))
+
         for index, part in enumerate(parts):
             sinks = part.is_first and inputs.sinks is not None
             call, described, _ = plan.describe(inputs, keys, step, index, part, sinks)
             slots = (call.add("the total", each) for each in (_packed(out), statistics, _packed(upstream)))
             found = call(partial_attention.PartialAttentionGradientsPass(described, *slots))
             of_query += found[0].reshape(of_query.shape)
-            of_keys = [
-                total.at[at].add(share.reshape(like.shape).astype(total.dtype))
-                for total, share, like in zip(of_keys, found[1:3], keys, strict=True)
-            ]
+            of_keys = list(map(add, of_keys, found[1:3]))
             of_sinks = of_sinks + found[3] if sinks else of_sinks
         return held, of_keys, of_query, of_sinks
 
