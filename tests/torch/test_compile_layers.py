@@ -27,7 +27,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import narrowgauge.torch as ng
-from narrowgauge.recipe import CustomRecipe, DelayedScaling
+from narrowgauge.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling
 from narrowgauge.torch import debug, ops
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
@@ -393,12 +393,37 @@ def test_a_graph_break_within_autocast(device):
     steps(Twins(run, build("Linear", device, out_features=HIDDEN), fullgraph=False), device)
 
 
+def test_autocast_as_a_decorator_and_a_weight_that_a_hook_computes(device):
+    def layer():
+        with pytest.warns(FutureWarning):
+            return torch.nn.utils.weight_norm(build("Linear", device))
+
+    decorated = ng.autocast(recipe=CLIPPING)(call)
+    twins = Twins(lambda layer, x: decorated(layer, x), layer(), bound=1e-5, twin=layer())
+    steps(twins, device)
+    assert twins.compilations == 1
+
+
 def test_an_attribute_that_is_set_within_the_graph_counts(device):
     def run(layer, x):
         layer.eps *= 10
         return layer(x)
 
     steps(Twins(run, build("LayerNormLinear", device), fullgraph=False), device, count=2)
+
+
+def test_quantized_inputs(device):
+    quantizer, layer = ng.Float8CurrentScalingQuantizer(torch.float8_e4m3fn, device), build("Linear", device)
+    x = quantizer(noise(SHAPE, 0, device=device))
+    assert torch.equal(Twins(model=layer).compiled(layer, x), layer(x))
+
+    def run(core, x, indices):
+        heads = quantizer(x.unflatten(-1, (HEADS, HEAD_SIZE)))
+        return ng.moe_permute(quantizer(x[0]), indices, map_type="index")[0] + 1, core(heads, heads, heads)
+
+    indices = torch.tensor([[1], [0], [1]], dtype=torch.int32, device=device)
+    twins = Twins(run, ng.DotProductAttention(HEADS, HEAD_SIZE), fullgraph=False)
+    twins.step(trained(SHAPE, 0, device), indices, recipe=Float8CurrentScaling(fp8_dpa=True))
 
 
 def test_debugging_reaches_a_compiled_layer(device):

@@ -9,6 +9,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 
 from narrowgauge import _arguments, _native
+from narrowgauge.torch._compiler import is_dynamo_compiling
 from narrowgauge.torch._data_parallel.layouts import split_modules
 from narrowgauge.torch._data_parallel.swapping import Swapping
 from narrowgauge.torch._loading import CheckedLoading
@@ -79,7 +80,11 @@ class WatchedModule(CheckedLoading):
     _parallelism = Parallelism()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self) or vars(self)[name] is not value:
+        # A hook may compute a weight within a graph. Any other change there is a graph break.
+        is_computed = (
+            is_dynamo_compiling() and type(value) is torch.Tensor and name in getattr(self, "_initializers", ())
+        )
+        if not is_computed and (name not in vars(self) or vars(self)[name] is not value):
             _native.outdate_descriptions()
         super().__setattr__(name, value)
 

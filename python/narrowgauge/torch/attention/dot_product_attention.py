@@ -15,6 +15,7 @@ from narrowgauge.torch._sharding import shard_marks
 from narrowgauge.torch.attention import _fp8, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import read_request
+from narrowgauge.torch.tensor._encoded import Encoded
 
 __all__ = ["DotProductAttention"]
 
@@ -162,14 +163,12 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         recipe with `fp8_dpa` or `fp8_mha`, a `Float8Tensor` is read as it is, and `fp8_output` returns one.
         """
         arguments = own_arguments()
-        if (inference_params is not None or fp8_output) and is_tracing():
-            return run_eagerly(
-                DotProductAttention.forward, arguments, f"{self._op}: inference_params or fp8_output is set"
-            )
-        op = self._op
+        op, heads = self._op, (query_layer, key_layer, value_layer)
+        if is_tracing() and (inference_params is not None or fp8_output or any(isinstance(t, Encoded) for t in heads)):
+            feature = f"{op}: it has inference_params, fp8_output or a quantized input"
+            return run_eagerly(DotProductAttention.forward, arguments, feature)
         request = read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
         layout = self.qkv_format if qkv_format is None else _attention.layout(op, "qkv_format", qkv_format)
-        heads = query_layer, key_layer, value_layer
         inputs, codes = _fp8.read_inputs(op, _recompute.mode_for(self), heads, inference_params is None, fp8_output)
         if inference_params is None:
             attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from narrowgauge import _arguments
-from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._compiler import not_compiled, only_inlined
 from narrowgauge.torch._module import DTYPES, Device, resolve_device
 from narrowgauge.torch.tensor._encoded import Encoded
 from narrowgauge.torch.tensor.storage import QuantizedTensorStorage
@@ -25,6 +25,7 @@ class QuantizedTensor(Encoded):
     _codes: QuantizedTensorStorage
     _quantizer: "Quantizer"
 
+    @only_inlined
     def __new__(
         cls, codes: QuantizedTensorStorage, quantizer: "Quantizer", shape: Any, dtype: torch.dtype, device: torch.device
     ) -> Self:
@@ -97,6 +98,7 @@ class QuantizedTensor(Encoded):
         return self._like(codes, self._quantizer._on(device), dtype or self.dtype, device)
 
     @classmethod
+    @only_inlined
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default):
             tensor, options = args[0], kwargs or {}
