@@ -55,9 +55,9 @@ bool gathers_exactly(const ops::Quantizer& quantizer, int64_t rows) {
   return !quantizer.custom && (blocks == Blocks::kNone || rows % block_length(blocks) == 0);
 }
 
-Gathering::Gathering(Program& program, const ops::Ranks& ranks, const ops::Quantized& own,
-                     const ops::Usage& wanted, int64_t pieces)
-    : ranks_(ranks), whole_{.scale = own.scale, .amax = own.amax} {
+Gathering::Gathering(Program& program, ops::Ranks ranks, const ops::Quantized& own, const ops::Usage& wanted,
+                     int64_t pieces)
+    : ranks_(std::move(ranks)), whole_{.scale = own.scale, .amax = own.amax} {
   const bool transposes = wanted.columnwise && own.columnwise.blocks == Blocks::kNone;
   if (wanted.rowwise || transposes) gather_rowwise(program, own.rowwise, wanted.rowwise ? pieces : 0);
   if (transposes) {

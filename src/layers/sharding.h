@@ -51,7 +51,7 @@ class Gathering {
 
   // `wanted` names the orientations. Unless its scales are those of blocks, only own.rowwise is read and
   // sent.
-  Gathering(Program& program, const ops::Ranks& ranks, const ops::Quantized& own, const ops::Usage& wanted,
+  Gathering(Program& program, ops::Ranks ranks, const ops::Quantized& own, const ops::Usage& wanted,
             int64_t pieces);
 
   int64_t rows() const { return whole_.rowwise.data.rows(); }

@@ -54,8 +54,8 @@ class _Norm(Module):
             _arguments.choose(op, "a key of sm_margin", phase, _PHASES)
             self._sm_margins[phase] = _arguments.count(op, "sm_margin", margin)
         self._add_norm_parameters("", self.normalized_shape, zero_centered_gamma, self._rms)
-        self.sequence_parallel = sequence_parallel
-        self._mark_norm_parameters("", bool(sequence_parallel))
+        self.sequence_parallel = bool(sequence_parallel)
+        self._mark_norm_parameters("", self.sequence_parallel)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The result has the dtype of PyTorch's autocast if that is on, and otherwise that of the weight."""
