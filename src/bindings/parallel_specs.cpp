@@ -8,19 +8,22 @@
 namespace ng::bindings {
 namespace {
 
-// Calls the functions of a `_specs.parallel.Ranks`. A message is known by the address of its result.
+// Calls the functions of a `_specs.parallel.Ranks`. A message is known by the address of its result, or else
+// of what it gives.
 class FrameworkCarrier final : public ops::Carrier {
  public:
   explicit FrameworkCarrier(const Spec& spec)
       : start_(spec.function("start")), wait_(spec.function("wait")), compare_(spec.function("compare")) {}
 
   void start(const Target& target, const ops::Message& m) const override {
-    static constexpr std::array kNames{"all_gather", "reduce_scatter", "sum", "max", "broadcast", "reduce"};
-    const ffi::Any given =
-        m.given == m.result ? ffi::Any() : ffi::Any(lend(target, m.given, m.dtype, {m.given_count}));
-    start_(kNames.at(static_cast<size_t>(m.collective)), given,
-           lend(target, m.result, m.dtype, {m.result_count}), m.root,
-           m.asynchronous ? ffi::Any(key(m)) : ffi::Any());
+    static constexpr std::array kNames{"all_gather", "reduce_scatter", "sum",        "max",
+                                       "broadcast",  "reduce",         "all_to_all", "send_receive"};
+    const auto vector = [&](void* data, int64_t count) {
+      return count == 0 ? ffi::Any() : ffi::Any(lend(target, data, m.dtype, {count}));
+    };
+    start_(kNames.at(static_cast<size_t>(m.collective)),
+           vector(m.given, m.given == m.result ? 0 : m.given_count), vector(m.result, m.result_count), m.root,
+           m.source, m.asynchronous ? ffi::Any(key(m)) : ffi::Any());
   }
 
   void wait(const ops::Message& message) const override { wait_(key(message)); }
@@ -31,7 +34,9 @@ class FrameworkCarrier final : public ops::Carrier {
   }
 
  private:
-  static int64_t key(const ops::Message& message) { return reinterpret_cast<intptr_t>(message.result); }
+  static int64_t key(const ops::Message& message) {
+    return reinterpret_cast<intptr_t>(message.result_count > 0 ? message.result : message.given);
+  }
 
   ffi::Function start_;
   ffi::Function wait_;
@@ -46,9 +51,9 @@ const PassKind kAlibiSlopes("AlibiSlopesPass", plan_alibi_slopes);
 
 }  // namespace
 
-ops::Ranks optional_ranks(const Spec& owner) {
-  if (!owner.has("ranks")) return {};
-  const Spec spec = owner["ranks"];
+ops::Ranks optional_ranks(const Spec& owner, const char* key) {
+  if (!owner.has(key)) return {};
+  const Spec spec = owner[key];
   return {spec.integer("size"), spec.integer("rank"), std::make_shared<const FrameworkCarrier>(spec),
           spec.flag("sums_products")};
 }

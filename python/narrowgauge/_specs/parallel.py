@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 class Ranks(NamedTuple):
     size: int
     rank: int
-    # Takes a collective's name; its vectors, the first of which is None if it works in place; the rank at its root;
-    # and a key for `wait`, or None if the stream is to wait at once.
-    start: Callable[[str, Any, Any, int, int | None], None]
+    # Takes a collective's name; its vectors, which are None if empty, as is the first if it works in place; the rank at
+    # its root, or the one to send to; the one to receive from; and a key for `wait`, or None to wait at once.
+    start: Callable[[str, Any, Any, int, int, int | None], None]
     wait: Callable[[int], None]
     # Takes the op, a tensor's name, the index of its GPU or -1, and its shape.
     compare: Callable[[str, str, int, Sequence[int]], None]

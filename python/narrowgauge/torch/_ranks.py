@@ -43,14 +43,44 @@ class _Step:
             raise RuntimeError("A collective failed.") from error
 
 
+class _Exchange:
+    """Messages between pairs of ranks. With `staged`, a GPU's go through the host's memory, where gloo needs them."""
+
+    def __init__(self, given: Any, result: Any, staged: bool) -> None:
+        self.given, self.result = (None if vector is None else from_dlpack(vector) for vector in (given, result))
+        self._destination = None
+        self._works: list[Any] = []
+        if staged and self.given is not None:
+            self.given = self.given.cpu()
+        if staged and self.result is not None and not self.result.is_cpu:
+            self._destination, self.result = self.result, torch.empty_like(self.result, device="cpu")
+
+    def all_to_all(self, group: Any) -> "_Exchange":
+        self._works = [dist.all_to_all_single(self.result, self.given, group=group, async_op=True)]
+        return self
+
+    def send_receive(self, group: Any, to: int, source: int) -> "_Exchange":
+        """As one batch, in which NCCL's send cannot hold up the receive."""
+        sides = (dist.irecv, self.result, source), (dist.isend, self.given, to)
+        self._works = dist.batch_isend_irecv(
+            [dist.P2POp(op, vector, group=group, group_peer=peer) for op, vector, peer in sides if vector is not None]
+        )
+        return self
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
+        if self._destination is not None and self.result is not None:
+            self._destination.copy_(self.result)
+
+
 class _Carrier:
     """Plans outlive modules, and must not keep a destroyed group's communicator alive."""
 
     def __init__(self, group: Any) -> None:
         self._group = weakref.ref(group)
-        self._travelling: dict[int, Any] = {}
-        # A comparison makes the host wait, as gloo does in any case. NCCL's groups pay for it once.
-        self._always_compares = "nccl" not in dist.get_backend_config(group)
+        self._travelling: dict[int, list[Any]] = {}  # One vector may be on its way to several ranks.
+        self._is_nccl = "nccl" in dist.get_backend_config(group)
         self._has_compared = False
 
     @property
@@ -59,11 +89,16 @@ class _Carrier:
             raise RuntimeError("narrowgauge: a layer's process group has been destroyed. Give it another.")
         return group
 
-    def start(self, collective: str, given: Any, result: Any, root: int, key: int | None) -> None:
+    def start(self, collective: str, given: Any, result: Any, root: int, source: int, key: int | None) -> None:
         options = {"group": self.group, "async_op": key is not None}
+        work: Any
         with torch.inference_mode(False):  # A back end's own threads write to them.
-            out = from_dlpack(result)
-            if collective == "all_gather":
+            out: Any = None if collective in ("all_to_all", "send_receive") else from_dlpack(result)
+            if collective == "all_to_all":
+                work = _Exchange(given, result, not self._is_nccl).all_to_all(self.group)
+            elif collective == "send_receive":
+                work = _Exchange(given, result, not self._is_nccl).send_receive(self.group, root, source)
+            elif collective == "all_gather":
                 work = dist.all_gather_into_tensor(out, from_dlpack(given), **options)
             elif collective == "reduce_scatter":
                 work = dist.reduce_scatter_tensor(out, from_dlpack(given), **options)
@@ -74,13 +109,15 @@ class _Carrier:
             else:
                 work = dist.all_reduce(out, dist.ReduceOp.MAX if collective == "max" else dist.ReduceOp.SUM, **options)
         if key is not None:
-            self._travelling[key] = work
+            self._travelling.setdefault(key, []).append(work)
 
     def wait(self, key: int) -> None:
-        self._travelling.pop(key).wait()
+        for work in self._travelling.pop(key, ()):
+            work.wait()
 
     def compare(self, op: str, name: str, gpu: int, shape: Sequence[int]) -> None:
-        if self._has_compared and not self._always_compares:
+        # A comparison makes the host wait, as gloo does in any case. NCCL's groups pay for it once.
+        if self._has_compared and self._is_nccl:
             return
         sizes = [*shape]
         device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)

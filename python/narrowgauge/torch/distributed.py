@@ -2,6 +2,11 @@
 
 from narrowgauge.torch._amax_reduction import update_gradient_scales
 from narrowgauge.torch._checkpoint import checkpoint
+from narrowgauge.torch._context_shares import (
+    context_parallel_share,
+    pad_thd_sequences_for_cp,
+    thd_get_partitioned_indices,
+)
 from narrowgauge.torch._data_parallel.checkpoints import load_checkpoint, save_checkpoint
 from narrowgauge.torch._data_parallel.wrappers import accumulate_into_grad, prepare_te_modules_for_fsdp
 from narrowgauge.torch._overlap import UserBufferQuantizationMode, destroy_ub, initialize_ub
@@ -13,12 +18,15 @@ __all__ = [
     "UserBufferQuantizationMode",
     "accumulate_into_grad",
     "checkpoint",
+    "context_parallel_share",
     "destroy_ub",
     "get_all_rng_states",
     "initialize_ub",
     "load_checkpoint",
+    "pad_thd_sequences_for_cp",
     "prepare_te_modules_for_fsdp",
     "save_checkpoint",
     "sum_sequence_parallel_gradients",
+    "thd_get_partitioned_indices",
     "update_gradient_scales",
 ]

@@ -11,7 +11,8 @@ namespace {
 Arguments<Message> describe(Collective collective, const Tensor& given, const Tensor& result, int64_t root) {
   ensure(given.is_contiguous() && result.is_contiguous() && given.dtype == result.dtype,
          "a message is contiguous, and of one type");
-  const bool moves = collective == Collective::kAllGather || collective == Collective::kBroadcast;
+  const bool moves = collective == Collective::kAllGather || collective == Collective::kBroadcast ||
+                     collective == Collective::kAllToAll || collective == Collective::kSendReceive;
   const int64_t unit = moves ? size_of(given.dtype) : 1;
   Arguments<Message> message;
   *message = {.collective = collective,
@@ -44,12 +45,23 @@ Dims with_first(Dims shape, int64_t first) {
 
 Transfer::Transfer(Program& program, const Ranks& ranks, Collective collective, const Tensor& given,
                    const Tensor& result, int64_t root)
+    : Transfer(program, ranks, describe(collective, given, result, root)) {}
+
+Transfer::Transfer(Program& program, const Ranks& ranks, Arguments<Message> message)
     : carrier_(ranks.carrier) {
-  if (result.numel() == 0) return;
-  Arguments<Message> message = describe(collective, given, result, root);
+  if (message->given_count == 0 && message->result_count == 0) return;
   message->asynchronous = true;
   start(program, ranks, message);
   message_ = std::move(message);
+}
+
+Transfer Transfer::send_receive(Program& program, const Ranks& ranks, const Tensor& given, int64_t to,
+                                const Tensor& result, int64_t from) {
+  const Tensor nothing{.dtype = given ? given.dtype : result.dtype, .shape = {0}, .strides = {1}};
+  const auto side = [&](const Tensor& tensor) { return tensor && tensor.numel() > 0 ? tensor : nothing; };
+  Arguments<Message> message = describe(Collective::kSendReceive, side(given), side(result), to);
+  message->source = from;
+  return {program, ranks, std::move(message)};
 }
 
 // The step names both tensors, which is what keeps their memory from others.

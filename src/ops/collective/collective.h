@@ -17,10 +17,17 @@ class Transfer {
   Transfer(Program& program, const Ranks& ranks, Collective collective, const Tensor& given,
            const Tensor& result, int64_t root = 0);
 
+  // Sends `given` to rank `to`, and fills `result` from rank `from`. A side that is absent or empty is left
+  // out, and a rank that has neither need not plan it. Two ranks plan the messages between them in one order.
+  static Transfer send_receive(Program& program, const Ranks& ranks, const Tensor& given, int64_t to,
+                               const Tensor& result, int64_t from);
+
   // Does nothing the second time.
   void finish(Program& program);
 
  private:
+  Transfer(Program& program, const Ranks& ranks, Arguments<Message> message);
+
   std::shared_ptr<const Carrier> carrier_;
   std::optional<Arguments<Message>> message_;
 };

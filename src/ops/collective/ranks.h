@@ -9,13 +9,23 @@
 
 namespace ng::ops {
 
-enum class Collective : uint8_t { kAllGather, kReduceScatter, kSum, kMax, kBroadcast, kReduce };
+enum class Collective : uint8_t {
+  kAllGather,
+  kReduceScatter,
+  kSum,
+  kMax,
+  kBroadcast,
+  kReduce,
+  kAllToAll,  // Part i of what a rank gives goes to rank i, and part i of its result comes from there.
+  kSendReceive
+};
 
-// Two vectors, which are one and the same unless the collective gathers or scatters.
+// Two vectors, which are one and the same unless the collective gathers, scatters or exchanges.
 struct Message {
   Collective collective;
   bool asynchronous;
-  int64_t root;  // Of kBroadcast and kReduce.
+  int64_t root;    // Of kBroadcast and kReduce. For kSendReceive, where `given` goes,
+  int64_t source;  // and where `result` comes from. Either vector may then be empty.
   DType dtype;
   void* given;
   int64_t given_count;
