@@ -1,5 +1,6 @@
 """A checkpointed run, ours or PyTorch's, gives the bits of a plain one: outputs, gradients, scales and later draws."""
 
+import dataclasses
 import functools
 import gc
 import weakref
@@ -266,6 +267,14 @@ def test_arguments_and_results_of_any_structure(reentrant):
     result["product"].backward()
     assert (result["product"].item(), result["label"], a.grad.item(), b.grad.item()) == (30, "text", 15, 10)
     assert notes == [0]
+
+
+def test_a_result_in_a_dataclass_never_loses_its_gradient():
+    result, x = dataclasses.make_dataclass("Result", ["loss"]), torch.ones(2, requires_grad=True)
+    with pytest.raises(TypeError, match=r"^checkpoint: function returns a Result, whose loss .* use_reentrant=False"):
+        ng.checkpoint(lambda x: (x + 1, result(3 * x)), x)
+    ng.checkpoint(lambda x: result(3 * x), x, use_reentrant=False).loss.sum().backward()
+    assert x.grad.tolist() == [3, 3]
 
 
 def test_parameters_get_gradients_when_no_input_wants_one():

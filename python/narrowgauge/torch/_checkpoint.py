@@ -1,6 +1,7 @@
 """`checkpoint`: PyTorch's, with what Transformer Engine adds to it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -84,6 +85,19 @@ def _not_reentrantly(region: "_Region", tensors: list[torch.Tensor], options: di
     return result
 
 
+def _refuse_hidden_tensors(result: Any) -> None:
+    """A reentrant node would return them without a gradient, and whatever they depend on would not be trained."""
+    if not dataclasses.is_dataclass(result):
+        return
+    for field in dataclasses.fields(result):
+        for leaf in pytree.tree_leaves(getattr(result, field.name, None)):
+            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+                raise TypeError(
+                    f"{_OP}: function returns a {type(result).__name__}, whose {field.name} a reentrant checkpoint "
+                    "cannot differentiate. Return a tuple or a dict, or pass use_reentrant=False."
+                )
+
+
 class _Region:
     """The function, as one of its tensors alone: autograd sees none that is a keyword or lies in a container."""
 
@@ -124,6 +138,8 @@ class _Region:
 
     def flattened(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         results, self._result_structure = pytree.tree_flatten(self(*tensors))
+        for result in results:
+            _refuse_hidden_tensors(result)
         return tuple(results)
 
     def unflatten(self, results: tuple[Any, ...]) -> Any:
