@@ -65,7 +65,7 @@ def run(device, recipe, caching, options="", by_layer=False):
     return seen | {"the next random number": torch.rand(1, device=device)}
 
 
-plain_run = functools.lru_cache(maxsize=2)(run)
+plain_run = functools.cache(run)
 each_caching = pytest.mark.parametrize("caching", [False, True], ids=["uncached", "cached"])
 
 
