@@ -50,6 +50,8 @@ def test_callables_that_a_graph_would_get_wrong(device):
     scale = torch.ones(3, 1, device=device, requires_grad=True)
     with pytest.raises(ValueError, match=r"reads a tensor of shape \[3, 1\] that requires a gradient"):
         graph(lambda x: scale * x, (x,))
+    with pytest.raises(NotImplementedError, match="writes values that require a gradient into total"):
+        graph(lambda x, total: 2 * total.add_(x), (x, x.detach()))
     with pytest.raises(NotImplementedError, match="returns a quantized tensor"):
         graph(lambda x: ng.MXFP8Quantizer(torch.float8_e4m3fn)(x), (x,))
     for reentrant in (False, True):
@@ -128,6 +130,30 @@ def test_a_tensor_that_is_no_longer_where_the_graph_has_it(name, change, device)
     for call in (y.sum().backward, lambda: linear(batch(0, device))):
         with pytest.raises(RuntimeError, match=f"^Graphed Linear: {name} has been replaced"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("0.1", lambda model: model[0].__setitem__(1, torch.nn.Tanh())),
+        ("1", lambda model: model.append(torch.nn.Tanh())),
+        ("0.1", lambda model: model[0].pop(1)),
+    ],
+)
+def test_a_module_that_has_other_children_than_its_graph(name, change, device):
+    model = graph(torch.nn.Sequential(torch.nn.Sequential(square(device), torch.nn.ReLU())), (batch(0, device),))
+    change(model)
+    with pytest.raises(RuntimeError, match=f"^Graphed Sequential: the module {name} has been replaced, added or"):
+        model(batch(0, device))
+
+
+def test_a_weight_that_changes_between_forward_and_backward(device):
+    mlp = graph(build("LayerNormMLP", device, DTYPE), (batch(0, device),))
+    y = mlp(batch(0, device))
+    mlp.fc2_weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match=r"^Graphed LayerNormMLP: fc2_weight has been changed in place"):
+        y.sum().backward()
+    assert mlp.fc1_weight.grad is None
 
 
 def test_a_backward_pass_whose_saved_tensors_are_gone(device):

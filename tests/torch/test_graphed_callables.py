@@ -410,6 +410,15 @@ def test_results_of_any_shape_and_arguments_that_change(device):
     assert sample[0].grad is None
 
 
+def test_a_residual_that_is_added_to_in_place_keeps_its_gradient(device):
+    add = graph(ng.ops.AddExtraInput(in_place=True), (batch(8, device), batch(9, device)))
+    x, source = batch(1, device), batch(2, device)
+    residual = 2 * source
+    add(x, residual).sum().backward()
+    assert torch.equal(residual, x + 2 * source)
+    assert (x.grad.unique().tolist(), source.grad.unique().tolist()) == ([1], [2])
+
+
 def test_changing_a_result_in_place_does_not_reach_the_backward_pass(device):
     graphed = graph(torch.exp, (batch(9, device),))
     x = batch(1, device)
@@ -485,6 +494,14 @@ def test_an_eager_call_in_place_of_a_replay_has_its_recipe_and_microbatch(around
             if index % 2:
                 descend(model)
     assert_same(*runs)
+
+
+def test_an_eager_call_in_place_of_a_replay_has_its_dtype(device):
+    linear, x = square(device).float(), batch(1, device, dtype=torch.float32)
+    with torch.autocast(device, DTYPE):
+        expected = linear(x)
+        graph(linear, (x,))
+    torch.testing.assert_close((linear(x), inspected(linear, x)), (expected, expected), rtol=0, atol=0)
 
 
 def test_a_callable_that_is_left_unquantized_stays_so_under_a_debugger(device):

@@ -113,14 +113,23 @@ def _then(get: Callable[[], Any], part: Callable[[Any], Any]) -> Getter:
 
 
 class Addresses:
-    """Notices a tensor that is no longer where a graph reads or writes it."""
+    """Notices a tensor that is no longer where a graph reads or writes it, and a module that has other children."""
 
-    def __init__(self, op: str, getters: dict[str, Getter]) -> None:
+    def __init__(self, op: str, parameters: Parameters) -> None:
+        getters = parameters.getters()
         self._op, self._names, self._getters = op, list(getters), list(getters.values())
+        self._prefixes = list(parameters.modules)
+        self._children = [module._modules for module in parameters.modules.values()]
+        self._captured_children = [*map(dict, self._children)]
         self._tensors = [*map(operator.call, self._getters)]  # Kept, so that no other object gets one's id.
         self._captured = self._read()
 
     def check(self) -> None:
+        if self._children != self._captured_children:
+            raise RuntimeError(
+                f"{self._op}: the module {self._changed_child()} has been replaced, added or removed since the graph "
+                "was captured. Call reset() and capture again."
+            )
         if (now := self._read()) != self._captured:
             name = next(
                 name for name, *pair in zip(self._names, now, self._captured, strict=True) if operator.ne(*pair)
@@ -129,6 +138,14 @@ class Addresses:
                 f"{self._op}: {name} has been replaced, moved, frozen or unfrozen since the graph was captured. "
                 "Change tensors in place, as copy_() does, or call reset() and capture again."
             )
+
+    def _changed_child(self) -> str:
+        return next(
+            _join(prefix, name)
+            for prefix, now, before in zip(self._prefixes, self._children, self._captured_children, strict=True)
+            for name in now | before
+            if now.get(name, now) is not before.get(name, before)
+        )
 
     def _read(self) -> list[tuple[int, int, bool] | None]:
         tensors = map(operator.call, self._getters)

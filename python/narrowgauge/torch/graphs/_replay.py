@@ -38,7 +38,8 @@ class Replay:
         self._parameters = [*map(parameters.original, sample.used)]
         self._flagged = [*map(parameters.original, sample.flagged)]
         self._to_main_grad = [*map(parameters.original, effects.to_main_grad.values())]
-        self._addresses = Addresses(self.op, parameters.getters())
+        self._weights = tuple(map(parameters.original, effects.weights.values()))
+        self._addresses = Addresses(self.op, parameters)
         self._inputs_with_gradient = [i for i, each in enumerate(sample.signature.tensors) if each.requires_grad]
         # A call outside any context is a region of its own.
         quantized = [mode for mode in effects.forward_states.values() if mode.spec]
@@ -67,12 +68,12 @@ class Replay:
         results = self._run(Work.FORWARD, tensors)
         outputs = results[: len(sample.has_gradient)]
         for index, values in zip(sample.changed_inputs, results[len(outputs) :], strict=True):
-            tensors[index].copy_(values)
+            tensors[index].detach().copy_(values)  # As in the callable, autograd does not follow the change.
 
         differentiates = Work.BACKWARD in self._stages and torch.is_grad_enabled()
         ends_region = self._join_region(differentiates) if effects.forward_states else False
         if differentiates:
-            flight = _Flight(self, is_first, ends_region)
+            flight = _Flight(self, is_first, ends_region, _versions(self._weights))
             last = FOREVER if sample.subject.retains_graph else self._positions[Work.BACKWARD]
             flight.lease = self._timeline.add(Lease(self, self._positions[Work.FORWARD], last, flight.overwrite))
             outputs = _apply((flight, outputs, sample.has_gradient), *leaves)
@@ -81,6 +82,7 @@ class Replay:
     def backward(self, flight: "_Flight", upstream: Tensors) -> list[torch.Tensor | None]:
         sample, effects = self._sample, self._sample.effects
         self._addresses.check()
+        self._check_weights(flight)
         if flight.is_first and self._to_main_grad:  # The graph adds to them.
             torch._foreach_zero_([grad for grad in map(main_grad_of, self._to_main_grad) if grad is not None])
         pairs = zip(upstream, sample.has_gradient, strict=True)
@@ -98,9 +100,9 @@ class Replay:
 
     @contextlib.contextmanager
     def in_its_mode(self) -> Iterator[None]:
-        """Has an eager call quantize as a replay would, unless it is in an `autocast` that a replay would refuse."""
+        """Gives an eager call a replay's dtype, and its recipe unless it is in an `autocast` that one would refuse."""
         is_enclosed = bool(_autocast.current.outer_modes)
-        with contextlib.ExitStack() as stack:
+        with self._sample.subject.converting(), contextlib.ExitStack() as stack:
             if not is_enclosed:
                 stack.enter_context(self._own_region)
             if not is_enclosed or self._knows(_autocast.current.mode):
@@ -156,6 +158,16 @@ class Replay:
             raise RuntimeError(
                 f"{self.op}: gradients are on, but it was captured without them. Call it under torch.no_grad(), "
                 "or capture it outside that."
+            )
+
+    def _check_weights(self, flight: "_Flight") -> None:
+        """Autograd makes this check on saved tensors, but sees none of a graph's."""
+        if (versions := _versions(self._weights)) != flight.versions:
+            changed = next(w for w, a, b in zip(self._weights, versions, flight.versions, strict=True) if a != b)
+            name = next(name for name, each in self._sample.subject.parameters.named.items() if each is changed)
+            raise RuntimeError(
+                f"{self.op}: {name} has been changed in place since the forward pass, and backward reads it. "
+                "Step the optimizer after backward()."
             )
 
     def _join_region(self, differentiates: bool) -> bool:
@@ -219,8 +231,9 @@ class _Flight:
 
     lease: Lease
 
-    def __init__(self, replay: Replay, is_first: bool, ends_region: bool) -> None:
+    def __init__(self, replay: Replay, is_first: bool, ends_region: bool, versions: list[int]) -> None:
         self.replay, self.is_first, self.ends_region = replay, is_first, ends_region
+        self.versions = versions  # Of the products' weights.
         self.fault: str | None = None
 
     def overwrite(self) -> None:

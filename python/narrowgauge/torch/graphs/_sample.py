@@ -36,6 +36,10 @@ class Subject:
     allow_unused_input: bool
     retains_graph: bool
 
+    def converting(self) -> torch.autocast:
+        """PyTorch's autocast. A cached conversion of a weight would be left out of the graph."""
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False)
+
 
 class Sample:
     """The warm-up finds out what the attributes say."""
@@ -60,14 +64,12 @@ class Sample:
         return _pytree.tree_unflatten([next(given) if leaf is _TENSOR else leaf for leaf in leaves], tree)
 
     def forward(self, tensors: Tensors) -> list[torch.Tensor]:
-        subject, kind = self.subject, self.subject.device.type
+        subject = self.subject
         wanted = [subject.differentiable and each.requires_grad for each in self.signature.tensors]
         inputs = [tensor.detach().requires_grad_(wants) for tensor, wants in zip(tensors, wanted, strict=True)]
         versions = [tensor._version for tensor in inputs]
         args, kwargs = self.signature.with_tensors(inputs)
-        # A cached conversion of a weight would be left out of the graph.
-        converting = torch.autocast(kind, subject.dtype, enabled=subject.dtype is not None, cache_enabled=False)
-        with self._running(), torch.set_grad_enabled(subject.differentiable), converting, subject.autocast:
+        with self._running(), torch.set_grad_enabled(subject.differentiable), subject.converting(), subject.autocast:
             leaves, tree = _pytree.tree_flatten(subject.function(*args, **kwargs))
             outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
             self.has_gradient = [subject.differentiable and output.requires_grad for output in outputs]
@@ -75,6 +77,7 @@ class Sample:
             self._edges = [*map(get_gradient_edge, differentiated)]
         if any(hasattr(output, "_is_encoded") for output in outputs):
             raise NotImplementedError(f"{OP}: {subject.name} returns a quantized tensor. Return its dequantize().")
+        self._check_changes(inputs)
         self._returned = [_TENSOR if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], tree
         self._inputs = [tensor for tensor in inputs if tensor.requires_grad]
         self.gradient_layouts = [*map(_memory.layout_of, differentiated)]
@@ -141,6 +144,14 @@ class Sample:
                 "but is neither an argument nor one of its parameters. Pass it as an argument, or graph a "
                 "torch.nn.Module that holds it."
             )
+
+    def _check_changes(self, inputs: Tensors) -> None:
+        for name, tensor in zip(self.signature.names, inputs, strict=True):
+            if not tensor.is_leaf:
+                raise NotImplementedError(
+                    f"{OP}: {self.subject.name} writes values that require a gradient into {name}, but a graph copies "
+                    "back only the values. Return them, or detach them."
+                )
 
     def _check_inputs_are_used(self, gradients: list[torch.Tensor | None]) -> None:
         signature = self.signature
