@@ -1,6 +1,7 @@
 #include "bindings/attention_specs.h"
 
 #include "bindings/kv_cache_specs.h"
+#include "bindings/parallel_specs.h"
 #include "bindings/rope_specs.h"
 #include "bindings/specs.h"
 #include "layers/stored_matrix.h"
@@ -23,6 +24,12 @@ std::optional<layers::Fp8AttentionOptions> optional_fp8(const Spec& owner) {
   const Spec spec = owner["fp8"];
   return {{read_quantizer(spec["input"]), read_quantizer(spec["grad_output"]), spec.flag("fuses"),
            optional_state(spec), spec.integer("state_index")}};
+}
+
+layers::Context optional_context(const Spec& owner) {
+  if (!owner.has("context")) return {};
+  const Spec spec = owner["context"];
+  return {optional_ranks(spec, "heads"), optional_ranks(spec, "keys"), spec.flag("gathers")};
 }
 
 ops::Operand optional_codes(const Spec& owner, const char* key) {
@@ -75,7 +82,8 @@ layers::DotProductAttentionOptions read_attention(const Spec& spec) {
       .cached_step = spec.has("cached_step") ? read_cached_step(spec["cached_step"]) : layers::CachedStep{},
       .fp8 = optional_fp8(spec),
       .running_max_logit = spec.tensor("running_max_logit"),
-      .recompute = spec.flag("recompute")};
+      .recompute = spec.flag("recompute"),
+      .context = optional_context(spec)};
 }
 
 layers::MultiHeadAttentionOptions read_multi_head_attention(const Spec& spec) {

@@ -17,8 +17,8 @@ Tensor with_four_axes(const Tensor& tensor) {
   return tensor.view(shape);
 }
 
-// `rows` is the queries or the keys, batch first.
-ops::Extents checked_extents(std::string_view op, ops::Extents extents, const Tensor& rows,
+// `rows` is the queries or the keys, batch first, of one of so many `ranks`.
+ops::Extents checked_extents(std::string_view op, ops::Extents extents, const Tensor& rows, int64_t ranks,
                              std::string_view mask_name, std::string_view side) {
   const int64_t batch = rows.size(0);
   if (extents.padding) {
@@ -31,7 +31,7 @@ ops::Extents checked_extents(std::string_view op, ops::Extents extents, const Te
   require(!extents.cumulative || extents.starts || extents.cumulative.numel() == batch + 1,
           "{}: cu_seqlens_{} has {} entries, but the batch size is {}. Pass one more entry than that.", op,
           side, extents.cumulative.numel(), batch);
-  extents.longest = std::min(extents.longest, rows.size(1));
+  extents.longest = std::min(extents.longest, rows.size(1) * ranks);
   return extents;
 }
 
@@ -110,8 +110,10 @@ ops::Attention DotProductAttention::problem_for(Pass& pass, const Heads& inputs)
   problem.value = batch_first(inputs.value);
   if (options_.cached_step) options_.cached_step.redirect(pass, options_.layout == Layout::kPacked, problem);
   const std::string& mask_name = options_.mask_name;
-  problem.query_extents = checked_extents(pass.op, problem.query_extents, problem.query, mask_name, "q");
-  problem.key_extents = checked_extents(pass.op, problem.key_extents, problem.key, mask_name, "kv");
+  const int64_t ranks = options_.context.size();
+  problem.query_extents =
+      checked_extents(pass.op, problem.query_extents, problem.query, ranks, mask_name, "q");
+  problem.key_extents = checked_extents(pass.op, problem.key_extents, problem.key, ranks, mask_name, "kv");
 
   const Tensor& query_starts = problem.query_extents.starts;
   const Tensor& key_starts = problem.key_extents.starts;
@@ -120,7 +122,7 @@ ops::Attention DotProductAttention::problem_for(Pass& pass, const Heads& inputs)
           query_starts.numel(), key_starts.numel());
   const int64_t sequences = query_starts ? query_starts.numel() - 1 : problem.query.size(0);
   const Dims scores{sequences, options_.heads, query_starts ? -1 : problem.query.size(1),
-                    key_starts || problem.page_table ? -1 : problem.key.size(1)};
+                    key_starts || problem.page_table ? -1 : problem.key.size(1) * ranks};
   Check(pass.op, "core_attention_bias", problem.bias).wide();
   Check(pass.op, "softmax_offset", problem.sink_logits).wide().shape({options_.heads});
   problem.hidden = checked_scores(pass.op, mask_name, problem.hidden, scores);
@@ -150,7 +152,9 @@ Fp8Attention::Output DotProductAttention::allocate(Program& program, DType dtype
 
 void DotProductAttention::keep(Program& program) {
   keep_options(program, problem_);
-  if (fp8_) {
+  if (context_) {
+    context_->keep_inputs(program);
+  } else if (fp8_) {
     fp8_->keep_inputs(program);
   } else {
     for (const Tensor& tensor : {problem_.query, problem_.key, problem_.value}) program.keep(tensor);
@@ -159,6 +163,7 @@ void DotProductAttention::keep(Program& program) {
     if (codes_) codes_->quantized.keep_scale(program);
     return;
   }
+  if (context_) return context_->keep_output(program);
   program.keep(log_sum_exp_);
   fp8_ ? fp8_->keep_output(program) : program.keep(out_);
 }
@@ -174,7 +179,9 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
       allocate(program, dtype, inputs.query.shape.with_last(options_.value_size), codes);
   const Tensor& running = options_.running_max_logit;
   const Tensor& max_logit = output.max_logit;
-  if (options_.fp8 && options_.fp8->quantizes()) {
+  if (options_.context) {
+    context_.emplace(options_.context, options_.fp8).forward(pass, problem_, inputs.scales_inv, output);
+  } else if (options_.fp8 && options_.fp8->quantizes()) {
     fp8_.emplace(*options_.fp8).forward(pass, problem_, inputs.scales_inv, output);
   } else {
     ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, max_logit});
@@ -184,9 +191,10 @@ Tensor DotProductAttention::forward(Pass& pass, const Heads& inputs, bool inputs
   if (running) ops::raise_max_logit(program, pass.op, max_logit, running);
   if (options_.attention.wants_max_logit) pass.add_report(ops::cast(program, max_logit, dtype));
   pass.attention_backends.emplace_back([target = program.target(), op = pass.op, problem = problem_,
-                                        fp8 = fp8_, has_backward = differentiates_,
+                                        fp8 = fp8_, context = context_, has_backward = differentiates_,
                                         bias_gradient = pass.wants_gradient(problem_.bias)](bool backward) {
     if (backward && !has_backward) return std::string();
+    if (context) return context->backend(target, backward, bias_gradient);
     return fp8 ? fp8->backend(target, op, backward, bias_gradient)
                : ops::attention_backend(target, op, problem, backward, bias_gradient);
   });
@@ -203,7 +211,9 @@ DotProductAttention::Repeated DotProductAttention::repeat(Pass& pass, bool colum
                                       earlier.rows(), earlier.cols(), columnwise);
   }
   const Fp8Attention::Output output = allocate(program, out_.dtype, out_.shape, codes);
-  if (fp8_) {
+  if (context_) {
+    context_->repeat(pass, output);
+  } else if (fp8_) {
     fp8_->repeat(pass, output);
   } else {
     ops::attention(program, pass.op, problem_, {batch_first(out_), log_sum_exp_, output.max_logit});
@@ -218,6 +228,7 @@ void DotProductAttention::backward(Pass& pass, const Tensor& grad_out, const Hea
   const ops::AttentionGradients all{
       batch_first(gradients.query), batch_first(gradients.key), batch_first(gradients.value),
       with_four_axes(pass.new_gradient(options_.attention.bias)), pass.new_gradient(problem_.sink_logits)};
+  if (context_) return context_->backward(pass, grad, all, states);
   if (fp8_) return fp8_->backward(pass, grad, all, states);
   ops::attention_backward(pass.program, pass.op, problem_, {batch_first(out_), log_sum_exp_}, grad, all);
 }

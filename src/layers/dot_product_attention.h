@@ -6,6 +6,7 @@
 #include <string>
 
 #include "layers/cached_step.h"
+#include "layers/context_attention.h"
 #include "layers/fp8_attention.h"
 #include "layers/pass.h"
 #include "ops/attention/attention.h"
@@ -39,6 +40,8 @@ struct DotProductAttentionOptions {
   std::optional<Fp8AttentionOptions> fp8;
   Tensor running_max_logit;  // Optional, FP32 [heads]. It is raised to each head's largest score.
   bool recompute = false;    // Keep only the inputs, and attend again in the backward pass.
+  // With one, the heads are a rank's share of the sequences. Extents still describe those of all ranks.
+  Context context;
 };
 
 class DotProductAttention {
@@ -76,7 +79,8 @@ class DotProductAttention {
 
   DotProductAttentionOptions options_;
   ops::Attention problem_;
-  std::optional<Fp8Attention> fp8_;  // If the pass quantizes.
+  std::optional<Fp8Attention> fp8_;          // If the pass quantizes.
+  std::optional<ContextAttention> context_;  // In place of that, if ranks share the sequences.
   Tensor out_;
   std::optional<QuantizerTarget> codes_;  // Of `out_`, if they are written in its place.
   Tensor log_sum_exp_;

@@ -28,6 +28,12 @@ ops::Quantizer Fp8Attention::quantizer(const Pass& pass, Slot slot) const {
   return result;
 }
 
+ops::Quantizer Fp8Attention::grad_quantizer(const Pass& pass, std::span<const ops::ScaleState> states) const {
+  ensure(options_.state_index < std::ssize(states), "backward is given each attention's state");
+  const ops::ScaleState state = options_.state_index < 0 ? ops::ScaleState{} : states[options_.state_index];
+  return with_state(pass.op, options_.grad_output, state, kGradOutSlot);
+}
+
 void Fp8Attention::calibrate(Pass& pass, const ops::Attention& problem, const Tensor& out) const {
   ops::RealRows real_rows(pass.program, {problem});
   const auto record = [&](Slot slot, const Tensor& values, ops::SideOf side) {
@@ -87,11 +93,9 @@ void Fp8Attention::write_codes(Pass& pass, const Output& output, const Quantizer
 
 void Fp8Attention::backward(Pass& pass, const Tensor& grad_out, const ops::AttentionGradients& gradients,
                             std::span<const ops::ScaleState> states) const {
-  ensure(options_.state_index < std::ssize(states), "backward is given each attention's state");
-  const ops::ScaleState state = options_.state_index < 0 ? ops::ScaleState{} : states[options_.state_index];
-  const ops::Quantizer quantizer = with_state(pass.op, options_.grad_output, state, kGradOutSlot);
   ops::fp8_attention_backward(pass.program, pass.op, attention_, results_,
-                              to_be_quantized(pass.program, grad_out, quantizer), gradients);
+                              to_be_quantized(pass.program, grad_out, grad_quantizer(pass, states)),
+                              gradients);
 }
 
 std::string Fp8Attention::backend(const Target& target, std::string_view op, bool backward,

@@ -34,6 +34,7 @@ class Fp8Attention {
 
   // With its state. If the stage fuses, query and key share the value's.
   ops::Quantizer quantizer(const Pass& pass, Slot slot) const;
+  ops::Quantizer grad_quantizer(const Pass& pass, std::span<const ops::ScaleState> states) const;
   // Records the amaxes of a pass that has run unquantized.
   void calibrate(Pass& pass, const ops::Attention& problem, const Tensor& out) const;
 

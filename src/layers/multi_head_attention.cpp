@@ -11,6 +11,10 @@ ops::Rope rope_for(const MultiHeadAttentionOptions& options, const ops::Position
                    const ops::Extents& extents, int64_t kv_heads) {
   ops::Rope rope = options.rope;
   rope.positions = positions;
+  if (const Context& context = options.core.context; context && rope.query_angles) {
+    rope.positions.cp_size = context.size();
+    rope.positions.cp_rank = context.rank();
+  }
   rope.sequence_first = options.core.layout == Layout::kSequenceFirst;
   rope.kv_heads = kv_heads;
   rope.grouped = rope.grouped && kv_heads > 0;
@@ -74,8 +78,8 @@ ops::Producer MultiHeadAttention::forward(Pass& pass, const std::vector<Projecti
   std::vector<Heads> heads;
   bool wanted = false;
   for (size_t i = 0; i < projections_.size(); ++i) {
-    heads.push_back(
-        projections_[i].forward(pass, projections.at(i).tensor, projections[i].wants_gradient, quantizer));
+    heads.push_back(projections_[i].forward(pass, projections.at(i).tensor, projections[i].wants_gradient,
+                                            quantizer, core_.options().context));
     wanted = wanted || projections_[i].differentiates();
   }
   Heads inputs = heads.back();

@@ -59,7 +59,7 @@ Heads ProjectedHeads::beside_values(Program& program, const Tensor& packed) cons
 }
 
 Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_gradient,
-                              const std::optional<ops::Quantizer>& quantizer) {
+                              const std::optional<ops::Quantizer>& quantizer, const Context& context) {
   Program& program = pass.program;
   refuse_angle_gradients(pass, rope_);
   const int64_t heads = query_heads_ + 2 * rope_.kv_heads;
@@ -81,9 +81,10 @@ Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_grad
   if (quantizer) {
     const Tensor codes = program.temporary(quantizer->format, shape);
     const Tensor scale_inv = program.temporary(DType::kFloat32, {1});
-    const ops::Producer values =
+    ops::Producer values =
         moves_heads() ? ops::rotate(program, pass.op, rope_, x_) : ops::identity(program, merged(x_));
-    ops::write(program, values, *quantizer, {.rowwise = merged(codes), .scale_inv = scale_inv});
+    const ops::Quantizer shared = context.sharing(program, values, *quantizer);
+    ops::write(program, values, shared, {.rowwise = merged(codes), .scale_inv = scale_inv});
     Heads result = split(codes, rope_.grouped && !moves_heads());
     result.scales_inv.fill(scale_inv);
     result.dtype = x.dtype;

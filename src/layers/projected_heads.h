@@ -13,9 +13,9 @@ class ProjectedHeads {
   ProjectedHeads(int64_t query_heads, int64_t head_size, ops::Rope rope, ops::QkNorm norm);
 
   // The last axis of `x` holds a token's heads. A kind that it lacks is absent from the result.
-  // With a quantizer, heads that have no norm become its codes, with one scale.
+  // With a quantizer, heads that have no norm become its codes, with one scale on all ranks of `context`.
   Heads forward(Pass& pass, const Tensor& x, bool input_wants_gradient,
-                const std::optional<ops::Quantizer>& quantizer);
+                const std::optional<ops::Quantizer>& quantizer, const Context& context);
   // Known after forward().
   bool differentiates() const { return differentiates_; }
   void keep(Program& program) const;

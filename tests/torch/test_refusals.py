@@ -32,11 +32,7 @@ ALL_SIZES = SIZES | {"DotProductAttention": {"num_attention_heads": HEADS, "kv_c
 SOME = torch.zeros(2)
 
 # Values that Transformer Engine takes and that are not implemented, wherever an argument has that name.
-UNSUPPORTED = (
-    dict.fromkeys(("fp8_grad", "fp8_output"), (True,))
-    | dict.fromkeys(("cp_group", "cp_stream"), (object(),))
-    | {"cp_comm_type": ["a2a"], "cp_global_ranks": [[0, 1]], "symmetric_ar_type": ["two_shot"]}
-)
+UNSUPPORTED = dict.fromkeys(("fp8_grad", "fp8_output"), (True,)) | {"symmetric_ar_type": ["two_shot"]}
 
 
 def construct(kind, **options):
@@ -66,8 +62,8 @@ def test_forward_refuses_what_is_not_implemented(kind):
 
 
 @pytest.mark.parametrize("kind", ["DotProductAttention", *ATTENTION_KINDS])
-def test_a_context_parallel_group_is_refused(kind):
-    with pytest.raises(NotImplementedError, match=f"^{kind}: cp_group is "):
+def test_a_context_parallel_group_must_be_a_group(kind):
+    with pytest.raises(TypeError, match=f"^{kind}: cp_group is of type object"):
         construct(kind).set_context_parallel_group(object(), [0, 1], None)
 
 

@@ -103,6 +103,8 @@ def attend(g: Graph, spec: _specs.Attention, query: Value, key: Value, value: Va
 
 def _check(g: Graph, spec: _specs.Attention) -> None:
     stages.refuse_dropout(g, spec.dropout)
+    if spec.context:
+        g.refuse("cp_group is set", "Call set_context_parallel_group(None) first.")
     if spec.fp8 and spec.fp8.input.scaling != "none":
         g.refuse("the recipe has fp8_dpa or fp8_mha", "Export it under a recipe without them.")
     if spec.layout == "thd" and (spec.bias is not None or spec.hidden is not None):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from narrowgauge._specs.inspection import Inspection
-    from narrowgauge._specs.parallel import Ranks, Sharding
+    from narrowgauge._specs.parallel import Context, Ranks, Sharding
 
 Slot = int
 
@@ -212,6 +212,7 @@ class Attention(NamedTuple):
     running_max_logit: Slot | None = None
     backend: str = "fastest"  # Or "cudnn" or "tiled".
     fp8: Fp8Attention | None = None
+    context: "Context | None" = None
 
 
 class MultiHeadAttention(NamedTuple):

@@ -24,6 +24,14 @@ class Sharding(NamedTuple):
     backward_pieces: int = 0
 
 
+class Context(NamedTuple):
+    """See src/layers/context.h. The first level that is present compares the shapes of all ranks."""
+
+    heads: Ranks | None
+    keys: Ranks | None
+    gathers: bool
+
+
 class AlibiSlopesPass(NamedTuple):
     """The default slopes of all ranks' heads. Its one tensor only names the device."""
 

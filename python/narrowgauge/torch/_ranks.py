@@ -33,11 +33,11 @@ class _Step:
     """A function that a pass calls. Only a message can cross the native code, so an error waits for the caller."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
+        self.function = function
 
     def __call__(self, *arguments: Any) -> None:
         try:
-            self._function(*arguments)
+            self.function(*arguments)
         except BaseException as error:
             _plans.callback.error = error
             raise RuntimeError("A collective failed.") from error
@@ -77,8 +77,9 @@ class _Exchange:
 class _Carrier:
     """Plans outlive modules, and must not keep a destroyed group's communicator alive."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, outer: Any = None) -> None:
         self._group = weakref.ref(group)
+        self._outer: _Carrier | None = None if outer is None else _Carrier(outer)
         self._travelling: dict[int, list[Any]] = {}  # One vector may be on its way to several ranks.
         self._is_nccl = "nccl" in dist.get_backend_config(group)
         self._has_compared = False
@@ -122,9 +123,10 @@ class _Carrier:
         sizes = [*shape]
         device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
         with torch.inference_mode(False):
-            own = torch.tensor([sizes[0], torch.Size(sizes[1:]).numel()], dtype=torch.int64, device=device)
-            everyone = own.new_empty(2 * self.group.size())
-            dist.all_gather_into_tensor(everyone, own, group=self.group)
+            everyone = torch.tensor([sizes[0], torch.Size(sizes[1:]).numel()], dtype=torch.int64, device=device)
+            for group in (self.group, *([self._outer.group] if self._outer else ())):
+                own, everyone = everyone, everyone.new_empty(len(everyone) * group.size())
+                dist.all_gather_into_tensor(everyone, own, group=group)
         firsts, rests = everyone.view(-1, 2).T.tolist()
         if len({*firsts}) > 1 or len({*rests}) > 1:
             raise ValueError(
@@ -134,20 +136,28 @@ class _Carrier:
         self._has_compared = True
 
 
-_steps: weakref.WeakKeyDictionary[Any, tuple[_Step, _Step, _Step]] = weakref.WeakKeyDictionary()
+_Steps = tuple[_Step, _Step, _Step]
+_steps: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, _Steps]] = weakref.WeakKeyDictionary()
 
 
 @constant_in_graph
-def _steps_of(group: Any) -> tuple[_Step, _Step, _Step]:
+def _steps_of(group: Any, outer: Any) -> _Steps:
     """A group always has the same ones, so its modules share their plans."""
-    if group not in _steps:
-        carrier = _Carrier(group)
-        _steps[group] = _Step(carrier.start), _Step(carrier.wait), _Step(carrier.compare)
-    return _steps[group]
+    known, key = _steps.setdefault(group, weakref.WeakKeyDictionary()), group if outer is None else outer
+    if key not in known:
+        carrier = _Carrier(group, outer)
+        known[key] = _Step(carrier.start), _Step(carrier.wait), _Step(carrier.compare)
+    return known[key]
 
 
-def ranks_of(group: Any) -> Ranks | None:
-    """None where there is nothing to communicate."""
+def ranks_of(group: Any, outer: Any = None) -> Ranks | None:
+    """None where there is nothing to communicate. Shapes are also compared with those of the groups across `outer`."""
     if group is None or group.size() < LEAST_RANKS:
         return None
-    return Ranks(group.size(), group.rank(), *_steps_of(group))
+    return Ranks(group.size(), group.rank(), *_steps_of(group, outer))
+
+
+def compare_across(groups: Sequence[Any], op: str, name: str, device: torch.device, shape: Sequence[int]) -> None:
+    """Takes part in the comparison of a pass that this rank will not run. `groups` are those of `ranks_of`."""
+    compare = _steps_of(groups[0], groups[1] if len(groups) > 1 else None)[2]
+    compare.function(op, name, -1 if device.type == "cpu" else device.index, shape)

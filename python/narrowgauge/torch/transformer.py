@@ -14,6 +14,7 @@ from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
+from narrowgauge.torch.attention._context_parallel import ContextParallelism
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -289,13 +290,21 @@ class TransformerLayer(AttentionModule):
             and (not self.output_layernorm or is_fusable_norm(children["layernorm"]))
         )
 
+    def _check_context(self, op: str, context: ContextParallelism) -> None:
+        if self.drop_path_rate and context.size > 1:
+            raise NotImplementedError(
+                f"{op}: drop_path_rate is {self.drop_path_rate}, but each rank of cp_group would drop its own share "
+                "of a sequence. Set it to 0."
+            )
+
     def _dropout(self, description: ForwardDescription) -> _specs.Dropout | None:
-        return self._parallelism.dropout(_OP, description.dropout(self.hidden_dropout, self.training))
+        dropout = description.dropout(self.hidden_dropout, self.training)
+        return self._context.dropout(self._parallelism.dropout(_OP, dropout))
 
     def _dropout_and_path(self, description: ForwardDescription, starts: _specs.Slot | None) -> _specs.Dropout | None:
         """`starts` are those of packed sequences."""
         dropout = description.dropout(self.hidden_dropout, self.training, self.drop_path_rate)
-        dropout = self._parallelism.dropout(_OP, dropout)
+        dropout = self._context.dropout(self._parallelism.dropout(_OP, dropout))
         if dropout is None or not dropout.path_probability:
             return dropout
         return dropout._replace(sequence_first=self.attn_input_format == "sbhd", starts=starts)

@@ -70,6 +70,8 @@ struct Attention {
   // INT32 [sequences], added to each one's diagonal. With it, queries and keys can be any parts of a longer
   // one.
   Tensor diagonal_shifts;
+  // The results are to be merged with others. A query whose keys the bias hides has a log_sum_exp of -inf.
+  bool is_part = false;
 
   int64_t sequences() const {
     return query_extents.starts ? query_extents.starts.numel() - 1 : query.size(0);

@@ -1,6 +1,7 @@
 #include "ops/attention/swamped_rows.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "ops/attention/swamped_rows_params.h"
 
@@ -10,7 +11,7 @@ namespace {
 void clear_on_cpu(const SwampedRowsParams& p) {
   for (int64_t index = 0; index < p.count; ++index) {
     if (p.log_sum_exp[index] < kLeastLogSumExp) {
-      p.log_sum_exp[index] = 0;
+      p.log_sum_exp[index] = p.cleared;
       std::fill_n(p.head_of(index), p.words, uint16_t{0});
     }
   }
@@ -28,7 +29,8 @@ void clear_swamped_rows(Program& program, const AttentionPass& pass) {
            .queries = out.size(1),
            .out = {{nullptr, out.stride(1), out.dtype}, out.stride(0), out.stride(2)},
            .words = out.cols() * words_per_element,
-           .words_per_element = words_per_element};
+           .words_per_element = words_per_element,
+           .cleared = pass.is_part ? -std::numeric_limits<float>::infinity() : 0};
   args.bind(args->log_sum_exp, pass.log_sum_exp);
   args.bind(args->out.first.data, out);
   if (!program.target().cuda) return program.call(args, clear_on_cpu);

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kSwampedRowThreads)
   const int lane = threadIdx.x % kWarpSize;
   const int64_t index = int64_t{blockIdx.x} * kSwampedRowThreads + threadIdx.x;
   const bool is_swamped = index < p.count && p.log_sum_exp[index] < kLeastLogSumExp;
-  if (is_swamped) p.log_sum_exp[index] = 0;
+  if (is_swamped) p.log_sum_exp[index] = p.cleared;
   for (uint32_t rows = __ballot_sync(kWholeWarp, is_swamped); rows != 0; rows &= rows - 1) {
     uint16_t* head = p.head_of(index - lane + __ffs(rows) - 1);
     for (int64_t word = lane; word < p.words; word += kWarpSize) head[word] = 0;

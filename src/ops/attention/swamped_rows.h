@@ -8,7 +8,8 @@
 namespace ng::ops {
 
 // Follows the back end of a forward pass that has `log_sum_exp`. Zeroes the swamped rows of `out`, and raises
-// their `log_sum_exp` to 0, so that backward finds no probability in them.
+// their `log_sum_exp` to 0, so that backward finds no probability in them. That of a part becomes -inf,
+// so that it has no weight among the others.
 void clear_swamped_rows(Program& program, const AttentionPass& pass);
 
 }  // namespace ng::ops

@@ -17,6 +17,7 @@ struct SwampedRowsParams {
   HeadsRef out;
   int64_t words;  // The 16-bit words in a head of `out`.
   int64_t words_per_element;
+  float cleared;  // What a swamped row's log_sum_exp becomes.
 
   NG_PORTABLE uint16_t* head_of(int64_t index) const {
     const int64_t offset = out.offset(index / queries / heads, index / queries % heads, index % queries);

@@ -48,13 +48,24 @@ class Request(NamedTuple):
         """For a decoder's self-attention, whose keys are not those that the `*_kv` arguments describe."""
         return self._replace(cu_seqlens_kv=None, cu_seqlens_kv_padded=None, max_seqlen_kv=None)
 
-    def describe(self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool) -> _specs.Attention:
-        """Adds its tensors to `inputs`, whose first holds the queries' tokens. `keys` holds the keys', if others."""
+    def has_diagonal(self, op: str) -> bool:
+        """Whether a score depends on where its key lies from its query."""
+        window = _attention.window_size(op, self.names, self.attn_mask_type, self.window_size)
+        causal = _attention.mask_type(op, self.names.type, self.attn_mask_type).causal
+        return causal or window != _attention.UNBOUNDED or self.core_attention_bias_type == "alibi"
+
+    def describe(
+        self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool, ranks: int = 1
+    ) -> _specs.Attention:
+        """Adds its tensors to `inputs`, whose first holds the queries' tokens. `keys` holds the keys', if others.
+
+        So many `ranks` have a share of each sequence.
+        """
         deterministic = torch.are_deterministic_algorithms_enabled()
         op, names, mask_type, window = inputs.op, self.names, self.attn_mask_type, self.window_size
         if layout != "thd" and not is_dynamo_compiling() and self._is_plain():
             return _describe_plain(op, names, mask_type, window, layout, deterministic)
-        return self._describe_all(inputs, layout, keys, cross, deterministic)
+        return self._describe_all(inputs, layout, keys, cross, deterministic, ranks)
 
     def _is_plain(self) -> bool:
         """Whether it has only a mask type and a window, of types that can be a key."""
@@ -66,7 +77,7 @@ class Request(NamedTuple):
         )
 
     def _describe_all(
-        self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool, deterministic: bool
+        self, inputs: Inputs, layout: str, keys: torch.Tensor | None, cross: bool, deterministic: bool, ranks: int
     ) -> _specs.Attention:
         op, names = inputs.op, self.names
         _arguments.choose(op, "checkpoint_core_attention", self.checkpoint_core_attention, (False, True, None))
@@ -78,7 +89,7 @@ class Request(NamedTuple):
         if mask.padding and self.attention_mask is not None:
             extents = self._describe_padding(inputs, cross)
         else:
-            extents = self._describe_sequences(inputs, layout, keys, *sequences)
+            extents = self._describe_sequences(inputs, layout, keys, *sequences, ranks)
 
         bias_type = self.core_attention_bias_type
         _attention.check_bias(op, bias_type, self.core_attention_bias, self.alibi_slopes)
@@ -162,15 +173,16 @@ class Request(NamedTuple):
         key_tokens: torch.Tensor | None,
         queries: Sequences | None,
         keys: Sequences | None,
+        ranks: int,
     ) -> _BothExtents:
         op, tokens = inputs.op, inputs.tensors[0]
         scores = {self.names.tensor: self.attention_mask, "core_attention_bias": self.core_attention_bias}
-        of_queries = queries and queries.describe(inputs, layout, queries.check(op, tokens, -2, layout, scores))
+        of_queries = queries and queries.describe(inputs, layout, queries.check(op, tokens, -2, layout, scores, ranks))
         if keys is None:
             return of_queries, None
         if keys is queries and key_tokens is not None:
             _check_same_rows(op, tokens, key_tokens, layout)
-        longest = keys.check(op, tokens if key_tokens is None else key_tokens, -1, layout, scores)
+        longest = keys.check(op, tokens if key_tokens is None else key_tokens, -1, layout, scores, ranks)
         return of_queries, of_queries if queries and keys.is_same(queries) else keys.describe(inputs, layout, longest)
 
 
@@ -197,7 +209,7 @@ def _describe_plain(
 ) -> _specs.Attention:
     """The common call has no tensor, and costs only this look-up."""
     no_inputs = Inputs(op, "", torch.empty(0))
-    return Request(names, mask_type, window)._describe_all(no_inputs, layout, None, False, deterministic)
+    return Request(names, mask_type, window)._describe_all(no_inputs, layout, None, False, deterministic, 1)
 
 
 def _check_same_rows(op: str, queries: torch.Tensor, keys: torch.Tensor, layout: str) -> None:

@@ -29,11 +29,18 @@ class Sequences(NamedTuple):
     def is_same(self, other: "Sequences") -> bool:
         return self.offsets is other.offsets and self.padded_offsets is other.padded_offsets
 
-    def check(self, op: str, tokens: torch.Tensor, axis: int, layout: str, scores: Mapping[str, Any]) -> int:
+    def differs(self, other: "Sequences") -> bool:
+        """As far as the host can see."""
+        pairs = (self.offsets, other.offsets), (self._starts(), other._starts())
+        return not is_tracing() and any(a.is_cpu and b.is_cpu and a.tolist() != b.tolist() for a, b in pairs)
+
+    def check(
+        self, op: str, tokens: torch.Tensor, axis: int, layout: str, scores: Mapping[str, Any], ranks: int
+    ) -> int:
         """Returns the longest sequence's length, or a bound on it, or 0 if neither is known.
 
-        `tokens` is the tensor that the sequences divide. `scores` are the call's mask and bias, by name, and
-        `axis` is the one of theirs that these sequences index.
+        `tokens` is the tensor that the sequences divide, of which each of `ranks` has one. `scores` are the call's mask
+        and bias, by name, and `axis` is the one of theirs that these sequences index.
         """
         name, padded = f"cu_seqlens_{self.side}", self.padded_offsets
         self._check_arguments(op, name, layout)
@@ -47,11 +54,15 @@ class Sequences(NamedTuple):
                 "or more."
             )
         if layout != "thd":
-            _check_length(op, name, longest, tokens.shape[layout == "bshd"])
+            _check_length(op, name, longest, tokens.shape[layout == "bshd"] * ranks)
             return longest
-        _check_end(op, name, sum(lengths), len(tokens))
+        _check_end(op, name, sum(lengths), len(tokens) * ranks)
         if padded is not None and padded.is_cpu:
-            _check_starts(op, name, lengths, _differences(op, f"{name}_padded", padded), len(tokens), self.has_gaps)
+            _check_starts(
+                op, name, lengths, _differences(op, f"{name}_padded", padded), len(tokens) * ranks, self.has_gaps
+            )
+        if ranks > 1 and (starts := self._starts()).is_cpu:
+            _check_chunks(op, name if starts is self.offsets else f"{name}_padded", starts, ranks)
         for scores_name, tensor in scores.items():
             _check_covers(op, scores_name, tensor, axis, longest)
         return longest
@@ -90,9 +101,9 @@ class Sequences(NamedTuple):
 
     def starts_on(self, op: str, device: torch.device) -> torch.Tensor:
         """The row at which each packed sequence begins, and then the last one's end."""
-        name, padded = f"cu_seqlens_{self.side}", self._starts_after_gaps()
+        name = f"cu_seqlens_{self.side}"
         self._check_arguments(op, name, "thd")
-        return _on_device(op, name, self.offsets if padded is None else padded, device)
+        return _on_device(op, name, self._starts(), device)
 
     def positions(self, call: Call) -> _specs.Positions:
         """Those of packed tokens, for RoPE. Padding has none, so the angles need not cover it."""
@@ -102,6 +113,10 @@ class Sequences(NamedTuple):
             return _specs.Positions(offsets=starts)
         lengths = call.add(name, _on_device(call.op, name, self.offsets, call.device))
         return _specs.Positions(offsets=starts, cu_lengths=lengths)
+
+    def _starts(self) -> torch.Tensor:
+        padded = self._starts_after_gaps()
+        return self.offsets if padded is None else padded
 
     def _starts_after_gaps(self) -> torch.Tensor | None:
         """None if the sequences are known to follow each other."""
@@ -150,6 +165,15 @@ def _check_starts(op: str, name: str, lengths: list[int], rooms: list[int], toke
         raise ValueError(
             f"{op}: pad_between_seqs is False, but {name}_padded leaves padding between sequences. Pass True or None."
         )
+
+
+def _check_chunks(op: str, name: str, starts: torch.Tensor, ranks: int) -> None:
+    for index, room in enumerate(_differences(op, name, starts)):
+        if room % (2 * ranks):
+            raise ValueError(
+                f"{op}: by {name}, sequence {index} has {room} tokens, which do not divide into two chunks for each of "
+                f"the {ranks} ranks of cp_group. Pad it to a multiple of {2 * ranks}, and pass the padded offsets too."
+            )
 
 
 def _check_covers(op: str, name: str, scores: Any, axis: int, longest: int) -> None:

@@ -14,6 +14,7 @@ from narrowgauge.torch._plans import Description
 from narrowgauge.torch._sharding import shard_marks
 from narrowgauge.torch.attention import _fp8, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
+from narrowgauge.torch.attention._context_parallel import ContextParallelism
 from narrowgauge.torch.attention._request import read_request
 from narrowgauge.torch.tensor._encoded import Encoded
 
@@ -30,7 +31,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
     [tokens, heads, size] ("thd"), with any strides; the result has its heads merged. Keys and values have
     `num_gqa_groups` heads. `kv_channels` is the head size, or a pair of those of keys and values. Masks are True
     where a key is hidden. Padding, and a query that sees no key, give zeros. With `tp_size`, the tensors hold one
-    rank's share of the heads.
+    rank's share of the heads, and with `cp_group` its share of the tokens: see `set_context_parallel_group`.
 
     The attribute `backend` is "fastest", or forces "cudnn" or "tiled".
     """
@@ -64,9 +65,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         super().__init__()
         op = self._op
         parallelism = self._share_among_ranks(op, locals())
-        _arguments.refuse(op, cp_group=cp_group, cp_global_ranks=cp_global_ranks, cp_stream=cp_stream)
         _rng.check_tracker(op, get_rng_state_tracker)
-        _arguments.only(op, "cp_comm_type", cp_comm_type, "p2p")
         _arguments.choose(op, "softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         _arguments.choose(op, "attention_type", attention_type, ("self", "cross"))
         self.window_size = _attention.window_size(op, _NAMES, attn_mask_type, window_size)
@@ -95,6 +94,11 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             self._mark("softmax_offset", shard_marks(0))
         else:
             self.register_parameter("softmax_offset", None)
+        # Not by the public method, which a subclass may have overridden with one that needs its own attributes.
+        AttentionModule.set_context_parallel_group(self, cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def _check_context(self, op: str, context: ContextParallelism) -> None:
+        context.check_heads(op, self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition)
 
     def _describe(self, blocks: Blocks, attention: _specs.Attention) -> _specs.Attention:
         """Adds the module's own options to those of a call."""
@@ -107,6 +111,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             dropout = _specs.Dropout(float(self.attention_dropout), blocks.random_state(self.get_rng_state_tracker))
         if self.training and self.running_max_logit is not None:
             largest = blocks.repeating(_repeats.discarded, blocks.add("max_logit", self.running_max_logit))
+        fp8 = self._describe_fp8(blocks)
         return attention._replace(
             heads=_specs.Heads(self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition, *sizes),
             scale=float(self.softmax_scale),
@@ -116,7 +121,8 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             wants_max_logit=bool(self.return_max_logit),
             running_max_logit=largest,
             backend=self.backend,
-            fp8=self._describe_fp8(blocks),
+            fp8=fp8,
+            context=self._context.describe(blocks.op, blocks.mode, fp8),
         )
 
     def _own_slopes(self, blocks: Blocks) -> torch.Tensor:
@@ -169,9 +175,13 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             return run_eagerly(DotProductAttention.forward, arguments, feature)
         request = read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
         layout = self.qkv_format if qkv_format is None else _attention.layout(op, "qkv_format", qkv_format)
-        inputs, codes = _fp8.read_inputs(op, _recompute.mode_for(self), heads, inference_params is None, fp8_output)
+        context, cross = self._context, self.attention_type == "cross"
+        takes_codes = inference_params is None and context.size == 1  # Each rank's would have a scale of their own.
+        inputs, codes = _fp8.read_inputs(op, _recompute.mode_for(self), heads, takes_codes, fp8_output)
+        if context.is_on:
+            context.check_call(op, request, layout, query_layer, key_layer, cross)
         if inference_params is None:
-            attention = request.describe(inputs, layout, key_layer, self.attention_type == "cross")
+            attention = request.describe(inputs, layout, key_layer, cross, context.size)
         else:
             attention = inference_layers.describe_attention(request, inputs, layout, self)
         if num_splits is not None:

@@ -22,6 +22,7 @@ from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch._products import with_bias
 from narrowgauge.torch.attention import _qk_norm, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
+from narrowgauge.torch.attention._context_parallel import ContextParallelism
 from narrowgauge.torch.attention._request import Request, read_request
 from narrowgauge.torch.attention._sequences import Sequences
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
@@ -273,11 +274,12 @@ class MultiheadAttention(AttentionModule):
         context: _specs.Slot | None,
     ) -> _specs.MultiHeadAttention:
         layout, is_cached = self.qkv_format, request.inference_params is not None
+        shared = self._check_sharing(inputs.op, request, inputs.tensors[0], encoder_output)
         if is_cached and encoder_output is None:
             attention = inference_layers.describe_attention(request, inputs, layout, self._modules["core_attention"])
         else:
             uncached = inference_layers.for_cross_attention(inputs, request, layout) if is_cached else request
-            attention = uncached.describe(inputs, layout, encoder_output, encoder_output is not None)
+            attention = uncached.describe(inputs, layout, encoder_output, encoder_output is not None, shared.size)
         if angles is None:
             return _specs.MultiHeadAttention(attention, context)
         tables, positions = _add_angles(inputs, angles), _NO_POSITIONS
@@ -288,6 +290,18 @@ class MultiheadAttention(AttentionModule):
             )
         rope = _specs.Rope(*tables, bool(self.rotary_pos_interleaved), layout == "sbhd", positions)
         return _specs.MultiHeadAttention(attention, context, rope)
+
+    def _check_sharing(
+        self, op: str, request: Request, queries: torch.Tensor, keys: torch.Tensor | None
+    ) -> ContextParallelism:
+        """Checks the call against the core's context parallelism, and returns that."""
+        core = self._modules["core_attention"]
+        context = core._context if isinstance(core, AttentionModule) else self._context
+        if context.is_on:
+            context.check_call(
+                op, request, self.qkv_format, queries, queries if keys is None else keys, keys is not None
+            )
+        return context
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         return (self._describe(blocks, not self.return_bias, *options),)
@@ -369,14 +383,15 @@ class MultiheadAttention(AttentionModule):
 
         query_angles, key_angles = _angle_pair(self._op, angles)
         cache, is_cross = request.inference_params, encoder_output is not None
+        shared = self._check_sharing(self._op, request, query, key if is_cross else None)
         if cache is not None and is_cross:
             request = inference_layers.for_cross_attention(self._inputs(projected), request, self.qkv_format)
         queries = keys = cache
         if cache is None or is_cross:
             uncached, keys = request.sequences(self._op, self.qkv_format, is_cross)
             queries = uncached if cache is None else cache
-        query = self._rotate_and_normalize(query, query_angles, queries, self.q_norm)
-        key = self._rotate_and_normalize(key, key_angles, keys, self.k_norm)
+        query = self._rotate_and_normalize(query, query_angles, queries, self.q_norm, shared)
+        key = self._rotate_and_normalize(key, key_angles, keys, self.k_norm, shared)
         context = self.core_attention(query, key, value, qkv_format=self.qkv_format, **request.keywords())
         out = self.proj(context, **microbatch)
         if not self.return_bias:
@@ -394,16 +409,25 @@ class MultiheadAttention(AttentionModule):
         return [part.flatten(-3, -2) for part in parts]
 
     def _rotate_and_normalize(
-        self, heads: torch.Tensor, angles: torch.Tensor | None, sequences: Sequences | InferenceParams | None, norm: Any
+        self,
+        heads: torch.Tensor,
+        angles: torch.Tensor | None,
+        sequences: Sequences | InferenceParams | None,
+        norm: Any,
+        shared: ContextParallelism,
     ) -> torch.Tensor:
         if norm is not None and self.qk_norm_before_rope:
             heads = norm(heads)
         if angles is not None:
-            heads = self._rotate(heads, angles, sequences)
+            heads = self._rotate(heads, angles, sequences, shared)
         return heads if norm is None or self.qk_norm_before_rope else norm(heads)
 
     def _rotate(
-        self, heads: torch.Tensor, angles: torch.Tensor, sequences: Sequences | InferenceParams | None
+        self,
+        heads: torch.Tensor,
+        angles: torch.Tensor,
+        sequences: Sequences | InferenceParams | None,
+        shared: ContextParallelism,
     ) -> torch.Tensor:
         """RoPE as a pass of its own."""
         call, layout, positions = Call(self._op, "the input", heads), self.qkv_format, _NO_POSITIONS
@@ -412,5 +436,7 @@ class MultiheadAttention(AttentionModule):
             positions = inference_layers.rope_positions(call.op, call.add, sequences, heads, layout, (angles,))
         elif sequences and layout == "thd":
             positions = sequences.positions(call)
-        rope = _specs.Rope(table, None, bool(self.rotary_pos_interleaved), layout == "sbhd", positions)
+        rope = _specs.Rope(
+            table, None, bool(self.rotary_pos_interleaved), layout == "sbhd", shared.positions(positions)
+        )
         return call(_specs.RopePass(0, rope))
