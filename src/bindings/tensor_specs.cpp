@@ -1,8 +1,10 @@
 #include "bindings/tensor_specs.h"
 
 #include "bindings/loan.h"
+#include "bindings/parallel_specs.h"
 #include "bindings/specs.h"
 #include "core/checks.h"
+#include "ops/collective/shared_amax.h"
 #include "ops/shard/shard.h"
 
 namespace ng::bindings {
@@ -42,7 +44,10 @@ void plan_store(layers::Pass& pass, const Spec& spec) {
   Check(pass.op, "the input", x).wide().min_rank(1);
   Check(pass.op, "scale", quantizer.scale).scalar();
   Check(pass.op, "amax", quantizer.amax).scalar();
-  layers::plan_store(pass, ops::identity(pass.program, x), quantizer, read_usage(spec));
+  ops::Producer values = ops::identity(pass.program, x);
+  ops::Usage usage = read_usage(spec);
+  quantizer = ops::with_shared_amax(pass.program, optional_ranks(spec), values, quantizer, usage);
+  layers::plan_store(pass, values, quantizer, usage);
 }
 
 void plan_store_again(layers::Pass& pass, const Spec& spec) {

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -22,10 +23,32 @@ RECIPES = {
 WIDTH = 32
 
 
+def wider(*values):
+    """A case that only a machine with a GPU, which has the cores for it, runs."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@functools.cache
+def _mend_gloo(dispatch_key):
+    """DTensor's all-gather takes a path of gloo's that reads CUDA memory from the host, and crashes."""
+
+    def all_gather(part, size, name):
+        everyones = part.new_empty(size * len(part), *part.shape[1:])
+        group = dist.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+        dist.all_gather_into_tensor(everyones, part.contiguous(), group)
+        return everyones
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    library.impl("all_gather_into_tensor", all_gather, dispatch_key)
+    return library
+
+
 @functools.cache
 def mesh_of(device, **sizes):
     """By default, one axis of all ranks."""
     sizes = sizes or {"data": dist.get_world_size()}
+    if device == "cuda" and dist.get_backend() == "gloo":
+        _mend_gloo("CUDA")
     return init_device_mesh(torch.device(device).type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
@@ -86,6 +109,9 @@ def step_together(model, name, step, device):
 def assert_close(actual, expected, what=""):
     """Ranks sum in another order than one process does."""
     actual, expected = whole(actual), whole(expected)
+    if expected.is_cuda:  # FP8 tensor cores keep about 14 bits of a sum, so a few later codes round the other way.
+        assert (actual - expected).norm() <= 0.02 * expected.norm(), what
+        return
     bound = 1e-5 * expected.abs().max().item() if expected.numel() else 0
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=bound, msg=lambda text: f"{what}: {text}")
 

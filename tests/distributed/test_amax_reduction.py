@@ -1,10 +1,13 @@
 """Delayed scaling on several ranks, against one process that runs all their work."""
 
 import copy
+import functools
+import gc
 
 import pytest
 import torch
 import torch.distributed as dist
+from data_parallel_harness import wider
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge.torch as ng
@@ -60,6 +63,7 @@ def assert_same_state(model, expected):
 
 
 def follow_routes(device, how, pairs):
+    gc.collect()  # Earlier tests' modules, which may be on another device.
     rank, group = dist.get_rank(), dist.new_subgroups(2)[0] if pairs else None
     gradients, expected = one_process(dist.get_process_group_ranks(group or dist.group.WORLD), device)
     model = layers(device)
@@ -75,7 +79,7 @@ def follow_routes(device, how, pairs):
 
 @pytest.mark.parametrize(
     ("size", "how", "pairs"),
-    [(2, "region", False), (4, "recomputed", False), (4, "region", True), (2, "compiled", True)],
+    [(2, "region", False), (4, "recomputed", False), (4, "region", True), wider(2, "compiled", True)],
 )
 def test_ranks_that_run_different_layers_have_one_process_scales(size, how, pairs, ranks, device):
     ranks(size)(follow_routes, device, how, pairs)
@@ -138,3 +142,16 @@ def test_a_graphed_callable_reduces_too(ranks, device):
 def test_the_group_must_be_one():
     with pytest.raises(TypeError, match=r"autocast: amax_reduction_group is 'world'\. Pass a"):
         ng.autocast(amax_reduction_group="world")
+
+
+def quantize_parts(device):
+    x = torch.randn(2, 32, 32, device=device) * torch.tensor([1, 9], device=device).view(2, 1, 1)
+    transformed = functools.partial(ng.NVFP4Quantizer, with_rht=True, with_post_rht_amax=True)
+    for make in (functools.partial(ng.Float8CurrentScalingQuantizer, torch.float8_e4m3fn), transformed):
+        part, whole = make(with_amax_reduction=True)(x[dist.get_rank()]), make()(x.view(64, 32))
+        assert torch.equal(part.dequantize(), whole.dequantize().chunk(2)[dist.get_rank()])
+        assert torch.equal(part._columnwise_data, whole._columnwise_data.chunk(2, 1)[dist.get_rank()])
+
+
+def test_a_quantizer_gives_a_part_the_codes_of_the_whole(ranks, device):
+    ranks(2)(quantize_parts, device)

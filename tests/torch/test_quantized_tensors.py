@@ -182,7 +182,7 @@ X = torch.ones(4, 32)
         (lambda: ng.MXFP8Quantizer(torch.uint8), ValueError, "MXFP8Quantizer: fp8_dtype is torch.uint8"),
         (lambda: ng.NVFP4Quantizer(E4M3), ValueError, "fp4_dtype is torch.float8_e4m3fn"),
         (lambda: ng.NVFP4Quantizer(with_rht=True), NotImplementedError, "with_post_rht_amax is False"),
-        (lambda: ng.NVFP4Quantizer(with_amax_reduction=True), NotImplementedError, "with_amax_reduction is True"),
+        (lambda: ng.NVFP4Quantizer(amax_reduction_group="all"), TypeError, "amax_reduction_group is of type str"),
         (lambda: ng.Float8BlockQuantizer(E4M3, block_scaling_dim=3), ValueError, "block_scaling_dim is 3"),
         (lambda: ng.Float8Quantizer(2.0, torch.ones(1), E4M3), ValueError, "scale is 2.0"),
         (lambda: ng.MXFP8Quantizer(E4M3, rowwise=False, columnwise=False)(X), ValueError, "both False"),

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from narrowgauge._specs import Quantizer, Slot, StoredMatrix
+from narrowgauge._specs.parallel import Ranks
 
 
 class StorePass(NamedTuple):
@@ -13,6 +14,7 @@ class StorePass(NamedTuple):
     random_state: Slot | None
     rowwise: bool
     columnwise: bool
+    ranks: Ranks | None = None  # Those across which a measured amax is reduced.
 
 
 class StoreAgainPass(NamedTuple):

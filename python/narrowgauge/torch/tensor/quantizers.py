@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge._specs.tensor import StorePass
+from narrowgauge.torch import _ranks
 from narrowgauge.torch._call import add_random_state
 from narrowgauge.torch._module import Device
 from narrowgauge.torch._plans import Description
@@ -27,11 +28,18 @@ class NativeQuantizer(Quantizer):
 
     _storage_class: ClassVar[type[formats.NativeStorage]]
     _dtypes: ClassVar[tuple[str, tuple[torch.dtype, ...]]] = "fp8_dtype", (torch.float8_e4m3fn, torch.float8_e5m2)
+    with_amax_reduction = False
+    amax_reduction_group: Any = None
 
     def __init__(self, dtype: torch.dtype, rowwise: bool, columnwise: bool) -> None:
         super().__init__(rowwise=rowwise, columnwise=columnwise)
         _arguments.choose(type(self).__name__, self._dtypes[0], dtype, self._dtypes[1])
         self.dtype = dtype
+
+    def _reduce_amax(self, enabled: bool, group: Any) -> None:
+        """Has quantizing take the largest amax of the group's ranks, by default all, which must each call it."""
+        _ranks.check_group(type(self).__name__, "amax_reduction_group", group)
+        self.with_amax_reduction, self.amax_reduction_group = bool(enabled), group
 
     def _spec(self) -> _specs.Quantizer:
         raise NotImplementedError
@@ -49,7 +57,11 @@ class NativeQuantizer(Quantizer):
         scale, amax = map(description.add_optional, ("scale", "amax"), self._state(tensor.device))
         noise = add_random_state(description, tensor.device) if spec.stochastic else None
         usages = self.rowwise_usage, self.columnwise_usage
-        results = formats.run(description, StorePass(x, spec, scale, amax, noise, *usages))
+        ranks = None
+        if self.with_amax_reduction:
+            group = _ranks.group_or_world(description.op, "amax_reduction_group", self.amax_reduction_group)
+            ranks = _ranks.ranks_of(group)
+        results = formats.run(description, StorePass(x, spec, scale, amax, noise, *usages, ranks))
         storage = self._storage_class(spec, tensor.shape)
         storage._fill([way for way, usage in zip(formats.WAYS, usages, strict=True) if usage], iter(results))
         return storage
@@ -108,7 +120,7 @@ class Float8CurrentScalingQuantizer(_PerTensorQuantizer):
     ) -> None:
         super().__init__(fp8_dtype, rowwise, columnwise)
         op = type(self).__name__
-        _arguments.refuse(op, with_amax_reduction=with_amax_reduction, amax_reduction_group=amax_reduction_group)
+        self._reduce_amax(with_amax_reduction, amax_reduction_group)
         self.force_pow_2_scales = force_pow_2_scales
         self.amax_epsilon = _arguments.number(op, "amax_epsilon", amax_epsilon, least=0)
 
@@ -184,7 +196,7 @@ class NVFP4Quantizer(NativeQuantizer):
     ) -> None:
         super().__init__(fp4_dtype, rowwise, columnwise)
         op = type(self).__name__
-        _arguments.refuse(op, with_amax_reduction=with_amax_reduction, amax_reduction_group=amax_reduction_group)
+        self._reduce_amax(with_amax_reduction, amax_reduction_group)
         if with_rht:
             _arguments.only(op, "with_post_rht_amax", with_post_rht_amax, True)
             _arguments.only(op, "with_random_sign_mask", with_random_sign_mask, True)
