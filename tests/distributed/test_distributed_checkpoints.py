@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from data_parallel_harness import WIDTH, assert_close, keeping_quantized, mesh_of, noise, quantizing, stack, whole
+from data_parallel_harness import (
+    WIDTH,
+    assert_close,
+    keeping_quantized,
+    mesh_of,
+    noise,
+    quantizing,
+    stack,
+    whole,
+    wider,
+)
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -62,7 +72,7 @@ def run(ranks, size, function, *arguments):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ((2, "sharded"), (4, "sharded")),
+        wider((2, "sharded"), (4, "sharded")),
         ((4, "sharded"), (1, "alone")),
         ((1, "alone"), (2, "sharded")),
         ((2, "replicated"), (4, "sharded")),
@@ -189,15 +199,19 @@ def stored(folder):
 
 
 @pytest.mark.parametrize(
-    ("size", "tensor", "sharded", "name"), [(2, 2, False, "plain"), (4, 4, False, "delayed"), (4, 2, True, "delayed")]
+    ("size", "tensor", "sharded", "name"),
+    [wider(2, 2, False, "plain"), (4, 4, False, "delayed"), (4, 2, True, "delayed")],
 )
 def test_layers_with_a_tp_group_load_step_and_save_as_one_process(size, tensor, sharded, name, ranks, device, tmp_path):
     start, alone, together = (tmp_path / folder for folder in ("start", "alone", "together"))
     take_steps(device, 1, False, None, start, name)
     expected = take_steps(device, 1, False, start, alone, name)
     for actual in ranks(size)(take_steps, device, tensor, sharded, start, together, name):
-        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_close(ours.to(device), theirs.to(device))
     before, expected, actual = map(stored, (start, alone, together))
     assert actual.keys() == expected.keys()
-    for key, value in expected.items():  # Muon's step is rounded to BF16.
-        assert (actual[key] - value).norm() <= 0.02 * (value - before[key]).norm() + 1e-6 * value.norm(), key
+    # Muon's step is rounded to BF16, and magnifies what FP8 tensor cores round. A misplaced part would be all wrong.
+    share = 0.3 if device == "cuda" and name != "plain" else 0.02
+    for key, value in expected.items():
+        assert (actual[key] - value).norm() <= share * (value - before[key]).norm() + 1e-6 * value.norm(), key

@@ -12,6 +12,7 @@ from data_parallel_harness import (
     mesh_of,
     noise,
     quantizing,
+    wider,
 )
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
@@ -103,7 +104,7 @@ def train_twins(device, tensor, names, sequence, quantized=False, compiles=False
 
 
 @pytest.mark.parametrize("sequence", [False, True])
-@pytest.mark.parametrize(("size", "tensor"), [(2, 2), (4, 4), (4, 2)])
+@pytest.mark.parametrize(("size", "tensor"), [(2, 2), wider(4, 4), (4, 2)])
 def test_styles_match_one_process(size, tensor, sequence, ranks, device):
     ranks(size)(train_twins, device, tensor, ["plain", "delayed", "current"], sequence)
 
@@ -112,7 +113,7 @@ def test_quantized_weights_are_split_and_sharded(ranks, device):
     ranks(4)(train_twins, device, 2, ["delayed", "mxfp8", "nvfp4"], True, quantized=True, recomputes=True)
 
 
-@pytest.mark.parametrize(("size", "name", "quantized"), [(4, "delayed", False), (2, "current", True)])
+@pytest.mark.parametrize(("size", "name", "quantized"), [wider(4, "delayed", False), (2, "current", True)])
 def test_split_sharded_and_compiled(size, name, quantized, ranks, device):
     ranks(size)(train_twins, device, 2, [name], True, quantized, compiles=True)
 
