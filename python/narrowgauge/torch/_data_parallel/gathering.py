@@ -159,6 +159,12 @@ class WeightShard(torch.Tensor):
         shard.gathering = gathering
         return shard
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: object) -> "WeightShard":
+        return WeightShard.of(self.detach().clone(), self.gathering)
+
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
     ) -> tuple[Tensors, _Sent]:
@@ -178,4 +184,4 @@ class WeightShard(torch.Tensor):
             return first, []
         weight = self.gathering.new_weight(first, metadata.shape, param_dtype) if out is None else local(out)
         self.gathering.write_scales(weight, block_amaxes)
-        return weight, [weight._codes._rowwise_scale_inv]
+        return weight, [weight._rowwise_scale_inv]
