@@ -171,7 +171,7 @@ _rosters: weakref.WeakKeyDictionary[Any, _Roster] = weakref.WeakKeyDictionary()
 
 
 def group_named(name: Any) -> dist.ProcessGroup:
-    return dist.distributed_c10d._resolve_process_group(name)
+    return torch._C._distributed_c10d._resolve_process_group(name)
 
 
 @not_compiled

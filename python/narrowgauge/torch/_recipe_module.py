@@ -38,7 +38,7 @@ class RecipeModule(Module):
         _amax_reduction.enrol(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_delayed_mode": None})  # type: ignore[no-untyped-call]
+        super().__setstate__({**state, "_delayed_mode": None})
         _amax_reduction.enrol(self)
 
     def init_fp8_metadata(self, num_gemms: int | None = None) -> None:

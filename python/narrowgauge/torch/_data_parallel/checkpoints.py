@@ -5,6 +5,7 @@ next number, and only then replaces that file.
 """
 
 import contextlib
+import importlib
 import os
 import re
 import shutil
@@ -37,11 +38,9 @@ def save_checkpoint(
     `extra` holds whatever else is to be resumed, such as the step, and must be the same on every rank. The folder's
     earlier checkpoint is removed once this one is whole, and stays if a rank fails or is killed before that.
     """
-    import torch.distributed.checkpoint as dcp
-
     from narrowgauge.torch._data_parallel.entries import Training
 
-    op, root = "save_checkpoint", Path(folder)
+    op, root, dcp = "save_checkpoint", Path(folder), _pytorchs()
     if not isinstance(extra, Mapping | None):
         raise TypeError(f"{op}: extra is {_arguments.show(extra)}. Pass a dictionary.")
     _amax_reduction.update_all_gradient_scales(process_group)
@@ -64,11 +63,9 @@ def load_checkpoint(
 
     PyTorch's format is made of pickles, so load only checkpoints that you trust.
     """
-    import torch.distributed.checkpoint as dcp
-
     from narrowgauge.torch._data_parallel.entries import Training
 
-    op, root = "load_checkpoint", Path(folder)
+    op, root, dcp = "load_checkpoint", Path(folder), _pytorchs()
     place = _on_first_rank(lambda: _latest(op, root), process_group)
 
     def read(entries: dict[str, Any]) -> None:
@@ -93,6 +90,10 @@ def load_checkpoint(
         )
     _on_all_ranks(lambda: training.load(stored, read), process_group)
     return dict(header["extra"] or {})
+
+
+def _pytorchs() -> Any:
+    return importlib.import_module("torch.distributed.checkpoint")
 
 
 def _is_alone() -> bool:
@@ -133,7 +134,7 @@ def _on_first_rank(work: Callable[[], _Result], group: Any) -> _Result:
 @contextlib.contextmanager
 def _as_ordinary_errors(op: str, root: Path) -> Iterator[None]:
     """PyTorch's is no Exception, and holds every rank's traceback."""
-    from torch.distributed.checkpoint import CheckpointException
+    from torch.distributed.checkpoint.api import CheckpointException
 
     remedy = "Any earlier checkpoint there is unchanged" if op.startswith("save") else "Restore it from a copy"
     try:

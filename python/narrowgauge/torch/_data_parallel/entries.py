@@ -96,7 +96,7 @@ class Training:
         self._model.load_state_dict(state)
         if self._optimizer is None:
             return
-        groups = [group | {"params": []} for group in self._groups]
+        groups: list[Entries] = [group | {"params": []} for group in self._groups]
         for number, row, _, name in self._numbered():
             groups[row] |= wanted[f"optimizer.{name}.{_OPTIONS}"]
             groups[row]["params"].append(number)

@@ -6,7 +6,7 @@ import torch
 
 from narrowgauge._specs.optimizer import Scaled, ScaleTensorsPass
 from narrowgauge.torch._data_parallel.gathering import WeightShard
-from narrowgauge.torch._data_parallel.layouts import is_dtensor as is_sharded
+from narrowgauge.torch._data_parallel.layouts import is_dtensor
 from narrowgauge.torch._data_parallel.layouts import local as local
 from narrowgauge.torch._plans import Description
 from narrowgauge.torch._weights import unrounded
@@ -46,7 +46,7 @@ class _Converting:
 
 
 def add_held(description: Description, name: str, holder: Any, key: Any) -> int:
-    converts = is_sharded(holder[key]) or holder[key].dtype == REMAINDER
+    converts = is_dtensor(holder[key]) or holder[key].dtype == REMAINDER
     return description.add_held(name, _Converting(holder) if converts else holder, key)
 
 

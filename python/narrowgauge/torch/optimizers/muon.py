@@ -7,6 +7,7 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge._specs import optimizer as specs
+from narrowgauge.torch._data_parallel.layouts import is_dtensor
 from narrowgauge.torch.attention import DotProductAttention, MultiheadAttention, track_max_logit
 from narrowgauge.torch.optimizers import _projections, _rules, _states
 from narrowgauge.torch.optimizers._across_ranks import ShardedClip
@@ -153,7 +154,7 @@ class MuonClip(Muon):
                 copies: list[tuple[Any, Any]] = [(state, MASTER)] if MASTER in state else []
                 copies += [] if _states.is_quantized(param) else [((param,), 0)]
                 for holder, key in copies:
-                    if _states.is_sharded(param):
+                    if is_dtensor(param):
                         clip = specs.QkClip(*options, (part._replace(max_logit=1),))
                         description.clips.append(ShardedClip(holder, key, max_logit, clip))
                     else:
