@@ -46,7 +46,9 @@ void plan_store(layers::Pass& pass, const Spec& spec) {
   Check(pass.op, "amax", quantizer.amax).scalar();
   ops::Producer values = ops::identity(pass.program, x);
   ops::Usage usage = read_usage(spec);
-  quantizer = ops::with_shared_amax(pass.program, optional_ranks(spec), values, quantizer, usage);
+  const ops::Ranks ranks = optional_ranks(spec);
+  pass.calls_back = static_cast<bool>(ranks);
+  quantizer = ops::with_shared_amax(pass.program, ranks, values, quantizer, usage);
   layers::plan_store(pass, values, quantizer, usage);
 }
 

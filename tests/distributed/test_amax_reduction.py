@@ -11,7 +11,7 @@ from data_parallel_harness import wider
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge.torch as ng
-from narrowgauge.recipe import DelayedScaling
+from narrowgauge.recipe import CustomRecipe, DelayedScaling
 from narrowgauge.torch.distributed import update_gradient_scales
 from support.traffic import Traffic
 
@@ -63,7 +63,7 @@ def assert_same_state(model, expected):
 
 
 def follow_routes(device, how, pairs):
-    gc.collect()  # Earlier tests' modules, which may be on another device.
+    gc.collect()  # Earlier tests' modules.
     rank, group = dist.get_rank(), dist.new_subgroups(2)[0] if pairs else None
     gradients, expected = one_process(dist.get_process_group_ranks(group or dist.group.WORLD), device)
     model = layers(device)
@@ -148,9 +148,21 @@ def quantize_parts(device):
     x = torch.randn(2, 32, 32, device=device) * torch.tensor([1, 9], device=device).view(2, 1, 1)
     transformed = functools.partial(ng.NVFP4Quantizer, with_rht=True, with_post_rht_amax=True)
     for make in (functools.partial(ng.Float8CurrentScalingQuantizer, torch.float8_e4m3fn), transformed):
-        part, whole = make(with_amax_reduction=True)(x[dist.get_rank()]), make()(x.view(64, 32))
+        for _ in range(12):  # On a GPU, a pass that repeats would become a CUDA graph, which no collective can join.
+            x *= 1.5
+            part, whole = make(with_amax_reduction=True)(x[dist.get_rank()]), make()(x.view(64, 32))
         assert torch.equal(part.dequantize(), whole.dequantize().chunk(2)[dist.get_rank()])
         assert torch.equal(part._columnwise_data, whole._columnwise_data.chunk(2, 1)[dist.get_rank()])
+
+    def inputs_alone(role):
+        reduces = role == "linear_input"
+        return ng.Float8CurrentScalingQuantizer(torch.float8_e4m3fn, with_amax_reduction=True) if reduces else None
+
+    layer = ng.Linear(32, 32, bias=False, init_method=torch.nn.init.eye_, device=device)
+    with ng.autocast(recipe=CustomRecipe(qfactory=inputs_alone)):
+        y = layer(x[dist.get_rank()])
+    scale = 448 / x.abs().max()
+    torch.testing.assert_close(y, (x[dist.get_rank()] * scale).to(torch.float8_e4m3fn).float() / scale)
 
 
 def test_a_quantizer_gives_a_part_the_codes_of_the_whole(ranks, device):

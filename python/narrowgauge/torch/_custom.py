@@ -69,7 +69,7 @@ def make_quantizer(recipe: CustomRecipe, role: str) -> Quantizer | None:
 
 
 def _spec(quantizer: Any) -> _specs.Quantizer:
-    if type(quantizer) in _FUSED:
+    if type(quantizer) in _FUSED and not quantizer.with_amax_reduction:
         spec: _specs.Quantizer = quantizer._spec()
         return spec
     return _specs.UNQUANTIZED._replace(custom=None if quantizer is None else _Callback(quantizer))
