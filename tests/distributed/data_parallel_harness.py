@@ -7,6 +7,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 
 import narrowgauge.torch as ng
@@ -104,6 +105,12 @@ def step_together(model, name, step, device):
         output = model(x)
     output.backward(gradient)
     return output
+
+
+def stored(folder):
+    dcp_to_torch_save(next(folder.glob("checkpoint-*")), folder / "whole")
+    entries = torch.load(folder / "whole", weights_only=True)
+    return {key: value.float() for key, value in entries.items() if isinstance(value, torch.Tensor)}
 
 
 def assert_close(actual, expected, what=""):

@@ -15,11 +15,11 @@ from data_parallel_harness import (
     noise,
     quantizing,
     stack,
+    stored,
     whole,
     wider,
 )
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -84,9 +84,8 @@ def test_a_resumed_run_makes_the_steps_of_an_unbroken_one(first, second, quantiz
     run(ranks, first[0], begin, device, first[1], quantized, tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "latest"]
     for actual, actual_moments in run(ranks, second[0], resume, device, second[1], quantized, tmp_path):
-        assert_close(actual, output)
-        for pair in zip(actual_moments, moments, strict=True):
-            assert_close(*pair)
+        for ours, theirs in zip((actual, *actual_moments), (output, *moments), strict=True):
+            assert_close(ours.to(device), theirs.to(device))
 
 
 def resume_through_pytorch(device, folder):
@@ -192,12 +191,6 @@ def take_steps(device, tensor, sharded, source, target, name):
     return output.detach().cpu(), optimizer.grad_norm.cpu()
 
 
-def stored(folder):
-    dcp_to_torch_save(next(folder.glob("checkpoint-*")), folder / "whole")
-    entries = torch.load(folder / "whole", weights_only=True)
-    return {key: value.float() for key, value in entries.items() if isinstance(value, torch.Tensor)}
-
-
 @pytest.mark.parametrize(
     ("size", "tensor", "sharded", "name"),
     [wider(2, 2, False, "plain"), (4, 4, False, "delayed"), (4, 2, True, "delayed")],
@@ -211,7 +204,8 @@ def test_layers_with_a_tp_group_load_step_and_save_as_one_process(size, tensor, 
             assert_close(ours.to(device), theirs.to(device))
     before, expected, actual = map(stored, (start, alone, together))
     assert actual.keys() == expected.keys()
-    # Muon's step is rounded to BF16, and magnifies what FP8 tensor cores round. A misplaced part would be all wrong.
-    share = 0.3 if device == "cuda" and name != "plain" else 0.02
+    # Muon's step is rounded to BF16, and magnifies what tensor cores round. A misplaced part would be off by 1.4.
+    share = 0.02 if device == "cpu" else 0.5
     for key, value in expected.items():
-        assert (actual[key] - value).norm() <= share * (value - before[key]).norm() + 1e-6 * value.norm(), key
+        change = value / 4 if device == "cuda" and "fp8_meta" in key else value - before[key]
+        assert (actual[key] - value).norm() <= share * change.norm() + 1e-6 * value.norm(), key

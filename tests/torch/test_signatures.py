@@ -1,4 +1,7 @@
-"""Argument names, order and defaults are those of Transformer Engine 2.11, but `device` and `num_splits` are None."""
+"""Argument names, order and defaults are those of Transformer Engine 2.11, but `device` and `num_splits` are None.
+
+`ep_group` is our own.
+"""
 
 import ast
 import inspect
@@ -24,7 +27,7 @@ SIGNATURES = {
         num_gemms, in_features, out_features, sequence_parallel=False, fuse_wgrad_accumulation=False, tp_group=None,
         tp_size=1, get_rng_state_tracker=None, rng_tracker_name=None, init_method=None, bias=True, return_bias=False,
         params_dtype=None, parallel_mode=None, device=None, ub_overlap_rs=False, ub_overlap_ag=False, ub_name=None,
-        delay_wgrad_compute=False, save_original_input=False, name=None
+        delay_wgrad_compute=False, save_original_input=False, name=None, ep_group=None
     """,
     "GroupedLinear.forward": "inp, m_splits, is_first_microbatch=None",
     "Fp8Padding": "num_gemms, align_size=None",

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from narrowgauge import _arguments, _native
 from narrowgauge._delayed_scaling import SLOTS
 from narrowgauge._modes import Mode
-from narrowgauge.torch import _scaling
+from narrowgauge.torch import _pipeline, _ranks, _scaling
 from narrowgauge.torch._compiler import not_compiled
 
 if TYPE_CHECKING:
@@ -31,9 +31,11 @@ _newest = -1
 
 
 def enrol(module: "RecipeModule") -> None:
-    """For each module that is made or copied."""
+    """For each module that is made or copied, or is no longer what other ranks have taken it for."""
     global _newest
-    _newest = next(_serials)
+    if _modules.get(module._serial) is module:
+        del _modules[module._serial]
+    vars(module)["_serial"] = _newest = next(_serials)
     _modules[_newest] = module
 
 
@@ -47,7 +49,7 @@ def group_name(op: str, group: object) -> str | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     chosen: Any = group or dist.group.WORLD
-    return str(chosen.group_name) if chosen.size() > 1 else None
+    return str(chosen.group_name) if chosen.size() >= _ranks.LEAST_RANKS else None
 
 
 class _Identity(NamedTuple):
@@ -57,6 +59,8 @@ class _Identity(NamedTuple):
     products: int
     features: tuple[int | None, int | None]
     name: str | None
+    stage: int | None
+    first_expert: int | None
     ordinal: int = 0  # Among the living modules that are equal in the rest.
 
 
@@ -66,7 +70,8 @@ def _identities() -> dict[_Identity, int]:
     found = {}
     for serial, module in list(_modules.items()):
         features = getattr(module, "in_features", None), getattr(module, "out_features", None)
-        alike = _Identity(module._op, module.fp8_meta["num_gemms"], features, getattr(module, "name", None))
+        place = module._stage, module._experts.first if hasattr(module, "_experts") else None
+        alike = _Identity(module._op, module.fp8_meta["num_gemms"], features, getattr(module, "name", None), *place)
         found[alike._replace(ordinal=seen[alike])] = serial
         seen[alike] += 1
     return found
@@ -178,6 +183,7 @@ def group_named(name: Any) -> dist.ProcessGroup:
 def reduce_and_update(mode: Mode) -> None:
     """Ends a region that has had a context in this mode."""
     group = group_named(mode.amax_group)
+    _pipeline.check_reduction(group)
     with torch.no_grad():
         if group not in _rosters:
             _rosters[group] = _Roster(group, mode)

@@ -24,6 +24,8 @@ class RecipeModule(Module):
     fp8_meta_amax_history_fwd = _stored_state.Attribute()
     fp8_meta_scale_bwd = _stored_state.Attribute()
     fp8_meta_amax_history_bwd = _stored_state.Attribute()
+    _serial = -1  # Its number in _amax_reduction.py.
+    _stage: int | None = None  # Of a pipeline.
 
     def __init__(self, products: int, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__(device, dtype)
@@ -40,6 +42,11 @@ class RecipeModule(Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_delayed_mode": None})
         _amax_reduction.enrol(self)
+
+    def _join_stage(self, stage: int) -> None:
+        if stage != self._stage:
+            self._stage = stage
+            _amax_reduction.enrol(self)
 
     def init_fp8_metadata(self, num_gemms: int | None = None) -> None:
         """Makes the state of the enclosing `autocast`'s recipe now, and not in the first forward pass.

@@ -9,9 +9,10 @@ from narrowgauge import _arguments, _specs
 from narrowgauge._modes import Mode
 from narrowgauge._specs.experts import ExpertLoopPass
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _activations, _inspection, _recompute, _row_counts
+from narrowgauge.torch import _activations, _inspection, _ranks, _recompute, _rng, _row_counts
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import constant_in_graph, is_tracing
+from narrowgauge.torch._data_parallel.layouts import ExpertShare, split_modules
 from narrowgauge.torch._module import Device, Initializer
 from narrowgauge.torch._products import ProductModule
 
@@ -20,11 +21,19 @@ __all__ = ["GroupedLinear", "GroupedMLP"]
 MOST_EXPERTS = 1024  # Their weights' addresses ride in a kernel's parameters.
 
 
-def _count_experts(op: str, num_gemms: int) -> int:
-    count = _arguments.count(op, "num_gemms", num_gemms, least=1)
-    if count > MOST_EXPERTS:
-        raise ValueError(f"{op}: num_gemms is {count}, but the limit is {MOST_EXPERTS}. Use several modules.")
-    return count
+def _share_experts(op: str, num_gemms: int, ep_group: Any) -> ExpertShare:
+    total = _arguments.count(op, "num_gemms", num_gemms, least=1)
+    _ranks.check_group(op, "ep_group", ep_group)
+    ranks = _ranks.ranks_of(ep_group)
+    size, rank = (1, 0) if ranks is None else (ranks.size, ranks.rank)
+    if total % size:
+        raise ValueError(
+            f"{op}: num_gemms is {total}, which does not divide among the {size} ranks of ep_group. Pass a multiple "
+            f"of {size}."
+        )
+    if (count := total // size) > MOST_EXPERTS:
+        raise ValueError(f"{op}: num_gemms is {total}, but the limit is {size * MOST_EXPERTS}. Use several modules.")
+    return ExpertShare(None if ranks is None else ep_group, total, rank * count, count)
 
 
 @constant_in_graph
@@ -47,13 +56,33 @@ class _Experts(ProductModule):
 
     num_gemms: int
 
+    def _hold(self, share: ExpertShare) -> None:
+        self._experts, self.num_gemms = share, share.held
+        if share.group is not None:
+            split_modules.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(self._experts)
+
+    def _begin_sharding(self, name: str, whole: torch.Tensor) -> None:
+        shard: Any = self._parameters[name]
+        if self._experts.has_others_among(ranks := shard.device_mesh.mesh.flatten().tolist()):
+            raise ValueError(
+                f"{self._op}: fully_shard's mesh has the ranks {ranks}, but those of ep_group hold different experts. "
+                "Shard this module first, on a mesh of the ranks that hold the same ones."
+            )
+        super()._begin_sharding(name, whole)
+
     def _names(self, stem: str) -> list[str]:
-        return [f"{stem}{expert}" for expert in range(self.num_gemms)]
+        """With the numbers that the experts have in the whole model."""
+        return [f"{stem}{self._experts.first + expert}" for expert in range(self.num_gemms)]
 
     def _add_stage(self, stage: int, prefix: str, shape: tuple[int, int], initializer: Initializer | None) -> None:
-        for expert in range(self.num_gemms):
-            self._add_weight(f"{prefix}weight{expert}", shape, initializer, stage * self.num_gemms + expert)
-            self._add_bias(f"{prefix}bias{expert}", shape[0], self.use_bias)
+        names = zip(self._names(f"{prefix}weight"), self._names(f"{prefix}bias"), strict=True)
+        for product, (weight, bias) in enumerate(names, stage * self.num_gemms):
+            self._add_weight(weight, shape, initializer, product)
+            self._add_bias(bias, shape[0], self.use_bias)
 
     def _describe_stage(
         self, blocks: Blocks, stage: int, prefix: str, adds_bias: bool, counts: _specs.RowCounts
@@ -87,6 +116,9 @@ class GroupedLinear(_Experts):
 
     `parallel_mode` shares out each weight, but the module does not communicate. As in Transformer Engine, that is left
     to whatever moves the tokens to their experts and back.
+
+    With `ep_group`, each of its ranks holds an equal run of the experts, under their numbers in the whole, and
+    `distributed.dispatch_tokens` brings it their rows. The attribute `num_gemms` is then the rank's.
     """
 
     def __init__(
@@ -112,9 +144,12 @@ class GroupedLinear(_Experts):
         delay_wgrad_compute: bool = False,
         save_original_input: bool = False,
         name: str | None = None,
+        *,
+        ep_group: Any = None,
     ) -> None:
-        num_gemms = _count_experts("GroupedLinear", num_gemms)
-        super().__init__(num_gemms, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        share = _share_experts("GroupedLinear", num_gemms, ep_group)
+        super().__init__(share.held, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        self._hold(share)
         parallelism = self._share_among_ranks(
             self._op, {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel}
         )
@@ -122,7 +157,6 @@ class GroupedLinear(_Experts):
         self._track_rng(get_rng_state_tracker, rng_tracker_name)
         _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
         _arguments.functions(self._op, init_method=init_method)
-        self.num_gemms = num_gemms
         self.in_features = _arguments.count(self._op, "in_features", in_features)
         self.out_features = _arguments.count(self._op, "out_features", out_features)
         if parallel_mode == "column":
@@ -180,7 +214,7 @@ class GroupedMLP(_Experts):
     """A `GroupedLinear`, an activation and another, in one pass. The activation and its gradient write quantized.
 
     Expert `i` has the parameters `fc1_weight{i}`, `fc1_bias{i}`, `fc2_weight{i}` and `fc2_bias{i}`. The options are
-    those of `LayerNormMLP`, and the arguments of a call those of `GroupedLinear`.
+    those of `LayerNormMLP`. `ep_group` and the arguments of a call are those of `GroupedLinear`.
     """
 
     def __init__(
@@ -200,12 +234,15 @@ class GroupedMLP(_Experts):
         params_dtype: torch.dtype | None = None,
         device: Device = None,
         name: str | None = None,
+        get_rng_state_tracker: _rng.GetTracker | None = None,
+        ep_group: Any = None,
     ) -> None:
         op = "GroupedMLP"
-        num_gemms = _count_experts(op, num_gemms)
-        super().__init__(2 * num_gemms, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        share = _share_experts(op, num_gemms, ep_group)
+        super().__init__(2 * share.held, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
+        self._hold(share)
+        self._track_rng(get_rng_state_tracker)
         _arguments.functions(op, init_method=init_method, output_layer_init_method=output_layer_init_method)
-        self.num_gemms = num_gemms
         self.checkpoint = checkpoint
         self.activation = activation
         self.activation_params = _activations.checked_params(op, activation, activation_params)

@@ -57,6 +57,9 @@ class Training:
             for path, module in self._modules.items()
             for name, split in splits_in(module)
         }
+        for path, module in self._modules.items():
+            for key, split, sizes in pieces.scale_splits_in(module):
+                self._splits[_name(f"{path}.{key}")] = split, sizes
         self._groups: list[dict[str, Any]] = optimizer.param_groups if optimizer else []
         for param in (param for group in self._groups for param in group["params"] if id(param) not in self._names):
             raise ValueError(
@@ -134,7 +137,8 @@ class Training:
             for kind in ("version", *TENSOR_NAMES) if isinstance(module, RecipeModule) else ():
                 key = _state_key(f"{path}.{PREFIX}{kind}")
                 if (found := stored.get(entry := f"model.{_name(key)}")) is not None:
-                    state[key] = wanted[entry] = _blank(found)
+                    state[key] = _blank(found, self._splits.get(_name(key), (None,))[0])
+                    wanted[entry] = self._presented(_name(key), state[key])
         for _, _, param, name in self._numbered():
             # An FP32 shard is its own master, so it takes the values that a quantized weight was rounded from.
             master = f"optimizer.{name}.{_states.MASTER}"
@@ -181,6 +185,10 @@ def _like(param: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(param.shape, dtype=dtype, device=param.device)
 
 
-def _blank(found: STORAGE_TYPES) -> torch.Tensor | None:
-    is_tensor = isinstance(found, TensorStorageMetadata)
-    return torch.empty(found.size, dtype=found.properties.dtype, device="cpu") if is_tensor else None  # type: ignore[union-attr]
+def _blank(found: STORAGE_TYPES, split: Split | None = None) -> torch.Tensor | None:
+    if not isinstance(found, TensorStorageMetadata):
+        return None
+    shape = [*found.size]
+    if split:
+        shape[split.dim] //= split.group.size()
+    return torch.empty(shape, dtype=found.properties.dtype, device="cpu")

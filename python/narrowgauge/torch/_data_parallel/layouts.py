@@ -1,13 +1,13 @@
-"""Which part of a parameter a rank holds: by a DTensor's placements, and by its module's `tp_group`."""
+"""Which part of a parameter a rank holds: by a DTensor's placements, and by its module's `tp_group` and `ep_group`."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-# Those whose `tp_size` is above 1. An optimizer is given parameters alone, and finds their modules here.
+# Those that ranks share. An optimizer is given parameters alone, and finds their modules here.
 split_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
@@ -72,11 +72,32 @@ def splits_in(module: Any) -> Iterator[tuple[str, Split]]:
         yield "decay", Split(parallelism.group, 0)
 
 
+class ExpertShare(NamedTuple):
+    """Of `total` experts, each rank of `group` has `held`. This one's begin with number `first`."""
+
+    group: Any
+    total: int
+    first: int
+    held: int
+
+    def __deepcopy__(self, memo: object) -> "ExpertShare":
+        return self  # A module's copy is shared by the same ranks.
+
+    def has_others_among(self, ranks: Iterable[int]) -> bool:
+        """Whether any of these ranks of the world has other experts than this one."""
+        return self.group is not None and len({*dist.get_process_group_ranks(self.group)}.intersection(ranks)) > 1
+
+
+def expert_group_of(module: Any) -> dist.ProcessGroup | None:
+    return module._experts.group if hasattr(module, "_experts") else None
+
+
 class Layout(NamedTuple):
     """That of one parameter, which its gradient and its optimizer's states share."""
 
     param: Any
     split: Split | None
+    experts: dist.ProcessGroup | None = None  # Its other ranks have other experts' parameters in this one's place.
 
     @property
     def groups(self) -> tuple[dist.ProcessGroup, ...]:
@@ -111,4 +132,5 @@ def layouts_of(params: list[torch.Tensor]) -> list[Layout]:
     wanted = set(map(id, params))
     owners = [module for module in split_modules if not wanted.isdisjoint(map(id, module._parameters.values()))]
     splits = {id(module._parameters.get(name)): split for module in owners for name, split in splits_in(module)}
-    return [Layout(param, splits.get(id(param))) for param in params]
+    experts = {id(param): expert_group_of(module) for module in owners for param in module._parameters.values()}
+    return [Layout(param, splits.get(id(param)), experts.get(id(param))) for param in params]

@@ -8,8 +8,9 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from narrowgauge._delayed_scaling import PREFIX, SLOTS
 from narrowgauge.torch import _activations
-from narrowgauge.torch._data_parallel.layouts import Layout, Split, is_dtensor, local
+from narrowgauge.torch._data_parallel.layouts import Layout, Split, expert_group_of, is_dtensor, local
 from narrowgauge.torch.attention import MultiheadAttention
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 
@@ -49,7 +50,7 @@ class Pieces(torch.Tensor):
 
 
 def presented(tensor: Any, split: Split | None, segments: Segments | None) -> torch.Tensor:
-    """`tensor` itself, unless a `tp_group` shares it out.
+    """`tensor` itself, unless a `tp_group` or an `ep_group` shares it out.
 
     `segments` are the sizes, on one rank, of the stretches along the split axis that are each shared out: a rank has
     its share of the gates and then of the values, say, where one process has all gates first.
@@ -84,3 +85,13 @@ def segments_in(module: Any) -> Iterator[tuple[torch.Tensor | None, Segments]]:
         linear = getattr(module, "key_value" if cross else module._first)
         for name in ("weight", "bias"):  # They have other names if each matrix is a parameter.
             yield linear._parameters.get(name), (keys, keys) if cross else (queries, keys, keys)
+
+
+def scale_splits_in(module: Any) -> Iterator[tuple[str, Split, Segments]]:
+    """By key, delayed scaling's state in a module that has an `ep_group`. Each stage has a run of slots."""
+    if (group := expert_group_of(module)) is None:
+        return
+    for way, slots in SLOTS.items():
+        segments = [slots * module.num_gemms] * (module.fp8_meta["num_gemms"] // module.num_gemms)
+        yield f"{PREFIX}scale_{way}", Split(group, 0), segments
+        yield f"{PREFIX}amax_history_{way}", Split(group, 1), segments

@@ -35,22 +35,26 @@ class _Norm:
 class GradientNorm:
     """Counts each element once, and is the same on every rank: it is the norm of the ranks' norms, in their order."""
 
-    def __init__(self, op: str, layouts: Sequence[Layout]) -> None:
+    def __init__(self, op: str, layouts: Sequence[Layout], pipelines: Sequence[dist.ProcessGroup]) -> None:
+        self._pipelines = pipelines  # They come last, since stages may have parameters of different kinds.
         alike: dict[tuple[dist.ProcessGroup, ...], list[int]] = {}
         for place, layout in enumerate(layouts):
-            alike.setdefault(layout.groups, []).append(place)
+            alike.setdefault(layout.groups + ((layout.experts,) if layout.experts else ()), []).append(place)
         self._kinds = [(groups, places, _Norm(op, len(places))) for groups, places in alike.items()]
         self._of_ranks, self._of_kinds = _Norm(op, 1), _Norm(op, len(alike))
 
     def __call__(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        norms = []
-        for groups, places, measure in self._kinds:
-            norm = measure([gradients[place] for place in places])
-            for group in groups:
-                dist.all_gather_into_tensor(everyones := norm.new_empty(group.size()), norm, group)
-                norm = self._of_ranks([everyones])
-            norms.append(norm)
-        return self._of_kinds(norms)[0]
+        norms = [
+            self._across(groups, measure([gradients[place] for place in places]))
+            for groups, places, measure in self._kinds
+        ]
+        return self._across(self._pipelines, self._of_kinds(norms))[0]
+
+    def _across(self, groups: Sequence[dist.ProcessGroup], norm: torch.Tensor) -> torch.Tensor:
+        for group in groups:
+            dist.all_gather_into_tensor(everyones := norm.new_empty(group.size()), norm, group)
+            norm = self._of_ranks([everyones])
+        return norm
 
 
 class Direction(NamedTuple):

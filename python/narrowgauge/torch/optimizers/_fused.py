@@ -11,6 +11,7 @@ import torch
 from narrowgauge._specs import optimizer as specs
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._data_parallel.layouts import is_dtensor, layouts_of
+from narrowgauge.torch._pipeline import pipelines_of
 from narrowgauge.torch._plans import Description, plain
 from narrowgauge.torch.optimizers import _rules, _states
 from narrowgauge.torch.optimizers._across_ranks import Direction, GradientNorm, ShardedClip, local_gradient
@@ -202,8 +203,10 @@ class FusedOptimizer(StatefulOptimizer):
             lr, step = (_add_if_tensor(description, group, name) for name in ("lr", "step"))
             rule = self._method(group)[0]
             groups.append(specs.Group(rule, tuple(listed), row, lr, step, step is not None, first_run, tuple(shards)))
-        if self.max_grad_norm is not None and any(layout.groups for layout in description.layouts):
-            description.norm = GradientNorm(self._op, description.layouts)
+        if self.max_grad_norm is not None:
+            pipelines = pipelines_of(description.changed)
+            if pipelines or any(layout.groups or layout.experts for layout in description.layouts):
+                description.norm = GradientNorm(self._op, description.layouts, pipelines)
         if self.max_grad_norm is not None and (self.grad_norm is None or self.grad_norm.device != device):
             self.grad_norm = torch.zeros((), dtype=torch.float32, device=device)
         description.spec = specs.OptimizerStepPass(

@@ -1,0 +1,57 @@
+"""What torch.distributed.pipelining leaves out: that its ranks hold different layers of one model."""
+
+import sys
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from narrowgauge.torch import _ranks
+
+_STAGES = "torch.distributed.pipelining.stage"  # A process that has a stage has imported it.
+_groups: weakref.WeakKeyDictionary[torch.nn.Module, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+
+
+def prepare_pipeline_stage(stage: Any) -> None:
+    """Marks the layers of a `PipelineStage` as that stage's. Call it on every rank, before the first step.
+
+    Amax reduction then never takes them for another stage's, and `max_grad_norm` covers all stages.
+    """
+    from narrowgauge.torch._autocast import autocast
+
+    if _STAGES not in sys.modules or not isinstance(stage, sys.modules[_STAGES]._PipelineStageBase):
+        raise TypeError(
+            f"prepare_pipeline_stage: stage is of type {type(stage).__name__}. Pass a PipelineStage of "
+            "torch.distributed.pipelining."
+        )
+    _groups[stage.submod] = stage.group or dist.group.WORLD  # type: ignore[assignment]
+    # To learn its shapes, the stage runs once on zeros. Those must leave no amax.
+    stage._prepare_forward_infra = autocast(enabled=False)(stage._prepare_forward_infra)
+    for module in stage.submod.modules():
+        if hasattr(module, "_join_stage"):
+            module._join_stage(stage.stage_index)
+
+
+def pipelines_of(params: list[torch.Tensor]) -> list[dist.ProcessGroup]:
+    """The groups whose other ranks have the rest of the model."""
+    wanted = {*map(id, params)}
+    groups = (group for module, group in _groups.items() if not wanted.isdisjoint(map(id, module.parameters())))
+    return [group for group in dict.fromkeys(groups) if _ranks.ranks_of(group)]
+
+
+def check_reduction(group: dist.ProcessGroup) -> None:
+    """A stage that waits for the others in its forward pass would wait for ever, since they wait for its output."""
+    if _STAGES not in sys.modules:
+        return
+    forward, frame = sys.modules[_STAGES]._PipelineStageBase.forward_one_chunk.__code__, sys._getframe()
+    while frame.f_code is not forward:
+        if frame.f_back is None:
+            return
+        frame = frame.f_back
+    stages = dist.get_process_group_ranks(frame.f_locals["self"].group or dist.group.WORLD)
+    if others := sorted({*stages} & {*dist.get_process_group_ranks(group)} - {dist.get_rank()}):
+        raise ValueError(
+            f"autocast: it ends inside a pipeline stage, but amax_reduction_group has the ranks {others} of other "
+            "stages. Put it around the schedule's step(), or pass the group of one stage."
+        )
