@@ -9,14 +9,21 @@ from support.ranks import Ranks
 
 
 @pytest.fixture(scope="session")
-def ranks(request):
+def _ranks_by_device(request):
+    """Each device has its own, since amax reduction takes in whatever modules earlier tests have left alive."""
     started = []
 
     @functools.cache
-    def of_size(size):
-        started.append(Ranks(size, CAPS.get(request.config.getoption("--cap"), ())))
+    def of_kind(device, size, backend):
+        started.append(Ranks(size, CAPS.get(request.config.getoption("--cap"), ()), backend))
         return started[-1]
 
-    yield of_size
+    yield of_kind
     for each in started:
         each.stop()
+
+
+@pytest.fixture
+def ranks(_ranks_by_device, request):
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
+    return lambda size, backend="gloo": _ranks_by_device(device, size, backend)

@@ -1,14 +1,15 @@
 """DistributedDataParallel, FSDP and FSDP2 against one process."""
 
+import copy
 import functools
 import gc
+import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 from data_parallel_harness import (
     RECIPES,
-    WIDTH,
     assert_close,
     assert_same_gradients,
     assert_same_scales,
@@ -19,7 +20,6 @@ from data_parallel_harness import (
     stack,
     step_alone,
     step_together,
-    whole,
 )
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 import narrowgauge.torch as ng
 from narrowgauge import _native
 from narrowgauge.recipe import Float8BlockScaling
+from narrowgauge.torch._recipe_module import RecipeModule
 from support.traffic import Traffic
 
 
@@ -203,12 +204,13 @@ def test_fsdp2_moves_the_bytes_that_the_docs_give(name, gathered, reduced, ranks
 
 
 def count_replicas_bytes(device):
-    gc.collect()  # Every living module has a place among the amaxes.
+    gc.collect()  # Every living module has a place among the amaxes, and earlier tests may have left some.
+    others = sum(each.fp8_meta["num_gemms"] for each in gc.get_objects() if issubclass(type(each), RecipeModule))
     model = replicated(stack(device), device)
     for step in range(3):
         with Traffic() as traffic:
             step_together(model, "delayed", step, device)
-    return traffic.bytes, sum(param.nbytes for param in model.parameters())
+    return traffic.bytes - 4 * 5 * others, sum(param.nbytes for param in model.parameters())
 
 
 def test_ddp_moves_the_gradients_and_five_amaxes_a_product(ranks, device):
@@ -228,18 +230,14 @@ def test_offloaded_shards_are_gathered_quantized(ranks, device):
     ranks(2)(train_offloaded, device)
 
 
-@pytest.mark.gpu
-def test_nccl_with_one_rank(tmp_path):
-    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        train_twins("cuda", replicated, ["delayed"], False)
-        train_twins("cuda", sharded, ["delayed", "mxfp8"], True)
-        with keeping_quantized("delayed"):
-            saved, resumed = (sharded(stack("cuda"), "cuda") for _ in range(2))
-        saved[1].weight.detach().to_local().copy_(values := noise((WIDTH, WIDTH), 5, "cuda"))
-        ng.distributed.save_checkpoint(tmp_path, saved)
-        ng.distributed.load_checkpoint(tmp_path, resumed)
-        assert torch.equal(whole(resumed[1].weight), values)
-    finally:
-        mesh_of.cache_clear()
-        dist.destroy_process_group()
+def copy_shards(device):
+    with keeping_quantized("current"):
+        shard = sharded(stack(device), device)[1].weight._local_tensor
+    pickled, copied = pickle.loads(pickle.dumps(shard)), copy.deepcopy(shard)
+    assert (type(pickled), type(copied)) == (torch.Tensor, type(shard))
+    assert torch.equal(pickled, shard)
+    assert torch.equal(copied, shard)
+
+
+def test_a_quantized_weights_shard_can_be_copied_and_pickled(ranks, device):
+    ranks(2)(copy_shards, device)

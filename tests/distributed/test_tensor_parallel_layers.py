@@ -104,7 +104,8 @@ def decoding(device):
     whole, shared = (layer.eval() for layer in transformers(device, False, layer_number=1))
     share_parameters(whole, shared)
     x = noise((5, 2, HIDDEN), 1, device)
-    cache = ng.InferenceParams(2, 8, HEADS // dist.get_world_size(), HIDDEN // HEADS, torch.float32, qkv_format="sbhd")
+    sizes = 2, 8, HEADS // dist.get_world_size(), HIDDEN // HEADS
+    cache = ng.InferenceParams(*sizes, torch.float32, qkv_format="sbhd", device=device)
     steps = []
     for tokens in x.split([3, 1, 1]):
         cache.pre_step(dict.fromkeys("ab", len(tokens)))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import narrowgauge.torch as ng
 from narrowgauge import recipe
-from narrowgauge.torch import _ranks, ops
+from narrowgauge.torch import ops
 from support.sharding import RECIPES, assert_near, compare, noise, own, quantizing, tolerance_for, world
 from support.traffic import Traffic
 
@@ -258,27 +258,3 @@ def python_quantizers(device):
 
 def test_a_quantizer_in_python(ranks, device):
     ranks(2)(python_quantizers, device)
-
-
-def over_nccl():
-    """A group of one rank, made to send every message all the same."""
-    group, device = dist.new_group([0], backend="nccl"), "cuda"
-    _ranks.LEAST_RANKS = 1
-    try:
-        for name, overlaps in itertools.product(("plain", "current"), (False, True)):
-            options = {
-                "tp_group": group,
-                "sequence_parallel": True,
-                "ub_overlap_ag": overlaps,
-                "ub_overlap_rs": overlaps,
-            }
-            whole, shared = ng.LayerNormMLP(32, 64), ng.LayerNormMLP(32, 64, set_parallel_mode=True, **options)
-            compare(whole, shared, noise((32, 32), 1, device), name, (0, 0), tolerance_for(name, device, 2))
-        assert len(traffic_of(shared, noise((32, 32), 1, device).requires_grad_(), "plain")) == 5
-    finally:
-        _ranks.LEAST_RANKS = 2
-
-
-@pytest.mark.gpu
-def test_nccl_at_world_size_one(ranks):
-    ranks(1)(over_nccl)

@@ -1,6 +1,8 @@
-"""Real processes in one gloo group on loopback, which serve test after test."""
+"""Real processes in one group on loopback, which serve test after test."""
 
 import datetime
+import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -15,17 +17,24 @@ import torch.distributed as dist
 # The time that a rank waits in a collective, and that the others get to finish once one has failed.
 _PATIENCE = datetime.timedelta(seconds=120)
 _GRACE_SECONDS = 3
-_PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+_PRELOADED = [
+    "pytest",
+    "torch._dynamo",
+    *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining")),
+]
 
 
-def _serve(connection, rank, size, store, cap):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
+def _serve(connection, rank, size, store, cap, backend):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
+    faulthandler.enable()
+    gc.freeze()  # A collection then skips all that has been imported.
     torch.set_num_threads(1)
     if cap:
         import narrowgauge
 
         narrowgauge.limit_device(*cap)
-    dist.init_process_group("gloo", f"file://{store}", _PATIENCE, size, rank)
+    dist.init_process_group(backend, f"file://{store}", _PATIENCE, size, rank)
     while True:
         try:
             request = connection.recv_bytes()
@@ -43,8 +52,8 @@ def _serve(connection, rank, size, store, cap):
 class Ranks:
     """`size` processes. They start on first use, and again after a failure, which may leave a collective half done."""
 
-    def __init__(self, size, cap=()):
-        self.size, self._cap = size, cap
+    def __init__(self, size, cap=(), backend="gloo"):
+        self.size, self._cap, self._backend = size, cap, backend
         self._processes, self._connections, self._folder = [], [], None
 
     def __call__(self, function, *arguments, **keywords):
@@ -67,7 +76,7 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = theirs, rank, self.size, f"{self._folder.name}/store", self._cap
+            arguments = theirs, rank, self.size, f"{self._folder.name}/store", self._cap, self._backend
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
