@@ -147,6 +147,14 @@ def test_a_module_that_has_other_children_than_its_graph(name, change, device):
         model(batch(0, device))
 
 
+def test_an_argument_that_is_changed_in_place_is_not_passed_twice(device):
+    x = torch.zeros(3, device=device)
+    graphed = graph(lambda total, term: total.add_(1) * term, (x, x))
+    with pytest.raises(ValueError, match="total is changed in place, and shares its memory with term"):
+        graphed(x, x)
+    assert not x.any()
+
+
 def test_a_weight_that_changes_between_forward_and_backward(device):
     mlp = graph(build("LayerNormMLP", device, DTYPE), (batch(0, device),))
     y = mlp(batch(0, device))

@@ -62,6 +62,7 @@ class Replay:
         is_first = self._read_microbatch(kwargs.get(MICROBATCH))
         leaves = [*[tensors[index] for index in self._inputs_with_gradient], *self._parameters]
         self._check_conditions(leaves)
+        sample.signature.check_apart(tensors, sample.changed_inputs)
 
         for cache in effects.caches.values():
             cache.update(is_first)

@@ -59,6 +59,16 @@ class Signature:
                 )
         return tensors
 
+    def check_apart(self, tensors: Sequence[torch.Tensor], changed: Sequence[int]) -> None:
+        """The graph has a copy of each argument, so a change to one would not show in another."""
+        for index in changed:
+            for other, tensor in enumerate(tensors):
+                if other != index and tensor.numel() and tensor.data_ptr() == tensors[index].data_ptr():
+                    raise ValueError(
+                        f"{self._op}: {self.names[index]} is changed in place, and shares its memory with "
+                        f"{self.names[other]}. Pass a copy as one of them."
+                    )
+
     def _flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         op = self._op
         if len(args) != self._count:
