@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from typing import Any
 
 import torch
 
@@ -37,7 +38,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--layers", type=int, default=2)
     options = parser.parse_args()
-    hidden, settings = options.hidden, {"hidden_dropout": 0, "attention_dropout": 0, "params_dtype": torch.bfloat16}
+    hidden = options.hidden
+    settings: dict[str, Any] = {"hidden_dropout": 0, "attention_dropout": 0, "params_dtype": torch.bfloat16}
     layers = (ng.TransformerLayer(hidden, 4 * hidden, hidden // 64, **settings) for _ in range(options.layers))
     model = torch.nn.Sequential(*layers)
     x = next(model.parameters()).new_empty(options.tokens, 1, hidden).normal_().requires_grad_()

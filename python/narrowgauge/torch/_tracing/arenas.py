@@ -49,7 +49,8 @@ def _planned(outline_text: str, numbers: Sequence[int], device: torch.device) ->
     key = outline_text, device, *numbers
     if not (plans := _native.plans.get(key)):
         plans = _native.plans[key] = [_Planned(outline_text, numbers, device)]
-    return plans[0]
+    planned: _Planned = plans[0]
+    return planned
 
 
 def empty(fixed: Fixed, device: torch.device) -> torch.Tensor:
