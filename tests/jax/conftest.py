@@ -11,7 +11,11 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 # The arrays are tiny, so on the CPU the time goes into compiling.
-jax.config.update("jax_disable_most_optimizations", importlib.util.find_spec("jax_plugins") is None)
+if importlib.util.find_spec("jax_plugins") is None:
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has.
+        _QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{_QUICK} {os.environ.get('XLA_FLAGS', '')}"
 
 
 @pytest.fixture
