@@ -69,10 +69,11 @@ CASES = {
             enable_rotary_pos_emb=True,
             rotary_pos_emb_group_method="alternate",
             softmax_type="off_by_one",
+            window_size=(3, 1),
         ),
         (ENCODED,),
         {"encoder_decoder_mask": PADDING},
-        {"hidden": plain.band(6), "encoded_hidden": PADDING},
+        {"hidden": plain.band(6, 3), "encoded_hidden": PADDING | plain.band(6, 3, 1)[:, :5]},
     ),
     "lora": (
         Layer(

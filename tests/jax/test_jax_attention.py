@@ -59,6 +59,13 @@ def test_stacked_heads_with_a_bias_a_window_and_sinks(precision):
     )
 
 
+def test_a_window_over_more_keys_lies_where_jaxs_own_does(precision):
+    qkv = normal(0, (2, 5, 2, 16), (2, 9, 2, 16), (2, 9, 2, 16), dtype=precision[0])
+    own = functools.partial(jax.nn.dot_product_attention, scale=0.25, local_window_size=(2, 1))
+    expected = in_float64(own, *qkv, gradients=False)
+    assert_close(jax.jit(lambda: attend(qkv, window_size=(2, 1)))(), expected, precision[1])
+
+
 def test_padding_by_lengths_by_ids_and_by_a_mask(precision):
     mask, lengths = AttnMaskType.PADDING_CAUSAL_BOTTOM_RIGHT_MASK, (np.int32([8, 3]), np.int32([9, 6]))
     ids = [(np.arange(size) < each[:, None]).astype(np.int32) for size, each in zip((8, 10), lengths, strict=True)]

@@ -31,7 +31,9 @@ class AttnMaskType(enum.Enum):
 
     @property
     def _parts(self) -> _attention.MaskType:
-        return _attention.mask_type("fused_attn", "attn_mask_type", self.value)
+        """A window starts at the top left unless the name says otherwise, as JAX's own does and PyTorch's does not."""
+        parts = _attention.mask_type("fused_attn", "attn_mask_type", self.value)
+        return parts._replace(bottom_right=self.value.endswith("bottom_right"))
 
     def is_causal(self) -> bool:
         return self._parts.causal
@@ -40,7 +42,7 @@ class AttnMaskType(enum.Enum):
         return self._parts.padding
 
     def is_bottom_right(self) -> bool:
-        return self._parts.causal and self._parts.bottom_right
+        return self._parts.bottom_right
 
 
 class AttnSoftmaxType(enum.Enum):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from narrowgauge import _attention, _specs
 from narrowgauge.jax._quantized_call import QuantizedCall
-from narrowgauge.jax.attention import AttnBiasType, AttnSoftmaxType, SequenceDescriptor, _context
+from narrowgauge.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, SequenceDescriptor, _context
 from narrowgauge.jax.attention._sequences import describe_padded
 from narrowgauge.jax.flax._cache import Cache
 from narrowgauge.jax.flax._dropout import Dropout
@@ -34,6 +34,25 @@ class Scores(NamedTuple):
     dropout: Dropout | None
     repeatable: bool
     quantizer_set: AttentionQuantizerSet | None
+
+    def during(self, step: Cache, keys: int) -> "Scores":
+        """Of cross-attention while a layer decodes. The kernels do not know the position, so a window is a mask."""
+        hidden = None if self.hidden is None else step.own_rows(self.hidden)
+        if self.window == _attention.UNBOUNDED:
+            return self._replace(hidden=hidden)
+        ahead = jnp.arange(keys) - (step.start + jnp.arange(step.tokens))[:, None]
+        if isinstance(self.sequences, SequenceDescriptor) and (ids := self.sequences.segment_ids):
+            # Positions count from the first real key.
+            ahead -= (ids[0] if ids[1] is None else ids[1]).astype(bool).argmax(-1)[..., None, None, None]
+        left, right = self.window
+        outside = (ahead < -left) & (left >= 0) | (ahead > right) & (right >= 0)
+        if hidden is None:
+            hidden = outside
+        elif all(
+            1 in sizes or len(set(sizes)) == 1 for sizes in zip(hidden.shape[::-1], outside.shape[::-1], strict=False)
+        ):
+            hidden = jnp.logical_or(hidden, outside)  # Otherwise the pass says what is wrong with its shape.
+        return self._replace(hidden=hidden, window=_attention.UNBOUNDED)
 
 
 class Rotation(NamedTuple):
@@ -97,7 +116,7 @@ class Attention(NamedTuple):
 
     def _across(self, op: str, context: _context.Context, qkv: Sequence[jax.Array]) -> jax.Array:
         scores, dropout = self.scores, self.scores.dropout
-        options = _context.Options(op, self._options(op), dropout.rate if dropout else 0, 1, "context")
+        options = _context.Options(op, self._options(), dropout.rate if dropout else 0, 1, "context")
         sinks = None if scores.softmax_offset is None else scores.softmax_offset.ravel()
         qkv = [each.swapaxes(0, 1) if scores.sequence_first else each for each in qkv]
         seed = dropout.own_key() if dropout and dropout.rate else None
@@ -105,13 +124,12 @@ class Attention(NamedTuple):
         y = y.reshape(*y.shape[:2], y.shape[2] * y.shape[3])
         return y.swapaxes(0, 1) if scores.sequence_first else y
 
-    def _options(self, op: str) -> _specs.Attention:
+    def _options(self) -> _specs.Attention:
         """Those that name no array."""
         scores = self.scores
-        mask = _attention.mask_type(op, "attn_mask_type", scores.mask_type)
         return _specs.Attention(
             self._layout,
-            _attention.describe_window(mask, scores.window, scores.bias_type.value),
+            _attention.describe_window(AttnMaskType(scores.mask_type)._parts, scores.window, scores.bias_type.value),
             mask_name=scores.mask_name,
             bias_before_scale=scores.bias_type is AttnBiasType.PRE_SCALE_BIAS,
             deterministic=scores.repeatable,
@@ -129,7 +147,7 @@ class Attention(NamedTuple):
             cache.own_rows(each) if cache and each is not None else each for each in (scores.hidden, scores.bias)
         )
         offset = scores.softmax_offset
-        return self._options(call.op)._replace(
+        return self._options()._replace(
             query_extents=queries,
             key_extents=keys,
             cached_step=cache.describe(call) if cache else None,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
 
-from narrowgauge import _arguments, _attention
+from narrowgauge import _arguments
 from narrowgauge._attention import MaskNames, WindowSize
 from narrowgauge.jax._operands import as_array
 from narrowgauge.jax.attention import SequenceDescriptor
@@ -167,12 +167,7 @@ class MultiHeadAttention(nn.Module):
                 )
             step = cache = _cache.step_of(self, x, (scores.heads.keys, self.head_dim), scores.sequence_first, capacity)
         elif step:
-            if scores.window != _attention.UNBOUNDED:
-                raise NotImplementedError(
-                    f"{_OP}: window_size is {self.window_size!r}, which cross-attention does not support while it "
-                    "decodes. Leave it out."
-                )
-            scores = scores._replace(hidden=None if scores.hidden is None else step.own_rows(scores.hidden))
+            scores = scores.during(step, lengths[1])
         rotation = None
         if self.enable_rotary_pos_emb:
             options = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method, self.head_dim
