@@ -352,3 +352,13 @@ class CustomRecipe(Recipe):
     def _spec(self) -> _specs.Recipe:
         """That of a whole pass. Each product has its own."""
         return _specs.Recipe(_specs.UNQUANTIZED, _specs.UNQUANTIZED, _specs.UNQUANTIZED, False, False, False)
+
+    @staticmethod
+    def _product_spec(x: _specs.Quantizer, weight: _specs.Quantizer, gradient: _specs.Quantizer) -> _specs.Recipe:
+        if weight.hadamard or x.hadamard != gradient.hadamard:
+            raise ValueError(
+                f"CustomRecipe: with_rht is {x.hadamard} for linear_input, {weight.hadamard} for linear_weight and "
+                f"{gradient.hadamard} for linear_grad_output, so the transform would not cancel. Set it for both the "
+                "first and the last, or for none."
+            )
+        return _specs.Recipe(x, weight, gradient, True, False, False)

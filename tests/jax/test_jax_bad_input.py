@@ -94,7 +94,7 @@ FAULTS = {
     "fused_attn: seed is None. Pass one key": lambda: attend(rate=0.1),
     "SequenceDescriptor: seqlens has dtypes float32": lambda: SequenceDescriptor.from_seqlens(X),
     "autocast: enabled is a recipe": lambda: ng.autocast(recipe.DelayedScaling()).__enter__(),
-    "autocast: recipe is a CustomRecipe": lambda: ng.autocast(True, recipe.CustomRecipe(print)).__enter__(),
+    "qfactory('linear_input') returned <built-in function abs>": lambda: set_of(recipe.CustomRecipe(lambda _: abs)),
     "q_dtype is 'float16'": lambda: QuantizerFactory.create(scaling_mode=ScalingMode.MXFP8_1D_SCALING, q_dtype="f2"),
     "and lacks ['x_scale'": lambda: set_of(recipe.DelayedScaling()).with_state({}),
     "the shard has 4 elements from offset 5": lambda: partial_amax(ones(4), 5, (2, 4), MXFP8.kernel),

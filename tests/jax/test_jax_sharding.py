@@ -141,6 +141,23 @@ def test_stages_of_a_pipeline_are_a_mapped_axis():
     assert sent.keys() == {"all-reduce"}
 
 
+@pytest.mark.parametrize("over", ["vmap", "an unchecked shard_map"])
+def test_amax_axes_join_shares_whose_types_do_not_say_that_they_differ(over):
+    quantizers = QuantizerFactory.create_set(fp8_recipe=recipe.Float8CurrentScaling())
+
+    def product(x, kernel, axes=("data",)):
+        return dense(x, kernel, None, ((-1,), (0,)), quantizer_set=dataclasses.replace(quantizers, amax_axes=axes))
+
+    mapped = jax.vmap(product, (0, None), axis_name="data")
+    if over != "vmap":
+        specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
+        mapped = jax.shard_map(product, mesh=mesh_of(data=2), check_vma=False, **specs)
+    arrays = normal(0, (2, 3, 16), (16, 8))
+    assert_close(jax.jit(step(mapped))(*arrays), jax.jit(step(lambda *own: product(*own, ())))(*arrays))
+    with pytest.raises(ValueError, match=r"dense: quantizer_set\.amax_axes has 'data', but no enclosing"):
+        jax.eval_shape(product, *arrays)
+
+
 def test_a_function_that_is_not_shared_out_gathers_its_arrays():
     def experts(x, kernel):
         return grouped_dense(x, kernel, np.array([3, 5]))

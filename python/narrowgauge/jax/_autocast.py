@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from narrowgauge.jax.sharding import MeshResource, global_shard_guard
-from narrowgauge.recipe import CustomRecipe, DelayedScaling, Recipe
+from narrowgauge.recipe import DelayedScaling, Recipe
 
 NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 
@@ -23,11 +23,6 @@ def current_recipe() -> Recipe | None:
 
 
 def checked_recipe(op: str, name: str, recipe: object) -> Recipe:
-    if isinstance(recipe, CustomRecipe):
-        raise NotImplementedError(
-            f"{op}: {name} is a CustomRecipe, whose Python quantizers cannot run inside a pass that XLA launches. "
-            "Pass another of the recipes in narrowgauge.recipe."
-        )
     if not isinstance(recipe, Recipe):
         raise TypeError(f"{op}: {name} is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
     recipe._spec()

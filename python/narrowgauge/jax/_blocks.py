@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.jax import _norms, _scaling, _shared_scales
+from narrowgauge.jax import _manual, _norms, _scaling, _shared_scales
 from narrowgauge.jax._quantized_call import QuantizedCall, Table
 from narrowgauge.jax.quantize._quantizers import Quantizer
 from narrowgauge.jax.quantize._sets import QuantizerSet
@@ -89,7 +89,7 @@ class Blocks(QuantizedCall):
         kernels: Sequence[Any],
         row_counts: _specs.RowCounts | None = None,
     ) -> _specs.Linear:
-        quantizers = self._quantizers_of(given)
+        quantizers = self._quantizers_of(given, row_counts is not None)
         self.checkpoint_names += [given.checkpoint_name] if given.checkpoint_name else []
         recipe = state = backward_state = noise = backward_noise = None
         index = 0
@@ -101,12 +101,13 @@ class Blocks(QuantizedCall):
             backward_noise = self.add_noise(self.backward, dgrad) if dgrad.key is not None else None
             if dgrad.spec.stochastic and dgrad.key is None:
                 self.backward_fault = self.lack_of_key()
-            if given.amax_axes and x.spec.scaling == "current":
+            if given.amax_axes and "current" in given._scalings():
                 if row_counts or self.backward_spec.linears or self._has_norm:
                     raise NotImplementedError(
                         f"{self.op}: quantizer_set has amax_axes {given.amax_axes}, but devices cannot join the amaxes "
                         "that arise inside a pass. Use dense, or leave them out."
                     )
+                _manual.check_bound(self.op, "quantizer_set.amax_axes", given.amax_axes)
                 recipe, state, backward_state = _shared_scales.add_product(self, self.backward, given, recipe, kernels)
             elif x.delayed:
                 groups = len(weight.parts) if row_counts else 1
@@ -121,17 +122,18 @@ class Blocks(QuantizedCall):
         self.backward_spec = self.backward_spec._replace(linears=linears)
         return _specs.Linear(weight, biases, state, index, False, False, noise, recipe, row_counts)
 
-    def _quantizers_of(self, given: QuantizerSet) -> tuple[Quantizer, Quantizer, Quantizer] | None:
+    def _quantizers_of(self, given: QuantizerSet, is_grouped: bool) -> tuple[Quantizer, Quantizer, Quantizer] | None:
         if not isinstance(given, QuantizerSet):
             raise TypeError(
                 f"{self.op}: quantizer_set is {_arguments.show(given)}. Pass one from QuantizerFactory.create_set, or "
                 "noop_quantizer_set."
             )
-        kinds = [each.spec.scaling if each else None for each in (given.x, given.kernel, given.dgrad)]
-        if len(set(kinds)) > 1:
+        kinds = given._scalings()
+        if len(set(kinds)) > 1 and (is_grouped or None in kinds or "delayed" in kinds):
+            remedy = "one scaling, as grouped products need" if is_grouped else "delayed scaling for all or for none"
             raise ValueError(
                 f"{self.op}: quantizer_set has the scalings {kinds} for x, kernel and dgrad. Make all three with one "
-                "recipe."
+                f"recipe, and use {remedy}."
             )
         return (given.x, given.kernel, given.dgrad) if given.x and given.kernel and given.dgrad else None
 

@@ -85,8 +85,8 @@ class Cut:
         if not isinstance(given, QuantizerSet) or given.x is None:
             return given
         axes = _manual.in_order({*axes_in(self.tokens), *self.columns, *self.rows})
-        if given.x.spec.scaling == "current":
-            return dataclasses.replace(given, amax_axes=given.amax_axes + axes)
+        if "current" in given._scalings():
+            given = dataclasses.replace(given, amax_axes=given.amax_axes + axes)
         keyed = {
             name: dataclasses.replace(each, key=_mesh.own_key(each.key, axes))
             for name in ("x", "kernel", "dgrad")

@@ -16,7 +16,7 @@ import numpy as np
 from jax._src import mesh as legacy
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from narrowgauge.jax import sharding
+from narrowgauge.jax import _sole_use, sharding
 
 Axes = Sequence[str | None] | None  # Logical ones.
 MeshAxes = tuple[Any, ...]
@@ -180,7 +180,7 @@ class Mesh:
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any], results: Sequence[Split]) -> list[jax.Array]:
         """`function(*arguments)` on each device's share. It returns a list, whose arrays lie as `results` say."""
-        leaves, tree = jax.tree.flatten(arguments)
+        leaves, tree = jax.tree.flatten(_sole_use.guarded(self.op, arguments))
         placed = {
             index: leaf if isinstance(leaf, Placed) else Placed(leaf, ())
             for index, leaf in enumerate(leaves)

@@ -1,6 +1,6 @@
 """A call whose pass quantizes, and so needs delayed scaling's state and the noise of stochastic rounding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from narrowgauge import _specs
 from narrowgauge._specs import chain
-from narrowgauge.jax import _scaling
+from narrowgauge.jax import _scaling, _sole_use
 from narrowgauge.jax._call import Call
 from narrowgauge.jax._operands import Operands, Role
-from narrowgauge.jax.quantize._quantizers import Quantizer, checked_quantizer
+from narrowgauge.jax.quantize._quantizers import Quantizer, checked_quantizer, usable_scale
 from narrowgauge.jax.quantize._sets import AttentionQuantizerSet
 
 
@@ -32,16 +32,19 @@ class Table:
         self.groups += groups
         return self.groups - groups
 
-    def fill(self, watched: dict[int, _scaling.Watched]) -> None:
+    def fill(self, watched: Iterator[_scaling.Watched]) -> None:
+        """Takes one for each of its quantizers, in order."""
+        entries = [[next(watched) if each else None for each in entry] for entry in self.entries]
+
         def slots(part: int) -> jax.Array:
             pieces = []
-            for entry in self.entries:
-                columns = [watched[id(each)][part] if each else None for each in entry]
+            for entry in entries:
+                columns = [each[part] if each else None for each in entry]
                 unused = jnp.zeros(next(column.shape for column in columns if column is not None), jnp.float32)
                 pieces.append(jnp.stack([unused if column is None else column for column in columns], -1).ravel())
             return jnp.concatenate(pieces)
 
-        self._operands.arrays[self._index : self._index + 2] = slots(0), slots(1)[None]
+        self._operands.arrays[self._index : self._index + 2] = usable_scale(slots(0)), slots(1)[None]
 
 
 class QuantizedCall(Call):
@@ -103,8 +106,8 @@ class QuantizedCall(Call):
 
     def __call__(self, spec: tuple[Any, ...]) -> list[jax.Array]:
         if self._tables:
-            found = {id(each): each for table in self._tables for entry in table.entries for each in entry if each}
-            watched = dict(zip(found, _scaling.watch(list(found.values())), strict=True))
+            found = [each for table in self._tables for entry in table.entries for each in entry if each]
+            watched = iter(_scaling.watch(_sole_use.guarded(self.op, found)))
             for table in self._tables:
                 table.fill(watched)
         return super().__call__(spec)

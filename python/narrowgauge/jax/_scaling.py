@@ -12,7 +12,7 @@ import numpy as np
 from narrowgauge import _arguments, _delayed_scaling, _specs
 from narrowgauge.jax._call import Call
 from narrowgauge.jax._operands import Role
-from narrowgauge.jax.quantize._quantizers import Quantizer
+from narrowgauge.jax.quantize._quantizers import Quantizer, usable_scale
 from narrowgauge.recipe import DelayedScaling, Format
 
 _LARGEST = {"float8_e4m3fn": Format.E4M3.value.max_fwd, "float8_e5m2": Format.E5M2.value.max_fwd}
@@ -62,7 +62,7 @@ def _next_states(quantizers: list[Any], readings: list[Watched]) -> tuple[list[Q
     for (recipe, dtype), indices in alike.items():
         newest = jnp.concatenate([readings[index].amax for index in indices])
         older = jnp.concatenate([_history(quantizers[index])[1:] for index in indices], axis=1)
-        scale = jnp.concatenate([quantizers[index].scale for index in indices])
+        scale = usable_scale(jnp.concatenate([quantizers[index].scale for index in indices]))
         scale, history = _update(recipe, dtype, scale, jnp.concatenate([newest[None], older]))
         end = 0
         for index in indices:

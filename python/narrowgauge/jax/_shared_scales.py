@@ -25,7 +25,7 @@ def scale_of(spec: _specs.Quantizer, axes: Sequence[Any], *shares: jax.Array | S
         values = jax.lax.stop_gradient(share.dequantize() if isinstance(share, ScaledTensor) else share).ravel()
         amaxes.append(partial_amax(values, 0, (1, values.size), quantizer))
     own = jnp.concatenate(amaxes)
-    amax = joined_amax(own, tuple(axis for axis in axes if axis in _manual.varying_axes(own)))
+    amax = joined_amax(own, _manual.differing(own, axes))
     scale: Any = quantizer.quantize(amax[None], is_colwise=False).scale
     return jnp.ravel(scale)
 
@@ -45,8 +45,13 @@ def add_product(
     forward: Operands, backward: Operands, given: QuantizerSet, recipe: _specs.Recipe, kernels: Sequence[Any]
 ) -> tuple[_specs.Recipe, _specs.ScaleState, _specs.ScaleState]:
     """For a pass that is one product of its first array, and so has no other input or gradient to measure."""
-    of_x = scale_of(recipe.input, given.amax_axes, forward.arrays[0])
-    scales = jnp.concatenate([of_x, scale_of(recipe.weight, given.amax_axes, *kernels)])
-    of_gradient = functools.partial(scale_of, recipe.grad_output, given.amax_axes)
-    specs: dict[str, Any] = {name: as_delayed(getattr(recipe, name)) for name in ("input", "weight", "grad_output")}
-    return recipe._replace(**specs), add_state(forward, scales), add_state(backward, jnp.ones_like(of_x), of_gradient)
+    current = {name: spec for name, spec in zip(recipe._fields, recipe[:3], strict=False) if spec.scaling == "current"}
+    unused = jnp.ones(1, jnp.float32)
+
+    def scale(name: str, *shares: Any) -> jax.Array:
+        return scale_of(current[name], given.amax_axes, *shares) if name in current else unused
+
+    scales = jnp.concatenate([scale("input", forward.arrays[0]), scale("weight", *kernels)])
+    of_gradient = functools.partial(scale, "grad_output") if "grad_output" in current else None
+    specs: dict[str, Any] = {name: as_delayed(spec) for name, spec in current.items()}
+    return recipe._replace(**specs), add_state(forward, scales), add_state(backward, unused, of_gradient)

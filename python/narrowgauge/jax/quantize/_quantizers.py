@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from narrowgauge import _arguments, _specs
 from narrowgauge._specs.tensor import StorePass
 from narrowgauge.jax._call import Call
-from narrowgauge.jax._operands import Role, as_array
+from narrowgauge.jax._operands import as_array
 from narrowgauge.jax.quantize._tensors import Lines, ScaledTensor, matrix_shape
 from narrowgauge.recipe import DelayedScaling, Recipe
 
@@ -26,6 +26,11 @@ class ScalingMode(enum.Enum):
     MXFP8_1D_SCALING = "mxfp8", False
     NVFP4_1D_SCALING = "nvfp4", False
     NVFP4_2D_SCALING = "nvfp4", True
+
+
+def usable_scale(scale: jax.Array) -> jax.Array:
+    """A state that no gradient reached has zeros for its next value, and so starts over."""
+    return jnp.where(scale == 0, 1, scale)
 
 
 @jax.tree_util.register_dataclass
@@ -54,6 +59,9 @@ class Quantizer:
     def q_dtype(self) -> Any:
         return jnp.dtype(self.spec.format)
 
+    def _add_scale(self, call: Call) -> _specs.Slot | None:
+        return None if self.scale is None else call.add_constant("scale", usable_scale(self.scale))
+
     def quantize(
         self,
         x: jax.Array,
@@ -71,7 +79,7 @@ class Quantizer:
         spec = StorePass(
             call.add_constant("the input", x.reshape(matrix_shape(x.shape, flatten_axis))),
             self.spec,
-            call.add_optional("scale", self.scale, role=Role.CONSTANT),
+            self._add_scale(call),
             None,
             call.add_random_state("the quantizer's key", self.key) if self.spec.stochastic else None,
             bool(is_rowwise),

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.jax import _autocast
+from narrowgauge.jax.quantize import _custom
 from narrowgauge.jax.quantize._quantizers import Quantizer, ScalingMode
-from narrowgauge.recipe import DelayedScaling, Recipe
+from narrowgauge.recipe import CustomRecipe, DelayedScaling, Recipe
 
 _STATE = "scale", "amax_history"
 
@@ -56,8 +57,11 @@ class QuantizerSet(_Named):
     # Whether the forward product, the input's gradient and the kernel's go without a split accumulator.
     fast_accumulation: tuple[bool, bool, bool] = field(default=(False, False, False), metadata={"static": True})
     checkpoint_name: str | None = field(default=None, metadata={"static": True})
-    # Inside `shard_map`, the mesh axes along which `dense` gives current scaling the amax of all devices.
+    # Of an enclosing `shard_map` or `vmap`, the axes along which `dense` gives current scaling the amax of all.
     amax_axes: tuple[Any, ...] = field(default=(), metadata={"static": True})
+
+    def _scalings(self) -> list[str | None]:
+        return [each.spec.scaling if each else None for each in (self.x, self.kernel, self.dgrad)]
 
 
 noop_quantizer_set = QuantizerSet()
@@ -118,16 +122,25 @@ class QuantizerFactory:
         groups = None if n_groups is None else _arguments.count(op, "n_groups", n_groups, least=1)
         recipe = _recipe_or_current(op, fp8_recipe)
 
-        def new_set(spec: _specs.Recipe, index: int) -> QuantizerSet:
-            def new(role: int, operand: _specs.Quantizer) -> Quantizer:
-                own = jax.random.fold_in(key, 3 * index + role) if operand.stochastic and key is not None else None
-                return Quantizer.new(operand, recipe, groups, own)
+        def new_set(recipe: Recipe, index: int) -> QuantizerSet:
+            if isinstance(recipe, CustomRecipe):
+                models = _custom.quantizers_of(recipe)
+                spec = recipe._product_spec(*(model.spec for model in models))
+            else:
+                spec = recipe._spec()
+                delayed = recipe if isinstance(recipe, DelayedScaling) else None
+                models = [Quantizer(operand, delayed) for operand in spec[:3]]
 
-            return QuantizerSet(
-                new(0, spec.input), new(1, spec.weight), new(2, spec.grad_output), spec[3:], checkpoint_name
-            )
+            def new(role: int) -> Quantizer:
+                model = models[role]
+                own = model.key
+                if model.spec.stochastic and key is not None:
+                    own = jax.random.fold_in(key, 3 * index + role)
+                return Quantizer.new(model.spec, model.delayed, groups, own)
 
-        sets = tuple(new_set(recipe._spec(), index) if recipe else noop_quantizer_set for index in range(count))
+            return QuantizerSet(new(0), new(1), new(2), spec[3:], checkpoint_name)
+
+        sets = tuple(new_set(recipe, index) if recipe else noop_quantizer_set for index in range(count))
         return sets[0] if count == 1 else sets
 
     @staticmethod

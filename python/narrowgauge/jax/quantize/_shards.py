@@ -35,7 +35,7 @@ def _describe(
     spec = checked_quantizer(op, quantizer).spec
     if amax is None:
         amax = jnp.zeros(amax_count(spec, *((cols, rows) if columnwise else (rows, cols))), jnp.float32)
-    slots = call.add_optional("scale", quantizer.scale, role=Role.CONSTANT), call.add("amax", amax, role=Role.STATE)
+    slots = quantizer._add_scale(call), call.add("amax", amax, role=Role.STATE)
     rounding = jnp.dtype(dtype or call.arrays[0].dtype).name
     return Shard(values, _arguments.count(op, "start", start), rows, cols, rounding, spec, *slots, bool(columnwise))
 
