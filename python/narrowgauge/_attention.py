@@ -47,6 +47,21 @@ def mask_type(op: str, name: str, value: Any) -> MaskType:
     return _MASK_TYPES[value]
 
 
+def check_mask(op: str, names: MaskNames, type_name: str, mask: object) -> None:
+    """The type says whether a mask may be given, or must be."""
+    kind = mask_type(op, names.type, type_name)
+    if mask is None and kind.arbitrary:
+        raise ValueError(
+            f"{op}: {names.type} is '{type_name}', but {names.tensor} is None. Pass one that is True where a key is "
+            "hidden."
+        )
+    if mask is not None and not (kind.padding or kind.arbitrary):
+        raise ValueError(
+            f"{op}: {names.tensor} is {_arguments.show(mask)}, but {names.type} '{type_name}' takes none. Leave it "
+            "out, or pass a 'padding' type or 'arbitrary'."
+        )
+
+
 def window_size(op: str, names: MaskNames, type_name: str, window: Any) -> tuple[int, int]:
     """What the window adds to the mask. A causal one sets the right side to 0."""
     causal = mask_type(op, names.type, type_name).causal

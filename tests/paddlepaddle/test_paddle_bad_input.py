@@ -39,6 +39,8 @@ SHARED = {
     "no encoder output": lambda front, to: transformer(front, layer_type="decoder")(to(X)),
     "needless encoder output": lambda front, to: transformer(front)(to(X), encoder_output=to(X)),
     "needless bias": lambda front, to: transformer(front)(to(X), core_attention_bias=to(X)),
+    "needless mask": lambda front, to: transformer(front)(to(X), to(np.zeros((2, 1, 6, 6), bool))),
+    "no mask": lambda front, to: transformer(front, self_attn_mask_type="arbitrary")(to(X)),
     "short padding": lambda front, to: transformer(front, self_attn_mask_type="padding")(
         to(X), to(np.zeros((2, 1, 1, 5), bool))
     ),
@@ -104,7 +106,11 @@ OWN = [
     ),
     (lambda: transformer(ng, self_attn_mask_type="future"), ValueError, "self_attn_mask_type is 'future'"),
     (lambda: transformer(ng)(leaf(X[0])), ValueError, r"shape \[6, 16\] and max_sequence_length is None"),
-    (lambda: transformer(ng)(leaf(X), leaf(X)), ValueError, "attention_mask has dtype paddle.float32. Pass a bool"),
+    (
+        lambda: transformer(ng, self_attn_mask_type="padding")(leaf(X), leaf(X)),
+        ValueError,
+        "attention_mask has dtype paddle.float32. Pass a bool",
+    ),
     (lambda: ng.DotProductAttention(4, 8, 2, tp_size=4), ValueError, "num_gqa_groups is 2. Pass a multiple of the 4"),
     (lambda: ng.RotaryPositionEmbedding(4, 6)(7), ValueError, "max_seq_len is 7, but max_position_embeddings is 6"),
     (lambda: ng.RotaryPositionEmbedding(5, 6), ValueError, "dim is 5, but channels rotate in pairs"),

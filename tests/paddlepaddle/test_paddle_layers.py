@@ -1,6 +1,7 @@
 """Each layer against Paddle's own operators in float64, and the options that must not change a result."""
 
 import copy
+import functools
 import gc
 import re
 import weakref
@@ -159,7 +160,8 @@ PADDED_PAIRS = PADDED[:, None, :, None] | PADDED[:, None, None, :]
     ("kind", "attention_type", "mask", "hidden"),
     [
         ("causal", "self", None, FUTURE),
-        ("causal", "self", PADDED_PAIRS, PADDED_PAIRS | FUTURE),
+        ("padding_causal", "self", PADDED_PAIRS, PADDED_PAIRS | FUTURE),
+        ("arbitrary", "self", PADDED[:, None, None], PADDED[:, None, None]),
         ("padding", "self", PADDED_PAIRS, PADDED_PAIRS),
         ("padding", "self", PADDED[:, None, None], PADDED_PAIRS),
         ("padding", "self", None, np.zeros_like(FUTURE)),
@@ -193,18 +195,37 @@ def transformer(**options):
     return randomize(ng.TransformerLayer(16, 24, 4, 2, **{"hidden_dropout": 0.0, "attention_dropout": 0.0} | options))
 
 
-def test_a_transformer_layer_is_one_pass_each_way(monkeypatch):
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_a_transformer_layer_is_one_pass_each_way(recomputes, monkeypatch):
     layer = transformer(layer_type="decoder", output_layernorm=True, hidden_dropout=0.1)
     plan, runs = _plans.Plan, []
     monkeypatch.setattr(plan, "try_run", lambda self, given, run=plan.try_run: runs.append(self) or run(self, given))
-    step(layer, X, RECIPES["current"], lambda x: layer(x, encoder_output=x))
+    step(layer, X, RECIPES["current"], lambda x: layer(x, encoder_output=x, recompute_core_attention=recomputes))
     assert len(runs) == 2
+
+
+@pytest.mark.parametrize("chosen", [None, recipe.Float8CurrentScaling(fp8_dpa=True)])
+def test_recomputed_attention_keeps_less_and_changes_nothing(chosen, monkeypatch):
+    layer, results = transformer(attention_dropout=0.3), []
+    plan, kept, run = _plans.Plan, [], _plans.Plan.try_run
+
+    def measured(self, given):
+        slots = run(self, given)
+        kept.append(sum(tensor.size * tensor.element_size() for tensor in self.kept(slots)))
+        return slots
+
+    monkeypatch.setattr(plan, "try_run", measured)
+    for recomputes in (False, True):
+        paddle.seed(1)
+        results.append(step(layer, X, chosen, functools.partial(layer, recompute_core_attention=recomputes)))
+    assert_same(*results)
+    assert kept[2] < kept[0]
 
 
 @pytest.mark.parametrize("child", ["layernorm_mlp", "self_attention.core_attention", "inter_attention.key_value", None])
 @pytest.mark.parametrize("after_norm", [False, True])
 def test_a_hooked_child_is_called_and_changes_nothing(child, after_norm):
-    """With no child, it is `recompute_core_attention` that takes the layer apart."""
+    """With no child, the hooked core attention is recomputed."""
     layer = transformer(
         layer_type="decoder", apply_residual_connection_post_layernorm=after_norm, max_sequence_length=6
     )

@@ -51,4 +51,4 @@ def _spec(recipe: CustomRecipe, role: str) -> _specs.Quantizer:
 def describe(recipe: CustomRecipe) -> _specs.Recipe:
     """Each call asks the factory for new quantizers."""
     x, weight, gradient = (_spec(recipe, f"linear_{role}") for role in ("input", "weight", "grad_output"))
-    return _specs.Recipe(x, weight, gradient, True, False, False)
+    return recipe._product_spec(x, weight, gradient)

@@ -1,4 +1,4 @@
-"""Attention masks. The type says whether there is a diagonal, and a mask that is given is always applied."""
+"""Attention masks. The type says whether there is a diagonal, and whether a mask may come with it."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.paddle._call import Call
 from narrowgauge.paddle._plans import plain
 
-_TYPES = "no_mask", "causal", "padding", "padding_causal"
+_TYPES = "no_mask", "causal", "padding", "padding_causal", "arbitrary"
 
 
 def mask_type(op: str, name: str, value: Any) -> _attention.MaskType:

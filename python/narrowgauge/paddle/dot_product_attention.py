@@ -20,7 +20,8 @@ class Scores(NamedTuple):
     core_attention_bias_type: str
     core_attention_bias: paddle.Tensor | None
     set_zero: bool
-    mask_name: str = "attention_mask"  # For messages.
+    recompute: bool = False  # Whether backward attends again, so that only the inputs are kept.
+    names: _attention.MaskNames = _attention.MaskNames()
 
 
 class DotProductAttention(RecipeLayer):
@@ -28,8 +29,8 @@ class DotProductAttention(RecipeLayer):
 
     Inputs and the result are [batch, length, heads, size], with any strides. Keys and values have `num_gqa_groups`
     heads. With `tp_size`, the tensors hold one rank's share of the heads. A mask broadcasts to [batch, heads, queries,
-    keys], and is True where a key is hidden. Under a padding type, one of [batch, 1, 1, keys] marks padding, which
-    costs no work. Padding, and a query that sees no key, give zeros.
+    keys], is True where a key is hidden, and needs a padding type or "arbitrary". Under the former, one of [batch, 1,
+    1, keys] marks padding, which costs no work. Padding, and a query that sees no key, give zeros.
     """
 
     def __init__(
@@ -60,11 +61,12 @@ class DotProductAttention(RecipeLayer):
         self._generator: str | None = None  # Of its dropout. A tensor-parallel parent names one.
 
     def _describe(self, blocks: Blocks, scores: Scores) -> _specs.Attention:
-        op, (mask, bias_type, bias, set_zero, mask_name) = blocks.op, scores
+        op, (mask, bias_type, bias, set_zero, recompute, names) = blocks.op, scores
         _arguments.choose(op, "set_zero", set_zero, (True, False))  # Padding is always zeroed.
         _attention.check_bias(op, bias_type, bias)
         kind = _masks.mask_type(op, "attn_mask_type", self.attn_mask_type)
-        hidden = None if mask is None else _masks.add_mask(blocks, mask_name, mask)
+        hidden = None if mask is None else _masks.add_mask(blocks, names.tensor, mask)
+        _attention.check_mask(op, names, self.attn_mask_type, mask)
         padding = None
         if kind.padding and mask is not None and self._marks_tokens(mask, blocks):
             padding, hidden = _specs.Extents(padding=hidden), None
@@ -73,7 +75,7 @@ class DotProductAttention(RecipeLayer):
             _attention.describe_window(kind, _attention.UNBOUNDED, bias_type),
             padding if self.attention_type == "self" else None,
             padding,
-            mask_name=mask_name,
+            mask_name=names.tensor,
             hidden=hidden,
             bias=blocks.add_optional("core_attention_bias", bias),
             bias_before_scale=bias_type == "pre_scale_bias",
@@ -83,6 +85,7 @@ class DotProductAttention(RecipeLayer):
             scale=self._heads.key_size**-0.5,
             dropout=blocks.dropout(self.attention_dropout, self.training, self._generator),
             fp8=self._describe_fp8(blocks),
+            recompute=bool(recompute),
         )
 
     @staticmethod

@@ -163,12 +163,12 @@ class MultiHeadAttention(Layer):
                 f"{_OP}: encoder_output is {_arguments.show(encoder_output)}, but attention_type is "
                 f"'{self.attention_type}'. {remedy}."
             )
-        scores = Scores(attention_mask, core_attention_bias_type, core_attention_bias, set_zero)
+        scores = Scores(
+            attention_mask, core_attention_bias_type, core_attention_bias, set_zero, recompute_core_attention
+        )
         angles = None if rotary_pos_emb is None else rope.angles_of(_OP, rotary_pos_emb)
-        if recompute_core_attention or not self._fuses():
-            return self._call_children(
-                hidden_states, scores, angles, encoder_output, recompute_core_attention, is_first_microbatch
-            )
+        if not self._fuses():
+            return self._call_children(hidden_states, scores, angles, encoder_output, is_first_microbatch)
         if encoder_output is not None and self._ranks.size > 1:
             encoder_output = self._ranks.enter(_OP, plain(_OP, "encoder_output", encoder_output))
         describe = partial(self._describe, scores=scores, angles=angles, encoder_output=encoder_output)
@@ -181,7 +181,6 @@ class MultiHeadAttention(Layer):
         scores: Scores,
         angles: paddle.Tensor | None,
         encoder_output: paddle.Tensor | None,
-        recomputes: bool,
         is_first_microbatch: bool | None,
     ) -> Any:
         # A replacement, such as a plain Linear, may not know this keyword.
@@ -197,7 +196,7 @@ class MultiHeadAttention(Layer):
         key, value = heads[:, :, :keys], heads[:, :, keys:]
         if angles is not None:
             query, key = rope.rotate(_OP, "the queries", query, angles), rope.rotate(_OP, "the keys", key, angles)
-        attend = partial(recompute, self.core_attention) if recomputes else self.core_attention
+        attend = partial(recompute, self.core_attention) if scores.recompute else self.core_attention
         context = attend(query, key, value, *scores[:4]).reshape([*projected.shape[:-1], queries * size])
         out = self.proj(context, **microbatch)
         return (out, *norm_output) if norm_output else out

@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _attention, _specs
 from narrowgauge.paddle import _masks, rope
 from narrowgauge.paddle._call import Call
 from narrowgauge.paddle._layer import NATIVE, Attribute, Layer
@@ -18,6 +18,8 @@ from narrowgauge.paddle.norm import LayerNorm, RMSNorm
 __all__ = ["TransformerLayer"]
 
 _OP = "TransformerLayer"
+_SELF_NAMES = _attention.MaskNames(type="self_attn_mask_type")
+_CROSS_NAMES = _attention.MaskNames("enc_dec_attn_mask")
 
 
 class TransformerLayer(Layer):
@@ -138,9 +140,10 @@ class TransformerLayer(Layer):
         is_first_microbatch: bool | None = None,
     ) -> paddle.Tensor:
         self._check_cross_arguments(encoder_output=encoder_output, enc_dec_attn_mask=enc_dec_attn_mask)
-        scores = Scores(attention_mask, core_attention_bias_type, core_attention_bias, set_zero)
-        cross_scores = Scores(enc_dec_attn_mask, "no_bias", None, set_zero, "enc_dec_attn_mask")
-        if not recompute_core_attention and self._fuses():
+        both = set_zero, recompute_core_attention
+        scores = Scores(attention_mask, core_attention_bias_type, core_attention_bias, *both, _SELF_NAMES)
+        cross_scores = Scores(enc_dec_attn_mask, "no_bias", None, *both, _CROSS_NAMES)
+        if self._fuses():
             return self._run(hidden_states, scores, rotary_pos_emb, cross_scores, encoder_output, is_first_microbatch)
 
         after_norm, x = self.apply_residual_connection_post_layernorm, hidden_states

@@ -111,19 +111,13 @@ class Request(NamedTuple):
     def _check_mask(self, op: str, mask: MaskType, layout: str) -> None:
         """The mask's type says which tensors must come with it."""
         names, has_offsets = self.names, self.cu_seqlens_q is not None or self.cu_seqlens_kv is not None
-        said = f"{op}: {names.type} is '{self.attn_mask_type}'"
+        _attention.check_mask(op, names, self.attn_mask_type, self.attention_mask)
         if self.attention_mask is None:
-            if mask.arbitrary:
-                raise ValueError(f"{said}, but {names.tensor} is None. Pass one that is True where a key is hidden.")
             if mask.padding and not has_offsets and layout != "thd":
                 raise ValueError(
-                    f"{said}, but {names.tensor} and cu_seqlens_q are None. Pass one, to say where the padding is."
+                    f"{op}: {names.type} is '{self.attn_mask_type}', but {names.tensor} and cu_seqlens_q are None. "
+                    "Pass one, to say where the padding is."
                 )
-        elif not (mask.padding or mask.arbitrary):
-            raise ValueError(
-                f"{op}: {names.tensor} is {_arguments.show(self.attention_mask)}, but {names.type} "
-                f"'{self.attn_mask_type}' takes none. Leave it out, or pass a 'padding' type or 'arbitrary'."
-            )
         elif mask.padding and (has_offsets or layout == "thd"):
             raise ValueError(
                 f"{op}: {names.tensor} is {_arguments.show(self.attention_mask)}, but cu_seqlens_q and cu_seqlens_kv "
