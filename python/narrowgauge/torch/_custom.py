@@ -80,10 +80,4 @@ def describe(recipe: CustomRecipe) -> _specs.Recipe:
     x, weight, gradient = (
         _spec(make_quantizer(recipe, f"linear_{role}")) for role in ("input", "weight", "grad_output")
     )
-    if weight.hadamard or x.hadamard != gradient.hadamard:
-        raise ValueError(
-            f"CustomRecipe: with_rht is {x.hadamard} for linear_input, {weight.hadamard} for linear_weight and "
-            f"{gradient.hadamard} for linear_grad_output, so the transform would not cancel. Set it for both the "
-            "first and the last, or for none."
-        )
-    return _specs.Recipe(x, weight, gradient, True, False, False)
+    return recipe._product_spec(x, weight, gradient)
