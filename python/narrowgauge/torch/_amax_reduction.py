@@ -20,6 +20,7 @@ from narrowgauge._delayed_scaling import SLOTS
 from narrowgauge._modes import Mode
 from narrowgauge.torch import _pipeline, _ranks, _scaling
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._data_parallel.layouts import expert_share_of
 
 if TYPE_CHECKING:
     from narrowgauge.torch._recipe_module import RecipeModule
@@ -70,7 +71,8 @@ def _identities() -> dict[_Identity, int]:
     found = {}
     for serial, module in list(_modules.items()):
         features = getattr(module, "in_features", None), getattr(module, "out_features", None)
-        place = module._stage, module._experts.first if hasattr(module, "_experts") else None
+        experts = expert_share_of(module)
+        place = module._pipeline_stage, experts.first if experts else None
         alike = _Identity(module._op, module.fp8_meta["num_gemms"], features, getattr(module, "name", None), *place)
         found[alike._replace(ordinal=seen[alike])] = serial
         seen[alike] += 1

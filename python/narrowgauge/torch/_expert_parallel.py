@@ -197,7 +197,7 @@ def _count(inp: Any, routing_map: Any, experts: Any, row_multiple: Any) -> torch
 
 
 def _check_wrapper(experts: Any) -> None:
-    wrapper = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
+    wrapper = DistributedDataParallel._get_active_ddp_module()
     if wrapper is None or not experts._experts.has_others_among(dist.get_process_group_ranks(wrapper.process_group)):
         return
     if not {*map(id, experts.parameters())}.isdisjoint(map(id, wrapper._module_parameters)):

@@ -25,7 +25,7 @@ class RecipeModule(Module):
     fp8_meta_scale_bwd = _stored_state.Attribute()
     fp8_meta_amax_history_bwd = _stored_state.Attribute()
     _serial = -1  # Its number in _amax_reduction.py.
-    _stage: int | None = None  # Of a pipeline.
+    _pipeline_stage: int | None = None
 
     def __init__(self, products: int, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__(device, dtype)
@@ -44,8 +44,8 @@ class RecipeModule(Module):
         _amax_reduction.enrol(self)
 
     def _join_stage(self, stage: int) -> None:
-        if stage != self._stage:
-            self._stage = stage
+        if stage != self._pipeline_stage:
+            self._pipeline_stage = stage
             _amax_reduction.enrol(self)
 
     def init_fp8_metadata(self, num_gemms: int | None = None) -> None:

@@ -160,7 +160,7 @@ class WeightShard(torch.Tensor):
         return shard
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> "WeightShard":
         return WeightShard.of(self.detach().clone(), self.gathering)

@@ -88,8 +88,13 @@ class ExpertShare(NamedTuple):
         return self.group is not None and len({*dist.get_process_group_ranks(self.group)}.intersection(ranks)) > 1
 
 
+def expert_share_of(module: Any) -> ExpertShare | None:
+    share = vars(module).get("_experts")  # A caller's own module may have anything under that name.
+    return share if isinstance(share, ExpertShare) else None
+
+
 def expert_group_of(module: Any) -> dist.ProcessGroup | None:
-    return module._experts.group if hasattr(module, "_experts") else None
+    return share.group if (share := expert_share_of(module)) else None
 
 
 class Layout(NamedTuple):
