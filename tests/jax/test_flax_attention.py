@@ -147,6 +147,22 @@ def test_bad_dot_product_attention(options, arguments, message):
         nf.DotProductAttention(8, 4, 2, **options).apply({}, *arguments)
 
 
+@pytest.mark.parametrize(
+    ("module", "inputs"),
+    [
+        (nf.DotProductAttention(8, 4, 2), (Q, K, V)),
+        (nf.MultiHeadAttention(8, 2, transpose_batch_sequence=True), (X.swapaxes(0, 1), None)),
+    ],
+)
+def test_a_packed_row_in_a_layout_that_is_not_packed_is_nan_under_jit(module, inputs, device):
+    ids = np.int32([[1, 1, 2, 2, 2, 0], [0, 3, 3, 3, 3, 0]])
+    variables = {"params": plain.random_params(module, *inputs)} if len(inputs) == 2 else {}
+    y = jax.tree.leaves(jax.jit(module.apply)(variables, *inputs, SequenceDescriptor.from_segment_ids_and_pos(ids)))[0]
+    packed, single = np.moveaxis(y, int(module.transpose_batch_sequence), 0)
+    assert np.isnan(packed).all()
+    assert np.isfinite(single).all()
+
+
 def test_self_attention_that_has_lost_its_identity_says_so():
     module = nf.MultiHeadAttention(8, 2)
     with pytest.raises(ValueError, match=r"MultiHeadAttention: inputs_kv is another array than .* Pass None"):

@@ -18,7 +18,7 @@ from narrowgauge.jax.attention._options import (
     QKVLayout,
     chosen,
 )
-from narrowgauge.jax.attention._sequences import SequenceDescriptor, describe_packed, describe_padded
+from narrowgauge.jax.attention._sequences import SequenceDescriptor, describe_packed, describe_padded, unless_packed
 from narrowgauge.jax.attention._sharded import Arrays
 from narrowgauge.jax.quantize import AttentionQuantizerSet
 
@@ -158,4 +158,5 @@ def _one_pass(options: _context.Options, layout: QKVLayout, given: Arrays) -> ja
         dropout=_specs.Dropout(options.dropout, call.add_random_state("seed", given.seed)) if options.dropout else None,
         fp8=call.add_fp8_attention(given.quantizer_set),
     )
-    return call(_specs.AttentionPass(slots[0], slots[1], slots[2], attention, None))[0].reshape(*query[:3], value[3])
+    y = call(_specs.AttentionPass(slots[0], slots[1], slots[2], attention, None))[0].reshape(*query[:3], value[3])
+    return y if layout.is_thd() else unless_packed(y, given.sequences)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.jax import _mesh
 from narrowgauge.jax._operands import Operands, as_array
 
 _NAME = "sequence_descriptor"
@@ -190,6 +191,19 @@ def _padded_lengths(op: str, given: SequenceDescriptor, batch: int) -> list[jax.
     return _both(op, "seqlens", given.seqlens, (batch,), (batch,))
 
 
+def _has_one_segment(ids: jax.Array) -> jax.Array:
+    return ((ids == 0) | (ids == ids.max(1, keepdims=True, initial=0))).all(1)
+
+
+def unless_packed(y: jax.Array, given: Any, batch_axis: int = 0) -> jax.Array:
+    """For a pass that took one sequence a row, and could not raise: NaN in the rows that have several."""
+    if isinstance(given, SequenceDescriptor):
+        for ids in jax.tree.leaves(given.segment_ids):
+            others = [axis for axis in range(y.ndim) if axis != batch_axis]
+            y = jnp.where(jnp.expand_dims(_has_one_segment(_mesh.whole(ids)), others), y, jnp.nan)
+    return y
+
+
 def describe_padded(
     call: Operands, given: Any, batch: int, lengths: tuple[int, int]
 ) -> tuple[_specs.Extents, _specs.Extents]:
@@ -209,7 +223,7 @@ def describe_padded(
         both = _segment_ids(op, given, given.segment_ids, batch, lengths)
         for ids in both:
             require(
-                ((ids == 0) | (ids == ids.max(1, keepdims=True, initial=0))).all(),
+                _has_one_segment(ids).all(),
                 f"{op}: segment_ids has several segments in a row, but the layout is not packed. Pass a THD one.",
             )
         arrays = [(ids == 0)[:, None, None] for ids in both]

@@ -14,6 +14,7 @@ from narrowgauge._specs import chain
 from narrowgauge.jax import _mesh
 from narrowgauge.jax._blocks import Blocks, allows_tf32, compute_dtype
 from narrowgauge.jax._call import Call
+from narrowgauge.jax.attention._sequences import unless_packed
 from narrowgauge.jax.flax import _dropout, _sharded
 from narrowgauge.jax.flax._attention_stage import Attention
 from narrowgauge.jax.flax._stages import Activation, Block, Norm, Outputs, Product
@@ -35,6 +36,10 @@ def run(
 
     def on_a_device(x: jax.Array, blocks: Sequence[Block]) -> Outputs:
         y, normed = _run(op, x, blocks, checkpoint_name)
+        for block in blocks:
+            if isinstance(block.middle, Attention):
+                scores = block.middle.scores
+                y = unless_packed(y, scores.sequences, int(scores.sequence_first))
         y = y if factor is None else _scale(op, y, factor)
         if products := blocks[-1].products:
             y = y.reshape(*y.shape[:-1], *products[-1].parts[0].kernel.shape[1:])
