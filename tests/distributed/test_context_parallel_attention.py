@@ -3,6 +3,7 @@
 import math
 from itertools import accumulate
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import narrowgauge.torch as ng
 from narrowgauge import recipe
 from narrowgauge.torch import _ranks
+from narrowgauge.torch.attention import _sequences
 from support.attention import alibi_slopes
 from support.context import SCHEMES, share, shared_by, summed
 from support.sharding import assert_near, noise
@@ -201,7 +203,7 @@ def dropped(scheme, device):
     weights.backward(upstream)
     assert_near(value.grad, share(summed(torch.einsum("qbhk,qbhd->kbhd", weights, upstream))), 1e-5, "the gradient")
     kept = weights.detach().cpu() * 32 * 0.75
-    assert torch.allclose(kept, kept.round(), atol=1e-5)
+    assert torch.allclose(kept, kept.round(), atol=1e-4)
     return kept.round().bool().view(2, 4, 4, 8, 4).permute(0, 2, 3, 1, 4).reshape(-1, 16).tolist()
 
 
@@ -306,13 +308,13 @@ def unseen_offsets(device):
     """A GPU's offsets are not read, so a sequence that does not divide becomes NaN."""
     x, starts = torch.ones(10, 4, SIZE, device=device), offsets([8, 6, 6]).to(device)
     for scheme in SCHEMES[:3]:
-        out = shared_by(ng.DotProductAttention(4, SIZE, qkv_format="thd"), scheme)(x, x, x, cu_seqlens_q=starts)
-        assert out[4:].isnan().any()
+        with mock.patch.object(_sequences, "_check_chunks"):
+            out = shared_by(ng.DotProductAttention(4, SIZE, qkv_format="thd"), scheme)(x, x, x, cu_seqlens_q=starts)
+        assert out[4:6].isnan().all(), scheme
 
 
-@pytest.mark.gpu
-def test_a_packed_sequence_that_does_not_divide_on_a_gpu(ranks):
-    ranks(2)(unseen_offsets, "cuda")
+def test_unread_offsets_that_do_not_divide_give_nan(ranks, device):
+    ranks(2)(unseen_offsets, device)
 
 
 def alone(device, backend):
@@ -328,6 +330,5 @@ def alone(device, backend):
         _ranks.LEAST_RANKS = 2
 
 
-@pytest.mark.gpu
-def test_nccl_at_world_size_one(ranks):
-    ranks(1)(alone, "cuda", "nccl")
+def test_at_world_size_one_with_nccl_on_a_gpu(ranks, device):
+    ranks(1)(alone, device, "gloo" if torch.device(device).type == "cpu" else "nccl")

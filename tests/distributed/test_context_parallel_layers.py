@@ -116,7 +116,7 @@ def quantized(scheme, device):
     heads = [noise((LENGTH, count, 64), count + seed, device) / 2 for seed, count in enumerate((HEADS, 4, 4))]
     for x in heads:
         x[5:8] = 1e4  # Padding has no part in a scale.
-    close = 1e-4 if torch.device(device).type == "cpu" else 0.1
+    close = 1e-4 if torch.device(device).type == "cpu" else 0.2  # Tensor cores round the weights too, part by part.
     for name in ("delayed attention", "current attention"):
         compare(
             *with_copy(ng.DotProductAttention(HEADS, 64, 4, qkv_format="thd"), scheme),

@@ -21,16 +21,18 @@ __global__ void __launch_bounds__(kContextThreads)
   using Bytes = Packed<uint8_t, N>;
   const int64_t row = int64_t{blockIdx.x} * (kContextThreads / kRowLanes) + threadIdx.x / kRowLanes;
   if (row >= p.all_rows()) return;
-  const int64_t shared = p.shared_row(row);
+  const SharedRow shared = p.shared_row(row);
+  if (shared.index < 0 && !p.joins) return;
   uint8_t* joined = p.joined + row * p.row_bytes;
+  uint8_t* share = p.shares + shared.index * p.row_bytes;
+  uint8_t* written = p.joins ? joined : share;
   const int lane = threadIdx.x % kRowLanes;
-  if (shared < 0) {  // All ones are NaN in every format.
-    for (int64_t byte = lane; p.joins && byte < p.row_bytes; byte += kRowLanes) joined[byte] = 0xFF;
+  if (!shared.is_sound) {
+    for (int64_t byte = lane; byte < p.row_bytes; byte += kRowLanes) written[byte] = 0xFF;
     return;
   }
-  uint8_t* share = p.shares + shared * p.row_bytes;
   const Bytes* __restrict__ from = reinterpret_cast<const Bytes*>(p.joins ? share : joined);
-  Bytes* __restrict__ to = reinterpret_cast<Bytes*>(p.joins ? joined : share);
+  Bytes* __restrict__ to = reinterpret_cast<Bytes*>(written);
 #pragma unroll 4
   for (int64_t run = lane; run < p.row_bytes / N; run += kRowLanes) to[run] = from[run];
 }

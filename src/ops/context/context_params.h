@@ -100,6 +100,11 @@ struct ForkRandomStateJob {
   }
 };
 
+struct SharedRow {
+  int64_t index;  // -1 if the offsets leave the tensor.
+  bool is_sound;  // Otherwise its sequence does not divide, and what is written becomes NaN: all ones.
+};
+
 // Moves rows between `shares`, [count, batch, rows], and `joined`, [batch, count * rows].
 struct MoveRowsParams {
   uint8_t* shares;
@@ -114,27 +119,30 @@ struct MoveRowsParams {
 
   NG_PORTABLE int64_t all_rows() const { return count * batch * rows; }
 
-  // The row of `shares` for one of `joined`, or -1 if its sequence does not divide.
-  NG_PORTABLE int64_t shared_row(int64_t index) const {
+  // The row of `shares` for one of `joined`.
+  NG_PORTABLE SharedRow shared_row(int64_t index) const {
     int64_t row = index % (count * rows);
     int64_t start = 0;
     int64_t chunk = rows / 2;
-    const auto at = [&](int64_t share, int64_t own) {
-      return own < 0 || own >= rows ? -1 : (share * batch + index / (count * rows)) * rows + own;
+    const auto at = [&](int64_t share, int64_t own, bool is_sound) {
+      if (share < 0 || own < 0 || own >= rows) return SharedRow{-1, false};
+      return SharedRow{(share * batch + index / (count * rows)) * rows + own, is_sound};
     };
     if (offsets.data != nullptr) {
       const int64_t sequence = offsets.sequence_of(row, ranks);
       start = offsets.data[sequence] / ranks;
       row -= start;
-      if (row < 0) return -1;
-      if (sequence == offsets.sequences) return at(row % count, start / count + row / count);
-      chunk = offsets.room(sequence) / (2 * count * ranks);
-      if (!offsets.divides(sequence, count * ranks) || row >= 2 * count * chunk) return -1;
+      const bool is_spare = sequence == offsets.sequences;
+      chunk = is_spare || !offsets.divides(sequence, count * ranks)
+                  ? 0
+                  : offsets.room(sequence) / (2 * count * ranks);
+      // Rows that lie in no chunk are dealt out.
+      if (row < 0 || row >= 2 * count * chunk) return at(row % count, start / count + row / count, is_spare);
     }
     const int64_t place = row / chunk;
     const bool is_mirrored = place >= count;
     return at(is_mirrored ? 2 * count - 1 - place : place,
-              start / count + (is_mirrored ? chunk : 0) + row % chunk);
+              start / count + (is_mirrored ? chunk : 0) + row % chunk, true);
   }
 };
 

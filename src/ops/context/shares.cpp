@@ -1,5 +1,6 @@
 #include "ops/context/shares.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "ops/context/jobs.h"
@@ -11,12 +12,15 @@ namespace {
 void move_rows_cpu(const MoveRowsParams& p) {
   cpu::parallel_rows(p.all_rows(), p.row_bytes, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
+      const SharedRow shared = p.shared_row(row);
+      if (shared.index < 0 && !p.joins) continue;
       uint8_t* joined = p.joined + row * p.row_bytes;
-      if (const int64_t shared = p.shared_row(row); shared >= 0) {
-        uint8_t* share = p.shares + shared * p.row_bytes;
-        std::memcpy(p.joins ? joined : share, p.joins ? share : joined, p.row_bytes);
-      } else if (p.joins) {
-        std::memset(joined, 0xFF, p.row_bytes);
+      uint8_t* share = p.shares + std::max<int64_t>(shared.index, 0) * p.row_bytes;
+      uint8_t* written = p.joins ? joined : share;
+      if (shared.is_sound) {
+        std::memcpy(written, p.joins ? share : joined, p.row_bytes);
+      } else {
+        std::memset(written, 0xFF, p.row_bytes);
       }
     }
   });
