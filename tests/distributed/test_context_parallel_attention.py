@@ -187,6 +187,11 @@ def check(name, case, scheme, device, dtype, group=None):
 def every_case(scheme, device, dtype):
     for name, case in (CASES if "a2a" in scheme else CASES | SCORES).items():
         check(name, case, scheme, device, dtype)
+    for shape in ((0, 2, 4, SIZE), (4, 0, 4, SIZE)):
+        x = torch.zeros(shape, device=device, dtype=dtype, requires_grad=True)
+        out, largest = shared_by(ng.DotProductAttention(4, SIZE, return_max_logit=True), scheme)(x, x, x)
+        assert torch.autograd.grad(out.sum(), x)[0].shape == shape
+        assert largest.tolist() == [-math.inf] * 4
 
 
 @pytest.mark.parametrize(("size", "scheme"), ON)

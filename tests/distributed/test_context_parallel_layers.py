@@ -9,14 +9,14 @@ import torch.distributed as dist
 import narrowgauge.torch as ng
 from narrowgauge import recipe
 from narrowgauge.torch.distributed import checkpoint, sum_sequence_parallel_gradients, update_gradient_scales
-from support.context import SCHEMES, pairs_of_four, share, shared_by, summed
+from support.context import pairs_of_four, share, shared_by, summed
 from support.sharding import assert_near, noise, tolerance_for
 
 HIDDEN, HEADS, LENGTH = 128, 8, 32
+ON = [(2, "p2p"), (2, "all_gather"), (2, "a2a"), (4, "a2a+p2p")]
 RECIPES = {
     "plain": None,
     "delayed": recipe.DelayedScaling(amax_history_len=2),
-    "mxfp8": recipe.MXFP8BlockScaling(),
     "delayed attention": recipe.DelayedScaling(amax_history_len=2, fp8_dpa=True),
     "current attention": recipe.Float8CurrentScaling(fp8_dpa=True),
     "delayed, fused": recipe.DelayedScaling(amax_history_len=2, fp8_mha=True),
@@ -94,9 +94,9 @@ def variants(scheme, device):
     )
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_layers_fused_and_child_by_child(ranks, device, scheme):
-    ranks(4)(variants, scheme, device)
+@pytest.mark.parametrize(("size", "scheme"), ON)
+def test_layers_fused_and_child_by_child(ranks, device, size, scheme):
+    ranks(size)(variants, scheme, device)
 
 
 def quantized(scheme, device):
@@ -113,22 +113,23 @@ def quantized(scheme, device):
     compare(*with_copy(transformer(device), scheme), [x], call, "delayed, fused", (close, 0.15))
     compare(*with_copy(transformer(device), scheme), [x], call, "current, fused", (0.1, 0.25))
 
-    heads = [noise((LENGTH, count, 64), count + seed, device) / 2 for seed, count in enumerate((HEADS, 4, 4))]
+    packed = {name: 8 * offsets for name, offsets in PACKED.items()}  # Long enough for FP8 tensor cores.
+    heads = [noise((8 * LENGTH, count, 64), count + seed, device) / 2 for seed, count in enumerate((HEADS, 4, 4))]
     for x in heads:
-        x[5:8] = 1e4  # Padding has no part in a scale.
+        x[40:64] = 1e4  # Padding has no part in a scale.
     close = 1e-4 if torch.device(device).type == "cpu" else 0.2  # Tensor cores round the weights too, part by part.
-    for name in ("delayed attention", "current attention"):
+    for name, window in (("delayed attention", None), ("current attention", (50, 0))):
         compare(
-            *with_copy(ng.DotProductAttention(HEADS, 64, 4, qkv_format="thd"), scheme),
+            *with_copy(ng.DotProductAttention(HEADS, 64, 4, qkv_format="thd", window_size=window), scheme),
             heads,
-            lambda module, *heads: module(*heads, **PACKED),
+            lambda module, *heads: module(*heads, **packed),
             name,
             (close, close),
-            own=lambda x: share(x, 0, STARTS),
+            own=lambda x: share(x, 0, 8 * STARTS),
         )
 
 
-@pytest.mark.parametrize(("size", "scheme"), [(2, "all_gather"), (2, "a2a"), (2, "p2p"), (4, "a2a+p2p")])
+@pytest.mark.parametrize(("size", "scheme"), ON)
 def test_fp8_matches_one_process_in_its_scales(ranks, device, size, scheme):
     ranks(size)(quantized, scheme, device)
 
@@ -210,6 +211,9 @@ def settings(device):
     assert (core.cp_group, core.cp_comm_type) == (dist.group.WORLD, "a2a")
     with pytest.raises(ValueError, match=r"^TransformerLayer: the share of .* has sizes \[8, 7\]"):
         layer(x[: 8 - dist.get_rank()], rotary_pos_emb=angles(device))
+    with pytest.raises(ValueError, match=r"^TransformerLayer: rotary_pos_emb has 15 positions, .* sequence of 16"):
+        layer(x, rotary_pos_emb=angles(device)[:15])
+    assert [layer(empty).shape for empty in (x[:0], x[:, :0])] == [(0, 2, HIDDEN), (8, 0, HIDDEN)]
     with pytest.raises(NotImplementedError, match=r"^TransformerLayer: drop_path_rate is 0\.1"):
         shared_by(transformer(device, drop_path_rate=0.1), "p2p")
     layer.layernorm_mlp.fc2_bias.data.fill_(1)

@@ -7,8 +7,6 @@
 namespace ng::ops {
 namespace {
 
-constexpr Window kUnbounded{};
-
 bool is_packed(const Attention& problem) { return static_cast<bool>(problem.query_extents.starts); }
 
 SequenceSize full(const Tensor& share, int64_t ranks) {
@@ -34,6 +32,39 @@ bool never_meet(const Meeting& meeting) {
   if (meeting.keys.count != 1) return false;
   const int64_t ahead = number(meeting.keys) - number(meeting.queries);
   return (meeting.right == 0 && ahead > 0) || (meeting.left == 0 && ahead < 0);
+}
+
+bool has_diagonal(const Attention& problem) { return problem.window.is_bounded() || problem.alibi; }
+
+// Both go together where a gap in their positions does not matter. Under a causal mask, all the queries that
+// see any keys of another rank see the same ones.
+bool takes_both_chunks(const Attention& problem, bool is_gathered) {
+  if (is_gathered) return !has_diagonal(problem);
+  if (problem.alibi || problem.bias || problem.hidden) return false;
+  return problem.window.left < 0 && problem.window.right <= 0;
+}
+
+AttentionPart part_for(const Attention& problem, const Meeting& meeting, bool is_gathered) {
+  const auto& [queries, keys, left, right] = meeting;
+  const PartPlace at = meeting.place(full(problem.query, queries.ranks), full(problem.key, queries.ranks));
+  const bool is_own = !is_gathered && keys.rank == queries.rank && keys.first == queries.first;
+  AttentionPart part{meeting, at.queries,           at.keys, at.key_position, {left, right},
+                     false,   is_own || is_gathered};
+  if (is_packed(problem)) {
+    part.queries = {0, problem.query.size(1)};
+    part.keys = {0, problem.key.size(1) * queries.ranks / keys.ranks};
+  }
+  if (is_own || !has_diagonal(problem)) return part;
+  if (queries.count == 2) {
+    part.window = {};
+  } else if (is_gathered && right == 0) {
+    part.window.bottom_right = true;
+  } else if (is_packed(problem) || problem.alibi) {
+    part.is_shifted = true;
+  } else {
+    part.window = from_corner(part.window, at);
+  }
+  return part;
 }
 
 // Fills in the extents and the shifts of `placed`, and returns the flags of its skipped queries.
@@ -88,45 +119,16 @@ std::vector<AttentionPart> parts_between(const Attention& problem, int64_t ranks
                                          int64_t source) {
   const Window window{std::min(problem.window.left, kMostRoom), std::min(problem.window.right, kMostRoom)};
   const bool is_gathered = source == kAllRanks;
-  const bool is_causal = window.left < 0 && window.right == 0;
-  const bool has_diagonal = window.is_bounded() || problem.alibi;
-  // Both chunks go together where a gap in their positions does not matter. Under a causal mask, all the
-  // queries that see any keys of another rank see the same ones.
-  const bool is_one_part =
-      is_gathered ? !has_diagonal
-                  : !(problem.alibi || problem.bias || problem.hidden) && (is_causal || !window.is_bounded());
-  const int64_t count = is_one_part ? 2 : 1;
-
+  const int64_t count = takes_both_chunks(problem, is_gathered) ? 2 : 1;
   std::vector<AttentionPart> parts;
-  const auto add = [&](const Chunks& queries, const Chunks& keys) {
-    const Meeting meeting{queries, keys, window.left, window.right};
-    const PartPlace at = meeting.place(full(problem.query, ranks), full(problem.key, ranks));
-    const bool is_own = source == rank && queries.first == keys.first;
-    AttentionPart part{meeting, at.queries, at.keys, at.key_position, window, false, is_own || is_gathered};
-    if (is_packed(problem)) {
-      if (never_meet(meeting)) return;
-      part.queries = {0, problem.query.size(1)};
-      part.keys = {0, problem.key.size(1) * (is_gathered ? ranks : 1)};
-    }
-    if (part.queries.count() == 0 || part.keys.count() == 0) return;
-    if (has_diagonal && !is_own) {
-      if (is_one_part) {
-        part.window = kUnbounded;
-      } else if (is_gathered && window.right == 0) {
-        part.window.bottom_right = true;
-      } else if (is_packed(problem) || problem.alibi) {
-        part.is_shifted = true;
-      } else {
-        part.window = from_corner(window, at);
-      }
-    }
-    parts.push_back(part);
-  };
   for (int64_t down = 0; down < 2; down += count) {
-    const Chunks queries{ranks, rank, down, count};
-    if (is_gathered) add(queries, {1, 0, 0, 2});
-    for (int64_t across = 0; !is_gathered && across < 2; across += count)
-      add(queries, {ranks, source, across, count});
+    for (int64_t across = 0; across < (is_gathered ? 1 : 2); across += count) {
+      const Chunks keys = is_gathered ? Chunks{1, 0, 0, 2} : Chunks{ranks, source, across, count};
+      const Meeting meeting{{ranks, rank, down, count}, keys, window.left, window.right};
+      const AttentionPart part = part_for(problem, meeting, is_gathered);
+      const bool is_empty = part.queries.count() == 0 || part.keys.count() == 0;
+      if (!is_empty && !never_meet(meeting)) parts.push_back(part);
+    }
   }
   return parts;
 }

@@ -71,13 +71,13 @@ struct Meeting {
   NG_PORTABLE PartPlace place(SequenceSize of_queries, SequenceSize of_keys) const {
     const SequenceShare down = queries.share(of_queries.room);
     const SequenceShare across = keys.share(of_keys.room);
-    RowRange rows = real_rows(queries, down, of_queries.length);
-    RowRange cols = real_rows(keys, across, of_keys.length);
+    RowRange seeing = real_rows(queries, down, of_queries.length);
+    RowRange seen = real_rows(keys, across, of_keys.length);
     if (left >= 0 || right >= 0) {
-      rows = near(down, rows, across, cols, right, left);
-      cols = near(across, cols, down, rows, left, right);
+      seeing = near(down, seeing, across, seen, right, left);
+      seen = near(across, seen, down, seeing, left, right);
     }
-    return {rows, cols, down.position(rows.first), across.position(cols.first)};
+    return {seeing, seen, down.position(seeing.first), across.position(seen.first)};
   }
 
  private:

@@ -15,6 +15,7 @@ from narrowgauge.torch.attention._request import Request
 
 _TYPES = "p2p", "all_gather", "a2a", "a2a+p2p"
 _SHARE = "the share of [queries, batch, keys]"  # As in src/layers/context_attention.cpp.
+_Sides = tuple[Any, Any]  # Of the queries, and of the keys.
 
 
 class ContextParallelism(NamedTuple):
@@ -47,9 +48,10 @@ class ContextParallelism(NamedTuple):
                 )
 
     def check_call(
-        self, op: str, request: Request, layout: str, queries: torch.Tensor, keys: torch.Tensor, cross: bool
+        self, op: str, request: Request, layout: str, tokens: _Sides, cross: bool, angles: _Sides = (None, None)
     ) -> None:
-        """`queries` and `keys` have the tokens of each side. Every rank raises, or none."""
+        """`tokens` are tensors that have those of each side, and `angles` RoPE's. Every rank raises, or none."""
+        queries, keys = tokens
         self._check_options(op, request, layout)
         packed = layout == "thd"
         if min(queries.ndim, keys.ndim) < 2:
@@ -57,7 +59,7 @@ class ContextParallelism(NamedTuple):
         axis = int(layout == "bshd")
         shape = queries.shape[axis], 1 if packed else queries.shape[1 - axis], keys.shape[axis]
         try:
-            self._check_lengths(op, request, layout, (queries, keys), cross)
+            self._check_lengths(op, request, layout, tokens, cross, angles)
         except ValueError:
             # Ranks with other lengths may find no fault. They are on their way to this comparison.
             if not is_tracing():
@@ -85,18 +87,22 @@ class ContextParallelism(NamedTuple):
                 )
 
     def _check_lengths(
-        self, op: str, request: Request, layout: str, tokens: tuple[torch.Tensor, torch.Tensor], cross: bool
+        self, op: str, request: Request, layout: str, tokens: _Sides, cross: bool, angles: _Sides
     ) -> None:
         sequences = request.sequences(op, layout, cross)
         lengths = [tensor.shape[layout == "bshd"] for tensor in tokens]
-        for side, tensor, length, offsets in zip(("queries", "keys"), tokens, lengths, sequences, strict=True):
+        sides = zip(("queries", "keys"), tokens, lengths, sequences, angles, strict=True)
+        for side, tensor, length, offsets, table in sides:
             if layout != "thd" and length % 2:
                 raise ValueError(
                     f"{op}: the {side} have a length of {length} on each of the {self.size} ranks of cp_group, which "
                     f"is not two equal chunks. Pad the whole sequence to a multiple of {2 * self.size}."
                 )
-            if offsets is not None:
-                offsets.check(op, tensor, -1, layout, {}, self.size)
+            longest = 0 if offsets is None else offsets.check(op, tensor, -1, layout, {}, self.size)
+            if layout != "thd":
+                _check_angles(op, table, length * self.size)
+            elif offsets is not None and offsets.offsets.is_cpu and not is_tracing():
+                _check_angles(op, table, longest)
         if self.keys_group is None or not request.has_diagonal(op):
             return
         of_queries, of_keys = sequences
@@ -134,6 +140,15 @@ class ContextParallelism(NamedTuple):
         if dropout is None or self.size == 1:
             return dropout
         return dropout._replace(part=self.rank * dropout.parts + dropout.part, parts=self.size * dropout.parts)
+
+
+def _check_angles(op: str, table: Any, length: int) -> None:
+    """RoPE itself would raise only on the ranks that have the last positions."""
+    if isinstance(table, torch.Tensor) and table.ndim and table.shape[0] < length:
+        raise ValueError(
+            f"{op}: rotary_pos_emb has {table.shape[0]} positions, but the ranks of cp_group share a sequence of "
+            f"{length}. Pass the angles of the whole."
+        )
 
 
 def _members(groups: list[Any]) -> set[int]:

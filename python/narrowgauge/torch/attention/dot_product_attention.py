@@ -179,7 +179,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         takes_codes = inference_params is None and context.size == 1  # Each rank's would have a scale of their own.
         inputs, codes = _fp8.read_inputs(op, _recompute.mode_for(self), heads, takes_codes, fp8_output)
         if context.is_on:
-            context.check_call(op, request, layout, query_layer, key_layer, cross)
+            context.check_call(op, request, layout, (query_layer, key_layer), cross)
         if inference_params is None:
             attention = request.describe(inputs, layout, key_layer, cross, context.size)
         else:

@@ -274,7 +274,7 @@ class MultiheadAttention(AttentionModule):
         context: _specs.Slot | None,
     ) -> _specs.MultiHeadAttention:
         layout, is_cached = self.qkv_format, request.inference_params is not None
-        shared = self._check_sharing(inputs.op, request, inputs.tensors[0], encoder_output)
+        shared = self._check_sharing(inputs.op, request, inputs.tensors[0], encoder_output, angles)
         if is_cached and encoder_output is None:
             attention = inference_layers.describe_attention(request, inputs, layout, self._modules["core_attention"])
         else:
@@ -292,15 +292,14 @@ class MultiheadAttention(AttentionModule):
         return _specs.MultiHeadAttention(attention, context, rope)
 
     def _check_sharing(
-        self, op: str, request: Request, queries: torch.Tensor, keys: torch.Tensor | None
+        self, op: str, request: Request, queries: torch.Tensor, keys: torch.Tensor | None, angles: Angles
     ) -> ContextParallelism:
         """Checks the call against the core's context parallelism, and returns that."""
         core = self._modules["core_attention"]
         context = core._context if isinstance(core, AttentionModule) else self._context
         if context.is_on:
-            context.check_call(
-                op, request, self.qkv_format, queries, queries if keys is None else keys, keys is not None
-            )
+            tokens = queries, queries if keys is None else keys
+            context.check_call(op, request, self.qkv_format, tokens, keys is not None, _angle_pair(op, angles))
         return context
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
@@ -383,7 +382,7 @@ class MultiheadAttention(AttentionModule):
 
         query_angles, key_angles = _angle_pair(self._op, angles)
         cache, is_cross = request.inference_params, encoder_output is not None
-        shared = self._check_sharing(self._op, request, query, key if is_cross else None)
+        shared = self._check_sharing(self._op, request, query, key if is_cross else None, angles)
         if cache is not None and is_cross:
             request = inference_layers.for_cross_attention(self._inputs(projected), request, self.qkv_format)
         queries = keys = cache
