@@ -126,6 +126,17 @@ def test_ranks_may_own_different_modules(ranks, device):
     assert ranks(2)(build_different_modules, device) == [(448, 224, 112), (224, 224, 112, 28)]
 
 
+def operations(device):
+    model = ng.ops.Sequential(ng.ops.BasicLinear(16, 16, device=device))
+    with ng.autocast(recipe=REDUCED):
+        model(torch.full((8, 16), 1.0 + dist.get_rank(), device=device))
+    return input_scale(model[0])
+
+
+def test_fusible_operations_reduce_too(ranks, device):
+    assert ranks(2)(operations, device) == [224] * 2
+
+
 def replay(device):
     layer, rank = ng.Linear(16, 16, device=device), dist.get_rank()
     x = torch.full((8, 16), 1.0 + rank, device=device, requires_grad=True)

@@ -179,6 +179,16 @@ def test_a_reduction_that_would_wait_for_ever_is_refused(ranks):
         assert f"it ends inside a pipeline stage, but amax_reduction_group has the ranks [{1 - rank}]" in message
 
 
+def split_backward():
+    (stage,) = stages_of(dist.group.WORLD)
+    with pytest.raises(NotImplementedError, match="dw_builder is None, but this schedule puts off the weights'"):
+        stage.backward_weight_one_chunk(0)
+
+
+def test_a_split_backward_pass_needs_a_dw_builder(ranks):
+    ranks(2)(split_backward)
+
+
 def test_only_a_stage_can_be_prepared():
     with pytest.raises(TypeError, match=r"^prepare_pipeline_stage: stage is of type Linear"):
         ng.distributed.prepare_pipeline_stage(ng.Linear(8, 8))

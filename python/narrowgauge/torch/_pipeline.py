@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,16 @@ def prepare_pipeline_stage(stage: Any) -> None:
     for module in stage.submod.modules():
         if hasattr(module, "_join_stage"):
             module._join_stage(stage.stage_index)
+            if stage.dw_builder is None:
+                stage.backward_weight_one_chunk = _refuse_second_backward
+
+
+def _refuse_second_backward(*_: Any, **__: Any) -> NoReturn:
+    """PyTorch would fail on our nodes, which it has freed by then. Nor could a fused gradient be added only once."""
+    raise NotImplementedError(
+        "prepare_pipeline_stage: the stage's dw_builder is None, but this schedule puts off the weights' gradients. "
+        "Build the layers with delay_wgrad_compute=True, and pass a dw_builder whose function calls backward_dw()."
+    )
 
 
 def pipelines_of(params: list[torch.Tensor]) -> list[dist.ProcessGroup]:
