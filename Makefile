@@ -27,7 +27,7 @@ KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/o
 sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 compute-sanitizer \
   --tool $(1) --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
 
-.PHONY: help demo bench test test-cpp test-python sanitize kernels lint format build clean
+.PHONY: help demo bench test test-cpp test-python test-compat test-clients sanitize kernels lint format build clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -40,13 +40,19 @@ demo: build ## Train a small model in FP8. ARGS go to `narrowgauge train`.
 bench: build ## Time the kernels and layers. ARGS go to `narrowgauge bench`.
 	python -m narrowgauge bench $(ARGS)
 
-test: test-cpp test-python ## Run all tests, on the GPU too if there is one.
+test: test-cpp test-python test-compat ## Run all tests, on the GPU too if there is one.
 
 test-cpp: build ## Run the tests of the core and the runtime, which need GoogleTest.
 	$(COMPILE) --target run_cpp_tests
 
 test-python: build $(call installed,test) ## Run pytest, with ARGS.
 	python -m pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+test-compat: build $(call installed,test) ## Test the import paths of the libraries that narrowgauge replaces.
+	python -m pytest -n $(JOBS) tests/compat $(ARGS)
+
+test-clients: build $(call installed,test) $(call installed,clients) ## Run Megatron and other real clients on those paths.
+	python -m pytest -n $(JOBS) --dist loadfile tests/clients $(ARGS)
 
 sanitize: build $(call installed,test) ## Run the kernel tests under compute-sanitizer. Needs a GPU and the toolkit.
 	$(call sanitize,memcheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))

@@ -16,7 +16,7 @@ from narrowgauge.cli.errors import UserError
 
 __all__ = ["main"]
 
-_COMMANDS = ("train", "generate", "bench", "doctor")
+_COMMANDS = ("train", "generate", "run", "bench", "doctor")
 
 # The extra that installs each optional package.
 _EXTRAS = {

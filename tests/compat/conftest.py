@@ -1,0 +1,3 @@
+from narrowgauge import compat
+
+compat.enable()
