@@ -15,7 +15,7 @@ Tensor with_time(const Tensor& tensor) {
   return tensor.rank() == 2 ? tensor.view({tensor.size(0), tensor.size(1), 1}) : tensor;
 }
 
-void bind_indices(Arguments<UpdateParams>& args, IndicesRef& field, std::string_view op,
+void bind_indices(Arguments<ConvUpdateParams>& args, IndicesRef& field, std::string_view op,
                   std::string_view name, const Tensor& indices) {
   if (!indices) return;
   Check(op, name, indices).shape({args->batch});
@@ -34,7 +34,7 @@ void check_state(std::string_view op, const ConvUpdate& problem, const Tensor& x
           state.shape, problem.weight.size(1), problem.weight.size(1) - 1);
 }
 
-void check_rows(std::string_view op, const UpdateParams& p) {
+void check_rows(std::string_view op, const ConvUpdateParams& p) {
   std::vector<bool> taken(p.rows.data == nullptr ? 0 : p.state_rows);
   for (int64_t i = 0; p.rows.data != nullptr && i < p.batch; ++i) {
     const int64_t row = p.rows[i];
@@ -58,7 +58,7 @@ void causal_conv1d_update(Program& program, std::string_view op, const ConvUpdat
   Check(op, "y", y).present().like(problem.x);
   check_state(op, problem, x);
 
-  Arguments<UpdateParams> args;
+  Arguments<ConvUpdateParams> args;
   args->batch = x.size(0);
   bind_indices(args, args->positions, op, "positions", problem.positions);
   bind_indices(args, args->rows, op, "state_indices", problem.rows);
@@ -81,7 +81,7 @@ void causal_conv1d_update(Program& program, std::string_view op, const ConvUpdat
                           {args});
   }
   dispatch_real(x.dtype, [&]<class T>(T) {
-    program.call(args, [op = std::string(op)](const UpdateParams& p) {
+    program.call(args, [op = std::string(op)](const ConvUpdateParams& p) {
       check_rows(op, p);
       const int channels = p.channels.value;
       cpu::parallel_rows(p.batch * channels, p.length * p.weight.taps, [&](int64_t begin, int64_t end) {

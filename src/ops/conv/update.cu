@@ -5,7 +5,7 @@
 namespace ng {
 
 template <class T, int kTaps>
-__global__ void __launch_bounds__(kUpdateThreads) conv_update(const __grid_constant__ UpdateParams p) {
+__global__ void __launch_bounds__(kUpdateThreads) conv_update(const __grid_constant__ ConvUpdateParams p) {
   const int64_t thread = int64_t{blockIdx.x} * kUpdateThreads + threadIdx.x;
   if (thread >= p.batch * p.channels.value) return;
   update_channel<T, kTaps>(p, p.channels.quotient(thread), p.channels.remainder(thread));

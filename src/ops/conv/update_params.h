@@ -17,7 +17,7 @@ struct IndicesRef {
   }
 };
 
-struct UpdateParams {
+struct ConvUpdateParams {
   SignalRef x;
   SignalRef y;
   SignalRef state;
@@ -36,7 +36,7 @@ struct UpdateParams {
 // A channel's new samples, and before them those of its state.
 template <class T>
 struct Timeline {
-  const UpdateParams& p;
+  const ConvUpdateParams& p;
   T* x;
   T* state;
   int64_t head;  // The slot that time 0 would take. A state that shifts is a ring that stands at 0.
@@ -60,7 +60,7 @@ struct Timeline {
 
 // One channel of one batch index, on either device. kTaps is the filter's width, or 0 to read it from p.
 template <class T, int kTaps = 0>
-NG_PORTABLE void update_channel(const UpdateParams& p, int64_t batch, int channel) {
+NG_PORTABLE void update_channel(const ConvUpdateParams& p, int64_t batch, int channel) {
   using R = Real<T>;
   const int64_t row = p.rows.data == nullptr ? batch : p.rows[batch];
   if (row < 0 || row >= p.state_rows) {

@@ -36,7 +36,7 @@ class Column {
 
   __device__ Comb<T, kRadix, kLowerHalf ? kRadix : 2 * kRadix> comb() const {
     const int index = pass_.items.quotient(matrix_);
-    const Window<int64_t> window =
+    const SignalWindow<int64_t> window =
         pass_.is_filter ? p_.plain_window<int64_t>(pass_.operand, index)
                         : p_.signal_window<int64_t>(pass_.operand, index, pass_.items.remainder(matrix_));
     return {pass_.operand, window, (int64_t{member_} << log_width_) + column_, p_.log_size - kRadixLog,

@@ -19,8 +19,8 @@ class Comb {
  public:
   // The teeth lie at position + i * 2^log_spacing.
   template <class Index>
-  __device__ Comb(const WindowOperand& operand, const Window<Index>& window, Index position, int log_spacing,
-                  int log_pitch) {
+  __device__ Comb(const WindowOperand& operand, const SignalWindow<Index>& window, Index position,
+                  int log_spacing, int log_pitch) {
     const Index row = position >> log_pitch;
     const int log_rows = log_spacing - log_pitch;
     const auto teeth_before = [&](Index bound) {

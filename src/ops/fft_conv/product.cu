@@ -139,7 +139,7 @@ class Walk {
   __device__ bool accumulates() const { return kSame<G, R> && !kFolded && p_.accumulate; }
 
   template <class V, int kTeeth, bool kContiguous = !kStrided>
-  __device__ auto signal_comb(const WindowOperand& operand, const Window<int>& window) const {
+  __device__ auto signal_comb(const WindowOperand& operand, const SignalWindow<int>& window) const {
     return Comb<V, kRadix, kTeeth, kStrided ? 0 : Transform::kTeam, kContiguous>(
         operand, window, static_cast<int>(threadIdx.x % Transform::kTeam), Transform::kTeamLog,
         kStrided ? p_.log_pitch : 0);
@@ -191,7 +191,7 @@ class Walk {
   int split_;
   int item_;
   Stage stage_;
-  Window<int> window_{};
+  SignalWindow<int> window_{};
   Registers remainder_;
 };
 

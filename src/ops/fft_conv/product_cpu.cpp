@@ -104,7 +104,7 @@ NG_VECTORISED void add_product(const Points<R>& a, const Points<R>& b, bool conj
 
 // Calls visit(element, position) for each element of an operand that lies in a window.
 template <class R, class Visit>
-void visit_window(const ProductParams& p, const WindowOperand& operand, const Window<int64_t>& window,
+void visit_window(const ProductParams& p, const WindowOperand& operand, const SignalWindow<int64_t>& window,
                   Visit visit) {
   dispatch_real(operand.dtype, [&]<class T>(T) {
     if constexpr (kSame<Real<T>, R>) {
@@ -155,14 +155,14 @@ class Task {
   }
 
  private:
-  Window<int64_t> plain(const WindowOperand& operand, int item) const {
+  SignalWindow<int64_t> plain(const WindowOperand& operand, int item) const {
     return p_.plain_window<int64_t>(operand, index_, item);
   }
-  Window<int64_t> signal(const WindowOperand& operand, int item) const {
+  SignalWindow<int64_t> signal(const WindowOperand& operand, int item) const {
     return p_.signal_window<int64_t>(operand, index_, item);
   }
 
-  Points<R> read(const WindowOperand& operand, const Window<int64_t>& window) const {
+  Points<R> read(const WindowOperand& operand, const SignalWindow<int64_t>& window) const {
     Points<R> points(2 * half_);
     visit_window<R>(p_, operand, window, [&](auto& element, int64_t position) {
       if (position < 2 * half_) {
@@ -196,7 +196,7 @@ class Task {
     }
   }
 
-  void write(const Points<R>& points, const WindowOperand& operand, const Window<int64_t>& window,
+  void write(const Points<R>& points, const WindowOperand& operand, const SignalWindow<int64_t>& window,
              bool add) const {
     visit_window<R>(p_, operand, window, [&]<class T>(T& element, int64_t position) {
       element = from_real<T>(add ? to_real(element) + points[position] : points[position]);

@@ -44,7 +44,7 @@ struct WindowOperand {
 // Row r of a window holds data if begin <= r < end. Its column `col_lead` is then the element at
 // offset + r * row_stride.
 template <class Index>
-struct Window {
+struct SignalWindow {
   int64_t offset;
   Index begin;
   Index end;
@@ -81,14 +81,14 @@ struct ProductParams {
 
   // For filters, their gradients and remainders.
   template <class Index>
-  NG_PORTABLE Window<Index> plain_window(const WindowOperand& operand, int index, int item = 0) const {
+  NG_PORTABLE SignalWindow<Index> plain_window(const WindowOperand& operand, int index, int item = 0) const {
     return {filter_offset(operand, index) + item * operand.item_strides[0], 0,
             static_cast<Index>(operand.rows)};
   }
 
   // For the other operands.
   template <class Index>
-  NG_PORTABLE Window<Index> signal_window(const WindowOperand& operand, int index, int item) const {
+  NG_PORTABLE SignalWindow<Index> signal_window(const WindowOperand& operand, int index, int item) const {
     const int signal = chunks.quotient(item);
     const int outer = inner_items.quotient(signal);
     const Segment segment =

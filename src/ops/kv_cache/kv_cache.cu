@@ -17,9 +17,9 @@ __global__ void __launch_bounds__(kMostCacheThreads)
     append_to_cache(const __grid_constant__ CacheAppendParams p) {
   const int word = own_word(p.words);
   if (word >= p.words.count) return;
-  const TokenPlace from = p.source(p.words.blocks.quotient(blockIdx.x));
+  const CachePlace from = p.source(p.words.blocks.quotient(blockIdx.x));
   const Word value = p.words.at<Word>(p.tokens, from, word);
-  const TokenPlace to = p.destination(from);
+  const CachePlace to = p.destination(from);
   if (to.row >= 0) p.words.at<Word>(p.cache, to, word) = value;
 }
 

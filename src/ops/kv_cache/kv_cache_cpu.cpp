@@ -56,8 +56,8 @@ void append_to_cache_cpu(std::string_view op, const CacheAppendParams& p, int64_
   dispatch_word(word_bytes, [&]<class Word>(Word) {
     cpu::parallel_rows(p.batch * p.length.value, p.words.count, [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
-        const TokenPlace from = p.source(static_cast<int>(token));
-        const TokenPlace to = p.destination(from);
+        const CachePlace from = p.source(static_cast<int>(token));
+        const CachePlace to = p.destination(from);
         for (int word = 0; to.row >= 0 && word < p.words.count; ++word)
           p.words.at<Word>(p.cache, to, word) = p.words.at<Word>(p.tokens, from, word);
       }

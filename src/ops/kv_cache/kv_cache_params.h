@@ -22,7 +22,7 @@ struct KeysAndValues {
   WordsRef values;
 };
 
-struct TokenPlace {
+struct CachePlace {
   int64_t row;  // Negative if there is no such place.
   int64_t position;
 };
@@ -36,7 +36,7 @@ struct TokenWords {
   Divisor blocks;  // A token's, on a GPU.
 
   template <class Word>
-  NG_PORTABLE Word& at(const KeysAndValues& tensors, TokenPlace place, int word) const {
+  NG_PORTABLE Word& at(const KeysAndValues& tensors, CachePlace place, int word) const {
     const bool is_key = word < of_keys;
     const WordsRef& tensor = is_key ? tensors.keys : tensors.values;
     const Divisor& of_head = is_key ? of_key_head : of_value_head;
@@ -73,7 +73,7 @@ struct CacheAppendParams {
   int64_t pages;
   Divisor page_size;
 
-  NG_PORTABLE TokenPlace source(int token) const { return {length.quotient(token), length.remainder(token)}; }
+  NG_PORTABLE CachePlace source(int token) const { return {length.quotient(token), length.remainder(token)}; }
 
   // The last one that starts at or before `row`, which passes over those of no rows.
   NG_PORTABLE int64_t packed_sequence(int64_t row) const {
@@ -85,7 +85,7 @@ struct CacheAppendParams {
     return low;
   }
 
-  NG_PORTABLE TokenPlace place_of(int64_t sequence, int64_t position) const {
+  NG_PORTABLE CachePlace place_of(int64_t sequence, int64_t position) const {
     if (position < 0 || position >= capacity) return {-1, 0};
     if (page_table.data == nullptr) return {sequence, position};
     const CountsRef own_pages{page_table.data + sequence * page_table_stride, page_table.stride};
@@ -93,7 +93,7 @@ struct CacheAppendParams {
     return {page < pages ? page : -1, page_size.remainder(static_cast<int>(position))};
   }
 
-  NG_PORTABLE TokenPlace destination(TokenPlace from) const {
+  NG_PORTABLE CachePlace destination(CachePlace from) const {
     const bool packed = starts.data != nullptr;
     const int64_t sequence = packed ? packed_sequence(from.position) : from.row;
     const int64_t index = from.position - (packed ? starts[sequence] : 0);

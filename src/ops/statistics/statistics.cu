@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kStatisticsThreads)
   if (tile.rows <= 0) return;
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
-  Tally tally;
+  ValueTally tally;
 #pragma unroll 1
   for (int strip = threadIdx.x; strip < kStripsInTile; strip += kStatisticsThreads)
     tally.add_strip<kCoded>(p, tile, strip);

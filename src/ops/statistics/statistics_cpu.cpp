@@ -7,7 +7,7 @@ namespace {
 void measure_tile(const StatisticsParams& p, int64_t index) {
   const StripTile tile = p.x.tile(index);
   if (tile.rows <= 0) return;
-  Tally tally;
+  ValueTally tally;
   for (int strip = 0; strip < kStripsInTile; ++strip) {
     if (p.codes.operand.codes.data != nullptr) {
       tally.add_strip<true>(p, tile, strip);

@@ -108,7 +108,7 @@ class TileBlocks {
 };
 
 // Part of one tile. Sums are FP64, since the squares of FP32 numbers need its range.
-class Tally {
+class ValueTally {
  public:
   template <bool kCoded>
   NG_PORTABLE void add_strip(const StatisticsParams& p, const StripTile& tile, int index) {
