@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <future>
+#include <thread>
 
 #include "support.h"
 
@@ -93,6 +95,45 @@ TEST(DiskCache, ReadersSeeWholeEntriesWhileOthersWrite) {
   };
   EXPECT_EQ(successes_in_children(kProcesses, write_and_read), kProcesses);
   EXPECT_EQ(files_in(scratch.path() / "cold").size(), 1U);
+}
+
+TEST(DiskCache, OneOfManyProcessesMakesAnEntry) {
+  constexpr int kProcesses = 8;
+  const ScratchFolder scratch;
+  const DiskCache cache(scratch.path() / "cold");
+  const auto made_it = [&](int process) {
+    const std::string own = std::to_string(process);
+    return own == cache.read_or_make("key", [&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      return std::string(own);
+    });
+  };
+  EXPECT_EQ(successes_in_children(kProcesses, made_it), 1);
+  EXPECT_EQ(files_in(scratch.path() / "cold").size(), 1U);
+}
+
+TEST(DiskCache, AMakerThatDiesOrThrowsHoldsNobodyUp) {
+  const ScratchFolder scratch;
+  const DiskCache cache(scratch.path());
+  const std::chrono::hours for_ever(1);
+  const auto die = []() -> std::string { _exit(1); };
+  const auto refuse = []() -> std::string { fail(Fault::kRuntime, "no kernel"); };
+  EXPECT_FALSE(holds_in_child([&] { return cache.read_or_make("key", die).empty(); }));
+  EXPECT_TRUE(fails(Fault::kRuntime, {"no kernel"}, [&] { cache.read_or_make("key", refuse, for_ever); }));
+  EXPECT_EQ(cache.read_or_make("key", [] { return "value"s; }, for_ever), "value");
+  EXPECT_EQ(files_in(scratch.path()).size(), 1U);
+}
+
+TEST(DiskCache, AMakerThatStallsIsPassed) {
+  const ScratchFolder scratch;
+  const DiskCache cache(scratch.path());
+  const auto stall_for_another = [&] {
+    const auto another = [&] {
+      return cache.read_or_make("key", [] { return "second"s; }, std::chrono::milliseconds(20));
+    };
+    return "after the " + std::async(std::launch::async, another).get();
+  };
+  EXPECT_EQ(cache.read_or_make("key", stall_for_another), "after the second");
 }
 
 TEST(DiskCache, TheFolderFollowsTheEnvironment) {

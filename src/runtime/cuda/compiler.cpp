@@ -122,14 +122,12 @@ Binary compile(const std::string& file, const std::string& kernel, const Target&
   append_digests(file, key);
   for (const std::string& option : options) key += ' ' + option;
 
-  const DiskCache cache(DiskCache::default_folder());
-  if (const std::optional<std::string> entry = cache.read(key)) {
-    const size_t end_of_symbol = entry->find('\n');
-    return {entry->substr(0, end_of_symbol), entry->substr(end_of_symbol + 1)};
-  }
-  Binary binary = run_nvrtc(file, kernel, options);
-  cache.write(key, binary.symbol + '\n' + binary.cubin);
-  return binary;
+  const std::string entry = DiskCache(DiskCache::default_folder()).read_or_make(key, [&] {
+    const Binary binary = run_nvrtc(file, kernel, options);
+    return binary.symbol + '\n' + binary.cubin;
+  });
+  const size_t end_of_symbol = entry.find('\n');
+  return {entry.substr(0, end_of_symbol), entry.substr(end_of_symbol + 1)};
 }
 
 LibraryInfo nvrtc_info() { return {nvrtc().version, nvrtc().library.path()}; }

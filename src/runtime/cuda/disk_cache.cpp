@@ -1,9 +1,15 @@
 #include "runtime/cuda/disk_cache.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "core/error.h"
 
@@ -27,6 +33,31 @@ std::string fingerprint(std::string_view bytes) {
 std::string header(std::string_view key, std::string_view value) {
   return format("narrowgauge kernel cache 1\n{}\n{}\n", key, fingerprint(value));
 }
+
+// A turn at making an entry. It only saves work, so it is given up wherever the folder cannot be locked.
+class Turn {
+ public:
+  Turn(fs::path path, std::chrono::milliseconds patience)
+      : path_(std::move(path)), file_(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)) {
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    while (file_ >= 0 && flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
+           std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    if (file_ < 0) return;
+    unlink(path_.c_str());
+    flock(file_, LOCK_UN);  // Closing would not do, if a process was forked meanwhile.
+    close(file_);
+  }
+
+ private:
+  fs::path path_;
+  int file_;
+};
 
 }  // namespace
 
@@ -67,6 +98,19 @@ void DiskCache::write(std::string_view key, std::string_view value) const {
   file.close();
   if (file) fs::rename(draft, path, error);
   fs::remove(draft, error);
+}
+
+std::string DiskCache::read_or_make(std::string_view key, const std::function<std::string()>& make,
+                                    std::chrono::milliseconds patience) const {
+  if (folder_.empty()) return make();
+  if (std::optional<std::string> value = read(key)) return *std::move(value);
+  std::error_code ignored;
+  fs::create_directories(folder_, ignored);
+  const Turn turn(path_of(key).replace_extension(".lock"), patience);
+  if (std::optional<std::string> value = read(key)) return *std::move(value);
+  std::string value = make();
+  write(key, value);
+  return value;
 }
 
 }  // namespace ng::cuda
