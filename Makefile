@@ -69,7 +69,7 @@ lint: build/build.ninja $(call installed,lint) ## Check formatting, lint rules a
 	ruff check
 	mypy
 	ninja -C build --quiet build.ninja  # Lists new files for clang-tidy.
-	@echo clang-tidy && printf '%s\n' $(filter %.c %.cpp,$(C_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build
+	python scripts/tidy.py build $(JOBS)
 
 format: $(call installed,lint) ## Format all code.
 	@echo clang-format && clang-format -i $(C_FILES)

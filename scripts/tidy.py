@@ -1,0 +1,109 @@
+"""Runs clang-tidy on every C and C++ file of a build, several files at a time.
+
+python scripts/tidy.py BUILD_FOLDER JOBS
+
+Nearly all of clang-tidy's time goes to the headers that a file includes, so files with the same flags are joined into
+batches. Only a batch's silence counts. If it draws any message, its files are checked one by one, and those results
+are the ones reported.
+"""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+MOST_FILES = 16
+UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
+# Formatted code starts a declaration in the first column. Its name is the last word before a bracket or the like.
+DECLARATION = re.compile(
+    r"^(?:template <.*>\s)?(?!template)[a-zA-Z\[][^(={\n]*?(\w+)(?: final)? ?(?:[(={;\[]|: )", re.M
+)
+INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
+
+
+@dataclass
+class Batch:
+    flags: list[str]
+    files: list[Path] = field(default_factory=list)
+    private_names: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)
+
+    def take(self, file: Path, flags: list[str]) -> bool:
+        """Adds `file`, unless it and another might mean different things by a name."""
+        text = file.read_text()
+        names = {name for body in UNNAMED_NAMESPACE.findall(text) for name in DECLARATION.findall(body)}
+        words = set(re.findall(r"(?<![.>\w])\w+", re.sub(r'//.*|"(?:\\.|[^"\\\n])*"', "", text)))
+        clashes = names & self.words or words & self.private_names or "main" in words & self.words
+        if flags != self.flags or len(self.files) == MOST_FILES or clashes:
+            return False
+        self.files.append(file)
+        self.private_names |= names
+        self.words |= words
+        return True
+
+    def text(self) -> str:
+        joined = ""
+        for file in self.files:
+            joined += INCLUDE.sub(lambda line, before=joined: "" if line[0] in before else line[0], file.read_text())
+        return joined
+
+
+def batches_of(build: Path) -> list[Batch]:
+    batches: list[Batch] = []
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        file = Path(entry["file"])
+        if file.is_relative_to(build):
+            continue
+        words = shlex.split(entry["command"])
+        flags = [f"-I{file.parent}"] * file.is_relative_to(ROOT / "tests") + words[1 : words.index("-o")]
+        if not any(batch.take(file, flags) for batch in batches):
+            batches.append(Batch(flags))
+            batches[-1].take(file, flags)
+    return sorted(batches, key=lambda batch: -len(batch.files))
+
+
+def tidy(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["clang-tidy", "--quiet", *arguments], capture_output=True, text=True, check=False)
+
+
+def check(batch: Batch, build: Path) -> bool:
+    if len(batch.files) > 1:
+        joined = build / "tidy" / "_".join(batch.files[0].relative_to(ROOT).parts)
+        joined.write_text(batch.text())
+        if tidy(f"--config-file={ROOT / '.clang-tidy'}", joined, "--", *batch.flags).returncode == 0:
+            return True
+        print(f"Checking the {len(batch.files)} files of {joined} one by one", flush=True)
+    failures = [result for file in batch.files if (result := tidy("-p", build, file)).returncode != 0]
+    for failure in failures:
+        print(failure.stdout, failure.stderr, flush=True)
+    return not failures
+
+
+def headers_agree(flags: list[str], build: Path) -> bool:
+    """Two types of one name link without a word, and then share each template that is instantiated with either."""
+    headers = [
+        header for folder in ("core", "runtime", "ops", "layers") for header in ROOT.glob(f"src/{folder}/**/*.h")
+    ]
+    together = build / "tidy" / "headers.cpp"
+    together.write_text("".join(f'#include "{header}"\n' for header in sorted(headers)))
+    result = tidy("--checks=-*,misc-definitions-in-headers", together, "--", *flags)
+    print(result.stdout, end="")
+    return result.returncode == 0
+
+
+def main() -> int:
+    build, jobs = Path(sys.argv[1]).resolve(), int(sys.argv[2])
+    (build / "tidy").mkdir(exist_ok=True)
+    batches = batches_of(build)
+    with ThreadPoolExecutor(jobs) as pool:
+        passed = list(pool.map(lambda batch: check(batch, build), batches))
+    return 0 if headers_agree(batches[0].flags, build) and all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
