@@ -43,6 +43,23 @@ def local_part(whole: torch.Tensor, like: Any) -> torch.Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)._local_tensor
 
 
+def _whole_of(part: torch.Tensor, like: Any) -> torch.Tensor:
+    """The reverse. DTensor's own gather crashes gloo on a GPU, so FSDP2's usual rows do without it."""
+    from torch.distributed.tensor import Shard
+
+    if like.placements != (Shard(0),):
+        spread = like.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        whole: torch.Tensor = spread.full_tensor()
+        return whole
+    group = like.device_mesh.get_group()
+    rows = -(-like.shape[0] // group.size())  # The last ranks may have fewer.
+    whole = part.new_empty(group.size() * rows, *like.shape[1:])
+    if len(part) < rows:
+        part = torch.cat([part, part.new_zeros(rows - len(part), *like.shape[1:])])
+    dist.all_gather_into_tensor(whole, part.contiguous(), group)
+    return whole[: like.shape[0]]
+
+
 def sharding_groups(tensor: Any) -> tuple[dist.ProcessGroup, ...]:
     """The groups whose ranks hold different parts of a DTensor."""
     placements = enumerate(tensor.placements if is_dtensor(tensor) else ())
@@ -119,8 +136,7 @@ class Layout(NamedTuple):
         """The ranks' parts, side by side."""
         like, whole = self.param, part
         if is_dtensor(like):
-            spread = like.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-            whole = spread.full_tensor()
+            whole = _whole_of(part, like)
         if self.split:
             parts = whole.new_empty(self.split.group.size(), *whole.shape)
             dist.all_gather_into_tensor(parts.flatten(0, 1), whole.contiguous(), self.split.group)
