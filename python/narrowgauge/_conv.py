@@ -7,6 +7,9 @@ from narrowgauge._specs import Slot
 
 TapOrder = Literal["fir", "correlation"]
 
+# In a short or medium Hyena layer, by default.
+CHANNELS_PER_FILTER = 16
+
 
 def is_correlation(op: str, tap_order: TapOrder) -> bool:
     """Whether the last tap, and not the first, multiplies the current sample."""

@@ -23,7 +23,8 @@ layers::HyenaMixerOptions read_hyena_mixer(const Spec& spec) {
           .skip = spec.tensor("skip"),
           .initial = {state[0], state[1]},
           .return_state = spec.flag("return_state"),
-          .sequence_first = spec.flag("sequence_first")};
+          .sequence_first = spec.flag("sequence_first"),
+          .ranks = optional_ranks(spec)};
 }
 
 layers::BlockOptions read_block(const Spec& spec) {

@@ -26,11 +26,16 @@ std::vector<Tensor> HyenaMixer::final_state() const {
   return state;
 }
 
+int64_t HyenaMixer::history() const {
+  return options_.projection.cols() - 1 + (options_.filter ? options_.filter.cols() - 1 : 0);
+}
+
 // The ops would name their own arguments, which are not those of the layer.
 void HyenaMixer::check(std::string_view op, const Tensor& x) const {
   const int64_t channels = x.size(1) / 3;
-  const auto& [projection, filter, decay, log_rates, residues, skip, initial, return_state, sequence_first] =
-      options_;
+  const auto& [projection, filter, decay, log_rates, residues, skip, initial, return_state, sequence_first,
+               ranks] = options_;
+  ensure(!ranks || !(initial.history || return_state), "a sequence that ranks share has no state");
   ops::check_filter(op, "projection_weight", projection, x, x.size(1));
   if (filter) {
     ops::check_filter(op, "weight", filter, x, channels);
@@ -42,16 +47,15 @@ void HyenaMixer::check(std::string_view op, const Tensor& x) const {
         .dtype(DType::kFloat32)
         .shape({x.size(0), channels, residues.cols()});
   }
-  const int64_t history = projection.cols() - 1 + (filter ? filter.cols() - 1 : 0);
-  Check(op, "initial_state[0]", initial.history).dtype(x.dtype).shape(x.shape.with_last(history));
+  Check(op, "initial_state[0]", initial.history).dtype(x.dtype).shape(x.shape.with_last(history()));
 }
 
 ops::B2bConv HyenaMixer::explicit_problem() const {
-  return {x_, options_.projection, filter_, options_.skip, options_.initial.history};
+  return {x_, options_.projection, filter_, options_.skip, initial_.history};
 }
 
 ops::ModalMixer HyenaMixer::modal_problem() const {
-  return {x_, options_.projection, {filter_, options_.residues}, options_.skip, options_.initial};
+  return {x_, options_.projection, {filter_, options_.residues}, options_.skip, initial_};
 }
 
 ops::Producer HyenaMixer::forward(Pass& pass, const Tensor& x, const Dims& shape, bool input_wants_gradient) {
@@ -76,6 +80,14 @@ void HyenaMixer::mix(Pass& pass, const Tensor& x, bool input_wants_gradient, con
   if (pass.wants_gradient(o.decay))
     fail(Fault::kUnsupported, "{}: decay requires a gradient, but it is a constant. Detach it.", pass.op);
   x_ = x;
+  initial_ = o.initial;
+  Tensor result = y;
+  chunks_ = HyenaChunks::of(pass, o.ranks, x);
+  if (chunks_) {
+    x_ = chunks_->folded_input(program, x);
+    initial_.history = chunks_->fetch_halos(program, x_, history());
+    result = chunks_->folded_output(program, y);
+  }
   input_wants_gradient_ = input_wants_gradient;
   differentiates_ =
       input_wants_gradient || pass.wants_gradient(std::vector{o.projection, o.filter, o.log_rates, o.residues,
@@ -85,17 +97,22 @@ void HyenaMixer::mix(Pass& pass, const Tensor& x, bool input_wants_gradient, con
     filter_ = o.decay ? ops::modulate(program, o.filter, o.decay, DType::kFloat32) : o.filter;
     const ops::B2bConv problem = explicit_problem();
     if (o.return_state) final_.history = program.temporary(x.dtype, problem.state_shape(pass.op));
-    ops::b2b_conv(program, pass.op, problem, y, final_.history);
+    ops::b2b_conv(program, pass.op, problem, result, final_.history);
   } else {
     filter_ = ops::stable_log_poles(program, o.log_rates);
+    if (chunks_) {
+      const Tensor added = ops::modal_summary(program, pass.op, modal_problem());
+      initial_.modes = chunks_->join_modes(program, filter_, added, false);
+    }
     const ops::ModalMixer problem = modal_problem();
     if (o.return_state) final_ = ops::allocate_modal_state(program, problem);
     if (differentiates_) checkpoints_ = ops::allocate_modal_checkpoints(program, problem);
-    ops::modal_mixer(program, pass.op, problem, y, final_, checkpoints_);
+    ops::modal_mixer(program, pass.op, problem, result, final_, checkpoints_);
   }
+  HyenaChunks::unfold(program, result, y);
   if (!differentiates_) return;
-  for (const Tensor& tensor : {x, o.projection, filter_, o.decay, o.residues, o.skip, o.initial.history,
-                               o.initial.modes, checkpoints_})
+  for (const Tensor& tensor : {x_, o.projection, filter_, o.decay, o.residues, o.skip, initial_.history,
+                               initial_.modes, checkpoints_})
     program.keep(tensor);
 }
 
@@ -106,20 +123,31 @@ void HyenaMixer::mix_backward(Pass& pass, const Tensor& grad_y, std::span<const 
   const Tensor& parameter = o.filter ? o.filter : o.log_rates;
   const Tensor grad_filter =
       pass.wants_gradient(parameter) ? program.temporary(filter_.dtype, filter_.shape) : Tensor{};
-  const Tensor grad_history = o.return_state ? grad_final_state.front() : Tensor{};
+  const Tensor upstream = chunks_ ? chunks_->folded_input(program, grad_y) : grad_y;
+  const Tensor grad_input = chunks_ ? chunks_->folded_output(program, grad_x) : grad_x;
+  const Tensor grad_halos =
+      chunks_ && grad_x && initial_.history ? program.temporary(x_.dtype, initial_.history.shape) : Tensor{};
+  const Tensor grad_history = chunks_ ? grad_halos : pass.new_gradient(o.initial.history);
+  ops::ModalState grad_final{o.return_state ? grad_final_state.front() : Tensor{}};
   if (o.filter) {
-    ops::b2b_conv_backward(program, pass.op, explicit_problem(), grad_y, grad_history,
-                           {grad_x, pass.new_gradient(o.projection), grad_filter, pass.new_gradient(o.skip),
-                            pass.new_gradient(o.initial.history)});
+    ops::b2b_conv_backward(
+        program, pass.op, explicit_problem(), upstream, grad_final.history,
+        {grad_input, pass.new_gradient(o.projection), grad_filter, pass.new_gradient(o.skip), grad_history});
   } else {
-    ops::modal_mixer_backward(program, pass.op, modal_problem(), checkpoints_, grad_y,
-                              {grad_history, o.return_state ? grad_final_state.back() : Tensor{}},
-                              {grad_x,
+    if (o.return_state) grad_final.modes = grad_final_state.back();
+    if (chunks_) {
+      const Tensor added = ops::modal_summary(program, pass.op, modal_problem(), upstream);
+      grad_final.modes = chunks_->join_modes(program, filter_, added, true);
+    }
+    ops::modal_mixer_backward(program, pass.op, modal_problem(), checkpoints_, upstream, grad_final,
+                              {grad_input,
                                pass.new_gradient(o.projection),
                                {grad_filter, pass.new_gradient(o.residues)},
                                pass.new_gradient(o.skip),
-                               {pass.new_gradient(o.initial.history), pass.new_gradient(o.initial.modes)}});
+                               {grad_history, pass.new_gradient(o.initial.modes)}});
   }
+  if (chunks_) chunks_->return_halos(program, grad_halos, grad_input);
+  HyenaChunks::unfold(program, grad_input, grad_x);
   if (!grad_filter) return;
   const Tensor& slope = o.filter ? o.decay : filter_;  // -exp is its own derivative.
   pass.add_gradient(parameter,

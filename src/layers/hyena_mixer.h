@@ -1,6 +1,7 @@
 // The stage between a Hyena block's two products: a short, medium or long mixer, from its raw parameters.
 #pragma once
 
+#include "layers/hyena_chunks.h"
 #include "layers/pass.h"
 #include "ops/conv/b2b.h"
 #include "ops/modal/modal_mixer.h"
@@ -19,6 +20,7 @@ struct HyenaMixerOptions {
   ops::ModalState initial;  // Only a long mixer has modes.
   bool return_state = false;
   bool sequence_first = false;  // In a block, the input is [length, batch, hidden].
+  ops::Ranks ranks;             // Those that share each sequence. There is then no initial or final state.
 };
 
 class HyenaMixer {
@@ -43,6 +45,7 @@ class HyenaMixer {
 
  private:
   Tensor signal(const Tensor& matrix) const;
+  int64_t history() const;
   void check(std::string_view op, const Tensor& x) const;
   ops::B2bConv explicit_problem() const;
   ops::ModalMixer modal_problem() const;
@@ -51,8 +54,10 @@ class HyenaMixer {
   bool input_wants_gradient_ = false;
   bool differentiates_ = false;
   Dims shape_;
-  Tensor x_;
-  Tensor filter_;  // The taps under their decay, or the poles' logarithms.
+  std::optional<HyenaChunks> chunks_;
+  Tensor x_;                 // Folded, if there are chunks.
+  ops::ModalState initial_;  // The caller's, or that of the chunks.
+  Tensor filter_;            // The taps under their decay, or the poles' logarithms.
   Tensor checkpoints_;
   ops::ModalState final_;
 };

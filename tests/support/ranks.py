@@ -18,7 +18,9 @@ import torch.distributed as dist
 _PATIENCE = datetime.timedelta(seconds=120)
 _GRACE_SECONDS = 3
 _PRELOADED = [
+    "matplotlib.figure",
     "pytest",
+    "scipy.signal",
     "torch._dynamo",
     *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining")),
 ]

@@ -234,6 +234,7 @@ class HyenaMixer(NamedTuple):
     residues: Slot | None = None
     skip: Slot | None = None
     sequence_first: bool = False
+    ranks: "Ranks | None" = None  # Those that share each sequence.
 
 
 class Block(NamedTuple):

@@ -13,7 +13,7 @@ from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch._residual import add_residual
-from narrowgauge.torch.hyena_mixer import HyenaMixer, Kind, State
+from narrowgauge.torch.hyena_mixer import Context, HyenaMixer, Kind, State, check_context
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.linear import LayerNormLinear, Linear
 
@@ -38,7 +38,7 @@ class HyenaLayer(BlocksModule):
     channels, or for each channel of a long layer. `bias` is that of `proj`, the only one. The input is
     [batch, sequence, hidden], or with `input_format="sbhd"` [sequence, batch, hidden], which the mixer has to
     rearrange. The other options are those of `TransformerLayer`. Each rank of `tp_group` has a share of the channels,
-    with their filters and their state.
+    with their filters and their state. Each rank of `cp_group` has a share of every sequence.
 
     The layer is one native pass and one autograd node, unless a child is hooked or replaced, in which case it calls
     its children.
@@ -73,6 +73,7 @@ class HyenaLayer(BlocksModule):
         sequence_parallel: bool = False,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         ub_tp_comm_overlap: bool = False,
+        cp_group: Any = None,
     ) -> None:
         super().__init__()
         overlaps = dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs"), ub_tp_comm_overlap)
@@ -135,6 +136,34 @@ class HyenaLayer(BlocksModule):
             **normalized,
             **parallelism.keywords(),
         )
+        self.set_context_parallel_group(cp_group)
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: list[int] | None = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        """From now on the ranks of `cp_group` share each sequence, as they do for attention. None ends that.
+
+        Rank r of P has chunks r and 2P - 1 - r of 2P. That is so under each `cp_comm_type`, and the mixer's messages
+        are the same. The gradients of parameters are to be summed over the ranks.
+        """
+        options = cp_group, cp_global_ranks, cp_stream, cp_comm_type
+        check_context(_OP, *options)
+        self._context = Context(cp_group)
+        mixers: list[Any] = [each for each in self.mixer.modules() if hasattr(each, "set_context_parallel_group")]
+        for mixer in mixers:
+            mixer.set_context_parallel_group(*options)
+
+    @property
+    def cp_group(self) -> Any:
+        return self._context.group
+
+    def _check_mixer(self) -> None:
+        group = self.cp_group
+        if group is not None and not any(getattr(each, "cp_group", None) is group for each in self.mixer.modules()):
+            raise ValueError(
+                f"{_OP}: cp_group is set, but mixer is a {type(self.mixer).__name__} without it, and would see only "
+                "this rank's chunks. Call set_context_parallel_group() again, on a mixer that has that method."
+            )
 
     def forward(
         self,
@@ -151,7 +180,7 @@ class HyenaLayer(BlocksModule):
         """
         if not self._fuses():
             return self._call_children(hidden_states, initial_state, return_state, is_first_microbatch)
-        parts = self.mixer._state_parts(_OP, initial_state)
+        parts = self.mixer._state_parts(_OP, initial_state, return_state)
         inputs = self._inputs(hidden_states)
         for part in parts:
             inputs.add("initial_state", part)
@@ -168,6 +197,7 @@ class HyenaLayer(BlocksModule):
         return not (first.delay_wgrad_compute or last.delay_wgrad_compute or mlp.delay_wgrad_compute)
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
+        self._check_mixer()
         linears = self.layernorm_qkv._describe(blocks), self.proj._describe(blocks)
         mixer = self.mixer._describe(functools.partial(blocks.add_parameter, self.mixer), *options)
         mixer = mixer._replace(sequence_first=is_sequence_first(_OP, "input_format", self.input_format))
@@ -182,6 +212,7 @@ class HyenaLayer(BlocksModule):
                 f"{_OP}: the input has shape {list(x.shape)}. Pass three dimensions: sequence, batch and hidden, "
                 "in the layer's order."
             )
+        self._check_mixer()
         # A replacement may not know the keywords that it is not asked to act on.
         microbatch = {} if is_first_microbatch is None else {"is_first_microbatch": is_first_microbatch}
         streaming: dict[str, Any] = {} if initial_state is None else {"initial_state": initial_state}

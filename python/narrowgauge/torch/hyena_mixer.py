@@ -3,23 +3,24 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.torch import _rng
+from narrowgauge._conv import CHANNELS_PER_FILTER
+from narrowgauge.torch import _ranks, _rng
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._module import Device, Initializer, Module
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch._sharding import Parallelism, shard_marks
+from narrowgauge.torch.attention._context_parallel import read_context
 
 Kind = Literal["short", "medium", "long"]
 State = tuple[torch.Tensor, ...]
 
 # StripedHyena 2's sizes: taps, or the long filter's modes.
 _FILTER_SIZES = {"short": 7, "medium": 128, "long": 16}
-_CHANNELS_PER_GROUP = 16
 _ALONE = Parallelism()
 
 # The tensors of each kind, by their names in `_specs.HyenaMixer`.
@@ -45,11 +46,37 @@ def _decay(groups: int, taps: int) -> torch.Tensor:
     return torch.outer(-rates, torch.linspace(0, 1, taps, dtype=torch.float64, device="cpu")).exp()
 
 
+class Context(NamedTuple):
+    """A module's `cp_group`."""
+
+    group: Any = None
+
+    def __deepcopy__(self, memo: object) -> "Context":
+        return self  # A module's copy is shared by the same ranks.
+
+
+def check_context(op: str, cp_group: Any, cp_global_ranks: Any, cp_stream: Any, cp_comm_type: str) -> None:
+    """It takes what attention takes, so that one call serves every layer of a striped stack."""
+    if isinstance(cp_group, list | tuple):
+        raise ValueError(
+            f"{op}: cp_group is a pair of groups, but halos go between any neighbours. Pass one group that has the "
+            "ranks of both, in the order of their shares."
+        )
+    read_context(op, cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+
+def _is_really_exporting() -> bool:
+    from narrowgauge.torch._tracing import dynamo
+
+    return dynamo.is_exporting()
+
+
 class HyenaMixer(Module):
     """From [batch, 3 * hidden, length] to [batch, hidden, length]. `HyenaLayer` describes the options and state."""
 
     projection_weight: torch.Tensor
     decay: torch.Tensor
+    _context = Context()
 
     def __init__(
         self,
@@ -67,7 +94,7 @@ class HyenaMixer(Module):
         op = self._op
         _arguments.choose(op, "kind", kind, _FILTER_SIZES)
         if num_groups is None:
-            num_groups = hidden_size if kind == "long" else hidden_size // math.gcd(hidden_size, _CHANNELS_PER_GROUP)
+            num_groups = hidden_size if kind == "long" else hidden_size // math.gcd(hidden_size, CHANNELS_PER_FILTER)
         groups = _arguments.count(op, "num_groups", num_groups, least=1)
         if hidden_size % groups:
             raise ValueError(f"{op}: num_groups is {groups}. Pass a divisor of hidden_size, {hidden_size}.")
@@ -108,7 +135,22 @@ class HyenaMixer(Module):
         if self._kind == "medium":
             self.decay = self._own_decay(*self.decay.shape).to(self.projection_weight)
 
-    def _state_parts(self, op: str, state: State | None) -> State:
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: list[int] | None = None, cp_stream: Any = None, cp_comm_type: str = "p2p"
+    ) -> None:
+        check_context(self._op, cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        self._context = Context(cp_group)
+
+    @property
+    def cp_group(self) -> Any:
+        return self._context.group
+
+    def _state_parts(self, op: str, state: State | None, return_state: bool) -> State:
+        if (state is not None or return_state) and _ranks.ranks_of(self.cp_group):
+            raise NotImplementedError(
+                f"{op}: {'return_state' if state is None else 'initial_state'} is given, but the ranks of cp_group "
+                "share each sequence. Call set_context_parallel_group(None) before you stream."
+            )
         if state is None:
             return ()
         if not isinstance(state, tuple | list):
@@ -122,8 +164,14 @@ class HyenaMixer(Module):
 
     def _describe(self, add: Callable[[str], _specs.Slot], state_parts: int, return_state: bool) -> _specs.HyenaMixer:
         """`add(name)` gives the slot of one of this module's tensors. The initial state is in the slots from 1 on."""
+        ranks = _ranks.ranks_of(self.cp_group)
+        if ranks is not None and torch.compiler.is_exporting() and _is_really_exporting():
+            raise NotImplementedError(
+                f"{self._op}: cp_group is set, but an exported program cannot communicate. Call "
+                "set_context_parallel_group(None) first."
+            )
         slots: dict[str, Any] = {name: add(name) for name in _TENSORS[self._kind]}
-        return _specs.HyenaMixer(tuple(range(1, 1 + state_parts)), return_state, **slots)
+        return _specs.HyenaMixer(tuple(range(1, 1 + state_parts)), return_state, ranks=ranks, **slots)
 
     def forward(self, x: torch.Tensor, *, initial_state: State | None = None, return_state: bool = False) -> Any:
         call = Call(self._op, "the input", x)
@@ -131,7 +179,7 @@ class HyenaMixer(Module):
             raise ValueError(
                 f"{self._op}: the input has shape {list(x.shape)}. Pass [batch, {3 * self._hidden_size}, length]."
             )
-        parts = self._state_parts(self._op, initial_state)
+        parts = self._state_parts(self._op, initial_state, return_state)
         for index, part in enumerate(parts):
             call.add(f"initial_state[{index}]", part)
         mixer = self._describe(lambda name: call.add(name, getattr(self, name)), len(parts), bool(return_state))

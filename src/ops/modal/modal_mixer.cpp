@@ -7,6 +7,7 @@
 #include "ops/conv/filter.h"
 #include "ops/conv/signal.h"
 #include "ops/copy/copy.h"
+#include "ops/modal/carry.h"
 #include "ops/modal/modal_mixer_backends.h"
 
 namespace ng::ops {
@@ -125,6 +126,32 @@ void scan_backward(Program& program, const ModalMixer& mixer, const Tensor& chec
   states.finish();
 }
 
+void summarise(Program& program, const ModalMixer& mixer, const Tensor& grad_y, const Tensor& added) {
+  const bool backward = static_cast<bool>(grad_y);
+  Team team = team_for(program, mixer, backward);
+  const UnitStride signals(program, team.axis());
+  const Tensor x = signals.input(mixer.x);
+  const Tensor upstream = signals.input(grad_y);
+  team.fit({x, upstream});
+  Args args =
+      arguments(program.target(), UnitStride(program, 2), mixer, x, x.slice(1, 0, channels_of(mixer)));
+  bind_signal(args, args->y, upstream);
+  if (!program.target().cuda) {
+    bind(args, backward ? args->grad_initial.modes : args->final.modes, added);
+    return program.call(args, modal_summary_cpu);
+  }
+  const ConvExtent extent = args->extent;
+  const int64_t count = extent.spans.value;
+  const Tensor spans = modal_summary_cuda(program, team, args, backward)
+                           .view({added.size(0), added.size(1), count, added.size(2)})
+                           .transposed(1, 2)
+                           .transposed(0, 1);
+  carry_modes(program, mixer.modes.log_poles, {},
+              backward ? Stretches{spans.flipped(0), extent.span}
+                       : Stretches{spans, extent.span, extent.length - (count - 1) * extent.span},
+              added);
+}
+
 // A GPU's scan keeps the projection's taps in registers. More of them make a convolution of their own, in the
 // accumulator type, so that nothing is rounded between the two.
 class SeparateProjection {
@@ -149,6 +176,10 @@ class SeparateProjection {
     scan(program_, rest_, wide_y, {{}, final.modes}, checkpoints);
     deliver(wide_y, y);
     copy_tail(program_, mixer_.initial.history, mixer_.x, final.history);
+  }
+
+  void summary(const Tensor& grad_y, const Tensor& added) const {
+    summarise(program_, rest_, widened(grad_y), added);
   }
 
   void backward(const Tensor& checkpoints, const Tensor& grad_y, const ModalState& grad_final,
@@ -225,6 +256,20 @@ void modal_mixer(Program& program, std::string_view op, const ModalMixer& mixer,
   if (SeparateProjection::is_needed(program.target(), mixer) && y.cols() > kModalSteps)
     return SeparateProjection(program, op, mixer).forward(y, final, checkpoints);
   scan(program, mixer, y, final, checkpoints);
+}
+
+Tensor modal_summary(Program& program, std::string_view op, const ModalMixer& mixer, const Tensor& grad_y) {
+  check_modal_mixer(op, mixer);
+  Check(op, "grad_y", grad_y).dtype(mixer.x.dtype).shape(output_shape(mixer));
+  Tensor added = program.temporary(accumulator_of(mixer.x.dtype), modes_shape(mixer));
+  if (mixer.x.numel() == 0) {
+    fill_zero(program, added);
+  } else if (SeparateProjection::is_needed(program.target(), mixer)) {
+    SeparateProjection(program, op, mixer).summary(grad_y, added);
+  } else {
+    summarise(program, mixer, grad_y, added);
+  }
+  return added;
 }
 
 void modal_mixer_backward(Program& program, std::string_view op, const ModalMixer& mixer,

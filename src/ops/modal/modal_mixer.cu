@@ -17,20 +17,6 @@ enum class Sweep {
   kOutputAndState,
 };
 
-// A scanner would go on to the end of the tile, and the decay that this adds cannot be undone.
-template <class Span, class R>
-__device__ void end_early(const ModalMixerParams& p, const Span& span, int count, const R* state,
-                          const Samples<R>& u) {
-#pragma unroll 1
-  for (int m = 0; m < p.modes.count(); ++m) {
-    const R log_pole = p.modes.log_pole<R>(span.channel, m);
-    R sum = 0;
-    Span::weigh_from_end(log_pole, count, [&](int k, int, R weight) { sum += weight * u[k]; });
-    sum = warp_reduce<Sum>(sum);
-    if (lane() == m % kWarpSize) span.modes(p.final)[m] = Decay<R>(log_pole, count)(state[m], sum);
-  }
-}
-
 template <class Tiles, Sweep kSweep>
 __global__ void __launch_bounds__(Tiles::Span::Team::kThreads, resident_blocks<typename Tiles::Span>(false))
     modal_mixer(const __grid_constant__ ModalMixerParams p) {
@@ -58,7 +44,8 @@ __global__ void __launch_bounds__(Tiles::Span::Team::kThreads, resident_blocks<t
     if (!kSummary) span.copy_modes(span.checkpoint(tile), scanner.carry());
     if (kFinal && tile + 1 == span.tiles) {
       const int count = span.count(tile);
-      if (p.final.modes.data != nullptr && count < kModalTile) end_early(p, span, count, scanner.carry(), u);
+      if (p.final.modes.data != nullptr && count < kModalTile)
+        span.end_early(count, scanner.carry(), u, span.modes(p.final));
       if (p.final.history.data != nullptr && lane() < Span::kPast) {
 #pragma unroll
         for (int i = 0; i < 3; ++i)

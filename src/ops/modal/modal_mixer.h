@@ -52,6 +52,11 @@ Tensor allocate_modal_checkpoints(Program& program, const ModalMixer& mixer);
 void modal_mixer(Program& program, std::string_view op, const ModalMixer& mixer, const Tensor& y,
                  const ModalState& final = {}, const Tensor& checkpoints = {});
 
+// What the samples add to the final modes; or, given the gradient of y, to that of the initial ones. Neither
+// reads the initial modes, so pieces of a sequence can find theirs side by side (see carry.h).
+Tensor modal_summary(Program& program, std::string_view op, const ModalMixer& mixer,
+                     const Tensor& grad_y = {});
+
 // Reads all of `mixer`. `checkpoints` are those that forward wrote, or absent.
 void modal_mixer_backward(Program& program, std::string_view op, const ModalMixer& mixer,
                           const Tensor& checkpoints, const Tensor& grad_y, const ModalState& grad_final,

@@ -105,14 +105,7 @@ class Row {
 
   void backward(int row) {
     project(row);
-    grad_y_.resize(length_);
-    grad_z_.resize(length_);
-    grad_u_.resize(length_);
-    widen(p_.y.at<T>(batch_, channel_), length_, grad_y_.data());
-    for (int64_t t = 0; t < length_; ++t) {
-      grad_z_[t] = grad_y_[t] * projected_[0][t];
-      grad_u_[t] = skip_ * grad_z_[t];
-    }
+    gate_back();
     p_.grad_skip.put(batch_, channel_, 0, real(dot(grad_z_.data(), u_.data(), length_)));
     for_each_set([&](const ModeSet& set) {
       const PerMode initial = read_modes(p_.initial.modes, set);
@@ -127,6 +120,17 @@ class Row {
     project_back(0, grad_y_, z_);
     project_back(1, grad_u_, projected_[2]);
     project_back(2, grad_u_, projected_[1]);
+  }
+
+  void summarise(int row) {
+    project(row);
+    if (p_.y.data == nullptr)
+      return for_each_set(
+          [&](const ModeSet& set) { write_modes(p_.final.modes, set, scan(set, {}, u_, z_)); });
+    gate_back();
+    for_each_set([&](const ModeSet& set) {
+      write_modes(p_.grad_initial.modes, set, scan_back(set, {}, grad_z_, grad_u_));
+    });
   }
 
  private:
@@ -162,6 +166,18 @@ class Row {
     for (int64_t t = 0; t < length_; ++t) {
       u_[t] = projected_[1][t] * projected_[2][t];
       z_[t] = skip_ * u_[t];
+    }
+  }
+
+  // Finds the gradient of z, and starts that of u with the skip.
+  void gate_back() {
+    grad_y_.resize(length_);
+    grad_z_.resize(length_);
+    grad_u_.resize(length_);
+    widen(p_.y.at<T>(batch_, channel_), length_, grad_y_.data());
+    for (int64_t t = 0; t < length_; ++t) {
+      grad_z_[t] = grad_y_[t] * projected_[0][t];
+      grad_u_[t] = skip_ * grad_z_[t];
     }
   }
 
@@ -230,6 +246,10 @@ void for_each_row(const ModalMixerParams& p, Visit visit) {
 
 void modal_mixer_cpu(const ModalMixerParams& p) {
   for_each_row(p, [](auto& worker, int row) { worker.forward(row); });
+}
+
+void modal_summary_cpu(const ModalMixerParams& p) {
+  for_each_row(p, [](auto& worker, int row) { worker.summarise(row); });
 }
 
 void modal_mixer_backward_cpu(const ModalMixerParams& p) {

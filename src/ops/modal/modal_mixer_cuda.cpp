@@ -96,6 +96,16 @@ void modal_checkpoints_cuda(Program& program, const Team& team, Args args) {
   plan_forward(program, team, args, "kStates");
 }
 
+Tensor modal_summary_cuda(Program& program, const Team& team, Args args, bool backward) {
+  Tensor added = modes_of_spans(program, *args, 1);
+  args.bind(args->seams, added);
+  program.launch(team.launch("ops/modal/modal_summary.cu",
+                             format("ng::modal_summary<{}, {}>", tiles(*args, team), backward), args->extent,
+                             1, team_memory(args->modes.count(), backward)),
+                 {args});
+  return added;
+}
+
 void modal_mixer_backward_cuda(Program& program, const Team& team, Args args, bool with_final) {
   const std::string mover = tiles(*args, team);
   plan_seams(program, args,

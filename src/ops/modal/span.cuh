@@ -144,6 +144,19 @@ class Span {
     }
   }
 
+  // Takes the modes through such a tile. A scanner would go on to its end, and the decay that this adds
+  // cannot be undone. `after` may be `before`.
+  __device__ void end_early(int count, const R* before, const Samples<R>& u, R* after) const {
+#pragma unroll 1
+    for (int m = 0; m < p_.modes.count(); ++m) {
+      const R log_pole = p_.modes.log_pole<R>(channel, m);
+      R sum = 0;
+      weigh_from_end(log_pole, count, [&](int k, int, R weight) { sum += weight * u[k]; });
+      sum = warp_reduce<Sum>(sum);
+      if (lane() == m % kWarpSize) after[m] = Decay<R>(log_pole, count)(before[m], sum);
+    }
+  }
+
   // A grid has fewer than 2^31 blocks, and a row fewer than 2^31 tiles.
   const int row;
   const int index;

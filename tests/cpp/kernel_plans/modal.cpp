@@ -37,6 +37,12 @@ void plan_team(Program& program) {
                        {.x = mixer.x});
 }
 
+void plan_summary(Program& program, DType dtype, bool backward) {
+  const ModalMixer mixer{program.temporary(dtype, {1, 3, 512}), program.temporary(dtype, {3, 3}),
+                         make_modes(program, dtype, 16)};
+  modal_summary(program, kOp, mixer, backward ? program.temporary(dtype, {1, 1, 512}) : Tensor{});
+}
+
 void plan_transpose(Program& program, DType from, DType to, int64_t side) {
   dense(program, program.temporary(from, {side, side}).transposed(), to);
 }
@@ -48,6 +54,8 @@ void plan_modal(Program& program) {
   plan_mixer(program, kBFloat16, 512, 3, 16, true);
   plan_mixer(program, kFloat32, 8192, 2, 16, true);
   plan_team(program);
+  plan_summary(program, kBFloat16, false);
+  plan_summary(program, kFloat32, true);
 
   implicit_filter(program, kOp, make_modes(program, kBFloat16, 16), program.temporary(kBFloat16, {1, 8}));
   const Modes modes = make_modes(program, kFloat64, 16);
