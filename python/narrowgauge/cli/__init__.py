@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from narrowgauge.cli.errors import UserError
+from narrowgauge.cli.errors import UserError, describe
 
 __all__ = ["main"]
 
@@ -48,10 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     status = 1
     try:
         return int(args.run(args))
-    except UserError as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except (UserError, OSError) as error:
+        message = describe(error)
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
@@ -59,5 +57,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"{package} is not installed. Run: pip install 'narrowgauge[{_EXTRAS[package]}]'"
     except KeyboardInterrupt:
         message, status = "interrupted", 128 + signal.SIGINT
-    print(f"narrowgauge {args.command}: {' '.join(message.splitlines())}", file=sys.stderr)
+    # In one write, since the ranks of a run share the stream.
+    sys.stderr.write(f"narrowgauge {args.command}: {' '.join(message.splitlines())}\n")
     return status

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from narrowgauge.cli.errors import UserError
+from narrowgauge.cli.errors import OutOfMemoryError, UserError
 
 
-def choose(name: str | None) -> torch.device:
+def choose(name: str | None, local_rank: int = 0) -> torch.device:
+    """Unless `name` has an index, a machine's ranks take its GPUs in turn."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -17,9 +18,10 @@ def choose(name: str | None) -> torch.device:
     match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
     if not match:
         raise UserError(f"--device {name!r} is not a device. Use cpu, cuda or cuda:N.")
-    index, count = int(match.group(1) or 0), torch.cuda.device_count()
     if not torch.cuda.is_available():
         raise UserError(f"--device {name}: PyTorch sees no GPU. Use --device cpu, or run `narrowgauge doctor`.")
+    count = torch.cuda.device_count()
+    index = int(match.group(1) or local_rank % count)
     if index >= count:
         raise UserError(f"--device {name}: the last GPU that PyTorch sees is cuda:{count - 1}.")
     torch.cuda.set_device(index)
@@ -35,4 +37,4 @@ def memory_errors(device: torch.device, remedy: str) -> Iterator[None]:
         is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if not is_memory and "DefaultCPUAllocator" not in str(error):
             raise
-        raise UserError(f"out of memory on {device}. {remedy}") from None
+        raise OutOfMemoryError(f"out of memory on {device}. {remedy}") from None

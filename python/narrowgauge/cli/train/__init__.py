@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from narrowgauge.cli import threads, values
-from narrowgauge.cli.train import settings
+from narrowgauge.cli.train import layout, settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a FASTA or text file, gzipped or not, or a folder of them (default: the E. coli genome)",
     )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU for each rank, if there are any)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument(
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="time between checkpoints (default: 60)",
     )
+    layout.add_arguments(parser)
     settings.add_arguments(parser)
 
 

@@ -2,9 +2,8 @@
 
 import argparse
 import contextlib
+import dataclasses
 import math
-import shlex
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,54 +11,70 @@ import torch
 
 from narrowgauge.cli import devices
 from narrowgauge.cli.errors import UserError
-from narrowgauge.cli.train import checkpoint, folder, loop, report, settings
+from narrowgauge.cli.train import checkpoint, folder, loop, messages, report, settings
 from narrowgauge.cli.train.checkpoint import Checkpoint, DataRecord, Timing
 from narrowgauge.cli.train.data import GENOME, Corpus
+from narrowgauge.cli.train.layout import Layout
+from narrowgauge.cli.train.mesh import Mesh
 from narrowgauge.cli.train.trainer import Trainer
+from narrowgauge.cli.train.world import World, joined
 
 
 def train(args: argparse.Namespace) -> int:
-    if args.overwrite and args.out is None:
-        raise UserError("--overwrite needs --out, to name the run that it replaces.")
-    device = devices.choose(args.device)
-    out = folder.to_resume(args.out) if args.resume else args.out
-    with (
-        folder.claim(out, may_hold_run=args.resume or args.overwrite) as out,
-        devices.memory_errors(device, "Lower --batch, --context, --hidden or --layers, or use less data."),
-    ):
+    with joined() as world, contextlib.ExitStack() as held:
+        with world.together():
+            if args.overwrite and args.out is None:
+                raise UserError("--overwrite needs --out, to name the run that it replaces.")
+            layout = Layout.of(world.size, args)
+            device = devices.choose(args.device, world.local_rank)
+            out = folder.to_resume(args.out) if args.resume else args.out
+            if world.leads:
+                out = held.enter_context(folder.claim(out, may_hold_run=args.resume or args.overwrite))
+        world.require_alike({"the layout": layout, "the device": device.type, "--resume": args.resume})
+        with devices.memory_errors(device, "Lower --batch, --context, --hidden or --layers, or use less data."):
+            return _train(args, world, layout, device, world.gather(out)[0])
+
+
+def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch.device, out: Path) -> int:
+    with world.together():
         saved = checkpoint.load(out / folder.CHECKPOINT) if args.resume else None
         flags = settings.given(args)
         chosen = settings.for_resumed_run(flags, saved.settings) if saved else settings.for_new_run(flags, device.type)
+        layout.check(chosen)
         corpus, data = _read_data(args.data, saved.data if saved else None)
         corpus.require_context(chosen.context)
+    named = {f"--{name}": value for name, value in dataclasses.asdict(chosen).items()}
+    world.require_alike(named | {"the data's SHA-256": data.sha256})
 
-        trainer = Trainer(corpus, chosen, device)
-        timing = saved.timing if saved else Timing()
-        _announce(corpus, trainer, device)
+    trainer = Trainer(corpus, chosen, device, Mesh.connect(world, layout, device))
+    timing = saved.timing if saved else Timing()
+    with world.together():
         if saved:
             _restore(trainer, saved, out)
-            del saved
+        if world.leads:
+            messages.announce(corpus, trainer, device)
+        if world.leads and saved:
+            messages.announce_resumed(trainer, saved.settings, out)
+    world.require_alike({"the checkpoint's step": trainer.steps_done})
+    del saved
 
-        def save() -> None:
-            checkpoint.save(out / folder.CHECKPOINT, Checkpoint(chosen, data, timing, trainer.state()))
-            report.remove(out)
+    def save() -> None:
+        state = trainer.state()
+        with world.together():
+            if world.leads:
+                checkpoint.save(out / folder.CHECKPOINT, Checkpoint(chosen, data, timing, state))
+                report.remove(out)
 
-        with _deterministic(chosen.deterministic):
-            if stop := loop.run(trainer, timing, save, args.checkpoint_every):
-                print(
-                    f"Saved step {trainer.steps_done:,} of {chosen.steps:,}. "
-                    f"Continue with: narrowgauge train --resume --out {shlex.quote(str(out))}",
-                    file=sys.stderr,
-                )
-                return 128 + stop
-            _finish(corpus, trainer, timing, device, out)
+    with _deterministic(chosen.deterministic):
+        if stop := loop.run(trainer, world, timing, save, args.checkpoint_every):
+            if world.leads:
+                messages.announce_stop(trainer, out)
+            return 128 + stop
+        bits = trainer.held_out_bits()
+    with world.together():
+        if world.leads:
+            _finish(corpus, trainer, timing, device, bits, out)
     return 0
-
-
-def _device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"CPU ({_count(torch.get_num_threads(), 'thread')})"
 
 
 def _read_data(path: Path | None, saved: DataRecord | None) -> tuple[Corpus, DataRecord]:
@@ -86,51 +101,9 @@ def _restore(trainer: Trainer, saved: Checkpoint, out: Path) -> None:
         raise
     except (KeyError, RuntimeError, ValueError) as error:
         raise checkpoint.damaged(out / folder.CHECKPOINT, error) from None
-    _say("Resuming", f"{out} after step {trainer.steps_done:,}")
-    if trainer.settings.steps != saved.settings.steps:
-        _say("Extending", f"from {saved.settings.steps:,} steps, on the longer run's learning-rate schedule")
 
 
-def _parameters(trainer: Trainer) -> int:
-    return sum(parameter.numel() for parameter in trainer.model.parameters())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _say(label: str, text: str) -> None:
-    # A file's name need not be valid in the terminal's encoding.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(f"{label:<10}{text}".encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def _announce(corpus: Corpus, trainer: Trainer, device: torch.device) -> None:
-    chosen = trainer.settings
-    kinds = {"FASTA": corpus.fasta_files, "text": corpus.text_files}
-    files = " and ".join(_count(n, f"{kind} file") for kind, n in kinds.items() if n)
-    source = "E. coli K-12 MG1655" if corpus.source == GENOME else corpus.source
-    _say("Data", f"{source}: {len(corpus.tokens):,} {corpus.unit}s from {files}")
-    for line in corpus.describe_skipped():
-        _say("Skipped", line)
-    _say(
-        "Model",
-        f"{settings.MODELS[chosen.model]} of {_parameters(trainer):,} parameters: layers {chosen.layers}, "
-        f"hidden {chosen.hidden}, FFN {chosen.ffn}" + (f", heads {chosen.heads}" if chosen.has_attention else ""),
-    )
-    if chosen.experts:
-        _say("Experts", f"{chosen.experts} in each layer, {chosen.topk} for each token")
-    if chosen.model == "hyena":
-        _say("Layers", ", ".join(chosen.layer_kinds()))
-    _say(
-        "Training",
-        f"{_count(chosen.steps, 'step')} of {chosen.batch} x {chosen.context} tokens, "
-        f"{chosen.precision}, {settings.OPTIMIZERS[chosen.optimizer]}, on {_device_name(device)}",
-    )
-
-
-def _finish(corpus: Corpus, trainer: Trainer, timing: Timing, device: torch.device, out: Path) -> None:
-    bits = trainer.held_out_bits()
+def _finish(corpus: Corpus, trainer: Trainer, timing: Timing, device: torch.device, bits: float, out: Path) -> None:
     if not math.isfinite(bits):
         raise loop.diverged(f"the held-out loss is {bits}", trainer)
     metrics = report.Metrics(
@@ -140,14 +113,13 @@ def _finish(corpus: Corpus, trainer: Trainer, timing: Timing, device: torch.devi
         held_out_tokens=corpus.held_out,
         unit=corpus.unit,
         data=str(corpus.source.absolute()),
-        device=_device_name(device),
-        parameters=_parameters(trainer),
+        device=messages.device_name(device),
+        parameters=trainer.parameter_count,
         settings=trainer.settings,
+        ranks=trainer.mesh.layout,
     )
     report.write(out, metrics, trainer.losses())
-    _say("Held out", f"{bits:.4f} bits a {corpus.unit}, on the last {corpus.held_out:,}")
-    _say("Speed", f"{metrics.tokens_per_second:,.0f} tokens a second")
-    _say("Wrote", f"{folder.PLOT}, {folder.METRICS} and {folder.CHECKPOINT} in {out}")
+    messages.announce_result(metrics, out)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from narrowgauge.cli.errors import UserError
 from narrowgauge.cli.train.checkpoint import Timing
 from narrowgauge.cli.train.trainer import Trainer
+from narrowgauge.cli.train.world import World
 
 # Reading the loss drains the GPU's queue, so it happens by the clock and not at each step.
 _READ_BACK_SECONDS = 0.5
@@ -26,13 +27,18 @@ def tokens_per_second(trainer: Trainer, timing: Timing) -> float:
     return timing.steps * trainer.settings.batch * trainer.settings.context / timing.seconds
 
 
-def run(trainer: Trainer, timing: Timing, save: Callable[[], None], save_seconds: float) -> int | None:
-    """Train and save, adding to `timing`. Returns the signal that stopped it early, if one did."""
+def run(trainer: Trainer, world: World, timing: Timing, save: Callable[[], None], save_seconds: float) -> int:
+    """Train and save, adding to `timing`. Returns the signal that stopped it early, or 0.
+
+    Each rank has a clock and signals of its own, so whatever depends on those is agreed on.
+    """
     first, last = trainer.steps_done, trainer.settings.steps
     refresh = 0.0 if sys.stderr.isatty() else _LOGGED_BAR_SECONDS
     with (
-        _deferred_signals() as signals,
-        tqdm(initial=first, total=last, bar_format=_BAR, mininterval=refresh, miniters=1) as bar,
+        _deferred_signals(not world.is_launched) as signals,
+        tqdm(
+            initial=first, total=last, bar_format=_BAR, mininterval=refresh, miniters=1, disable=not world.leads
+        ) as bar,
     ):
         saved_at = time.perf_counter()
         while trainer.steps_done < last:
@@ -40,13 +46,14 @@ def run(trainer: Trainer, timing: Timing, save: Callable[[], None], save_seconds
             # The first step compiles kernels. It runs alone, and is timed only if there is no other.
             deadline = started_at + (0.0 if start == first else min(_READ_BACK_SECONDS, save_seconds))
             trainer.step()
-            while trainer.steps_done < last and not signals and time.perf_counter() < deadline:
+            while trainer.steps_done < last and not world.any(bool(signals) or time.perf_counter() >= deadline):
                 trainer.step()
             losses = trainer.losses(start)
             now = time.perf_counter()
-            for step, loss in enumerate(losses, start + 1):
-                if not math.isfinite(loss):
-                    raise diverged(f"the loss is {loss} at step {step}", trainer)
+            with world.together():
+                for step, loss in enumerate(losses, start + 1):
+                    if not math.isfinite(loss):
+                        raise diverged(f"the loss is {loss} at step {step}", trainer)
 
             status = f"loss {statistics.fmean(losses):.3f} bits"
             if start != first or trainer.steps_done == last:
@@ -56,15 +63,15 @@ def run(trainer: Trainer, timing: Timing, save: Callable[[], None], save_seconds
             bar.set_postfix_str(status, refresh=False)
             bar.update(len(losses))
 
-            stop = signals[0] if signals else None
-            if stop or trainer.steps_done == last or now - saved_at >= save_seconds:
-                if not trainer.weights_are_finite():
+            stop = world.largest(max(signals, default=0))
+            if stop or trainer.steps_done == last or world.any(now - saved_at >= save_seconds):
+                if world.any(not trainer.weights_are_finite()):
                     raise diverged(f"the weights are not finite after step {trainer.steps_done}", trainer)
                 save()
                 saved_at = time.perf_counter()
             if stop:
                 return stop
-    return signals[0] if signals else None
+    return world.largest(max(signals, default=0))
 
 
 def diverged(symptom: str, trainer: Trainer) -> UserError:
@@ -72,12 +79,15 @@ def diverged(symptom: str, trainer: Trainer) -> UserError:
 
 
 @contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Record a first SIGINT or SIGTERM in the yielded list. A second one interrupts at once."""
+def _deferred_signals(second_interrupts: bool) -> Iterator[list[int]]:
+    """Record SIGINT and SIGTERM in the yielded list.
+
+    A rank can get one signal twice, from a scheduler and from torchrun, which kills it in the end anyway.
+    """
     received: list[int] = []
 
     def record(number: int, _frame: FrameType | None) -> None:
-        if received:
+        if received and second_interrupts:
             raise KeyboardInterrupt
         received.append(number)
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import narrowgauge.torch as ng
+from narrowgauge.cli.train.mesh import ALONE, Mesh
 from narrowgauge.cli.train.settings import Settings
 from narrowgauge.torch import router
 
@@ -15,9 +16,10 @@ BALANCE_WEIGHT = 0.01
 class Mixture(nn.Module):
     """A norm, and then for each token the `topk` experts that the router chooses. Nothing waits for the device."""
 
-    def __init__(self, settings: Settings, init: Any, device: torch.device) -> None:
+    def __init__(self, settings: Settings, init: Any, device: torch.device, mesh: Mesh = ALONE) -> None:
         super().__init__()
         self.topk = settings.topk
+        self._mesh = mesh
         self._losses: list[torch.Tensor] = []
         self.norm = ng.RMSNorm(settings.hidden, device=device)
         with ng.quantized_model_init(enabled=False):
@@ -45,8 +47,9 @@ class Mixture(nn.Module):
         counts = chosen.sum(0)
         if logits.requires_grad:
             _, scores = router.fused_compute_score_for_moe_aux_loss(logits, self.topk, "softmax")
-            loss = router.fused_moe_aux_loss(scores, counts, len(tokens), len(counts), self.topk, BALANCE_WEIGHT)
-            self._losses = [loss]
+            # With the whole batch's counts, the ranks' losses add up to that of one process.
+            whole_batch = self._mesh.total(counts), len(tokens) * self._mesh.shares
+            self._losses = [router.fused_moe_aux_loss(scores, *whole_batch, len(counts), self.topk, BALANCE_WEIGHT)]
         routed, rows = ng.moe_permute(tokens, chosen, self.topk * len(tokens))
         return ng.moe_unpermute(self.experts(routed, counts, is_first_microbatch), rows, probs).view(hidden.shape)
 

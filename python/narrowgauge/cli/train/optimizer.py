@@ -16,7 +16,8 @@ def _decays(name: str, parameter: torch.Tensor) -> bool:
     return parameter.ndim > 1 and ".mixer." not in name
 
 
-def build(model: ByteModel, settings: Settings) -> torch.optim.Optimizer:
+def build(model: ByteModel, settings: Settings, replicas: Any = None) -> torch.optim.Optimizer:
+    """`replicas` is the group of the ranks that have the same heads and other tokens."""
     matrices = {name: value for name, value in model.named_parameters() if _decays(name, value)}
     others = {"params": [item for item in model.named_parameters() if item[0] not in matrices], "weight_decay": 0.0}
     if settings.optimizer == "adam":
@@ -25,7 +26,7 @@ def build(model: ByteModel, settings: Settings) -> torch.optim.Optimizer:
     ends = [item for item in matrices.items() if not item[0].startswith("layers.")]
     groups = [{"params": hidden}, {"params": ends, "use_muon": False}, others | {"use_muon": False}]
     if settings.has_attention:
-        return MuonClip(groups, model, **_OPTIONS)
+        return MuonClip(groups, model, process_group=replicas, **_OPTIONS)
     return Muon(groups, adjust_lr_fn="match_rms_adamw", **_OPTIONS)
 
 

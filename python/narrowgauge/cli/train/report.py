@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from narrowgauge.cli.train import folder
+from narrowgauge.cli.train.layout import Layout
 from narrowgauge.cli.train.settings import Settings
 
 
@@ -26,6 +27,7 @@ class Metrics:
     device: str
     parameters: int
     settings: Settings
+    ranks: Layout
 
 
 def write(out: Path, metrics: Metrics, losses: Sequence[float]) -> None:
