@@ -102,7 +102,7 @@ class Recipe:
             _arguments.choose(type(self).__name__, name, getattr(self, name), (False, True))
 
     def _dtype(self, forward: bool) -> str:
-        return "float8_e4m3fn" if forward or self.fp8_format is Format.E4M3 else "float8_e5m2"
+        return "float8_e4m3fn" if forward or self.fp8_format == Format.E4M3 else "float8_e5m2"
 
     def _spec(self) -> _specs.Recipe:
         raise TypeError(f"autocast: recipe is {self!r}. Pass one of the recipes in narrowgauge.recipe.")

@@ -68,6 +68,7 @@ def _rebuild_tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: obj
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("builtins", "getattr"): _format_named,
     ("collections", "OrderedDict"): collections.OrderedDict,
+    ("megatron.core.extensions.transformer_engine", "TEDelayedScaling"): _RECORDS["DelayedScaling"],
     ("torch._utils", "_rebuild_tensor_v2"): _rebuild_tensor,
     ("torch.storage", "_load_from_bytes"): _load_storage,
 } | {(_RECIPE_MODULE, name): value for name, value in _RECIPE_NAMES.items()}

@@ -54,18 +54,38 @@ class CheckedLoading(torch.nn.Module):
             error_msgs.append(refusal := _Refusal("\n\t".join(faults)))
             refusal.prefix = prefix
             return
-        stored, rest = _stored_state.split(state_dict, prefix)
+        optional = {prefix + key for key in _stored_state.KEYS}
+        reports = [(keys, len(keys)) for keys in (missing_keys, unexpected_keys)]
         with self._renewing():
             super()._load_from_state_dict(
-                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
             )
-            loaded = {name: rest[prefix + name] for name in self._parameters if prefix + name in rest}
-            self._load_fp8_state(_stored_state.read(stored), loaded)
+            for keys, earlier in reports:
+                keys[earlier:] = [key for key in keys[earlier:] if key not in optional]
+            try:  # Only now have its hooks run.
+                state = self._read_fp8_state(self._fp8_entries(state_dict, prefix))
+            except ValueError as error:
+                error_msgs.append(f"{self._title(prefix)}: {error}")
+                state = {}
+            loaded = {name: state_dict[prefix + name] for name in self._parameters if prefix + name in state_dict}
+            self._load_fp8_state(state, loaded)
+
+    def _fp8_entries(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+        return _stored_state.entries(state_dict, prefix)
+
+    def _read_fp8_state(self, entries: dict[str, Any]) -> _stored_state.Fp8State:
+        self._check_fp8_state(state := _stored_state.read(entries))
+        return state
+
+    def _title(self, prefix: str) -> str:
+        return f"{type(self).__name__} '{prefix.rstrip('.')}'"
 
     def _faults(self, state_dict: dict[str, Any], prefix: str, assigns: bool) -> Iterator[str]:
-        owner = f"{type(self).__name__} '{prefix.rstrip('.')}'"
+        owner, entries = self._title(prefix), self._fp8_entries(state_dict, prefix)
+        if self._load_state_dict_pre_hooks:  # Megatron's join the experts' pickles into one.
+            entries.pop("_extra_state", None)
         try:
-            self._check_fp8_state(_stored_state.read(_stored_state.split(state_dict, prefix)[0]))
+            self._read_fp8_state(entries)
         except ValueError as error:
             yield f"{owner}: {error}"
         if self._load_state_dict_pre_hooks:

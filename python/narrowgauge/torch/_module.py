@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.nn.modules import module as torch_module
@@ -17,6 +17,8 @@ from narrowgauge.torch._sharding import Parallelism, read_parallelism, replica_m
 
 Device = torch.device | str | int | None
 Initializer = Callable[[torch.Tensor], object]
+
+_Kind = TypeVar("_Kind", bound=type)
 
 DTYPES = torch.float32, torch.float16, torch.bfloat16
 
@@ -38,7 +40,10 @@ def check_warm_up_shape(op: str, seq_length: int | None, micro_batch_size: int |
 
 def is_fusable(child: torch.nn.Module, expected: type[torch.nn.Module]) -> bool:
     """Whether a parent may do this child's work in its own pass: nothing has replaced, wrapped or hooked it."""
-    return type(child) is expected and not (
+    kind = type(child)
+    return (
+        kind is expected or (kind is getattr(kind, "_fusing_class", None) and isinstance(child, expected))
+    ) and not (
         child._forward_pre_hooks
         or child._forward_hooks
         or child._backward_pre_hooks
@@ -75,9 +80,23 @@ class WatchedDict(dict[str, Any]):
 
 
 class WatchedModule(CheckedLoading):
-    """A module whose attributes passes are described from."""
+    """A module whose attributes passes are described from.
+
+    A parent does not fuse a subclass of its usual child, unless that is declared with `fuses=True`, which promises that
+    it has the same `forward`. `_child_classes` are the subclasses that a module builds in place of its usual children.
+    """
 
     _parallelism = Parallelism()
+    _fusing_class: ClassVar[type | None] = None
+    _child_classes: ClassVar[tuple[type, ...]] = ()
+
+    def __init_subclass__(cls, fuses: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if fuses:
+            cls._fusing_class = cls
+
+    def _child_class(self, usual: _Kind) -> _Kind:
+        return next((kind for kind in self._child_classes if issubclass(kind, usual)), usual)  # type: ignore[return-value]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A hook may compute a weight within a graph. Any other change there is a graph break.

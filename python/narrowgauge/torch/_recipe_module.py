@@ -155,13 +155,24 @@ class RecipeModule(Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._save_fp8_state(destination, prefix)
+
+    def _save_fp8_state(self, destination: dict[str, Any], prefix: str) -> None:
+        if tensors := self._fp8_tensors():
+            _stored_state.write(tensors, destination, prefix)
+
+    def _fp8_tensors(self) -> dict[str, torch.Tensor]:
+        """Delayed scaling's state as a checkpoint holds it, if there is any."""
         if any(state.amax_history.any() for state in self._spare_states.values()):
             self._adopt_states(self._spare_states)
-        if "scaling_fwd" in self.fp8_meta:
-            states = {way: vars(self.fp8_meta["scaling_" + way]) for way in SLOTS}
-            tensors = {f"{name}_{way}": tensor for way in SLOTS for name, tensor in states[way].items()}
-            tensors["scale_fwd"] = self._stored_scales(tensors["scale_fwd"])
-            _stored_state.write(tensors, destination, prefix)
+        if "scaling_fwd" not in self.fp8_meta:
+            return {}
+        tensors = {}
+        for way in SLOTS:
+            state = self.fp8_meta["scaling_" + way]
+            tensors["scale_" + way] = self._stored_scales(state.scale) if way == "fwd" else state.scale
+            tensors["amax_history_" + way] = _stored_state.without_nans(state.amax_history)
+        return tensors
 
     def _check_fp8_state(self, state: _stored_state.Fp8State) -> None:
         if _stored_state.has_scales(state):

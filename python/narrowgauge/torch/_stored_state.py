@@ -14,7 +14,7 @@ from narrowgauge import _delayed_scaling
 from narrowgauge._delayed_scaling import PREFIX, TENSOR_NAMES, VERSION
 from narrowgauge.torch import _extra_state
 
-_KEYS = ("_extra_state", *(PREFIX + name for name in ("version", *TENSOR_NAMES)))
+KEYS = ("_extra_state", *(PREFIX + name for name in ("version", *TENSOR_NAMES)))
 _VALUE_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 # Any of TENSOR_NAMES, and "recipe".
@@ -52,11 +52,14 @@ class Attribute:
 def write(tensors: dict[str, torch.Tensor], destination: dict[str, Any], prefix: str) -> None:
     destination[f"{prefix}{PREFIX}version"] = torch.tensor(VERSION, device="cpu")
     for name in TENSOR_NAMES:
-        tensor = tensors[name]
-        # An overflow can leave a NaN amax. Infinity holds the scale just as it does, and is not taken for damage.
-        if name.startswith("amax") and not tensor.is_meta and (nans := tensor.isnan()).any():
-            tensor = tensor.masked_fill(nans, torch.inf)
-        destination[prefix + PREFIX + name] = tensor
+        destination[prefix + PREFIX + name] = tensors[name]
+
+
+def without_nans(history: torch.Tensor) -> torch.Tensor:
+    """An overflow can leave a NaN amax. Infinity holds the scale just as it does, and is not taken for damage."""
+    if not history.is_meta and (nans := history.isnan()).any():
+        return history.masked_fill(nans, torch.inf)
+    return history
 
 
 def kind_fault(tensor: torch.Tensor) -> str:
@@ -66,12 +69,9 @@ def kind_fault(tensor: torch.Tensor) -> str:
     return "" if tensor.layout == torch.strided else f"has layout {tensor.layout}. Load a dense tensor."
 
 
-def split(state_dict: dict[str, Any], prefix: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """One module's FP8 entries, without their prefix, and all other entries."""
-    stored = {key: state_dict[prefix + key] for key in _KEYS if prefix + key in state_dict}
-    if not stored:
-        return stored, state_dict
-    return stored, {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in stored}
+def entries(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """One module's FP8 entries, without their prefix."""
+    return {key: state_dict[prefix + key] for key in KEYS if prefix + key in state_dict}
 
 
 def read(stored: dict[str, Any]) -> Fp8State:
@@ -124,7 +124,7 @@ def plain_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(
             f"plain_state_dict: state_dict is of type {type(state_dict).__name__}. Pass a module's state_dict()."
         )
-    ours = tuple(f".{key}" for key in _KEYS if key.startswith(PREFIX))
+    ours = tuple(f".{key}" for key in KEYS if key.startswith(PREFIX))
     plain = OrderedDict((key, value) for key, value in state_dict.items() if not f".{key}".endswith(ours))
     vars(plain).update(getattr(state_dict, "__dict__", {}))  # PyTorch keeps its modules' versions there.
     return plain

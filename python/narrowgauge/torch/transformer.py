@@ -15,7 +15,7 @@ from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._context_parallel import ContextParallelism
-from narrowgauge.torch.attention._request import Request, read_request
+from narrowgauge.torch.attention._request import Request
 from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
 from narrowgauge.torch.norm import LayerNorm, RMSNorm, is_fusable_norm
@@ -180,7 +180,7 @@ class TransformerLayer(AttentionModule):
             "qk_norm_before_rope": qk_norm_before_rope,
             "softmax_type": softmax_type,
         }
-        self.self_attention = MultiheadAttention(
+        self.self_attention = self._child_class(MultiheadAttention)(
             attn_mask_type=self_attn_mask_type,
             window_size=window_size,
             input_layernorm=not output_layernorm,
@@ -189,7 +189,7 @@ class TransformerLayer(AttentionModule):
             **attention,
         )
         if layer_type == "decoder":
-            self.inter_attention = MultiheadAttention(
+            self.inter_attention = self._child_class(MultiheadAttention)(
                 attn_mask_type=enc_dec_attn_mask_type,
                 window_size=enc_dec_window_size,
                 input_layernorm=True,
@@ -198,7 +198,7 @@ class TransformerLayer(AttentionModule):
                 name=child_name(name, "inter_attention"),
                 **attention,
             )
-        self.layernorm_mlp = LayerNormMLP(
+        self.layernorm_mlp = self._child_class(LayerNormMLP)(
             hidden_size,
             ffn_hidden_size,
             layernorm_epsilon,
@@ -210,7 +210,7 @@ class TransformerLayer(AttentionModule):
             **shared,
         )
         if output_layernorm:
-            self.layernorm = (RMSNorm if normalization == "RMSNorm" else LayerNorm)(
+            self.layernorm = self._child_class(RMSNorm if normalization == "RMSNorm" else LayerNorm)(
                 hidden_size,
                 layernorm_epsilon,
                 parallelism.sequence,
@@ -248,14 +248,16 @@ class TransformerLayer(AttentionModule):
         arguments = own_arguments()
         if inference_params is not None and is_tracing():
             return run_eagerly(TransformerLayer.forward, arguments, f"{_OP}: inference_params is given")
-        request = read_request(arguments, _SELF_NAMES, self.self_attn_mask_type, self.window_size)
+        request = self._read_request(arguments, _SELF_NAMES, self.self_attn_mask_type, self.window_size)
         cross_request = None
         if self.layer_type == "decoder":
             if encoder_output is None:
                 raise ValueError(
                     f"{_OP}: encoder_output is None, but layer_type is 'decoder'. Pass what it attends to."
                 )
-            cross_request = read_request(arguments, _CROSS_NAMES, self.enc_dec_attn_mask_type, self.enc_dec_window_size)
+            cross_request = self._read_request(
+                arguments, _CROSS_NAMES, self.enc_dec_attn_mask_type, self.enc_dec_window_size
+            )
             request = request.among_queries()
         elif enc_dec_attn_mask_type or enc_dec_window_size or not (encoder_output is enc_dec_attn_mask is None):
             _refuse_in_encoder(arguments)

@@ -1,9 +1,12 @@
 """The base of the modules that hold attention."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from narrowgauge._attention import MaskNames
 from narrowgauge.torch._blocks import BlocksModule
 from narrowgauge.torch.attention._context_parallel import ContextParallelism, read_context
+from narrowgauge.torch.attention._request import Request, read_request
 
 
 class _Given(NamedTuple):
@@ -39,6 +42,12 @@ class AttentionModule(BlocksModule):
             if not isinstance(other, AttentionModule) and hasattr(type(other), "set_context_parallel_group"):
                 replacement: Any = other
                 replacement.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def _read_request(
+        self, arguments: Mapping[str, Any], names: MaskNames, mask_type: str, window: tuple[int, int]
+    ) -> Request:
+        """A subclass that amends a call's arguments here, and not in a `forward` of its own, can still be fused."""
+        return read_request(arguments, names, mask_type, window)
 
     def _check_context(self, op: str, context: ContextParallelism) -> None:
         """Raises if the module's own options rule it out."""

@@ -6,7 +6,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.torch._blocks import Blocks
-from narrowgauge.torch._module import Device, is_fusable
+from narrowgauge.torch._module import Device, WatchedModule, is_fusable
 from narrowgauge.torch.norm import L2Normalization, LayerNorm, RMSNorm, is_fusable_norm
 
 _LARGEST_FUSED_HEAD = 1024  # As in src/ops/qk_norm/qk_norm.h.
@@ -20,13 +20,15 @@ def check_options(op: str, norm_type: str | None, eps: float, before_rope: bool)
 
 
 def make(
-    norm_type: str | None, head_size: int, eps: float, device: Device, dtype: torch.dtype | None
+    owner: WatchedModule, norm_type: str | None, head_size: int, eps: float, device: Device, dtype: torch.dtype | None
 ) -> torch.nn.Module | None:
     if norm_type is None:
         return None
     if norm_type == "L2Normalization":
-        return L2Normalization(eps)
-    return (RMSNorm if norm_type == "RMSNorm" else LayerNorm)(head_size, eps, device=device, dtype=dtype)
+        return owner._child_class(L2Normalization)(eps)
+    return owner._child_class(RMSNorm if norm_type == "RMSNorm" else LayerNorm)(
+        head_size, eps, device=device, dtype=dtype
+    )
 
 
 def fuse(query: Any, key: Any, head_size: int) -> bool:

@@ -15,7 +15,6 @@ from narrowgauge.torch._sharding import shard_marks
 from narrowgauge.torch.attention import _fp8, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._context_parallel import ContextParallelism
-from narrowgauge.torch.attention._request import read_request
 from narrowgauge.torch.tensor._encoded import Encoded
 
 __all__ = ["DotProductAttention"]
@@ -33,7 +32,8 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
     where a key is hidden. Padding, and a query that sees no key, give zeros. With `tp_size`, the tensors hold one
     rank's share of the heads, and with `cp_group` its share of the tokens: see `set_context_parallel_group`.
 
-    The attribute `backend` is "fastest", or forces "cudnn" or "tiled".
+    The attribute `backend` is "fastest", or forces "cudnn" or "tiled". `deterministic` asks for repeatable gradients,
+    as `torch.use_deterministic_algorithms` does of all modules.
     """
 
     softmax_offset: torch.Tensor | None
@@ -89,6 +89,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         self.return_max_logit = return_max_logit
         self.get_rng_state_tracker = get_rng_state_tracker  # Dropout draws from its default stream.
         self.backend = "fastest"
+        self.deterministic = False
         if softmax_type == "learnable":
             self._add_parameter("softmax_offset", (self.num_attention_heads_per_partition,), torch.nn.init.zeros_)
             self._mark("softmax_offset", shard_marks(0))
@@ -121,6 +122,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             wants_max_logit=bool(self.return_max_logit),
             running_max_logit=largest,
             backend=self.backend,
+            deterministic=attention.deterministic or bool(self.deterministic),
             fp8=fp8,
             context=self._context.describe(blocks.op, blocks.mode, fp8),
         )
@@ -173,7 +175,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         if is_tracing() and (inference_params is not None or fp8_output or any(isinstance(t, Encoded) for t in heads)):
             feature = f"{op}: it has inference_params, fp8_output or a quantized input"
             return run_eagerly(DotProductAttention.forward, arguments, feature)
-        request = read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
+        request = self._read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
         layout = self.qkv_format if qkv_format is None else _attention.layout(op, "qkv_format", qkv_format)
         context, cross = self._context, self.attention_type == "cross"
         takes_codes = inference_params is None and context.size == 1  # Each rank's would have a scale of their own.

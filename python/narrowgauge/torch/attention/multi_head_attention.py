@@ -23,7 +23,7 @@ from narrowgauge.torch._products import with_bias
 from narrowgauge.torch.attention import _qk_norm, inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._context_parallel import ContextParallelism
-from narrowgauge.torch.attention._request import Request, read_request
+from narrowgauge.torch.attention._request import Request
 from narrowgauge.torch.attention._sequences import Sequences
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.inference import InferenceParams
@@ -147,8 +147,8 @@ class MultiheadAttention(AttentionModule):
         self.qkv_weight_interleaved = qkv_weight_interleaved and fuse_qkv_params
         self.rotary_pos_interleaved = rotary_pos_interleaved
         self.qk_norm_before_rope = qk_norm_before_rope
-        self.q_norm = _qk_norm.make(qk_norm_type, size, qk_norm_eps, device, params_dtype)
-        self.k_norm = _qk_norm.make(qk_norm_type, size, qk_norm_eps, device, params_dtype)
+        self.q_norm = _qk_norm.make(self, qk_norm_type, size, qk_norm_eps, device, params_dtype)
+        self.k_norm = _qk_norm.make(self, qk_norm_type, size, qk_norm_eps, device, params_dtype)
         for norm in (self.q_norm, self.k_norm):
             if isinstance(norm, Module):  # Each rank's gradients come from its own heads.
                 norm._mark_norm_parameters("", parallelism.size > 1)
@@ -173,8 +173,9 @@ class MultiheadAttention(AttentionModule):
         cross = attention_type == "cross"
         rows = query_rows if cross else query_rows | key_value_rows
         first: torch.nn.Module
+        linear = self._child_class(Linear)
         if input_layernorm:
-            first = LayerNormLinear(
+            first = self._child_class(LayerNormLinear)(
                 hidden_size,
                 sum(rows.values()),
                 layernorm_epsilon,
@@ -189,12 +190,12 @@ class MultiheadAttention(AttentionModule):
         else:
             parts = None if fuse_qkv_params or cross else rows
             first_name = child_name(name, "linear_q" if cross else "linear_qkv")
-            first = Linear(hidden_size, sum(rows.values()), parameters_split=parts, name=first_name, **projection)
+            first = linear(hidden_size, sum(rows.values()), parameters_split=parts, name=first_name, **projection)
             self._first = "query_layer" if cross else "qkv"
         self.add_module(self._first, first)
         if cross:
             parts = None if fuse_qkv_params else key_value_rows
-            self.key_value = Linear(
+            self.key_value = linear(
                 hidden_size,
                 sum(key_value_rows.values()),
                 parameters_split=parts,
@@ -202,7 +203,7 @@ class MultiheadAttention(AttentionModule):
                 **projection,
             )
         with resolve_device(device):  # That of a learnable sink.
-            self.core_attention = DotProductAttention(
+            self.core_attention = self._child_class(DotProductAttention)(
                 num_attention_heads,
                 size,
                 num_gqa_groups,
@@ -218,7 +219,7 @@ class MultiheadAttention(AttentionModule):
                 attention_type=attention_type,
                 softmax_type=softmax_type,
             )
-        self.proj = Linear(
+        self.proj = linear(
             query_rows["query"],
             hidden_size,
             init_method=output_layer_init_method,
@@ -347,7 +348,7 @@ class MultiheadAttention(AttentionModule):
         arguments = own_arguments()
         if inference_params is not None and is_tracing():
             return run_eagerly(MultiheadAttention.forward, arguments, f"{self._op}: inference_params is given")
-        request = read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
+        request = self._read_request(arguments, _NAMES, self.attn_mask_type, self.window_size)
         if (encoder_output is None) == (self.attention_type == "cross"):
             remedy = "Pass what keys and values come from" if encoder_output is None else "Leave it out"
             raise ValueError(

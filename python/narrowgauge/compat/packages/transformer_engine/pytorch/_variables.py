@@ -1,0 +1,45 @@
+"""What the `NVTE_*` variables mean for the layers. docs/migrating.md has the table."""
+
+import logging
+import os
+import warnings
+
+from narrowgauge.compat._environment import flag, number
+
+# Each would change results, by a means that narrowgauge lacks: its default, and what happens instead.
+_UNFOLLOWED = {
+    "DPA_FP8_RECIPE": ("", "attention follows the recipe of the enclosing autocast"),
+    "FP8_DPA_BWD": ("1", "attention that is FP8 forward is FP8 backward too"),
+    "ZERO_CENTERED_GAMMA_IN_WTYPE": ("0", "1 + gamma is formed in FP32"),
+}
+
+
+def on_import() -> None:
+    for name, (default, behaviour) in _UNFOLLOWED.items():
+        if (value := os.environ.get(f"NVTE_{name}") or default) != default:
+            warnings.warn(f"narrowgauge: NVTE_{name} is {value}, but {behaviour}. Unset it.", stacklevel=2)
+    if flag("DEBUG") and number("DEBUG_LEVEL"):
+        logger = logging.getLogger("narrowgauge")
+        logger.setLevel(logging.INFO)
+        if not logger.hasHandlers():
+            logger.addHandler(logging.StreamHandler())
+
+
+def sm_margins() -> dict[str, int]:
+    phases = {"forward": "FWD", "backward": "BWD", "inference": "INF"}
+    return {phase: number(f"{stem}_LAYERNORM_SM_MARGIN") for phase, stem in phases.items()}
+
+
+def attention_backend() -> str:
+    """cuDNN is "fused" attention. Our own kernel stands for both of the others."""
+    cudnn, own = flag("FUSED_ATTN", True), flag("FLASH_ATTN", True) or flag("UNFUSED_ATTN", True)
+    if not (cudnn or own):
+        raise ValueError(
+            "DotProductAttention: NVTE_FLASH_ATTN, NVTE_FUSED_ATTN and NVTE_UNFUSED_ATTN are all 0, which leaves no "
+            "back end. Set one to 1."
+        )
+    return "fastest" if cudnn and own else "cudnn" if cudnn else "tiled"
+
+
+def is_deterministic() -> bool:
+    return not flag("ALLOW_NONDETERMINISTIC_ALGO", True)

@@ -1,0 +1,24 @@
+"""DotProductAttention."""
+
+import functools
+from typing import Any
+
+import narrowgauge.torch as ng
+from narrowgauge.compat._missing import missing
+
+from ... import _variables
+from ...module.base import TransformerEngineBaseModule
+from .._base import LenientAttention
+
+__all__ = ["DotProductAttention"]
+__getattr__ = missing(__name__)
+
+
+class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, LenientAttention, fuses=True):
+    __doc__ = ng.DotProductAttention.__doc__
+
+    @functools.wraps(ng.DotProductAttention.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.backend = _variables.attention_backend()
+        self.deterministic = _variables.is_deterministic()

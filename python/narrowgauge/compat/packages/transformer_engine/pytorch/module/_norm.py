@@ -1,0 +1,25 @@
+"""What the norms have in common."""
+
+import functools
+from typing import Any
+
+from narrowgauge.torch import norm
+
+from .. import _variables
+from .._extra_state import ExtraState
+
+
+class Norm(ExtraState, norm._Norm):
+    """It comes first among a norm's bases."""
+
+    @functools.wraps(norm._Norm.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"sm_margin": _variables.sm_margins()} | kwargs)
+
+    def reset_parameters(self, defer_init: bool | None = None) -> None:
+        if not defer_init:
+            super().reset_parameters()
+
+
+class L2Normalization(ExtraState, norm.L2Normalization, fuses=True):
+    """As a QK norm, it has a key in its parent's state dict."""

@@ -1,0 +1,45 @@
+"""The names that clients take from Transformer Engine's native module."""
+
+from enum import IntEnum
+
+from narrowgauge.compat._missing import missing
+from narrowgauge.torch.distributed import thd_get_partitioned_indices
+
+__all__ = ["DType", "FP8BwdTensors", "FP8FwdTensors", "thd_get_partitioned_indices"]
+__getattr__ = missing(__name__)
+
+
+class DType(IntEnum):
+    kByte = 0
+    kInt32 = 2
+    kFloat32 = 4
+    kFloat16 = 5
+    kBFloat16 = 6
+    kFloat8E4M3 = 7
+    kFloat8E5M2 = 8
+    kFloat4E2M1 = 10
+
+
+class FP8FwdTensors(IntEnum):
+    """The slots of `fp8_meta["scaling_fwd"]`."""
+
+    GEMM1_INPUT = 0
+    GEMM1_WEIGHT = 1
+    GEMM1_OUTPUT = 2
+    GEMM2_INPUT = 3
+    GEMM2_WEIGHT = 4
+    GEMM2_OUTPUT = 5
+    GEMM3_INPUT = 6
+    GEMM3_WEIGHT = 7
+    GEMM3_OUTPUT = 8
+
+
+class FP8BwdTensors(IntEnum):
+    """The slots of `fp8_meta["scaling_bwd"]`."""
+
+    GRAD_OUTPUT1 = 0
+    GRAD_INPUT1 = 1
+    GRAD_OUTPUT2 = 2
+    GRAD_INPUT2 = 3
+    GRAD_OUTPUT3 = 4
+    GRAD_INPUT3 = 5
