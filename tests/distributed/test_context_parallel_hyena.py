@@ -184,6 +184,7 @@ def compiled(device):
             torch.export.export(module, (noise(shape, 1, device),))
 
 
+@pytest.mark.gpu  # Only a machine with one has the cores for it.
 def test_a_compiled_layer_is_one_graph_and_an_export_is_refused(ranks, device):
     ranks(2)(compiled, device)
 

@@ -17,6 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from data_parallel_harness import wider
 from tqdm import tqdm
 
 import narrowgauge
@@ -119,9 +120,9 @@ def assert_same_run(out, alone):
         (Layout(context=4), f"--recipe bf16 {STRIPED} --optimizer muonclip"),
         (Layout(context=2, tensor=2), f"--recipe delayed {STRIPED}"),
         (Layout(data=2, tensor=2), "--recipe current --heads 2 --optimizer muonclip"),
-        (Layout(data=2, context=2), "--recipe mxfp8"),
+        wider(Layout(data=2, context=2), "--recipe mxfp8"),
         (Layout(tensor=2), "--recipe block --heads 2 --experts 2 --ffn 33"),
-        (Layout(data=2), "--recipe nvfp4 --model hyena --no-attention"),
+        wider(Layout(data=2), "--recipe nvfp4 --model hyena --no-attention"),
     ],
     ids=lambda value: f"d{value.data}c{value.context}t{value.tensor}" if isinstance(value, Layout) else None,
 )
@@ -152,6 +153,7 @@ def test_a_run_stops_on_one_rank_s_signal_and_resumes_on_other_layouts(train, de
     assert capsys.readouterr().out
 
 
+@pytest.mark.gpu  # Only a machine with one has the cores for it.
 def test_resuming_on_the_same_layout_repeats_every_bit(train):
     flags = f"{TINY} --heads 2 --tensor-parallel 2 --deterministic"
     train(4, f"{flags} --out whole")
