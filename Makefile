@@ -51,7 +51,7 @@ test-python: build $(call installed,test) ## Run pytest, with ARGS.
 test-compat: build $(call installed,test) ## Test the import paths of the libraries that narrowgauge replaces.
 	python -m pytest -n $(JOBS) tests/compat $(ARGS)
 
-test-clients: build $(call installed,test) $(call installed,clients) ## Run Megatron and other real clients on those paths.
+test-clients: build $(call installed,test) $(call installed,clients) $(call installed,clients-alone) ## Run Megatron and other real clients on those paths.
 	python -m pytest -n $(JOBS) --dist loadfile tests/clients $(ARGS)
 
 sanitize: build $(call installed,test) ## Run the kernel tests under compute-sanitizer. Needs a GPU and the toolkit.
@@ -106,6 +106,7 @@ $(VENV)/.installed-build: pyproject.toml $(VENV)/.created
 	sed -i '/^import /d' $(VENV)/lib/python*/site-packages/*narrowgauge*.pth
 	@touch $@
 
+$(VENV)/.installed-clients-alone: private PIP_INSTALL += --no-deps
 $(VENV)/.installed-%: $(VENV)/.installed-build
 	python scripts/requirements.py $* | xargs -d '\n' $(PIP_INSTALL)
 	@touch $@
