@@ -195,6 +195,7 @@ class _Mixer(torch.nn.Module):
                 "vortex mixer: inference_params were filled before swap_operators, and hold another kind of state. "
                 "Run the prompt again with new ones."
             )
+        y: torch.Tensor
         y, cache.fir_state_dict[layer] = ng.b2b_causal_conv1d(
             *tensors, tap_order="correlation", initial_state=cache.fir_state_dict.get(layer), return_state=True
         )
