@@ -110,7 +110,7 @@ class Training:
     def faults(self, stored: Mapping[str, STORAGE_TYPES]) -> Iterator[str]:
         for key, value in self._state.items():
             name = _name(key)
-            if name.rpartition(".")[2].startswith(PREFIX):
+            if name.rpartition(".")[2].startswith(PREFIX) or _varies_in_size(name, value):
                 continue
             found, split = stored.get(f"model.{name}"), self._splits.get(name, (None,))[0]
             if found is None:
@@ -130,7 +130,10 @@ class Training:
         """A state dict to be filled. It has None for what is no tensor, and the FP8 state that the checkpoint has."""
         state: Entries = {}
         for key, value in self._state.items():
-            if not (name := _name(key)).rpartition(".")[2].startswith(PREFIX):
+            if _varies_in_size(name := _name(key), value):
+                if (found := stored.get(f"model.{name}")) is not None:
+                    state[key] = wanted[f"model.{name}"] = _blank(found)
+            elif not name.rpartition(".")[2].startswith(PREFIX):
                 state[key] = torch.empty_like(value) if isinstance(value, torch.Tensor) else None
                 wanted[f"model.{name}"] = self._presented(name, state[key])
         for path, module in self._modules.items():
@@ -177,6 +180,11 @@ class Training:
             if state:
                 states[number] = state
         return states
+
+
+def _varies_in_size(name: str, value: Any) -> bool:
+    """An `_extra_state` of bytes is a pickle."""
+    return name.rpartition(".")[2] == "_extra_state" and getattr(value, "dtype", None) == torch.uint8
 
 
 def _like(param: Any, dtype: torch.dtype) -> torch.Tensor:

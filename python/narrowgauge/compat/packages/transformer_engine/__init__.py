@@ -8,7 +8,7 @@ from narrowgauge.compat._missing import missing
 
 __version__ = "2.11.0"
 
-_FRAMEWORKS = {"common": "narrowgauge", "pytorch": "torch", "jax": "jax", "paddle": "paddle"}
+_FRAMEWORKS = {"common": "narrowgauge", "debug": "torch", "pytorch": "torch", "jax": "jax", "paddle": "paddle"}
 _missing = missing(__name__)
 
 

@@ -86,12 +86,13 @@ def _lenient(**variables: str) -> Callable[[_Kind], _Kind]:
     """Has a recipe drop unknown keywords, and take the defaults of these options from `NVTE_*` variables."""
 
     def decorate(kind: Any) -> Any:
-        strict, names = kind.__init__, tuple(field.name for field in dataclasses.fields(kind) if field.init)
+        names = tuple(field.name for field in dataclasses.fields(kind) if field.init)
 
-        @functools.wraps(strict)
+        @functools.wraps(kind.__init__)
         def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
             defaults = {name: _environment.flag(variables[name]) for name in names[len(args) :] if name in variables}
-            strict(self, *args, **defaults | {name: value for name, value in kwargs.items() if name in names})
+            known = {name: value for name, value in kwargs.items() if name in names}
+            super(kind, self).__init__(*args, **defaults | known)
 
         kind.__init__ = initialize
         return kind

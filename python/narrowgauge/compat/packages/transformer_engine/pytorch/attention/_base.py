@@ -10,6 +10,9 @@ from narrowgauge.torch._compiler import is_tracing
 from narrowgauge.torch.attention._base import AttentionModule
 from narrowgauge.torch.attention._request import Request, read_request
 
+# The default window of a causal mask, which under any other type stands for no window.
+_CAUSAL_WINDOWS = (-1, 0), [-1, 0]
+
 
 class LenientAttention(AttentionModule):
     def _read_request(
@@ -18,15 +21,20 @@ class LenientAttention(AttentionModule):
         request = read_request(arguments, names, mask_type, window)
         if request.attention_mask is not None and not self._reads_mask(request):
             request = request._replace(attention_mask=None)
+        if request.window_size in _CAUSAL_WINDOWS and not self._mask_type(request).causal:
+            request = request._replace(window_size=_attention.UNBOUNDED)
         if request.max_seqlen_q is not None or request.max_seqlen_kv is not None:
             queries, keys = _length(request.max_seqlen_q), _length(request.max_seqlen_kv)
             if queries is not request.max_seqlen_q or keys is not request.max_seqlen_kv:
                 request = request._replace(max_seqlen_q=queries, max_seqlen_kv=keys)
         return request
 
+    def _mask_type(self, request: Request) -> _attention.MaskType:
+        return _attention.mask_type(self._op, request.names.type, request.attn_mask_type)
+
     def _reads_mask(self, request: Request) -> bool:
         """Offsets and a cache's lengths take precedence over a mask of padding."""
-        kind = _attention.mask_type(self._op, request.names.type, request.attn_mask_type)
+        kind = self._mask_type(request)
         if not kind.padding:
             return kind.arbitrary
         if request.names.tensor == "enc_dec_attn_mask" or getattr(self, "attention_type", "self") == "cross":

@@ -12,9 +12,10 @@ from .._extra_state import ExtraState
 class Norm(ExtraState, norm._Norm):
     """It comes first among a norm's bases."""
 
-    @functools.wraps(norm._Norm.__init__)
+    @functools.wraps(norm._Norm.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{"sm_margin": _variables.sm_margins()} | kwargs)
+        kwargs.setdefault("sm_margin", _variables.sm_margins())
+        super().__init__(*args, **kwargs)
 
     def reset_parameters(self, defer_init: bool | None = None) -> None:
         if not defer_init:

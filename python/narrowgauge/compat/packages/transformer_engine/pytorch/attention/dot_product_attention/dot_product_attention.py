@@ -17,7 +17,7 @@ __getattr__ = missing(__name__)
 class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, LenientAttention, fuses=True):
     __doc__ = ng.DotProductAttention.__doc__
 
-    @functools.wraps(ng.DotProductAttention.__init__)
+    @functools.wraps(ng.DotProductAttention.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.backend = _variables.attention_backend()

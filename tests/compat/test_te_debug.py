@@ -1,0 +1,39 @@
+"""`transformer_engine.debug`, driven by nvdlfw-inspect."""
+
+from pathlib import Path
+
+import torch
+import transformer_engine.debug.features
+import transformer_engine.pytorch as te
+from nvdlfw_inspect import api
+from transformer_engine.common.recipe import DelayedScaling
+from transformer_engine.debug.pytorch.debug_state import TEDebugState
+
+CONFIGURATION = """
+first:
+  enabled: True
+  layers:
+    layer_name_regex_pattern: first
+  transformer_engine:
+    DisableFP8Layer:
+      enabled: True
+"""
+
+
+def test_the_features_folder_serves_a_configuration(device, tmp_path):
+    (tmp_path / "debug.yaml").write_text(CONFIGURATION)
+    x = torch.randn(8, 16, device=device)
+    assert not TEDebugState.debug_enabled
+    folder = Path(transformer_engine.debug.features.__file__).parent
+    api.initialize(str(tmp_path / "debug.yaml"), feature_dirs=[str(folder)], log_dir=str(tmp_path))
+    try:
+        TEDebugState.initialize()
+        assert TEDebugState.debug_enabled
+        first, second = (te.Linear(16, 16, bias=False, device=device, name=name) for name in ("first", "second"))
+        with te.autocast(recipe=DelayedScaling()):
+            errors = [(each(x) - x.double() @ each.weight.double().T).abs().max() for each in (first, second)]
+    finally:
+        api.end_debug()
+    assert errors[0] < 1e-6 < 1e-3 < errors[1]
+    assert not TEDebugState.debug_enabled
+    assert TEDebugState.get_layer_count() + 1 == TEDebugState.get_layer_count()
