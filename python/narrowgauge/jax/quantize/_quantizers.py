@@ -86,7 +86,8 @@ class Quantizer:
             bool(is_colwise),
         )
         results = map(jax.lax.stop_gradient, call(spec))
-        rowwise, columnwise = [Lines.take(results, self.spec) if is_kept else None for is_kept in spec[-2:]]
+        rowwise = Lines.take(results, self.spec) if spec.rowwise else None
+        columnwise = Lines.take(results, self.spec) if spec.columnwise else None
         dtype = jnp.dtype(dq_dtype or x.dtype)
         return ScaledTensor(self.spec, x.shape, flatten_axis, dtype, rowwise, columnwise, next(results, None))
 
