@@ -47,6 +47,11 @@ def mask_type(op: str, name: str, value: Any) -> MaskType:
     return _MASK_TYPES[value]
 
 
+def checked_backend(op: str, name: str, value: str) -> str:
+    _arguments.choose(op, name, value, ("fastest", "cudnn", "tiled"))
+    return value
+
+
 def check_mask(op: str, names: MaskNames, type_name: str, mask: object) -> None:
     """The type says whether a mask may be given, or must be."""
     kind = mask_type(op, names.type, type_name)

@@ -20,8 +20,8 @@ def data_axes(tokens: Split) -> set[Any]:
     """Along these, devices have different tokens. So a kernel that they split is gathered, as in FSDP."""
     resource = sharding.global_mesh_resource()
     tensor = axes_in(map(sharding._as_axes, (resource.tp_resource, resource.tpsp_resource)))
-    data = axes_in(map(sharding._as_axes, (resource.dp_resource, resource.fsdp_resource, resource.cp_resource)))
-    return {*axes_in(tokens), *data} - set(tensor)
+    data = resource.dp_resource, resource.fsdp_resource, resource.cp_resource, resource.ep_resource
+    return {*axes_in(tokens), *axes_in(map(sharding._as_axes, data))} - set(tensor)
 
 
 def tokens_of(mesh: Mesh, x: jax.Array, axes: Axes, sequence_first: bool) -> Split:

@@ -1,17 +1,15 @@
 """The options of a norm."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _sm_margins, _specs
 from narrowgauge.jax._operands import Operands
 
 # The multiprocessors that a norm's kernels leave for other work: one number, or one for each direction.
 SmMargin = int | Mapping[str, int] | None
 
 _TYPES = "layernorm", "rmsnorm"
-_VARIABLES = {"forward": "NVTE_FWD_LAYERNORM_SM_MARGIN", "backward": "NVTE_BWD_LAYERNORM_SM_MARGIN"}
 
 
 def canonical_type(op: str, name: str, value: Any) -> str:
@@ -31,16 +29,14 @@ def describe(call: Operands, gamma: Any, beta: Any, norm_type: str, zero_centere
 
 def sm_margins(op: str, given: SmMargin) -> tuple[int, int]:
     """Forward and backward. What is not given comes from the environment as it is while tracing."""
-    margins = (
-        dict(given) if isinstance(given, Mapping) else dict.fromkeys(_VARIABLES if given is not None else (), given)
-    )
+    directions = _sm_margins.VARIABLES
+    margins = dict(given) if isinstance(given, Mapping) else dict.fromkeys(() if given is None else directions, given)
     for direction in margins:
-        _arguments.choose(op, "a key of sm_margin", direction, _VARIABLES)
+        _arguments.choose(op, "a key of sm_margin", direction, directions)
 
     def margin(direction: str) -> int:
         if direction in margins:
             return _arguments.count(op, "sm_margin", margins[direction])
-        text = os.environ.get(_VARIABLES[direction], "").strip() or "0"
-        return _arguments.count(op, _VARIABLES[direction], int(text) if text.isdecimal() else text)
+        return _sm_margins.from_environment(op, direction)
 
     return margin("forward"), margin("backward")

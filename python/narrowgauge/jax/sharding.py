@@ -44,7 +44,8 @@ W_JOINED_AXES = "nvte_w_joined"
 class MeshResource:
     """The mesh axes for data, tensor, tensor and sequence, fully sharded data, pipeline and context parallelism.
 
-    `dp_resource` and `fsdp_resource` may each be a tuple of them.
+    `dp_resource` and `fsdp_resource` may each be a tuple of them. `ep_resource` is the axis of the experts, which
+    outside them splits the batch.
     """
 
     dp_resource: str | tuple[str, ...] | None = None
@@ -53,6 +54,7 @@ class MeshResource:
     fsdp_resource: str | tuple[str, ...] | None = None
     pp_resource: str | None = None
     cp_resource: str | None = None
+    ep_resource: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -63,6 +65,11 @@ class MeshResource:
 def _as_axes(entry: Any) -> tuple[Any, ...]:
     """Of a field, a rule or an entry of a `PartitionSpec`."""
     return tuple(entry) if isinstance(entry, tuple | list) else (entry,) if entry else ()
+
+
+def _joined(*entries: Any) -> str | tuple[str, ...] | None:
+    axes = tuple(dict.fromkeys(axis for entry in entries for axis in _as_axes(entry)))
+    return axes[0] if len(axes) == 1 else axes or None
 
 
 _resource = jax.make_user_context(MeshResource())
@@ -84,11 +91,10 @@ def global_mesh_resource() -> MeshResource:
 def get_sharding_map_logic_axis_to_mesh_axis() -> dict[str, str | tuple[str, ...] | None]:
     """The mesh axes over which the present `MeshResource` splits each logical axis."""
     mesh = global_mesh_resource()
-    batch = tuple(dict.fromkeys(_as_axes(mesh.dp_resource) + _as_axes(mesh.fsdp_resource)))
     return {
         **dict.fromkeys((SEQLEN_AXES, HIDDEN_AXES, JOINED_AXES, W_NO_SHARD_AXES, W_JOINED_AXES)),
-        **dict.fromkeys((HEAD_AXES, HIDDEN_TP_AXES, W_TP_AXES), mesh.tpsp_resource or mesh.tp_resource),
-        BATCH_AXES: batch[0] if len(batch) == 1 else batch or None,
+        **dict.fromkeys((HEAD_AXES, HIDDEN_TP_AXES, W_TP_AXES), _joined(mesh.tpsp_resource, mesh.tp_resource)),
+        BATCH_AXES: _joined(mesh.dp_resource, mesh.fsdp_resource, mesh.ep_resource),
         SEQLEN_TP_AXES: mesh.tpsp_resource,
         SEQLEN_CP_AXES: mesh.cp_resource,
         W_FSDP_AXES: mesh.fsdp_resource,

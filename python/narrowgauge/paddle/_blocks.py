@@ -54,9 +54,16 @@ class Blocks(Call):
     backward: _BlocksBackward
 
     def __init__(
-        self, op: str, name: str, x: paddle.Tensor, quantizes: bool, is_first_microbatch: bool | None = None
+        self,
+        op: str,
+        name: str,
+        x: paddle.Tensor,
+        quantizes: bool,
+        sm_margins: tuple[int, int],
+        is_first_microbatch: bool | None = None,
     ) -> None:
         super().__init__(op, name, x)
+        self._sm_margins = sm_margins
         self._region, self._tape = _autocast.current.region, _autocast.current.tape
         self.mode = self._region.mode if quantizes else _modes.PLAIN
         self.is_repeat = self._tape is not None and self._tape.is_repeat
@@ -94,6 +101,9 @@ class Blocks(Call):
     def run_chain(self, blocks: Sequence[_specs.Block]) -> tuple[paddle.Tensor, ...]:
         dtype = _settings.amp_dtype()
         tf32 = dtype is None and _settings.allows_tf32(self.place)
+        if any(self._sm_margins):
+            forward, backward = self._sm_margins
+            blocks = [block._replace(forward_sm_margin=forward, backward_sm_margin=backward) for block in blocks]
         return self(_specs.BlocksPass(0, tuple(blocks), self.mode.spec, dtype, tf32))
 
     def _ran(self, plan: Plan, slots: Slots) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from narrowgauge import _arguments, _modes, _specs
+from narrowgauge import _arguments, _modes, _sm_margins, _specs
 from narrowgauge._delayed_scaling import SLOTS
 from narrowgauge.paddle import _autocast, _stored_state
 from narrowgauge.paddle._blocks import Blocks
@@ -33,6 +33,7 @@ class Layer(paddle.nn.Layer):
         super().__init__(dtype=dtype)
         self._op = op
         self.backend = backend
+        self._sm_margins = _sm_margins.from_environment(op, "forward"), _sm_margins.from_environment(op, "backward")
 
     def _constant(self, size: int, value: float, attribute: Attribute = None) -> paddle.Tensor:
         """A vector that starts at `value` unless its attribute says otherwise. With False, it stays there."""
@@ -40,7 +41,7 @@ class Layer(paddle.nn.Layer):
         return self.create_parameter([size], attribute, self._dtype, False, paddle.nn.initializer.Constant(value))
 
     def _start(self, x: paddle.Tensor, is_first_microbatch: bool | None = None, name: str = "the input") -> Blocks:
-        return Blocks(self._op, name, x, self.backend == NATIVE, is_first_microbatch)
+        return Blocks(self._op, name, x, self.backend == NATIVE, self._sm_margins, is_first_microbatch)
 
     def _may_fuse(self, child: Any, expected: type[Any]) -> bool:
         """Whether this layer may do a child's work in its own pass: nothing has replaced, wrapped or hooked it."""

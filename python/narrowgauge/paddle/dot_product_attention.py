@@ -31,6 +31,9 @@ class DotProductAttention(RecipeLayer):
     heads. With `tp_size`, the tensors hold one rank's share of the heads. A mask broadcasts to [batch, heads, queries,
     keys], is True where a key is hidden, and needs a padding type or "arbitrary". Under the former, one of [batch, 1,
     1, keys] marks padding, which costs no work. Padding, and a query that sees no key, give zeros.
+
+    The attribute `attention_backend` may force "cudnn" or "tiled". With `repeatable_gradients`, those repeat bit for
+    bit whatever Paddle's flag says.
     """
 
     def __init__(
@@ -58,6 +61,8 @@ class DotProductAttention(RecipeLayer):
         self.attention_dropout = _arguments.probability(op, "attention_dropout", attention_dropout)
         self.attn_mask_type = attn_mask_type
         self.attention_type = attention_type
+        self.attention_backend = "fastest"
+        self.repeatable_gradients = False
         self._generator: str | None = None  # Of its dropout. A tensor-parallel parent names one.
 
     def _describe(self, blocks: Blocks, scores: Scores) -> _specs.Attention:
@@ -80,7 +85,8 @@ class DotProductAttention(RecipeLayer):
             bias=blocks.add_optional("core_attention_bias", bias),
             bias_before_scale=bias_type == "pre_scale_bias",
             alibi=bias_type == "alibi",
-            deterministic=_settings.is_deterministic(blocks.place),
+            deterministic=bool(self.repeatable_gradients) or _settings.is_deterministic(blocks.place),
+            backend=_attention.checked_backend(op, "attention_backend", self.attention_backend),
             heads=self._heads,
             scale=self._heads.key_size**-0.5,
             dropout=blocks.dropout(self.attention_dropout, self.training, self._generator),

@@ -26,7 +26,7 @@ class _Norm(Layer):
     def forward(self, inp: paddle.Tensor) -> paddle.Tensor:
         """The result has the dtype of `paddle.amp.auto_cast` if that is on, and otherwise that of the weight."""
         call = Call(self._op, "the input", inp)
-        return call(_specs.NormPass(0, self._describe(call), _settings.amp_dtype(), 0, 0))[0]
+        return call(_specs.NormPass(0, self._describe(call), _settings.amp_dtype(), *self._sm_margins))[0]
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.eps}, zero_centered_gamma={self.zero_centered_gamma}"

@@ -70,6 +70,7 @@ def fused_attn(
     *,
     mask: jax.Array | None = None,
     deterministic: bool = False,
+    attention_backend: str = "fastest",
     quantizer_set: AttentionQuantizerSet | None = None,
 ) -> jax.Array:
     """`softmax(scaling_factor * q @ k.T + bias) @ v`, as [batch, length, heads, the values' head size].
@@ -77,7 +78,7 @@ def fused_attn(
     `qkv` holds the one to three arrays of `qkv_layout`, which are read where they lie. Keys and values may have fewer
     heads than the queries. Padding gets zeros. `seed` is the dropout's key. `mask` broadcasts to the scores, and
     hides those where it is set. With `deterministic`, gradients repeat bit for bit; with `quantizer_set`, the products
-    are in FP8.
+    are in FP8. `attention_backend` may force "cudnn" or "tiled".
 
     The devices along `context_parallel_axis` share each sequence. If it is load balanced, the tokens and their segment
     ids come in the order of `reorder_causal_load_balancing`: `Striped` if the layout is packed or there is a
@@ -111,6 +112,7 @@ def fused_attn(
         mask_name="sequence_descriptor" if mask is None else "mask",
         bias_before_scale=bias_type is AttnBiasType.PRE_SCALE_BIAS,
         deterministic=bool(deterministic),
+        backend=_attention.checked_backend(op, "attention_backend", attention_backend),
         scale=_arguments.number(op, "scaling_factor", scaling_factor),
         has_sink=softmax is not AttnSoftmaxType.VANILLA_SOFTMAX,
     )

@@ -1,6 +1,7 @@
 """The choices that attention takes. Their values are the names that PyTorch's modules use."""
 
 import enum
+import re
 from typing import Any, TypeVar
 
 from narrowgauge import _arguments, _attention
@@ -83,3 +84,16 @@ class CPStrategy(enum.Enum):
     DEFAULT = 0
     ALL_GATHER = 1
     RING = 2
+
+
+def spelled(value: Any) -> Any:
+    """Case does not count in a choice, and a hyphen is an underscore."""
+    return value.lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def mask_type_of(op: str, name: str, value: Any) -> AttnMaskType:
+    """The words of a name may come in any of Transformer Engine's orders."""
+    if isinstance(value, str):
+        value = re.sub("^bottom_right_(.*)", r"\1_bottom_right", spelled(value))
+        value = re.sub("^(causal.*)_padding", r"padding_\1", value)
+    return chosen(op, name, value, AttnMaskType)

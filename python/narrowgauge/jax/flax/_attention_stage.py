@@ -33,6 +33,7 @@ class Scores(NamedTuple):
     softmax_offset: jax.Array | None
     dropout: Dropout | None
     repeatable: bool
+    backend: str
     quantizer_set: AttentionQuantizerSet | None
 
     def during(self, step: Cache, keys: int) -> "Scores":
@@ -133,6 +134,7 @@ class Attention(NamedTuple):
             mask_name=scores.mask_name,
             bias_before_scale=scores.bias_type is AttnBiasType.PRE_SCALE_BIAS,
             deterministic=scores.repeatable,
+            backend=scores.backend,
             heads=scores.heads,
             scale=scores.scale,
             has_sink=scores.softmax_type is not AttnSoftmaxType.VANILLA_SOFTMAX,

@@ -44,13 +44,16 @@ class TransformerEngineBase(nn.Module):
         """The quantizers of one product, under `fp8_recipe` or else the enclosing `autocast`.
 
         Delayed scaling's state becomes this module's variables, such as `x{postfix}_scale`, in `variable_collection`
-        or "fp8_metas". Their gradient is their next value. Stochastic rounding draws from the stream "sr_rng".
+        or "fp8_metas". Their gradient is their next value. Stochastic rounding draws from the stream "sr_rng",
+        or without one from "params", as Flax's own modules do.
         """
+        # A draw from "params" during `init` would change the parameters that follow.
+        has_key = self.has_rng(_ROUNDING_STREAM) or (self.has_rng("params") and not self.is_initializing())
         quantizers: QuantizerSet = QuantizerFactory.create_set(
             fp8_recipe=fp8_recipe,
             n_groups=n_groups,
             checkpoint_name=quantization_checkpoint_name,
-            key=self.make_rng(_ROUNDING_STREAM) if self.has_rng(_ROUNDING_STREAM) else None,
+            key=self.make_rng(_ROUNDING_STREAM) if has_key else None,
         )
         return with_variables(self, quantizers, postfix, variable_collection)
 

@@ -1,7 +1,6 @@
 """Attention on queries, keys and values."""
 
 import math
-import re
 import warnings
 from typing import Any
 
@@ -22,7 +21,7 @@ from narrowgauge.jax.attention import (
     SequenceDescriptor,
     fused_attn,
 )
-from narrowgauge.jax.attention._options import chosen
+from narrowgauge.jax.attention._options import chosen, mask_type_of, spelled
 from narrowgauge.jax.flax import _dropout
 from narrowgauge.jax.flax._attention_stage import Scores
 from narrowgauge.jax.flax._base import with_variables
@@ -32,17 +31,6 @@ from narrowgauge.jax.quantize import QuantizerFactory
 _OP = "DotProductAttention"
 
 Mask = SequenceDescriptor | jax.Array | None
-
-
-def _spelled(value: Any) -> Any:
-    """Case does not count in a choice, and a hyphen is an underscore."""
-    return value.lower().replace("-", "_") if isinstance(value, str) else value
-
-
-def _mask_type(name: str, value: Any) -> AttnMaskType:
-    if isinstance(value, str):
-        value = re.sub("^(causal.*)_padding$", r"padding_\1", _spelled(value))
-    return chosen(_OP, name, value, AttnMaskType)
 
 
 def _as_hidden(name: str, mask: Any) -> jax.Array:
@@ -56,6 +44,7 @@ class DotProductAttention(nn.Module):
     """`softmax(scale_factor * query @ key.T + bias) @ value`, in memory that is linear in the length.
 
     Scores are always FP32, so `float32_logits` holds either way. With `repeatable_gradients`, those repeat bit for bit.
+    `attention_backend` may force "cudnn" or "tiled".
     """
 
     head_dim: int
@@ -78,12 +67,13 @@ class DotProductAttention(nn.Module):
     context_checkpoint_name: str = "context"
     softmax_type: str | AttnSoftmaxType = "vanilla"
     repeatable_gradients: bool = False
+    attention_backend: str = "fastest"
 
     @nn.compact
     def _scores(self, mask: Mask, bias: jax.Array | None, deterministic: bool, names: MaskNames) -> Scores:
         size = _arguments.count(_OP, "head_dim", self.head_dim, least=1)
         groups = _attention.kv_head_count(_OP, self.num_attention_heads, self.num_gqa_groups)
-        kind = _mask_type(names.type, self.attn_mask_type)
+        kind = mask_type_of(_OP, names.type, self.attn_mask_type)
         sequences, hidden = mask, None
         if mask is not None and not isinstance(mask, SequenceDescriptor):
             if not kind.is_padding():
@@ -95,13 +85,13 @@ class DotProductAttention(nn.Module):
             sequences = hidden if kind.is_bottom_right() else None
 
         usual = AttnBiasType.NO_BIAS if bias is None else AttnBiasType.POST_SCALE_BIAS
-        bias_type = chosen(_OP, "attn_bias_type", _spelled(self.attn_bias_type or usual), AttnBiasType)
+        bias_type = chosen(_OP, "attn_bias_type", spelled(self.attn_bias_type or usual), AttnBiasType)
         if (bias is None) != (bias_type is AttnBiasType.NO_BIAS):
             raise ValueError(
                 f"{_OP}: bias is {_arguments.show(bias)}, but attn_bias_type is '{bias_type.value}'. Leave the type "
                 "out, and it follows the bias."
             )
-        softmax, offset = chosen(_OP, "softmax_type", _spelled(self.softmax_type), AttnSoftmaxType), None
+        softmax, offset = chosen(_OP, "softmax_type", spelled(self.softmax_type), AttnSoftmaxType), None
         if softmax is AttnSoftmaxType.LEARNABLE_SOFTMAX:
             shape, axes = (1, self.num_attention_heads, 1, 1), (None, sharding.HEAD_AXES, None, None)
             offset = parameter(self, "softmax_offset", nn.initializers.zeros, shape, axes, self.dtype)
@@ -124,6 +114,7 @@ class DotProductAttention(nn.Module):
             softmax_offset=offset,
             dropout=_dropout.draw(self, self.dropout_rng_name, deterministic, rate),
             repeatable=bool(self.repeatable_gradients),
+            backend=_attention.checked_backend(_OP, "attention_backend", self.attention_backend),
             quantizer_set=with_variables(self, quantizers) if quantizers else None,
         )
 
@@ -148,11 +139,11 @@ class DotProductAttention(nn.Module):
             warnings.warn(f"{_OP}: mask is deprecated. Pass sequence_descriptor.", DeprecationWarning, stacklevel=4)
             sequence_descriptor = mask
         scores = self._scores(sequence_descriptor, bias, deterministic, MaskNames("sequence_descriptor"))
-        layout = chosen(_OP, "qkv_layout", _spelled(self.qkv_layout), QKVLayout)
+        layout = chosen(_OP, "qkv_layout", spelled(self.qkv_layout), QKVLayout)
         qkv = _checked_heads(layout, scores.heads, query=query, key=key, value=value)
         strategy = self.context_parallel_strategy
         if not isinstance(strategy, CPStrategy):
-            name = strategy.upper() if isinstance(strategy, str) else strategy
+            name = strategy.upper().replace("ALLGATHER", "ALL_GATHER") if isinstance(strategy, str) else strategy
             _arguments.choose(_OP, "context_parallel_strategy", name, CPStrategy.__members__)
             strategy = CPStrategy[name]
         kind = scores.mask_type
@@ -181,6 +172,7 @@ class DotProductAttention(nn.Module):
                 softmax_offset=scores.softmax_offset,
                 mask=scores.hidden,
                 deterministic=scores.repeatable,
+                attention_backend=scores.backend,
                 quantizer_set=scores.quantizer_set,
             )
         return y.swapaxes(0, 1) if scores.sequence_first else y

@@ -93,7 +93,6 @@ class MultiHeadAttention(nn.Module):
     float32_logits: bool = False
     window_size: WindowSize = None
     softmax_type: str = "vanilla"
-    repeatable_gradients: bool = False
 
     # Deprecated.
     num_heads: int | None = None
@@ -101,6 +100,9 @@ class MultiHeadAttention(nn.Module):
     output_layernorm: bool | None = None
     apply_residual_connection_post_layernorm: bool | None = None
     fuse_qkv: bool | None = None
+
+    repeatable_gradients: bool = False
+    attention_backend: str = "fastest"
 
     def __post_init__(self) -> None:
         for old, new in _RENAMED.items():
@@ -149,8 +151,9 @@ class MultiHeadAttention(nn.Module):
         """`capacity` is that of a new cache. For cross-attention, `step` is that of the layer's self-attention."""
         shared = "head_dim", "num_attention_heads", "num_gqa_groups", "attention_dropout", "dropout_rng_name", "dtype"
         masks = "attn_mask_type", "attn_bias_type", "window_size", "transpose_batch_sequence"
+        kernels = "float32_logits", "repeatable_gradients", "attention_backend"
         scores = DotProductAttention(
-            **fields_of(self, *shared, *masks, "float32_logits", "softmax_type", "repeatable_gradients"),
+            **fields_of(self, *shared, *masks, *kernels, "softmax_type"),
             scale_factor=None if self.scale_attn_logits else 1.0,
             name="DotProductAttention_0",
         )._scores(mask, bias, deterministic, names)

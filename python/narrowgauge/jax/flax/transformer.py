@@ -52,6 +52,7 @@ _OF_ATTENTION = (
     "window_size",
     "softmax_type",
     "repeatable_gradients",
+    "attention_backend",
 )
 
 
@@ -110,6 +111,7 @@ class TransformerLayer(nn.Module):
     window_size: WindowSize = None
     softmax_type: str = "vanilla"
     repeatable_gradients: bool = False
+    attention_backend: str = "fastest"
 
     @nn.compact
     def __call__(
