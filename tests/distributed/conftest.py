@@ -5,12 +5,11 @@ import functools
 import pytest
 
 from support.caps import CAPS
-from support.ranks import Ranks
+from support.ranks import Ranks, afresh
 
 
 @pytest.fixture(scope="session")
 def _ranks_by_device(request):
-    """Each device has its own, since amax reduction takes in whatever modules earlier tests have left alive."""
     started = []
 
     @functools.cache
@@ -26,4 +25,4 @@ def _ranks_by_device(request):
 @pytest.fixture
 def ranks(_ranks_by_device, request):
     device = request.getfixturevalue("device") if "device" in request.fixturenames else "cpu"
-    return lambda size, backend="gloo": _ranks_by_device(device, size, backend)
+    return lambda size, backend="gloo": functools.partial(_ranks_by_device(device, size, backend), afresh)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 
 import pytest
 import torch
@@ -63,7 +62,6 @@ def assert_same_state(model, expected):
 
 
 def follow_routes(device, how, pairs):
-    gc.collect()  # Earlier tests' modules.
     rank, group = dist.get_rank(), dist.new_subgroups(2)[0] if pairs else None
     gradients, expected = one_process(dist.get_process_group_ranks(group or dist.group.WORLD), device)
     model = layers(device)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 import pickle
 
 import pytest
@@ -27,7 +26,6 @@ from torch.nn.parallel import DistributedDataParallel
 import narrowgauge.torch as ng
 from narrowgauge import _native
 from narrowgauge.recipe import Float8BlockScaling
-from narrowgauge.torch._recipe_module import RecipeModule
 from support.traffic import Traffic
 
 
@@ -204,13 +202,11 @@ def test_fsdp2_moves_the_bytes_that_the_docs_give(name, gathered, reduced, ranks
 
 
 def count_replicas_bytes(device):
-    gc.collect()  # Every living module has a place among the amaxes, and earlier tests may have left some.
-    others = sum(each.fp8_meta["num_gemms"] for each in gc.get_objects() if issubclass(type(each), RecipeModule))
     model = replicated(stack(device), device)
     for step in range(3):
         with Traffic() as traffic:
             step_together(model, "delayed", step, device)
-    return traffic.bytes - 4 * 5 * others, sum(param.nbytes for param in model.parameters())
+    return traffic.bytes, sum(param.nbytes for param in model.parameters())
 
 
 def test_ddp_moves_the_gradients_and_five_amaxes_a_product(ranks, device):

@@ -89,3 +89,44 @@ def clip_shards(device):
 
 def test_the_clip_takes_heads_that_shards_cut_through(ranks, device):
     ranks(2)(clip_shards, device)
+
+
+def resume_with_a_master():
+    mesh = mesh_of("cpu")
+    whole, gradient = torch.randn(2, 5, 70).bfloat16()
+    twin = torch.nn.Parameter(whole.double())
+    twin.grad = gradient.double()
+    param = torch.nn.Parameter(distribute_tensor(whole, mesh, [Shard(0)]))
+    param.grad = distribute_tensor(gradient, mesh, [Shard(0)])
+    reference, saved = torch.optim.Adam([twin]), None
+    for _ in range(3):
+        optimizer = ng.optimizers.FusedAdam([param], master_weights=True, exp_avg_dtype=torch.float16)
+        if saved:
+            optimizer.load_state_dict(saved)
+        optimizer.step()
+        reference.step()
+        saved = optimizer.state_dict()
+    master = saved["state"][0]["master_param"].full_tensor()
+    torch.testing.assert_close(master, twin.float())
+    assert torch.equal(param.full_tensor(), master.bfloat16())
+
+
+def test_a_sharded_master_survives_its_state_dict(ranks):
+    ranks(2)(resume_with_a_master)
+
+
+def clip_replicas():
+    attention = ng.MultiheadAttention(32, 2, bias=False, fuse_qkv_params=True, device="cpu")
+    before = attention.qkv.weight.detach().clone()
+    world = dist.group.WORLD
+    optimizer = ng.optimizers.MuonClip(attention.parameters(), attention, 0.0, threshold=1.0, process_group=world)
+    attention(torch.randn(8, 1, 32) * (100 if dist.get_rank() == 0 else 0)).sum().backward()
+    optimizer.step()
+    weights = [torch.empty_like(before) for _ in range(2)]
+    dist.all_gather(weights, attention.qkv.weight.detach())
+    assert torch.equal(*weights)
+    assert not torch.equal(weights[1], before)
+
+
+def test_replicas_clip_alike(ranks):
+    ranks(2)(clip_replicas)

@@ -51,6 +51,15 @@ def _serve(connection, rank, size, store, cap, backend):
         connection.send_bytes(reply)
 
 
+def afresh(function, /, *arguments, **keywords):
+    """Amax reduction takes in every living module, and when those of earlier tests die is up to the collector."""
+    from narrowgauge.torch import _amax_reduction
+
+    _amax_reduction._modules.clear()
+    _amax_reduction._rosters.clear()
+    return function(*arguments, **keywords)
+
+
 class Ranks:
     """`size` processes. They start on first use, and again after a failure, which may leave a collective half done."""
 
