@@ -60,6 +60,7 @@ class _Identity(NamedTuple):
     products: int
     features: tuple[int | None, int | None]
     name: str | None
+    sharing_ranks: int  # So a whole model that one rank also keeps shifts no ordinal of the one that they share.
     stage: int | None
     first_expert: int | None
     ordinal: int = 0  # Among the living modules that are equal in the rest.
@@ -72,7 +73,7 @@ def _identities() -> dict[_Identity, int]:
     for serial, module in list(_modules.items()):
         features = getattr(module, "in_features", None), getattr(module, "out_features", None)
         experts = expert_share_of(module)
-        place = module._pipeline_stage, experts.first if experts else None
+        place = module._sharing_ranks(), module._pipeline_stage, experts.first if experts else None
         alike = _Identity(module._op, module.fp8_meta["num_gemms"], features, getattr(module, "name", None), *place)
         found[alike._replace(ordinal=seen[alike])] = serial
         seen[alike] += 1
@@ -114,7 +115,7 @@ class _Roster:
     def _gather_identities(self, group: dist.ProcessGroup) -> tuple[dict[_Identity, int], list[Any]]:
         own = _identities()
         states = (module.fp8_meta["scaling_fwd"] for module in list(_modules.values()) if self._ran_here(module))
-        on_gpu = dist.get_backend(group) == "nccl" or any(state.scale.is_cuda for state in states)
+        on_gpu = "cpu" not in dist.get_backend_config(group) or any(state.scale.is_cuda for state in states)
         everyones: list[Any] = [None] * group.size()
         dist.all_gather_object(everyones, (list(own), on_gpu), group)
         return own, everyones

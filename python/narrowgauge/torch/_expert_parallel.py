@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from narrowgauge import _arguments
 from narrowgauge._specs.routing import CountRoutesPass
 from narrowgauge.torch import _ranks
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._data_parallel.layouts import has_others_among, replicating_ranks
 from narrowgauge.torch._module import DTYPES
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch.grouped_linear import GroupedLinear, GroupedMLP
@@ -197,10 +197,8 @@ def _count(inp: Any, routing_map: Any, experts: Any, row_multiple: Any) -> torch
 
 
 def _check_wrapper(experts: Any) -> None:
-    wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is None or not experts._experts.has_others_among(dist.get_process_group_ranks(wrapper.process_group)):
-        return
-    if not {*map(id, experts.parameters())}.isdisjoint(map(id, wrapper._module_parameters)):
+    group = experts._experts.group
+    if group is not None and has_others_among(group, replicating_ranks(experts.parameters())):
         raise ValueError(
             f"{_OP}: DistributedDataParallel has the parameters of experts, and takes the different experts of "
             "ep_group's ranks for copies. Have it ignore them, or use fully_shard."

@@ -10,7 +10,7 @@ from torch.utils._device import DeviceContext
 
 from narrowgauge import _arguments, _native
 from narrowgauge.torch._compiler import is_dynamo_compiling
-from narrowgauge.torch._data_parallel.layouts import split_modules
+from narrowgauge.torch._data_parallel.layouts import refuse_as_copies, split_modules
 from narrowgauge.torch._data_parallel.swapping import Swapping
 from narrowgauge.torch._loading import CheckedLoading
 from narrowgauge.torch._sharding import Parallelism, read_parallelism, replica_marks
@@ -161,6 +161,11 @@ class Module(Swapping, WatchedModule):
             vars(parameter).update(marks)
             if self._parallelism.size > 1:
                 split_modules.add(self)
+
+    def _begin_sharding(self, name: str, whole: torch.Tensor) -> None:
+        shard: Any = self._parameters[name]
+        if self._parallelism.size > 1 and shard.shape == whole.shape:  # A larger one knows of the other shards.
+            refuse_as_copies(self._op, self, name, shard.device_mesh.mesh.flatten().tolist(), "fully_shard's mesh")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

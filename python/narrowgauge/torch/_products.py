@@ -13,6 +13,7 @@ from narrowgauge.recipe import CustomRecipe
 from narrowgauge.torch import _custom, _inspection, _recorder, _regions, _repeats, _rng, _stored_state, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule, OwedGradients, Product
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._data_parallel.layouts import refuse_as_copies, replicating_ranks
 from narrowgauge.torch._module import Device, Initializer, initialize_weight
 from narrowgauge.torch._recipe_module import RecipeModule
 from narrowgauge.torch._sharding import replica_marks, shard_marks
@@ -134,6 +135,8 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
     ) -> _specs.Linear:
         mode = blocks.mode
         sharding = self._parallelism.describe(blocks.op, split, mode, ub_name)
+        if self._parallelism.size > 1 and (replicas := replicating_ranks(self._parameters.values())):
+            refuse_as_copies(blocks.op, self, weight_names[0], replicas, "DistributedDataParallel's process_group")
         self._check_recomputation(mode)
         self._enter(mode, blocks.device)
         self._quantize_materialized()

@@ -48,6 +48,10 @@ class RecipeModule(Module):
             self._pipeline_stage = stage
             _amax_reduction.enrol(self)
 
+    def _sharing_ranks(self) -> int:
+        """The number that run it together, and may read each other's codes under one scale."""
+        return self._parallelism.size
+
     def init_fp8_metadata(self, num_gemms: int | None = None) -> None:
         """Makes the state of the enclosing `autocast`'s recipe now, and not in the first forward pass.
 

@@ -62,6 +62,7 @@ class WeightsModule(Module):
         super().register_parameter(name, param)
 
     def _begin_sharding(self, name: str, whole: torch.Tensor) -> None:
+        super()._begin_sharding(name, whole)
         kept = self._weight_formats.get(name)
         if kept and isinstance(kept.quantizer, NativeQuantizer) and not self._transposed:
             split = dict(layouts.splits_in(self)).get(name)

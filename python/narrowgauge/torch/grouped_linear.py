@@ -12,7 +12,7 @@ from narrowgauge.recipe import CustomRecipe
 from narrowgauge.torch import _activations, _inspection, _ranks, _recompute, _rng, _row_counts
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._compiler import constant_in_graph, is_tracing
-from narrowgauge.torch._data_parallel.layouts import ExpertShare, split_modules
+from narrowgauge.torch._data_parallel.layouts import ExpertShare, has_others_among, split_modules
 from narrowgauge.torch._module import Device, Initializer
 from narrowgauge.torch._products import ProductModule
 
@@ -67,7 +67,7 @@ class _Experts(ProductModule):
 
     def _begin_sharding(self, name: str, whole: torch.Tensor) -> None:
         shard: Any = self._parameters[name]
-        if self._experts.has_others_among(ranks := shard.device_mesh.mesh.flatten().tolist()):
+        if has_others_among(self._experts.group, ranks := shard.device_mesh.mesh.flatten().tolist()):
             raise ValueError(
                 f"{self._op}: fully_shard's mesh has the ranks {ranks}, but those of ep_group hold different experts. "
                 "Shard this module first, on a mesh of the ranks that hold the same ones."

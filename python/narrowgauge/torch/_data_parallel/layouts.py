@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 # Those that ranks share. An optimizer is given parameters alone, and finds their modules here.
 split_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -67,6 +68,19 @@ def sharding_groups(tensor: Any) -> tuple[dist.ProcessGroup, ...]:
     return tuple(tensor.device_mesh.get_group(axis) for axis in axes if tensor.device_mesh.size(axis) > 1)
 
 
+def has_others_among(group: Any, ranks: Iterable[int]) -> bool:
+    """Whether `ranks`, which are the world's and have this one, have any other of `group`."""
+    return group is not None and len({*dist.get_process_group_ranks(group)}.intersection(ranks)) > 1
+
+
+def replicating_ranks(params: Iterable[Any]) -> list[int]:
+    """Those that the running DistributedDataParallel, if there is one, takes to hold copies of any of `params`."""
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is None or {*map(id, params)}.isdisjoint(map(id, wrapper._module_parameters)):
+        return []
+    return dist.get_process_group_ranks(wrapper.process_group)
+
+
 class Split(NamedTuple):
     """Each rank of `group` has an equal share of the axis `dim`."""
 
@@ -89,6 +103,15 @@ def splits_in(module: Any) -> Iterator[tuple[str, Split]]:
         yield "decay", Split(parallelism.group, 0)
 
 
+def refuse_as_copies(op: str, module: Any, name: str, ranks: list[int], owner: str) -> None:
+    """`owner` is the data-parallel group that has `ranks`, and would mix their values of the parameter `name`."""
+    if has_others_among(module._parallelism.group, ranks) and name in dict(splits_in(module)):
+        raise ValueError(
+            f"{op}: {owner} has the ranks {ranks}, but those of tp_group hold different shards of {name}. Give it only "
+            "the ranks that hold the same one."
+        )
+
+
 class ExpertShare(NamedTuple):
     """Of `total` experts, each rank of `group` has `held`. This one's begin with number `first`."""
 
@@ -99,10 +122,6 @@ class ExpertShare(NamedTuple):
 
     def __deepcopy__(self, memo: object) -> "ExpertShare":
         return self  # A module's copy is shared by the same ranks.
-
-    def has_others_among(self, ranks: Iterable[int]) -> bool:
-        """Whether any of these ranks of the world has other experts than this one."""
-        return self.group is not None and len({*dist.get_process_group_ranks(self.group)}.intersection(ranks)) > 1
 
 
 def expert_share_of(module: Any) -> ExpertShare | None:

@@ -98,6 +98,9 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         # Not by the public method, which a subclass may have overridden with one that needs its own attributes.
         AttentionModule.set_context_parallel_group(self, cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
+    def _sharing_ranks(self) -> int:
+        return super()._sharing_ranks() * self._context.size
+
     def _check_context(self, op: str, context: ContextParallelism) -> None:
         context.check_heads(op, self.num_attention_heads_per_partition, self.num_gqa_groups_per_partition)
 
