@@ -19,6 +19,8 @@ RECIPES = {
     "delayed": recipe.DelayedScaling(amax_history_len=2),
     "delayed attention": recipe.DelayedScaling(amax_history_len=2, fp8_dpa=True),
     "current attention": recipe.Float8CurrentScaling(fp8_dpa=True),
+    "current, powers of two": recipe.Float8CurrentScaling(use_power_2_scales=True),
+    "block": recipe.Float8BlockScaling(),
     "delayed, fused": recipe.DelayedScaling(amax_history_len=2, fp8_mha=True),
     "current, fused": recipe.Float8CurrentScaling(fp8_mha=True),
 }
@@ -132,6 +134,17 @@ def quantized(scheme, device):
 @pytest.mark.parametrize(("size", "scheme"), ON)
 def test_fp8_matches_one_process_in_its_scales(ranks, device, size, scheme):
     ranks(size)(quantized, scheme, device)
+
+
+def with_own_scales(device):
+    """A rank's own scale moves no code if it is a power of two. Any other would put the weights' gradients 9% off."""
+    x, close = noise((LENGTH, 2, HIDDEN), 1, device), 2e-2 if device == "cpu" else 0.15
+    for name in ("current, powers of two", "block"):
+        compare(*with_copy(transformer(device), "p2p"), [x], lambda module, x: module(x), name, (close, close))
+
+
+def test_scales_that_are_powers_of_two_match_one_process_unreduced(ranks, device):
+    ranks(2)(with_own_scales, device)
 
 
 def with_tensor_parallelism(device):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import test_amax_reduction as amax
+import test_context_parallel_hyena as hyena
 import test_data_parallel as data
 import test_distributed_checkpoints as checkpoints
 import test_expert_parallel as experts
@@ -16,7 +17,7 @@ from data_parallel_harness import assert_close
 
 import narrowgauge.torch as ng
 from narrowgauge.torch import _ranks
-from support.sharding import compare, noise, tolerance_for, world
+from support.sharding import assert_near, compare, noise, tolerance_for, world
 from support.traffic import Traffic
 
 
@@ -36,6 +37,20 @@ def tensor(device, _):
 def sequence(device, _):
     assert {*mlp(device, True)} == {"allgather_base", "reduce_scatter_base"}
     assert {*mlp(device, True, True)} >= {"broadcast", "reduce"}
+
+
+def hyena_context(device, _):
+    """Attention's has a test beside its others."""
+    for kind in ("medium", "long"):
+        x, results = noise((2, 16, hyena.HIDDEN), 1, device).requires_grad_(), []
+        for group in (None, dist.group.WORLD):
+            layer = hyena.layer_of(kind, device, cp_group=group)
+            with Traffic() as traffic:
+                y = layer(x)
+                results.append((y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])))
+        for expected, actual in zip(*results, strict=True):
+            assert_near(actual, expected, 1e-4, kind)
+    assert any(message.dtype == torch.uint8 for message in traffic.messages), "The modes are gathered."
 
 
 def amax_reduction(device, _):
@@ -79,7 +94,7 @@ def sending(form, device, folder):
 
 
 @pytest.mark.parametrize(
-    "form", [tensor, sequence, amax_reduction, ddp, fsdp, fsdp2, expert, pipeline_stage, checkpoint]
+    "form", [tensor, sequence, hyena_context, amax_reduction, ddp, fsdp, fsdp2, expert, pipeline_stage, checkpoint]
 )
 def test_one_rank_matches_one_process(form, ranks, device, tmp_path):
     backend = "nccl" if device == "cuda" else "gloo"
