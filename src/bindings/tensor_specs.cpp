@@ -4,6 +4,7 @@
 #include "bindings/parallel_specs.h"
 #include "bindings/specs.h"
 #include "core/checks.h"
+#include "layers/gemm_pass.h"
 #include "ops/collective/shared_amax.h"
 #include "ops/shard/shard.h"
 
@@ -63,6 +64,24 @@ void plan_dequantize(layers::Pass& pass, const Spec& spec) {
   pass.add_result(ops::materialize(pass.program, values));
 }
 
+layers::Factor read_factor(const Spec& spec) {
+  return {spec.tensor("plain"), read_stored_part(spec), spec.flag("transposed")};
+}
+
+void plan_gemm(layers::Pass& pass, const Spec& spec) {
+  layers::plan_gemm(pass, {.a = read_factor(spec["a"]),
+                           .b = read_factor(spec["b"]),
+                           .out = spec.tensor("out"),
+                           .bias = spec.tensor("bias"),
+                           .alpha = spec.number("alpha"),
+                           .beta = spec.number("beta"),
+                           .gelu_input = spec.tensor("gelu_input"),
+                           .gradient = spec.flag("gradient"),
+                           .column_sums = spec.tensor("column_sums"),
+                           .fast_accumulation = spec.flag("fast_accumulation"),
+                           .tf32 = spec.flag("tf32")});
+}
+
 struct ShardProblem {
   ops::Shard shard;
   ops::Quantizer quantizer;
@@ -103,6 +122,7 @@ void plan_partial_cast(layers::Pass& pass, const Spec& spec) {
 const PassKind kStore("StorePass", plan_store);
 const PassKind kStoreAgain("StoreAgainPass", plan_store_again);
 const PassKind kDequantize("DequantizePass", plan_dequantize);
+const PassKind kGemm("GemmPass", plan_gemm);
 const PassKind kPartialAmax("PartialAmaxPass", plan_partial_amax);
 const PassKind kPartialCast("PartialCastPass", plan_partial_cast);
 

@@ -28,6 +28,26 @@ class DequantizePass(NamedTuple):
     dtype: str
 
 
+class Factor(NamedTuple):
+    plain: Slot | None
+    stored: StoredMatrix | None
+    transposed: bool
+
+
+class GemmPass(NamedTuple):
+    a: Factor
+    b: Factor
+    out: Slot
+    bias: Slot | None
+    alpha: float
+    beta: float
+    gelu_input: Slot | None
+    gradient: bool
+    column_sums: Slot | None
+    fast_accumulation: bool
+    tf32: bool
+
+
 class Shard(NamedTuple):
     values: Slot
     start: int
