@@ -5,15 +5,20 @@ looks at what a checkpoint leaves in sight:
 
 - A reentrant one, PyTorch's or anyone's, is an `autograd.Function`. Its `ctx` is on the call stack in both runs.
 - A non-reentrant one has saved-tensor hooks, which hold the object that stands for the region.
+- One that runs its function again from elsewhere, such as a hook, has to declare both runs. Nothing then says which
+  first run a second one repeats, so each module's are taken oldest first.
 
 A tape belongs to that object and goes with it, so an exception or an abandoned graph leaves nothing behind.
 """
 
+import contextlib
 import sys
+import threading
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.autograd.function import BackwardCFunction, Function
@@ -54,6 +59,9 @@ class Tape:
         """The records that are yet to be taken: those under `key`, and then all."""
         return [record for each in (key, *self._records) for record in self._records.get(each, [])[self._taken[each] :]]
 
+    def has(self, key: Hashable) -> bool:
+        return self._taken[key] < len(self._records.get(key, ()))
+
     def take(self, key: Hashable, is_last_run: bool) -> Any:
         records, index = self._records.get(key, []), self._taken[key]
         if index == len(records):
@@ -65,18 +73,42 @@ class Tape:
         return record
 
 
+class _Declared(threading.local):
+    is_second_run: bool | None = None  # None outside `declared`.
+
+
+_declared = _Declared()
+_awaiting: weakref.WeakKeyDictionary[Tape, None] = weakref.WeakKeyDictionary()  # Declared first runs', oldest first.
+
+
+@contextlib.contextmanager
+def declared(is_second_run: bool) -> Iterator[None]:
+    """Around a run of a region whose first run is inside an `autograd.Function`, and whose second may be anywhere."""
+    outer, _declared.is_second_run = _declared.is_second_run, is_second_run
+    try:
+        if not is_second_run and (place := find()) and place.innermost_function is not None:
+            _awaiting[place.innermost_function] = None
+        yield
+    finally:
+        _declared.is_second_run = outer
+
+
 class Place:
     """Where the running code is: within some regions' first runs, which may be within one region's later run."""
 
     def __init__(self, in_function: bool, in_backward: bool) -> None:
         self.phase = in_function, in_backward
         self.first_runs: list[Tape] = []
+        self.innermost_function: Tape | None = None  # The one of those that is the nearest `autograd.Function`'s.
         self.repeated: Tape | None = None
         self.repeats_reentrantly = False
         self.defers_gradients = False  # A reentrant checkpoint has turned them off until its second run.
 
     def take(self, key: Hashable) -> Any:
         """The next record of the run that is being repeated, if there is one."""
+        if _declared.is_second_run and not (self.repeated and self.repeated.has(key)):
+            tape = next((tape for tape in _awaiting if tape.has(key)), None)
+            return tape.take(key, True) if tape else None
         if self.repeated is None:
             return None
         return self.repeated.take(key, self.repeats_reentrantly and not _engine._get_current_graph_task_keep_graph())
@@ -92,6 +124,7 @@ class Place:
             code = frame.f_code
             if code is _FORWARD and (ctx := _context_of(callee)) is not None:
                 self.first_runs.append(_tape_of(ctx))
+                self.innermost_function = self.innermost_function or self.first_runs[-1]
                 self.defers_gradients |= bool(ctx.next_functions)
             elif code is _BACKWARD:
                 self.repeats_reentrantly = True
@@ -123,6 +156,14 @@ def find() -> Place | None:
     if reads_stack:
         place._read_stack()
     return place
+
+
+def phase() -> Literal["first", "later"] | None:
+    """Which run of a region the running code is in, if any."""
+    if _declared.is_second_run is not None:
+        return "later" if _declared.is_second_run else "first"
+    place = find()
+    return None if place is None else "later" if place.repeated else "first" if place.first_runs else None
 
 
 def trains() -> bool:

@@ -155,7 +155,7 @@ class Linear(FusedOperation):
         accumulate_into_main_grad: bool = False,
     ) -> None:
         with _arguments.on_behalf_of("Linear"):
-            product = BasicLinear(
+            product = self._child_class(BasicLinear)(
                 in_features,
                 out_features,
                 device=device,
@@ -170,7 +170,9 @@ class Linear(FusedOperation):
         if bias:
             is_shared, group = tensor_parallel_mode == "column", product.tp_group
             parts.append(
-                Bias(out_features, device=device, dtype=dtype, tensor_parallel=is_shared, tensor_parallel_group=group)
+                self._child_class(Bias)(
+                    out_features, device=device, dtype=dtype, tensor_parallel=is_shared, tensor_parallel_group=group
+                )
             )
             if not is_shared:
                 parts[1]._mark("bias", replica_marks(product.sequence_parallel))

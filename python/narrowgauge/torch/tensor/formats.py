@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -119,6 +119,9 @@ class NativeStorage(QuantizedTensorStorage):
         made._fill([way], iter(run(description, StoreAgainPass(matrix, way == "rowwise", way == "columnwise"))))
         self._take(made)
 
+    def _create_columnwise(self) -> None:
+        self._make("columnwise")
+
 
 class _Fp8Storage(NativeStorage):
     @property
@@ -134,9 +137,38 @@ class Float8TensorStorage(_Fp8Storage):
     def _data(self) -> torch.Tensor | None:
         return None if self._rowwise_data is None else self._rowwise_data.view(self._shape)
 
+    @_data.setter
+    def _data(self, data: torch.Tensor) -> None:
+        self._rowwise_data = data.view(self._matrix_shape)
+
     @property
     def _transpose(self) -> torch.Tensor | None:
         return self._columnwise_data
+
+    @_transpose.setter
+    def _transpose(self, data: torch.Tensor | None) -> None:
+        if data is None:
+            self._reset_caches()
+        else:
+            self._columnwise_data, self._columnwise_scale_inv = data, cast(torch.Tensor, self._scale_inv).clone()
+
+    @property
+    def _transpose_invalid(self) -> bool:
+        """A transpose that is out of date is not kept."""
+        return self._columnwise_data is None
+
+    @_transpose_invalid.setter
+    def _transpose_invalid(self, invalid: bool) -> None:
+        if invalid:
+            self._reset_caches()
+        elif self._columnwise_data is None:
+            self._create_columnwise()
+
+    def _create_transpose(self) -> None:
+        self._create_columnwise()
+
+    def _reset_caches(self) -> None:
+        self.update_usage(columnwise_usage=False)
 
     @property
     def _scale_inv(self) -> torch.Tensor | None:

@@ -19,7 +19,7 @@ class QuantizedTensor(Encoded):
 
     PyTorch's operators see its values and return plain tensors, except that `detach`, `clone` and a move to another
     device keep it quantized. An operator that changes it in place quantizes the result. Its gradient is plain, and
-    its storage's attributes read as its own. Quantizers make it.
+    its storage's attributes serve as its own. Quantizers make it.
     """
 
     _codes: QuantizedTensorStorage
@@ -75,6 +75,14 @@ class QuantizedTensor(Encoded):
         if name != "_codes" and not name.startswith("__") and hasattr(self._codes, attribute):
             return getattr(self._codes, attribute)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A tensor that kept its own copy of a storage's attribute would hide the codes that the passes read."""
+        codes = vars(self).get("_codes")
+        if codes is not None and name.startswith("_") and not hasattr(type(self), name) and hasattr(codes, name):
+            setattr(codes, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or self.dtype

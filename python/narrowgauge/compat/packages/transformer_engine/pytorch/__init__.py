@@ -3,17 +3,12 @@
 from narrowgauge.compat._missing import missing
 from narrowgauge.torch import (
     CudaRNGStatesTracker,
-    Float8BlockQuantizer,
     Float8BlockwiseQTensor,
     Float8BlockwiseQTensorStorage,
-    Float8CurrentScalingQuantizer,
-    Float8Quantizer,
     Float8Tensor,
     Float8TensorStorage,
-    MXFP8Quantizer,
     MXFP8Tensor,
     MXFP8TensorStorage,
-    NVFP4Quantizer,
     NVFP4Tensor,
     NVFP4TensorStorage,
     QuantizedTensor,
@@ -36,15 +31,36 @@ from narrowgauge.torch import (
     moe_sort_chunks_by_index,
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
-    ops,
-    optimizers,
     parallel_cross_entropy,
     prepare_for_saving,
     quantized_model_init,
     restore_from_saved,
 )
 
-from . import _variables, attention, export, jit, module, transformer
+from . import (
+    _variables,
+    attention,
+    constants,
+    cpp_extensions,
+    cpu_offload,
+    cross_entropy,
+    distributed,
+    export,
+    float8_tensor,
+    fp8,
+    graph,
+    jit,
+    module,
+    ops,
+    optimizers,
+    permutation,
+    quantization,
+    quantized_tensor,
+    router,
+    tensor,
+    transformer,
+    utils,
+)
 from ._contexts import fp8_autocast, fp8_model_init, get_default_recipe
 from .attention import DotProductAttention, InferenceParams, MultiheadAttention, RotaryPositionEmbedding
 from .export import onnx_export
@@ -61,6 +77,7 @@ from .module import (
     destroy_ub,
     initialize_ub,
 )
+from .tensor import Float8BlockQuantizer, Float8CurrentScalingQuantizer, Float8Quantizer, MXFP8Quantizer, NVFP4Quantizer
 from .transformer import TransformerLayer
 
 __all__ = [
@@ -98,14 +115,22 @@ __all__ = [
     "attention",
     "autocast",
     "checkpoint",
+    "constants",
+    "cpp_extensions",
+    "cpu_offload",
+    "cross_entropy",
     "destroy_ub",
+    "distributed",
     "export",
+    "float8_tensor",
+    "fp8",
     "fp8_autocast",
     "fp8_model_init",
     "get_cpu_offload_context",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
+    "graph",
     "initialize_ub",
     "is_bf16_available",
     "is_fp8_available",
@@ -125,10 +150,16 @@ __all__ = [
     "ops",
     "optimizers",
     "parallel_cross_entropy",
+    "permutation",
     "prepare_for_saving",
+    "quantization",
     "quantized_model_init",
+    "quantized_tensor",
     "restore_from_saved",
+    "router",
+    "tensor",
     "transformer",
+    "utils",
 ]
 __getattr__ = missing(__name__)
 

@@ -58,7 +58,11 @@ class RecipeState(ExtraState, RecipeModule):
         state["extra_fp8_variables"] = {
             name: value for name, value in self.fp8_meta.items() if isinstance(value, _VARIABLE_TYPES)
         }
-        return torch.frombuffer(bytearray(pickle.dumps(state)), dtype=torch.uint8)
+        return torch.frombuffer(bytearray(pickle.dumps(self._arranged(state))), dtype=torch.uint8)
+
+    def _arranged(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Fusible operations lay it out differently."""
+        return state
 
     def _stored_recipe(self, tensors: dict[str, torch.Tensor]) -> Any:
         """The last one, without the caller's classes and functions, which no allow-list would let a reader load."""

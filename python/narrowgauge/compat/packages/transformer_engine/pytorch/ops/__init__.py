@@ -1,0 +1,71 @@
+"""Fusible operations, and the `Sequential` that runs each stretch of them as one native pass."""
+
+from narrowgauge.compat._missing import missing
+from narrowgauge.torch.ops import Sequential
+
+from .basic import (
+    GEGLU,
+    GELU,
+    QGEGLU,
+    QGELU,
+    AddExtraInput,
+    AllGather,
+    AllReduce,
+    BasicLinear,
+    Bias,
+    ClampedSwiGLU,
+    ConstantScale,
+    Dropout,
+    Identity,
+    L2Normalization,
+    LayerNorm,
+    MakeExtraOutput,
+    Quantize,
+    ReduceScatter,
+    ReGLU,
+    ReLU,
+    Reshape,
+    RMSNorm,
+    SiLU,
+    SReGLU,
+    SReLU,
+    SwiGLU,
+)
+from .linear import Linear
+from .op import BasicOperation, FusedOperation, FusibleOperation, OperationContext
+
+__all__ = [
+    "GEGLU",
+    "GELU",
+    "QGEGLU",
+    "QGELU",
+    "AddExtraInput",
+    "AllGather",
+    "AllReduce",
+    "BasicLinear",
+    "BasicOperation",
+    "Bias",
+    "ClampedSwiGLU",
+    "ConstantScale",
+    "Dropout",
+    "FusedOperation",
+    "FusibleOperation",
+    "Identity",
+    "L2Normalization",
+    "LayerNorm",
+    "Linear",
+    "MakeExtraOutput",
+    "OperationContext",
+    "Quantize",
+    "RMSNorm",
+    "ReGLU",
+    "ReLU",
+    "ReduceScatter",
+    "Reshape",
+    "SReGLU",
+    "SReLU",
+    "Sequential",
+    "SiLU",
+    "SwiGLU",
+]
+__getattr__ = missing(__name__)
