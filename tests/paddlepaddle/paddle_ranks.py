@@ -202,7 +202,7 @@ for check in (
     fleet_supplies_the_group_and_sums_the_gradients,
 ):
     check()
-    print("passed", check.__name__, flush=True)
+    print(f"passed {check.__name__}", flush=True)  # In one write, since the ranks share the file.
 distributed.barrier()
 if CHILD:
     assert os.waitpid(CHILD, 0)[1] == 0
