@@ -7,7 +7,7 @@ from nvsubquadratic.modules.causal_conv1d import CausalConv1D
 from nvsubquadratic.modules.ckconv_nd import CKConvND
 from nvsubquadratic.modules.kernels_nd import SIRENKernelND
 from nvsubquadratic.modules.subq_ops_causal_conv1d import SubqOpsCausalConv1d
-from nvsubquadratic.ops import fftconv, fftconv_custom
+from nvsubquadratic.ops import fftconv, fftconv_custom, fftconv_lowering
 
 from support.served_convs import assert_near, check
 
@@ -67,6 +67,20 @@ def test_even_filters_for_each_sample(passes, ours):
     x, kernel = torch.randn(2, 3, 8, 7), torch.randn(2, 3, 6, 12)
     check(getattr(fftconv_custom, ours), fftconv.fftconv2d_fp32_bhl, "cuda" if "fused" in ours else "cpu", x, kernel)
     assert len(passes.forward("fft_conv2d")) == passes.backward("fft_conv2d") == 1
+
+
+@pytest.mark.gpu
+def test_its_compiler_pass_puts_our_kernel_in_a_graph(passes):
+    """The pass runs after Dynamo, which therefore never sees our function."""
+
+    def backend(module, inputs):  # What Inductor does with it, less a minute of generating code.
+        fftconv_lowering.FusedFFTConv2dLowering()(module.graph)
+        module.recompile()
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    compiled = torch.compile(fftconv.fftconv2d_fp32_bhl, backend=backend, fullgraph=True)
+    check(compiled, fftconv.fftconv2d_fp32_bhl, "cuda", torch.randn(2, 3, 8, 8), torch.randn(1, 3, 5, 5))
+    assert passes.backward("fft_conv2d") == 1
 
 
 def test_short_convolution(device, passes, monkeypatch):

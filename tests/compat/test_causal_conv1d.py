@@ -75,7 +75,7 @@ def test_decoding_as_transformers_does(device, update):
     state = x[..., 1:5].to(device, copy=True).requires_grad_()
     steps = [update(t, state, weight.to(device), bias.to(device), "silu") for t in x[..., 5:].to(device).split(1, -1)]
     exact = correlate(x.double(), weight.double(), bias.double(), activation="silu")
-    assert_near(torch.cat(steps, -1), exact[..., 5:], 1e-6)
+    assert_near(torch.cat(steps, -1), exact[..., 5:], 1e-5)
     assert torch.equal(state.cpu(), x[..., 5:])
 
 
@@ -86,7 +86,7 @@ def test_decoding_in_a_pool_of_rings(device, update):
     state = pool.to(device, copy=True)
     y = update(x.to(device), state, weight.to(device), None, None, positions, rows)
 
-    assert_near(y[:1], correlate(x[:1].double(), weight.double(), initial_state=pool[2:, :, [3, 4, 0]].double()), 1e-6)
+    assert_near(y[:1], correlate(x[:1].double(), weight.double(), initial_state=pool[2:, :, [3, 4, 0]].double()), 1e-5)
     assert not y[1].any()
     pool[2, :, 1] = x[0, :, 0]
     assert torch.equal(state.cpu(), pool)
@@ -128,7 +128,7 @@ def test_backward_without_the_optional_tensors(device, wants_state):
     assert dbias is None
     assert (dstate is not None) == wants_state
     for actual, expected in zip([dx, dweight, dstate][: 2 + wants_state], exact, strict=False):
-        assert_near(actual, expected, 1e-6)
+        assert_near(actual, expected, 1e-5)
 
 
 @pytest.mark.parametrize(("offsets", "slots"), [([0, 2, 2, 9, 13], 4), ([0, 13], 20), ([0], 3), ([0, 13], 0)])

@@ -85,6 +85,14 @@ def test_operators_are_also_under_torch_ops(device):
     check(lambda *t: ops.implicit_filter(*t, 9), lambda *t: modal_filter(*t, 9), device, *make_modes(3, 4))
 
 
+def test_an_operator_compiles(device):
+    compiled = torch.compile(
+        lambda *t: torch.ops.subquadratic_ops_torch.fft_causal_conv1d(*t), backend="aot_eager", fullgraph=True
+    )
+    for length in 20, 33, 40:  # The second makes it symbolic.
+        check(compiled, exact_conv, device, randn(2, 3, length), randn(3, 20))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from narrowgauge import _specs
-from narrowgauge.torch._compiler import is_dynamo_compiling, not_compiled, only_inlined
+from narrowgauge.torch._compiler import is_dynamo_compiling, not_compiled, only_inlined, runs_on_fakes
 from narrowgauge.torch._plans import Description, Plan, Slots, plain
 
 _DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
@@ -37,7 +37,7 @@ def goes_into_graph(op: str) -> bool:
             return True
         if not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()):
             return False
-        if torch.compiler.is_exporting():
+        if runs_on_fakes():
             return True
         if not (torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
             return False

@@ -16,7 +16,18 @@ _frames: Any = torch._C._dynamo.eval_frame
 
 def is_tracing() -> bool:
     """Whether tensors have no values, and passes go into a graph."""
-    return is_dynamo_compiling() or (torch._C._len_torch_dispatch_stack() > 0 and torch.compiler.is_exporting())
+    return is_dynamo_compiling() or (torch._C._len_torch_dispatch_stack() > 0 and runs_on_fakes())
+
+
+def runs_on_fakes() -> bool:
+    """Whether Python is run on fake tensors to make a graph, and not followed by Dynamo.
+
+    Export does that. So does the compiler, for a composite operator and for a function that a pass put in its graph.
+    """
+    if torch.compiler.is_exporting():
+        return True
+    is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_fake and torch._guards.TracingContext.try_get() is not None
 
 
 def only_inlined(function: _Function) -> _Function:
