@@ -2,8 +2,8 @@
 
 from narrowgauge.compat._missing import missing
 
-from . import context_parallel
+from . import context_parallel, softmax
 from .dot_product_attention import DotProductAttention
 
-__all__ = ["DotProductAttention", "context_parallel"]
+__all__ = ["DotProductAttention", "context_parallel", "softmax"]
 __getattr__ = missing(__name__)
