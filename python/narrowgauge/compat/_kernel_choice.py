@@ -1,4 +1,4 @@
-"""The variables with which Transformer Engine's users choose attention's kernels under JAX and Paddle."""
+"""The variables with which Transformer Engine's users choose attention's kernels."""
 
 from narrowgauge.compat import _environment
 
@@ -8,5 +8,5 @@ def is_repeatable() -> bool:
 
 
 def backend() -> str:
-    """Transformer Engine's fused attention is cuDNN's."""
+    """Transformer Engine's fused attention is cuDNN's. Under JAX and Paddle it has no other switch."""
     return "fastest" if _environment.flag("FUSED_ATTN", True) else "tiled"

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from narrowgauge import _arguments
+from narrowgauge import _attention
 from narrowgauge.torch import _call
 from narrowgauge.torch._plans import Plan
-from narrowgauge.torch.attention.dot_product_attention import BACKENDS, DotProductAttention
+from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 
 __all__ = ["AttentionBackends", "record_attention_backends", "set_attention_backend"]
 
@@ -39,7 +39,7 @@ def record_attention_backends() -> Iterator[list[AttentionBackends]]:
 def set_attention_backend(module: torch.nn.Module, backend: Literal["fastest", "cudnn", "tiled"]) -> None:
     """Sets the `backend` of every DotProductAttention in `module`. A call that it cannot serve raises, and says why."""
     op = "set_attention_backend"
-    _arguments.choose(op, "backend", backend, BACKENDS)
+    _attention.checked_backend(op, "backend", backend)
     found = [child for child in module.modules() if isinstance(child, DotProductAttention)]
     if not found:
         raise ValueError(f"{op}: module is a {type(module).__name__} with no DotProductAttention. Pass one with some.")

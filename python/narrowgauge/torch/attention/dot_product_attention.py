@@ -19,7 +19,6 @@ from narrowgauge.torch.tensor._encoded import Encoded
 
 __all__ = ["DotProductAttention"]
 
-BACKENDS = "fastest", "cudnn", "tiled"
 _NAMES = _attention.MaskNames()
 
 
@@ -106,7 +105,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
 
     def _describe(self, blocks: Blocks, attention: _specs.Attention) -> _specs.Attention:
         """Adds the module's own options to those of a call."""
-        _arguments.choose(blocks.op, "backend", self.backend, BACKENDS)
+        _attention.checked_backend(blocks.op, "backend", self.backend)
         sizes = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         if attention.alibi and attention.alibi_slopes is None and self.tp_size > 1:
             attention = attention._replace(alibi_slopes=blocks.add("alibi_slopes", self._own_slopes(blocks)))

@@ -39,7 +39,3 @@ def attention_backend() -> str:
             "back end. Set one to 1."
         )
     return "fastest" if cudnn and own else "cudnn" if cudnn else "tiled"
-
-
-def is_deterministic() -> bool:
-    return not flag("ALLOW_NONDETERMINISTIC_ALGO", True)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import narrowgauge.torch as ng
+from narrowgauge.compat import _kernel_choice
 from narrowgauge.compat._missing import missing
 
 from ... import _variables
@@ -21,4 +22,4 @@ class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, L
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.backend = _variables.attention_backend()
-        self.deterministic = _variables.is_deterministic()
+        self.deterministic = _kernel_choice.is_repeatable()
