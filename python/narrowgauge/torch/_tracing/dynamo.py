@@ -28,7 +28,7 @@ _Result = TypeVar("_Result")
 with_side_effects: Any = _disable_side_effect_safety_checks_for_current_subtracer
 
 # What a module says of its last pass, and the labels in which the layers of one model differ.
-_NO_SETTINGS = "fp8", "fp8_calibration", "fp8_meta", "_looped", "layer_number", "name"
+_NO_SETTINGS = "fp8", "fp8_calibration", "fp8_meta", "_looped", "layer_number", "name", "_serial"
 _Plain = Number | str | torch.dtype
 _settings_cache: weakref.WeakKeyDictionary[torch.nn.Module, tuple[int, str]] = weakref.WeakKeyDictionary()
 
