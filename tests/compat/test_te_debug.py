@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 import transformer_engine.debug.features
 import transformer_engine.pytorch as te
-from nvdlfw_inspect import api
 from transformer_engine.common.recipe import DelayedScaling
 from transformer_engine.debug.pytorch.debug_state import TEDebugState
+
+api = pytest.importorskip("nvdlfw_inspect.api")
 
 CONFIGURATION = """
 first:
