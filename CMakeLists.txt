@@ -43,6 +43,9 @@ target_link_options(narrowgauge PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 # cuDNN's frontend is large and only plans, so optimising it would cost minutes and save nothing.
 set_source_files_properties(src/ops/attention/cudnn.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+# What runs only while a pass is planned builds a third faster so.
+file(GLOB planning_sources CONFIGURE_DEPENDS src/layers/*.cpp src/bindings/*specs.cpp src/bindings/environment.cpp)
+set_source_files_properties(${planning_sources} PROPERTIES COMPILE_OPTIONS -O1)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX)
 else()

@@ -23,7 +23,6 @@ UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULT
 DECLARATION = re.compile(
     r"^(?:template <.*>\s)?(?!template)[a-zA-Z\[][^(={\n]*?(\w+)(?: final)? ?(?:[(={;\[]|: )", re.M
 )
-INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
 
 
 @dataclass
@@ -47,10 +46,12 @@ class Batch:
         return True
 
     def text(self) -> str:
-        joined = ""
+        """The files in turn, without the lines that include what an earlier one has."""
+        lines: list[str] = []
         for file in self.files:
-            joined += INCLUDE.sub(lambda line, before=joined: "" if line[0] in before else line[0], file.read_text())
-        return joined
+            included = {line for line in lines if line.startswith("#include")}
+            lines += [line for line in file.read_text().splitlines(keepends=True) if line not in included]
+        return "".join(lines)
 
 
 def batches_of(build: Path) -> list[Batch]:

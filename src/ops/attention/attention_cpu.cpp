@@ -160,7 +160,7 @@ class Sweep {
   }
 
   void forward_tile(int64_t head, Range queries) {
-    Softmax softmax;
+    RunningSoftmax softmax;
     out_.clear(queries, p_.value_size);
     bool is_first = true;
     for_blocks(head, queries, [&](const Block& block) {

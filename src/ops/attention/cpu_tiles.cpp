@@ -135,9 +135,9 @@ NG_VECTORISED void multiply(const Block& block, const Tile& factors, Tile& tile)
   }
 }
 
-Softmax::Softmax() { maximum.fill(-kFloatMax); }
+RunningSoftmax::RunningSoftmax() { maximum.fill(-kFloatMax); }
 
-NG_VECTORISED PerQuery advance(const Block& block, Softmax& softmax, Tile& scores) {
+NG_VECTORISED PerQuery advance(const Block& block, RunningSoftmax& softmax, Tile& scores) {
   const int64_t width = block.width();
   PerQuery maximum = softmax.maximum;
   for (int64_t j = 0; j < block.keys.size(); ++j) {

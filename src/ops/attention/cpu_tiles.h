@@ -105,15 +105,15 @@ void draw_factors(const Block& block, Tile& factors);
 void multiply(const Block& block, const Tile& factors, Tile& tile);
 
 // Each query's running maximum, and its sum of exp(score - maximum).
-struct Softmax {
+struct RunningSoftmax {
   PerQuery maximum;
   PerQuery sum{};
 
-  Softmax();
+  RunningSoftmax();
 };
 
 // Turns a tile of scores into weights, and returns the factors that bring earlier weights to their scale.
-PerQuery advance(const Block& block, Softmax& softmax, Tile& scores);
+PerQuery advance(const Block& block, RunningSoftmax& softmax, Tile& scores);
 
 // Turns the gradient of the probabilities into that of the scores.
 void softmax_backward(const Block& block, PerQuery delta, const Tile& probabilities, Tile& grad);
