@@ -5,6 +5,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,21 @@ def test_run_without_a_program_says_so_in_one_line(python, arguments, message):
 )
 def test_distributions_have_metadata(name, version):
     assert importlib.metadata.version(name) == version
+
+
+def test_a_wheel_keeps_the_metadata_and_shadows_nothing(tmp_path, monkeypatch):
+    backend = pytest.importorskip("scikit_build_core.build")
+    monkeypatch.chdir(Path(__file__).parents[2])
+    with zipfile.ZipFile(tmp_path / backend.build_wheel(str(tmp_path), {"wheel.cmake": "false"})) as wheel:
+        wheel.extractall(site := tmp_path / "site")
+    assert {each.name.partition("-")[0] for each in site.iterdir()} == {"narrowgauge"}
+    found = importlib.metadata.distributions(path=[str(site / "narrowgauge/compat/packages")])
+    assert {"transformer-engine", "subquadratic-ops-torch-cu13", "causal-conv1d"} <= {each.name for each in found}
+
+
+def test_a_submodule_that_awaits_its_import_is_not_called_missing(python):
+    program = "import narrowgauge.compat as c; c.enable(); import subquadratic_ops_torch as ops; ops.rearrange"
+    assert "offers subquadratic_ops_torch.rearrange as a submodule. Import it first" in python("-c", program).stderr
 
 
 def test_a_missing_name_says_who_speaks_and_can_still_be_probed():

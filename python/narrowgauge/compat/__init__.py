@@ -6,7 +6,8 @@ from pathlib import Path
 __all__ = ["enable"]
 
 # Ordinary packages, with their distributions' metadata beside them. So one entry of the path serves imports,
-# `importlib.metadata`, pickles and child processes alike, and nothing is patched.
+# `importlib.metadata`, pickles and child processes alike, and nothing is patched. The metadata is in
+# `.egg-info` folders, because scikit-build-core leaves every `.dist-info` folder out of a wheel.
 _FOLDER = Path(__file__).resolve().parent / "packages"
 _NAMES = (
     "transformer_engine",

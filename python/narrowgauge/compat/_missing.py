@@ -3,6 +3,7 @@
 import dis
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import NoReturn
 
@@ -12,6 +13,11 @@ from narrowgauge.compat import _FOLDER
 def _message(name: str) -> str:
     package = name.partition(".")[0]
     return f"narrowgauge serves {package} here, and does not offer {name}. docs/migrating.md lists what it leaves out."
+
+
+def _awaits_import(module: str, name: str) -> bool:
+    folders, submodule = getattr(sys.modules.get(module), "__dict__", {}).get("__path__", ()), f"{module}.{name}"
+    return submodule not in sys.modules and PathFinder.find_spec(submodule, folders) is not None
 
 
 def missing(module: str) -> Callable[[str], NoReturn]:
@@ -26,6 +32,8 @@ def missing(module: str) -> Callable[[str], NoReturn]:
         # `from module import name` would replace an AttributeError with a message of Python's own.
         if caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]:
             raise ImportError(_message(f"{module}.{name}"), name=module)
+        if _awaits_import(module, name):
+            raise AttributeError(f"narrowgauge offers {module}.{name} as a submodule. Import it first.")
         raise AttributeError(_message(f"{module}.{name}"))
 
     return refuse
