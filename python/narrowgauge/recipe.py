@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
-from typing import Any, Literal, NamedTuple
+from itertools import product
+from typing import Any, Literal, NamedTuple, Self
 
 from narrowgauge import _arguments, _specs
 
@@ -57,11 +58,18 @@ class QParams:
 
 
 _PRODUCTS = "fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"
+# Fields get these from factories: torch.compile cannot trace a constructor that has one as a parameter's default.
+_FAST, _SPLIT = MMParams(use_split_accumulator=False), MMParams()
 _OPERANDS = "fwd_inp", "fwd_weight", "bwd_grad"
 _SCALE_OPTIONS = "power_2_scale", "amax_epsilon"
 _FP4_OPTIONS = "random_hadamard_transform", "stochastic_rounding", "fp4_2d_quantization"
-# The one object for each value that a recipe has filled in as a default.
-_DEFAULTS: dict[QParams, QParams] = {}
+# The one object for each value that a recipe may fill in as a default. Building a recipe changes nothing global, since
+# torch.compile may trace that, and it mistakes one new QParams for another as a dictionary's key.
+_DEFAULTS = {flags: QParams(flags[0], 0.0, *flags[1:]) for flags in product((False, True), repeat=4)}
+
+
+def _default(power_2: bool = False, hadamard: bool = False, stochastic: bool = False, square: bool = False) -> QParams:
+    return _DEFAULTS[power_2, hadamard, stochastic, square]
 
 
 class Recipe:
@@ -74,6 +82,10 @@ class Recipe:
     fp8_format: Format
     fp8_dpa: bool
     fp8_mha: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Has torch.compile trace the constructor as written. It would otherwise pass the fields' defaults itself."""
+        return object.__new__(cls)
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)
@@ -129,7 +141,7 @@ class Recipe:
             params = getattr(self, name)
             # A default that `dataclasses.replace` has carried over follows the new options.
             if params is None or any(params is other for other in _DEFAULTS.values()):
-                params = _DEFAULTS.setdefault(default, default)
+                params = default
             if not isinstance(params, QParams):
                 raise TypeError(f"{op}: {name} is {params!r}. Pass a QParams.")
             for option in fields(params):
@@ -186,9 +198,9 @@ class Float8CurrentScaling(Recipe):
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
-    fp8_gemm_fprop: MMParams = MMParams(use_split_accumulator=False)
-    fp8_gemm_dgrad: MMParams = MMParams()
-    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_gemm_fprop: MMParams = field(default_factory=lambda: _FAST)
+    fp8_gemm_dgrad: MMParams = field(default_factory=lambda: _SPLIT)
+    fp8_gemm_wgrad: MMParams = field(default_factory=lambda: _SPLIT)
     fp8_dpa: bool = False
     fp8_mha: bool = False
     fp8_quant_fwd_inp: QParams | None = field(default=None, kw_only=True)
@@ -198,7 +210,7 @@ class Float8CurrentScaling(Recipe):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_products()
-        self._fill_operands("fp8", [QParams(power_2_scale=bool(self.use_power_2_scales))] * 3, _SCALE_OPTIONS)
+        self._fill_operands("fp8", [_default(power_2=bool(self.use_power_2_scales))] * 3, _SCALE_OPTIONS)
 
     def _spec(self) -> _specs.Recipe:
         fprop, dgrad, wgrad = (not getattr(self, name).use_split_accumulator for name in _PRODUCTS)
@@ -218,9 +230,9 @@ class Float8BlockScaling(Recipe):
     x_block_scaling_dim: int = 1
     w_block_scaling_dim: int = 2
     grad_block_scaling_dim: int = 1
-    fp8_gemm_fprop: MMParams = MMParams()
-    fp8_gemm_dgrad: MMParams = MMParams()
-    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_gemm_fprop: MMParams = field(default_factory=lambda: _SPLIT)
+    fp8_gemm_dgrad: MMParams = field(default_factory=lambda: _SPLIT)
+    fp8_gemm_wgrad: MMParams = field(default_factory=lambda: _SPLIT)
     fp8_dpa: bool = False
     fp8_mha: bool = False
     fp8_quant_fwd_inp: QParams | None = field(default=None, kw_only=True)
@@ -241,7 +253,7 @@ class Float8BlockScaling(Recipe):
                 f"{op}: {squares[0]} and {squares[1]} are both 2, but a product takes only one operand in "
                 "128x128 blocks. Set one of them to 1."
             )
-        self._fill_operands("fp8", [QParams(power_2_scale=not self.use_f32_scales)] * 3, _SCALE_OPTIONS)
+        self._fill_operands("fp8", [_default(power_2=not self.use_f32_scales)] * 3, _SCALE_OPTIONS)
 
     def _dims(self) -> dict[str, int]:
         names = "x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"
@@ -298,9 +310,9 @@ class NVFP4BlockScaling(Recipe):
         super().__post_init__()
         rht = not self.disable_rht
         defaults = (
-            QParams(random_hadamard_transform=rht),
-            QParams(fp4_2d_quantization=not self.disable_2d_quantization),
-            QParams(random_hadamard_transform=rht, stochastic_rounding=not self.disable_stochastic_rounding),
+            _default(hadamard=rht),
+            _default(square=not self.disable_2d_quantization),
+            _default(hadamard=rht, stochastic=not self.disable_stochastic_rounding),
         )
         x, weight, gradient = self._fill_operands("fp4", defaults, _FP4_OPTIONS)
         # The transform must cancel in each product, and only the weight gradient's has two columnwise operands.

@@ -82,6 +82,23 @@ def test_recipes(name, device):
     assert twins.compilations == 1
 
 
+def test_recipes_that_are_built_within_the_graph(device):
+    def run(layer, x):
+        for recipe in (
+            ng.recipe.NVFP4BlockScaling(disable_stochastic_rounding=True),
+            ng.recipe.Float8BlockScaling(),
+            Float8CurrentScaling(fp8_quant_fwd_inp=ng.recipe.QParams(amax_epsilon=99.0)),
+        ):
+            with ng.autocast(recipe=recipe):
+                x = layer(x)
+        return x
+
+    steps(Twins(run, build("Linear", device, out_features=HIDDEN), backend="eager"), device, count=1)
+    # Tracing has changed no default of later recipes.
+    assert Float8CurrentScaling().fp8_quant_fwd_inp == ng.recipe.QParams()
+    assert ng.recipe.NVFP4BlockScaling().fp4_quant_fwd_weight == ng.recipe.QParams(fp4_2d_quantization=True)
+
+
 def test_a_python_quantizer_runs_within_the_graph(device):
     class Coarse(ng.Quantizer):
         def quantize_impl(self, tensor):

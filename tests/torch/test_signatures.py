@@ -4,6 +4,7 @@
 """
 
 import ast
+import dataclasses
 import inspect
 import operator
 
@@ -195,8 +196,11 @@ def parse(text):
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signature(name):
-    parameters = inspect.signature(operator.attrgetter(name)(ng)).parameters.values()
-    assert [(p.name, p.default) for p in parameters if p.name != "self"] == list(parse(SIGNATURES[name]))
+    owner = operator.attrgetter(name)(ng)
+    defaults = {p.name: p.default for p in inspect.signature(owner).parameters.values() if p.name != "self"}
+    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+    defaults |= {field.name: field.default_factory() for field in fields if callable(field.default_factory)}
+    assert list(defaults.items()) == list(parse(SIGNATURES[name]))
 
 
 def test_recipes_have_one_module_under_two_names():
