@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 import transformer_engine.pytorch as te
 import transformer_engine_torch as tex
-from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 from transformer_engine.pytorch import _variables, jit
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, get_dummy_wgrad
 
@@ -114,12 +114,13 @@ def test_a_clients_subclass_is_called_and_not_fused(device):
     assert_close(attention(x), 2 * plain)
 
 
-def test_a_transformer_layer_compiles_whole(device):
+def test_a_transformer_layer_compiles_whole(device, monkeypatch):
+    monkeypatch.setenv("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES", "1")  # It reaches a recipe that the graph builds.
     layer, x = layer_of(te, device), torch.randn(8, 2, 32, device=device)
     unread = torch.ones(2, 1, 8, 8, dtype=torch.bool, device=device)
 
     def run(x):
-        with te.fp8_autocast(fp8_recipe=MXFP8BlockScaling(interval=1)):
+        with te.fp8_autocast(fp8_recipe=Float8CurrentScaling(interval=1)):
             return layer(x, unread)
 
     with pytest.warns(DeprecationWarning, match="fp8_autocast"):
@@ -203,7 +204,8 @@ def test_the_default_recipe_is_one_of_transformer_engines(device):
     linear = te.Linear(16, 16, device=device)
     with te.autocast():
         linear(torch.ones(4, 16, device=device))
-    assert linear.fp8_meta["recipe"] == te.get_default_recipe()
+        present = te.fp8.FP8GlobalStateManager.get_fp8_recipe()
+    assert linear.fp8_meta["recipe"] == present == te.get_default_recipe()
     assert type(te.get_default_recipe()).__module__ == "transformer_engine.common.recipe"
 
 
@@ -252,6 +254,14 @@ def test_the_native_modules_slots_index_the_scales(device):
     assert forward[tex.FP8FwdTensors.GEMM2_WEIGHT].item() == pytest.approx(448 / mlp.fc2_weight.abs().max().item())
     assert backward[tex.FP8BwdTensors.GRAD_OUTPUT2].item() == 57344 / 2
     assert (tex.DType.kBFloat16, tex.DType.kFloat8E4M3, tex.DType.kFloat4E2M1) == (6, 7, 10)
+
+
+def test_a_tensors_format_compares_with_the_native_modules_dtypes(device):
+    e4m3, e5m2 = tex.DType.kFloat8E4M3, tex.DType.kFloat8E5M2
+    found = te.Float8CurrentScalingQuantizer(e5m2, device)(torch.ones(4, 16, device=device))._fp8_dtype
+    assert (found == e5m2, found != e5m2, found == e4m3, found != e4m3) == (True, False, False, True)
+    assert te.constants.TE_DType_To_Torch[found] is torch.float8_e5m2
+    assert (e4m3 != e5m2, e4m3 != 7) == (True, False)
 
 
 def test_bias_dropout_add(device):

@@ -2,14 +2,29 @@
 
 from enum import IntEnum
 
+import torch
+
 from narrowgauge.compat._missing import missing
 from narrowgauge.torch.distributed import thd_get_partitioned_indices
 
 __all__ = ["DType", "FP8BwdTensors", "FP8FwdTensors", "thd_get_partitioned_indices"]
 __getattr__ = missing(__name__)
 
+_TORCH_DTYPES = {
+    "kByte": torch.uint8,
+    "kInt32": torch.int32,
+    "kFloat32": torch.float32,
+    "kFloat16": torch.float16,
+    "kBFloat16": torch.bfloat16,
+    "kFloat8E4M3": torch.float8_e4m3fn,
+    "kFloat8E5M2": torch.float8_e5m2,
+    "kFloat4E2M1": torch.float4_e2m1fn_x2,
+}
+
 
 class DType(IntEnum):
+    """A member equals PyTorch's dtype too, also as a key, since that is what a tensor's `_fp8_dtype` is here."""
+
     kByte = 0
     kInt32 = 2
     kFloat32 = 4
@@ -18,6 +33,14 @@ class DType(IntEnum):
     kFloat8E4M3 = 7
     kFloat8E5M2 = 8
     kFloat4E2M1 = 10
+
+    def __eq__(self, other: object) -> bool:
+        return other is _TORCH_DTYPES[self.name] if isinstance(other, torch.dtype) else super().__eq__(other)
+
+    __ne__ = object.__ne__
+
+    def __hash__(self) -> int:
+        return hash(_TORCH_DTYPES[self.name])
 
 
 class FP8FwdTensors(IntEnum):

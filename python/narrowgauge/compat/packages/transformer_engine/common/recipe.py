@@ -145,3 +145,8 @@ def _served(value: Any) -> Any:
                 break
             return kind(**{field.name: getattr(value, field.name) for field in dataclasses.fields(base)})
     return value
+
+
+def _as_one_of_these(recipe: Any) -> Any:
+    """A recipe that passes `isinstance` with this module's classes. A client's subclass of them stays as it is."""
+    return recipe if isinstance(recipe, Recipe) else _served(recipe)

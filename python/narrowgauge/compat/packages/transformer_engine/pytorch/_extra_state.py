@@ -84,7 +84,7 @@ class RecipeState(ExtraState, RecipeModule):
         """PyTorch has called `get_extra_state`."""
 
     def _record_recipe(self, recipe: Any) -> None:
-        super()._record_recipe(recipe if isinstance(recipe, recipes.Recipe) else recipes._served(recipe))
+        super()._record_recipe(recipes._as_one_of_these(recipe))
 
     def _read_fp8_state(self, entries: dict[str, Any]) -> _stored_state.Fp8State:
         state = super()._read_fp8_state(entries)

@@ -1,7 +1,7 @@
 """Transformer Engine's names for dtypes, and the sizes of its formats' blocks."""
 
 import torch
-from transformer_engine_torch import DType
+from transformer_engine_torch import _TORCH_DTYPES, DType  # type: ignore[import-not-found]
 
 from narrowgauge.compat._missing import missing
 
@@ -19,16 +19,7 @@ __all__ = [
 ]
 __getattr__ = missing(__name__)
 
-TE_DType = {
-    torch.uint8: DType.kByte,
-    torch.int32: DType.kInt32,
-    torch.float32: DType.kFloat32,
-    torch.float16: DType.kFloat16,
-    torch.bfloat16: DType.kBFloat16,
-    torch.float8_e4m3fn: DType.kFloat8E4M3,
-    torch.float8_e5m2: DType.kFloat8E5M2,
-    torch.float4_e2m1fn_x2: DType.kFloat4E2M1,
-}
+TE_DType = {dtype: DType[name] for name, dtype in _TORCH_DTYPES.items()}
 TE_DType_To_Torch = {theirs: ours for ours, theirs in TE_DType.items()}
 
 MXFP8_BLOCK_SCALING_SIZE = 32

@@ -43,7 +43,7 @@ class _EveryMicrobatch:
 
 def set_capture_start() -> None:
     """The passes that this thread runs from now on are to be replayed."""
-    _recorder.current.recorder = _EveryMicrobatch()  # type: ignore[assignment]
+    _recorder.current.recorder = _EveryMicrobatch()
     _native.outdate_descriptions()
 
 

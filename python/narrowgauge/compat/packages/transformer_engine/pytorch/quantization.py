@@ -15,6 +15,7 @@ from narrowgauge.torch._queries import (
     is_nvfp4_available,
 )
 
+from ..common.recipe import _as_one_of_these
 from ._contexts import fp8_autocast, fp8_model_init, get_default_recipe
 from .constants import TE_DType
 
@@ -92,7 +93,7 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
-        return _autocast.current.mode.recipe or get_default_recipe()
+        return cast(Recipe, _as_one_of_these(_autocast.current.mode.recipe or get_default_recipe()))
 
     @staticmethod
     def get_fp8_group() -> Any:

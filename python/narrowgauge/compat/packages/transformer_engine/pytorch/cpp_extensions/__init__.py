@@ -1,6 +1,6 @@
 """Kernels that are called without a module, and without autograd."""
 
-from transformer_engine_torch import DType
+from transformer_engine_torch import DType  # type: ignore[import-not-found]
 
 from narrowgauge.compat._missing import missing
 

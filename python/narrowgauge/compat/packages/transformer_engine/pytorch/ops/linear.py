@@ -46,13 +46,13 @@ class Linear(ops.Linear):
         vars(self)["_parameters"] = _PartsParameters(self.basic_ops)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        self.basic_ops._apply(fn)  # type: ignore[no-untyped-call]
+        self.basic_ops._apply(fn)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """The parts save everything."""
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing_keys: list[str], *rest: Any
     ) -> None:
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, [], *rest)  # The parts say what they miss.
