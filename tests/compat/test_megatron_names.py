@@ -1,6 +1,9 @@
 """Transformer Engine's private names, called as Megatron calls them. tests/clients runs Megatron itself."""
 
 import copy
+import io
+import sys
+import types
 import weakref
 
 import pytest
@@ -15,6 +18,7 @@ from transformer_engine.pytorch.utils import make_weak_ref
 from transformer_engine_torch import DType
 
 DELAYED = recipe.DelayedScaling(amax_history_len=4)
+SAFE_GLOBALS = "megatron.core.safe_globals"
 
 
 def scaling_state(layer):
@@ -158,3 +162,44 @@ def test_a_weak_reference_shares_memory_without_holding_it(device):
     storage = weakref.ref(owner.untyped_storage())
     del owner
     assert storage() is None
+
+
+def test_state_loads_that_was_pickled_through_megatron_s_loader_of_storages(monkeypatch):
+    def safe_load_from_bytes(data):
+        return torch.load(io.BytesIO(data))
+
+    safe_load_from_bytes.__qualname__, safe_load_from_bytes.__module__ = "safe_load_from_bytes", SAFE_GLOBALS
+    for name in ("megatron", "megatron.core", SAFE_GLOBALS):
+        monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+    module.safe_load_from_bytes = safe_load_from_bytes
+    monkeypatch.setattr(torch.storage, "_load_from_bytes", safe_load_from_bytes)
+    layer, resumed = te.Linear(32, 16, device="cpu"), te.Linear(32, 16, device="cpu")
+    with te.autocast(recipe=DELAYED):
+        layer(torch.full((16, 32), 4.0))
+    resumed.load_state_dict(state := layer.state_dict())
+
+    assert SAFE_GLOBALS.encode() in state["_extra_state"].numpy().tobytes()
+    assert resumed.fp8_meta["scaling_fwd"].scale[0] == 448 / 4
+
+
+def test_a_checkpoint_s_writer_can_tell_a_quantized_tensor_and_its_parts():
+    values = torch.tensor([[448.0, 1], [2, 3]])
+    whole = Float8CurrentScalingQuantizer(DType.kFloat8E4M3)(values)
+    for tensor, expected in zip((whole, *whole.chunk(2)), (values, *values.chunk(2)), strict=True):
+        assert torch.equal(vars(type(tensor))["dequantize"](tensor), expected)
+
+
+def test_the_offload_context_says_whether_a_layer_is_inside():
+    context, _ = te.cpu_offload.get_cpu_offload_context(True, 1, 2, True, False, False)
+    with context:
+        assert context.inside_context is True
+    assert context.inside_context is False
+
+
+def test_adam_takes_store_param_remainders_where_it_has_no_masters():
+    ours, theirs = (torch.nn.Parameter(torch.arange(4.0)) for _ in range(2))
+    ours.grad = theirs.grad = torch.randn(4)
+    te.optimizers.FusedAdam([ours], store_param_remainders=True).step()
+    torch.optim.Adam([theirs]).step()
+
+    torch.testing.assert_close(ours, theirs)

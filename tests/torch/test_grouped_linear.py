@@ -230,7 +230,7 @@ def test_bad_modules_and_inputs(device):
         ({"num_gemms": 0}, ValueError, "num_gemms is 0"),
         ({"num_gemms": 1025}, ValueError, "num_gemms is 1025, but the limit is 1024"),
         ({"tp_size": 0}, ValueError, "tp_size is 0"),
-        ({"ub_name": "fc1"}, NotImplementedError, "ub_name is 'fc1'"),
+        ({"ub_name": "fc1", "ub_overlap_ag": True}, NotImplementedError, "ub_overlap_ag is True"),
         ({"parallel_mode": "rows"}, ValueError, "parallel_mode is 'rows'"),
     ]:
         with pytest.raises(error, match=f"GroupedLinear: {message}"):

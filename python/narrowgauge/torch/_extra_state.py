@@ -69,6 +69,7 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     ("builtins", "getattr"): _format_named,
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("megatron.core.extensions.transformer_engine", "TEDelayedScaling"): _RECORDS["DelayedScaling"],
+    ("megatron.core.safe_globals", "safe_load_from_bytes"): _load_storage,  # Megatron puts it in PyTorch's place.
     ("torch._utils", "_rebuild_tensor_v2"): _rebuild_tensor,
     ("torch.storage", "_load_from_bytes"): _load_storage,
 } | {(_RECIPE_MODULE, name): value for name, value in _RECIPE_NAMES.items()}

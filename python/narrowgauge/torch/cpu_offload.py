@@ -40,6 +40,11 @@ class _Context(contextlib.ContextDecorator):
         self._next = 0
         self._layers: dict[int, Layer] = {}
 
+    @property
+    def inside_context(self) -> bool:
+        """Whether this thread is running one of its layers."""
+        return any(layer is _offloaded.current.layer for layer in self._layers.values())
+
     def _before_forward(self, index: int) -> None:
         pass
 

@@ -150,10 +150,9 @@ class GroupedLinear(_Experts):
         share = _share_experts("GroupedLinear", num_gemms, ep_group)
         super().__init__(share.held, device, params_dtype, fuse_wgrad_accumulation, delay_wgrad_compute, name)
         self._hold(share)
-        parallelism = self._share_among_ranks(
-            self._op, {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel}
-        )
-        _arguments.refuse(self._op, ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag, ub_name=ub_name)
+        sharing = {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel, "ub_name": ub_name}
+        parallelism = self._share_among_ranks(self._op, sharing)
+        _arguments.refuse(self._op, ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag)
         self._track_rng(get_rng_state_tracker, rng_tracker_name)
         _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
         _arguments.functions(self._op, init_method=init_method)

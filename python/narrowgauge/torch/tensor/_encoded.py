@@ -17,6 +17,11 @@ class Encoded(torch.Tensor):
     _is_encoded = True  # For the modules that this one depends on.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Megatron's checkpoints take a tensor for quantized only if its own class holds `dequantize`."""
+        super().__init_subclass__(**options)
+        cls.dequantize = cls.dequantize  # type: ignore[method-assign]
+
     def _read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         raise NotImplementedError
 

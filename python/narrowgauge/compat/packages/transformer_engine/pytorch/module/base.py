@@ -27,6 +27,10 @@ class TransformerEngineBaseModule(RecipeState):
         """Whether it was built under `quantized_model_init`."""
         return bool(getattr(self, "_weight_formats", None))
 
+    @property
+    def ub_name(self) -> str | None:
+        return self._parallelism.overlap.name
+
     def reset_parameters(self, defer_init: bool | None = False) -> None:
         if not defer_init:
             super().reset_parameters()

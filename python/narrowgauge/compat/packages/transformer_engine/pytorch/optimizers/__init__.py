@@ -2,7 +2,6 @@
 
 from narrowgauge.compat._missing import missing
 from narrowgauge.torch.optimizers import (
-    FusedAdam,
     FusedSGD,
     multi_tensor_adam,
     multi_tensor_adam_capturable,
@@ -15,6 +14,8 @@ from narrowgauge.torch.optimizers import (
     multi_tensor_sgd,
     multi_tensor_unscale_l2norm,
 )
+
+from .fused_adam import FusedAdam
 
 __all__ = [
     "FusedAdam",

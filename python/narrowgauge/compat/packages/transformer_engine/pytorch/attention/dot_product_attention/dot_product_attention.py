@@ -21,5 +21,7 @@ class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, L
     @functools.wraps(ng.DotProductAttention.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if self.sequence_parallel:  # Megatron has then forked the stream, and would not repeat a second fork's draws.
+            self.get_rng_state_tracker = None
         self.backend = _variables.attention_backend()
         self.deterministic = _kernel_choice.is_repeatable()
