@@ -28,14 +28,3 @@ def on_import() -> None:
 def sm_margins() -> dict[str, int]:
     phases = {"forward": "FWD", "backward": "BWD", "inference": "INF"}
     return {phase: number(f"{stem}_LAYERNORM_SM_MARGIN") for phase, stem in phases.items()}
-
-
-def attention_backend() -> str:
-    """cuDNN is "fused" attention. Our own kernel stands for both of the others."""
-    cudnn, own = flag("FUSED_ATTN", True), flag("FLASH_ATTN", True) or flag("UNFUSED_ATTN", True)
-    if not (cudnn or own):
-        raise ValueError(
-            "DotProductAttention: NVTE_FLASH_ATTN, NVTE_FUSED_ATTN and NVTE_UNFUSED_ATTN are all 0, which leaves no "
-            "back end. Set one to 1."
-        )
-    return "fastest" if cudnn and own else "cudnn" if cudnn else "tiled"

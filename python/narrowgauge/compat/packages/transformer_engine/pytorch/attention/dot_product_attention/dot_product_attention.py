@@ -7,7 +7,6 @@ import narrowgauge.torch as ng
 from narrowgauge.compat import _kernel_choice
 from narrowgauge.compat._missing import missing
 
-from ... import _variables
 from ...module.base import TransformerEngineBaseModule
 from .._base import LenientAttention
 
@@ -23,5 +22,5 @@ class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, L
         super().__init__(*args, **kwargs)
         if self.sequence_parallel:  # Megatron has then forked the stream, and would not repeat a second fork's draws.
             self.get_rng_state_tracker = None
-        self.backend = _variables.attention_backend()
+        self.backend = _kernel_choice.pytorch_backend()
         self.deterministic = _kernel_choice.is_repeatable()
