@@ -1,6 +1,9 @@
 """megatron-core, as published, on one rank."""
 
+from importlib.metadata import version
+
 import pytest
+from packaging.version import Version
 
 from support.megatron_runs import (
     DROPOUT,
@@ -43,6 +46,8 @@ def rank():
     ids=["gpt", "fused gpt", "moe"],
 )
 def test_unquantized_training_follows_the_local_spec(rank, run, fusions, ops):
+    if Version(version("megatron-core")) < Version("0.19"):  # Its router may need a name that 2.10 removed.
+        ops = ops - {"general_gemm"}
     run = run.having(bf16=False).but(portable=True)
     (local,) = rank(train, run.but(local=True))
     (ours,) = rank(train, run.having(**fusions))

@@ -203,3 +203,13 @@ def test_adam_takes_store_param_remainders_where_it_has_no_masters():
     torch.optim.Adam([theirs]).step()
 
     torch.testing.assert_close(ours, theirs)
+
+
+def test_adam_refuses_a_part_of_a_quantized_weight():
+    values = torch.tensor([[448.0, 1], [2, 3]])
+    whole = Float8CurrentScalingQuantizer(DType.kFloat8E4M3)(values)
+    part = whole.view(-1)[:2]
+    part.decoupled_grad = torch.ones(2)
+    with pytest.raises(NotImplementedError, match="FusedAdam: parameter 0 is a view of a quantized tensor"):
+        te.optimizers.FusedAdam([part], master_weights=True, use_decoupled_grad=True).step()
+    assert torch.equal(whole.dequantize(), values)

@@ -225,6 +225,11 @@ class FusedOptimizer(StatefulOptimizer):
 
     def _describe_weights(self, description: StepDescription, member: _Member, gradient: int) -> specs.Weights:
         name, param, group = member.name, member.param, self.param_groups[member.row]
+        if _states.is_quantized(param) and not hasattr(_states.local(param), "quantize_"):
+            raise NotImplementedError(
+                f"{self._op}: {name} is a view of a quantized tensor, whose scale depends on the rest of it. Pass the "
+                "whole; or step a master weight of this part, and write it with cast_master_weights_to_fp8."
+            )
         rule = self._method(group)[0]
         if rule.method == "sgd" and any(moment not in self.state[param] for moment in rule.states):
             self._unstarted.add(param)

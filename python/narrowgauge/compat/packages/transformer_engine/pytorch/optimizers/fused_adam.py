@@ -15,7 +15,7 @@ __getattr__ = missing(__name__)
 class FusedAdam(optimizers.FusedAdam):
     """`store_param_remainders` says how to store FP32 masters if there are any. Megatron passes it in any case."""
 
-    @functools.wraps(optimizers.FusedAdam.__init__)
+    @functools.wraps(optimizers.FusedAdam.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         if not options.get("master_weights") or options.get("master_weight_dtype", torch.float32) != torch.float32:
             options["store_param_remainders"] = False
