@@ -165,7 +165,7 @@ def _step(model, optimizer, step):
     )
     succeeded, norm, _ = optimizer.step()
     assert succeeded
-    totals = torch.tensor([sum(map(float, losses)), len(losses)], device=DEVICE)
+    totals = torch.tensor([sum(map(float, losses)), len(losses)], dtype=torch.float32, device=DEVICE)
     dist.all_reduce(totals)
     return float(totals[0] / totals[1]), float(norm)
 
