@@ -225,9 +225,11 @@ def unrounded(weight: QuantizedTensor) -> torch.Tensor:
 @torch.no_grad()
 def _pass_initial_value(weight: Any, shard: Any) -> None:
     """Gives a DTensor that was cut from a quantized weight the values that the weight has kept from before rounding."""
-    kept = isinstance(weight, QuantizedTensor) and hasattr(weight, "get_high_precision_init_val")
-    if kept and torch.equal(layouts.local_part(weight.dequantize(), shard), layouts.local(shard)):
-        layouts.local(shard).copy_(layouts.local_part(unrounded(weight), shard))
+    if not (isinstance(weight, QuantizedTensor) and hasattr(weight, "get_high_precision_init_val")):
+        return
+    own = layouts.local(shard)  # On the host, if FSDP2 offloads it.
+    if torch.equal(layouts.local_part(weight.dequantize(), shard).to(own.device), own):
+        own.copy_(layouts.local_part(unrounded(weight), shard))
 
 
 def fuse_into_grad(weight: Any) -> None:
