@@ -1,5 +1,9 @@
 #include "bindings/xla_frame.h"
 
+#include <cstring>
+#include <functional>
+#include <numeric>
+
 #include "core/error.h"
 #include "runtime/cuda/driver.h"
 
@@ -46,6 +50,28 @@ const XLA_FFI_Buffer& XlaFrame::operand(int64_t index) const {
 const XLA_FFI_Buffer& XlaFrame::result(int64_t index) const {
   ensure(index < result_count(), "a call has the results that it names");
   return *static_cast<const XLA_FFI_Buffer*>(frame_.rets.rets[index]);
+}
+
+std::vector<void*> XlaFrame::operands_in_place(bool on_device) const {
+  std::vector<void*> addresses(operand_count());
+  for (int64_t index = 0; index < operand_count(); ++index) addresses[index] = operand(index).data;
+  for (auto aliases = integers("aliases"); aliases.size() >= 3; aliases = aliases.subspan(3)) {
+    const XLA_FFI_Buffer& given = operand(aliases[0]);
+    void* written = addresses[aliases[0]] = result(aliases[1]).data;
+    const int64_t bytes =
+        std::accumulate(given.dims, given.dims + given.rank, int64_t{aliases[2]}, std::multiplies<>());
+    if (written == given.data || bytes == 0) continue;
+    if (!on_device) {
+      std::memcpy(written, given.data, bytes);
+      continue;
+    }
+    const cuda::ContextGuard guard(device());
+    cuda::check(cuda::driver().cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(written),
+                                             reinterpret_cast<CUdeviceptr>(given.data), bytes,
+                                             static_cast<CUstream>(stream())),
+                "copy an operand to its result");
+  }
+  return addresses;
 }
 
 const void* XlaFrame::attribute(std::string_view name, XLA_FFI_AttrType type) const {

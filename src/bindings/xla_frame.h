@@ -7,6 +7,7 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace ng::bindings {
 
@@ -25,6 +26,11 @@ class XlaFrame {
   int64_t result_count() const { return frame_.rets.size; }
   const XLA_FFI_Buffer& operand(int64_t index) const;
   const XLA_FFI_Buffer& result(int64_t index) const;
+  // Where each operand is to be read and written. For one that a result aliases, that is the result, and it
+  // is copied there if they lie apart: on a GPU, JAX 0.11.2 drops the aliases of a call whose operands or
+  // results are slices of a loop's arrays. The attribute "aliases" has the operand, the result and the bytes
+  // of an element of each.
+  std::vector<void*> operands_in_place(bool on_device) const;
   // The attributes of these names.
   std::string_view text(std::string_view name) const;
   std::span<const int32_t> integers(std::string_view name) const;

@@ -94,8 +94,12 @@ void run(const XlaFrame& frame, const XlaPlan& plan, Stream stream) {
 
   std::vector<void*> slots;
   slots.reserve(program.slot_count());
-  for (const auto& [operand, offset] : plan.places)
-    slots.push_back(address_of(frame.operand(operand), kVectorBytes) + offset);
+  const std::vector<void*> operands = frame.operands_in_place(target.cuda);
+  for (const auto& [operand, offset] : plan.places) {
+    XLA_FFI_Buffer buffer = frame.operand(operand);
+    buffer.data = operands[operand];
+    slots.push_back(address_of(buffer, kVectorBytes) + offset);
+  }
   for (const Tensor& output : program.outputs()) {
     const XLA_FFI_Buffer& buffer = next_result();
     suits(std::ranges::equal(shape_of(buffer), stored_shape(output)));

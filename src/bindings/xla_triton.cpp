@@ -41,9 +41,10 @@ void launch(const XlaFrame& frame) {
   if (!frame.executes() || field(kBlocksX) == 0 || field(kBlocksY) == 0 || field(kBlocksZ) == 0) return;
 
   std::vector<void*> addresses;
-  const int64_t operands = frame.operand_count();
+  const std::vector<void*> operands = frame.operands_in_place(true);
+  const int64_t count = frame.operand_count();
   for (const int32_t index : frame.integers("buffers"))
-    addresses.push_back((index < operands ? frame.operand(index) : frame.result(index - operands)).data);
+    addresses.push_back(index < count ? operands[index] : frame.result(index - count).data);
   addresses.push_back(nullptr);  // The profiler's scratch memory.
   std::vector<void*> arguments;
   arguments.reserve(addresses.size());

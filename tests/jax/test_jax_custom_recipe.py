@@ -37,9 +37,12 @@ def step(x, kernel):
     return y, *pull(UPSTREAM)
 
 
-def check(found):
+def check(found, device="cpu"):
     kernel, upstream = rounded(KERNEL, ml_dtypes.float8_e5m2), rounded(UPSTREAM, ml_dtypes.float8_e4m3fn)
-    assert_close(found, (X @ kernel, upstream @ kernel.T, X.T @ upstream))
+    y, grad_x, grad_kernel = found
+    assert_close((y, grad_kernel), (X @ kernel, X.T @ upstream))
+    # This product alone has two FP8 operands, which Hopper's tensor cores sum at reduced precision.
+    assert_close(grad_x, upstream @ kernel.T, 1e-5 if device == "cpu" else 2**-12)
 
 
 MIXED = custom(weight=current(ml_dtypes.float8_e5m2), grad_output=current(ml_dtypes.float8_e4m3fn))
@@ -47,7 +50,7 @@ MIXED = custom(weight=current(ml_dtypes.float8_e5m2), grad_output=current(ml_dty
 
 def test_each_operand_has_its_own_quantizer_or_none(device):
     with ng.autocast(True, MIXED):
-        check(jax.jit(step)(X, KERNEL))
+        check(jax.jit(step)(X, KERNEL), device)
 
 
 def test_on_a_mesh_its_scales_are_the_whole_arrays():

@@ -127,6 +127,16 @@ def test_mapped_and_scanned_layers_have_a_state_each(over, device):
         assert_equal({name: np.asarray(leaf)[layer] for name, leaf in after.state().items()}, expected_state(*amaxes))
 
 
+def test_state_is_right_where_xla_drops_a_calls_aliases(device, monkeypatch):
+    """As JAX 0.11.2 does on a GPU, for a call in a loop."""
+    ffi_call = jax.ffi.ffi_call
+    monkeypatch.setattr(jax.ffi, "ffi_call", lambda *given, input_output_aliases, **rest: ffi_call(*given, **rest))
+    x, kernel, upstream = normal(0, (6, 7), (7, 3), (6, 3))
+    loss = lambda kernel, quantizers: (quantized(x, kernel, quantizers) * upstream).sum()  # noqa: E731
+    _, after = jax.jit(jax.grad(loss, (0, 1)))(kernel, QuantizerFactory.create_set(fp8_recipe=DELAYED))
+    assert_equal(after.state(), expected_state(*(np.abs(array).max() for array in (x, kernel, upstream))))
+
+
 def test_jit_traces_again_under_another_recipe():
     layer = jax.jit(lambda x, kernel: quantized(x, kernel, QuantizerFactory.create_set()))
     x, kernel = normal(0, (5, 7), (7, 3))

@@ -9,10 +9,12 @@ import importlib.metadata
 import json
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 TARGET = "narrowgauge_pass"
 TRITON_TARGET = "narrowgauge_triton"
@@ -39,3 +41,9 @@ def describe(request: str, gpu: int | None) -> Any:
     if "error" in answer:
         raise getattr(builtins, answer["error"])(answer["message"])
     return answer
+
+
+def describe_aliases(aliases: Mapping[int, int], operands: Sequence[jax.Array]) -> np.ndarray:
+    """What lets a handler keep a call's `input_output_aliases` where XLA does not."""
+    rows = [(operand, result, operands[operand].dtype.itemsize) for operand, result in aliases.items()]
+    return np.array(rows, np.int32).ravel()

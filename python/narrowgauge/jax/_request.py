@@ -79,10 +79,12 @@ class Request:
             for operand, array in zip(operands, arrays, strict=True)
         ]
 
+        attributes = {"request": self.text, "aliases": _library.describe_aliases(aliases, arrays)}
+
         def launch(*given: jax.Array) -> list[jax.Array]:
             # `vmap` with an `spmd_axis_name` makes only its mapped operands vary along that axis.
             axes = _manual.varying_axes(*given)
-            results = call(*[_manual.vary(array, axes) for array in given], request=self.text)
+            results = call(*[_manual.vary(array, axes) for array in given], **attributes)
             return [_manual.vary(result, axes) for result in results]
 
         results = (jax.custom_batching.sequential_vmap(launch) if axes else launch)(*read, *kept)

@@ -66,6 +66,7 @@ class _Launch(NamedTuple):
             digest=hashlib.sha256(self.binary).hexdigest(),
             name=self.name,
             launch=np.array(self.fields, np.int32),
+            aliases=_library.describe_aliases(dict(self.aliases), arrays),
             buffers=np.array([*self.buffers, len(arrays) + len(self.outputs)], np.int32),
         )
         return [_manual.vary(result, _manual.varying_axes(*arrays)) for result in results]
