@@ -1,9 +1,6 @@
 """megatron-core, as published, on one rank."""
 
-from importlib.metadata import version
-
 import pytest
-from packaging.version import Version
 
 from support.megatron_runs import (
     DROPOUT,
@@ -17,6 +14,7 @@ from support.megatron_runs import (
     assert_follows,
     assert_resumes,
     fp8,
+    is_before_0_19,
     needs_megatron,
     train,
 )
@@ -46,7 +44,7 @@ def rank():
     ids=["gpt", "fused gpt", "moe"],
 )
 def test_unquantized_training_follows_the_local_spec(rank, run, fusions, ops):
-    if Version(version("megatron-core")) < Version("0.19"):  # Its router may need a name that 2.10 removed.
+    if is_before_0_19():  # Its router may need a name that 2.10 removed.
         ops = ops - {"general_gemm"}
     run = run.having(bf16=False).but(portable=True)
     (local,) = rank(train, run.but(local=True))

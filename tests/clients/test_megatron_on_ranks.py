@@ -14,6 +14,7 @@ from support.megatron_runs import (
     assert_follows,
     assert_resumes,
     fp8,
+    is_before_0_19,
     needs_megatron,
     train,
 )
@@ -67,8 +68,10 @@ def test_the_distributed_optimizer_gathers_fp8_parameters_and_resumes(ranks, rec
     run = fp8(GPT, recipe)
     unsharded, _ = ranks(train, run)
     sharded = run.having(fp8_param=True).but(optimizer=SHARDED, fuses_wgrad=True)
-    # Under delayed scaling, the checkpoint has only one rank's amaxes of the last backward pass.
-    gathered = assert_resumes(ranks, sharded, tmp_path, 0.01 if recipe == "delayed" else 0)
+    if is_before_0_19():  # It cannot save our FP8 parameters.
+        gathered, _ = ranks(train, sharded)
+    else:  # Under delayed scaling, the checkpoint has only one rank's amaxes of the last backward pass.
+        gathered = assert_resumes(ranks, sharded, tmp_path, 0.01 if recipe == "delayed" else 0)
 
     assert_follows(gathered, unsharded, 0.03)
     assert (gathered.quantized_parameters, unsharded.quantized_parameters) == (8, 0)
@@ -77,6 +80,8 @@ def test_the_distributed_optimizer_gathers_fp8_parameters_and_resumes(ranks, rec
 
 @pytest.mark.parametrize("recipe", ["delayed", "tensorwise"])
 def test_the_precision_aware_optimizer_resumes(ranks, recipe, tmp_path):
+    if recipe == "delayed" and is_before_0_19():
+        pytest.skip("it loads its checkpoint's flag of padding as one of Adam's states")
     run = fp8(GPT, recipe)
     narrow = SHARDED | {"use_precision_aware_optimizer": True, "store_param_remainders": True}
     unsharded, _ = ranks(train, run)

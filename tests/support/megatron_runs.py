@@ -1,9 +1,11 @@
 """What a test asks of Megatron, and what it gets back. Only the ranks import Megatron, whose state is global."""
 
+import importlib.metadata
 import importlib.util
 from dataclasses import dataclass, field, replace
 
 import pytest
+from packaging.version import Version
 
 needs_megatron = [
     pytest.mark.gpu,
@@ -46,6 +48,11 @@ class Outcome:
     quantized: set = field(default_factory=set)  # The ops among those that had a recipe.
     quantized_parameters: int = 0
     offloaded_bytes: int = 0
+
+
+def is_before_0_19():
+    """Python 3.11 gets 0.16."""
+    return Version(importlib.metadata.version("megatron-core")) < Version("0.19")
 
 
 def train(run):
