@@ -32,7 +32,7 @@ ALL_SIZES = SIZES | {"DotProductAttention": {"num_attention_heads": HEADS, "kv_c
 SOME = torch.zeros(2)
 
 # Values that Transformer Engine takes and that are not implemented, wherever an argument has that name.
-UNSUPPORTED = dict.fromkeys(("fp8_grad", "fp8_output"), (True,)) | {"symmetric_ar_type": ["two_shot"]}
+UNSUPPORTED = {"symmetric_ar_type": ["two_shot"]}
 
 
 def construct(kind, **options):
@@ -49,16 +49,6 @@ def test_constructors_refuse_what_is_not_implemented(kind):
     for name, value in unsupported_arguments(getattr(ng, kind)):
         with pytest.raises(NotImplementedError, match=f"^{kind}: {name} is "):
             construct(kind, **{name: value})
-
-
-@pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear"])
-def test_forward_refuses_what_is_not_implemented(kind):
-    module, x = construct(kind), noise(SHAPE, 1)
-    options = unsupported_arguments(module.forward)
-    assert options
-    for name, value in options:
-        with pytest.raises(NotImplementedError, match=f"^{kind}: {name} is "):
-            module(x, **{name: value})
 
 
 @pytest.mark.parametrize("kind", ["DotProductAttention", *ATTENTION_KINDS])

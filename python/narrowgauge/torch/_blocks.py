@@ -96,6 +96,7 @@ class Blocks(ForwardDescription):
         self.backward_states: _scaling.Pending = {}
         self.repeats: dict[_specs.Slot, _repeats.Rule] = {}  # For recomputation. Other slots are looked up again.
         self.parameters: dict[_specs.Slot, tuple[Mapping[str, Any], str]] = {}  # Each one's module's, and its name.
+        self.finish_input_gradient: Callable[[torch.Tensor], torch.Tensor] | None = None
         self._needs_weights = False
         self._stand_ins: dict[_specs.Slot, tuple[Mapping[str, Any], str]] = {}
         self._cache_stores: list[Callable[[torch.Tensor], None]] = []
@@ -187,6 +188,10 @@ class Blocks(ForwardDescription):
         gradients = plan.gradients(slots)
         if weights is not None:
             self._finish_weight_gradients(weights, plan, slots, gradients)
+        if self.finish_input_gradient and 0 in earlier.differentiated:
+            index = earlier.differentiated.index(0)
+            if (gradient := gradients[index]) is not None:
+                gradients[index] = self.finish_input_gradient(gradient)
         if self.backward_states:
             _scaling.after_backward(self.backward_states, ends_region, run)
         return gradients

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge.torch import _quantized_results
 from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._compiler import run_eagerly
 from narrowgauge.torch._module import Device, Initializer
 from narrowgauge.torch._products import ProductModule, with_bias
 
@@ -75,6 +77,23 @@ class _SingleProduct(ProductModule):
         biases = self.bias_names if add_bias and self.use_bias else ()
         return self._describe_product(blocks, 0, self.weight_names, biases, split=self.parallel_mode)
 
+    def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
+        spec = super()._describe_pass(blocks, dtype, tf32, *options)
+        if "fp8_grad" in options:
+            _quantized_results.add_gradient_quantizer(blocks)
+        return spec
+
+    def _with_quantized_results(self, inp: torch.Tensor, first: bool | None, fp8_output: bool, fp8_grad: bool) -> Any:
+        call = {
+            "module": self,
+            "inp": inp,
+            "is_first_microbatch": first,
+            "fp8_output": fp8_output,
+            "fp8_grad": fp8_grad,
+        }
+        results = run_eagerly(_quantized_results.run, call, f"{self._op}: it has fp8_output or fp8_grad")
+        return with_bias(results, self._whole_bias() if self.return_bias else None)
+
     def _whole_bias(self) -> torch.Tensor:
         parts = [getattr(self, name) for name in self.bias_names]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
@@ -136,9 +155,12 @@ class Linear(_SingleProduct):
         fp8_output: bool = False,
         fp8_grad: bool = False,
     ) -> Any:
-        """`is_first_microbatch=True` caches the quantized weight and overwrites `main_grad`; False reuses the cache."""
+        """`is_first_microbatch=True` caches the quantized weight and overwrites `main_grad`; False reuses the cache.
+
+        Inside `autocast`, `fp8_output` makes the output a quantized tensor, and `fp8_grad` the input's gradient.
+        """
         if fp8_output or fp8_grad:
-            _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
+            return self._with_quantized_results(inp, is_first_microbatch, fp8_output, fp8_grad)
         (out,) = self._run_blocks(self._inputs(inp), is_first_microbatch)
         return (out, self._whole_bias()) if self.return_bias else out
 
@@ -203,7 +225,8 @@ class LayerNormLinear(_SingleProduct):
         fp8_output: bool = False,
         fp8_grad: bool = False,
     ) -> Any:
-        _arguments.refuse(self._op, fp8_output=fp8_output, fp8_grad=fp8_grad)
+        if fp8_output or fp8_grad:
+            return self._with_quantized_results(inp, is_first_microbatch, fp8_output, fp8_grad)
         return with_bias(
             self._run_blocks(self._inputs(inp), is_first_microbatch), self._whole_bias() if self.return_bias else None
         )

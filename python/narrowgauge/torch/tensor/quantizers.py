@@ -1,7 +1,7 @@
 """The quantizers of the recipes. They run the kernels that the layers do, and so give the same bits."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -95,6 +95,14 @@ class Float8Quantizer(_PerTensorQuantizer):
         if readable and not 0 < scale.item() < math.inf:
             raise ValueError(f"Float8Quantizer: scale is {scale.item()}. Pass one that is positive and finite.")
         self.scale, self.amax = scale, amax
+
+    @classmethod
+    def _of_state(cls, scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype) -> Self:
+        """A rowwise one, made without reading `scale`, for which the host would wait."""
+        quantizer = cls.__new__(cls)
+        NativeQuantizer.__init__(quantizer, dtype, True, False)
+        quantizer.scale, quantizer.amax = scale, amax
+        return quantizer
 
     def _spec(self) -> _specs.Quantizer:
         return _specs.Quantizer("delayed", formats.dtype_name(self.dtype))
