@@ -18,7 +18,7 @@ from narrowgauge import _native
 from narrowgauge._specs.inspection import Override, Probe
 from narrowgauge.torch import _inspection
 from narrowgauge.torch._inspection import Layer, Log
-from narrowgauge.torch.debug import _config
+from narrowgauge.torch.debug import _config, _features
 from narrowgauge.torch.debug._names import Names
 from narrowgauge.torch.debug._statistics import Logs, Readings, add_reading
 
@@ -135,5 +135,5 @@ def register() -> None:
     if NAMESPACE in Registry.data and Registry.data[NAMESPACE].api is not None:
         Registry.data[NAMESPACE].api.end_debug()  # An initialize() that failed has left it.
     Registry.register_namespace_api(NAMESPACE)(_Namespace)
-    for name, read in _config.FEATURES.items():
-        Registry.register_feature(NAMESPACE)(type(name, (), {"__doc__": read.__doc__}))
+    for feature in _features.CLASSES.values():
+        Registry.register_feature(NAMESPACE)(feature)
