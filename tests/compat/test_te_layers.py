@@ -322,6 +322,25 @@ def test_a_variable_that_is_not_followed_warns(monkeypatch):
         _variables.on_import()
 
 
+@pytest.mark.filterwarnings("error:narrowgauge")
+def test_a_variable_keeps_attention_out_of_fp8(monkeypatch, device):
+    heads = torch.randn(3, 1, 16, 2, 128, device=device).half()
+    exact = F.scaled_dot_product_attention(*heads.double().transpose(2, 3), is_causal=True).transpose(1, 2).flatten(2)
+    errors = []
+    for value in ("", "F16"):
+        monkeypatch.setenv("NVTE_DPA_FP8_RECIPE", value)
+        _variables.on_import()
+        attention, whole = (
+            te.DotProductAttention(2, 128, qkv_format="bshd"),
+            te.MultiheadAttention(256, 2, device=device),
+        )
+        with te.autocast(recipe=DelayedScaling(fp8_mha=True)):
+            errors.append((attention(*heads) - exact).abs().max())
+            whole.half()(heads[0].flatten(2))
+        assert whole.core_attention.fp8 == (not value)
+    assert errors[1] < 2**-8 < 2**-6 < errors[0]
+
+
 def test_the_debug_variables_switch_our_log_on(monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "narrowgauge")
     monkeypatch.setenv("NVTE_DEBUG", "1")

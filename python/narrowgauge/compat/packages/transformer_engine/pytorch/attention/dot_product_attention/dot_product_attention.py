@@ -4,9 +4,11 @@ import functools
 from typing import Any
 
 import narrowgauge.torch as ng
+from narrowgauge._modes import PLAIN, Mode
 from narrowgauge.compat import _kernel_choice
 from narrowgauge.compat._missing import missing
 
+from ... import _variables
 from ...module.base import TransformerEngineBaseModule
 from .._base import LenientAttention
 
@@ -16,6 +18,7 @@ __getattr__ = missing(__name__)
 
 class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, LenientAttention, fuses=True):
     __doc__ = ng.DotProductAttention.__doc__
+    _stays_wide = False
 
     @functools.wraps(ng.DotProductAttention.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -24,3 +27,7 @@ class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, L
             self.get_rng_state_tracker = None
         self.backend = _kernel_choice.pytorch_backend()
         self.deterministic = _kernel_choice.is_repeatable()
+        self._stays_wide = _variables.keeps_attention_wide()
+
+    def _own_mode(self, mode: Mode) -> Mode:
+        return PLAIN if self._stays_wide else super()._own_mode(mode)
