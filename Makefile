@@ -67,9 +67,8 @@ lint: build/build.ninja $(call installed,lint) ## Check formatting, lint rules a
 	@echo clang-format && clang-format --dry-run --Werror $(C_FILES)
 	ruff format --check
 	ruff check
-	mypy
 	ninja -C build --quiet build.ninja  # Lists new files for clang-tidy.
-	python scripts/tidy.py build $(JOBS)
+	mypy & python scripts/tidy.py build $(JOBS); tidied=$$?; wait $$! && exit $$tidied
 
 format: $(call installed,lint) ## Format all code.
 	@echo clang-format && clang-format -i $(C_FILES)

@@ -3,8 +3,8 @@
 python scripts/tidy.py BUILD_FOLDER JOBS
 
 Nearly all of clang-tidy's time goes to the headers that a file includes, so files with the same flags are joined into
-batches. Only a batch's silence counts. If it draws any message, its files are checked one by one, and those results
-are the ones reported.
+batches. Only a batch's silence counts. One that draws any message is halved, and only the messages about a single file
+are reported.
 """
 
 import json
@@ -45,13 +45,14 @@ class Batch:
         self.words |= words
         return True
 
-    def text(self) -> str:
-        """The files in turn, without the lines that include what an earlier one has."""
-        lines: list[str] = []
-        for file in self.files:
-            included = {line for line in lines if line.startswith("#include")}
-            lines += [line for line in file.read_text().splitlines(keepends=True) if line not in included]
-        return "".join(lines)
+
+def text_of(files: list[Path]) -> str:
+    """The files in turn, without the lines that include what an earlier one has."""
+    lines: list[str] = []
+    for file in files:
+        included = {line for line in lines if line.startswith("#include")}
+        lines += [line for line in file.read_text().splitlines(keepends=True) if line not in included]
+    return "".join(lines)
 
 
 def batches_of(build: Path) -> list[Batch]:
@@ -72,17 +73,18 @@ def tidy(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(["clang-tidy", "--quiet", *arguments], capture_output=True, text=True, check=False)
 
 
-def check(batch: Batch, build: Path) -> bool:
-    if len(batch.files) > 1:
-        joined = build / "tidy" / "_".join(batch.files[0].relative_to(ROOT).parts)
-        joined.write_text(batch.text())
-        if tidy(f"--config-file={ROOT / '.clang-tidy'}", joined, "--", *batch.flags).returncode == 0:
-            return True
-        print(f"Checking the {len(batch.files)} files of {joined} one by one", flush=True)
-    failures = [result for file in batch.files if (result := tidy("-p", build, file)).returncode != 0]
-    for failure in failures:
-        print(failure.stdout, failure.stderr, flush=True)
-    return not failures
+def check(files: list[Path], flags: list[str], build: Path) -> bool:
+    if len(files) == 1:
+        result = tidy("-p", build, *files)
+        if result.returncode != 0:
+            print(result.stdout, result.stderr, flush=True)
+        return result.returncode == 0
+    joined = build / "tidy" / "_".join(files[0].relative_to(ROOT).parts)
+    joined.write_text(text_of(files))
+    if tidy(f"--config-file={ROOT / '.clang-tidy'}", joined, "--", *flags).returncode == 0:
+        return True
+    middle = len(files) // 2
+    return check(files[:middle], flags, build) & check(files[middle:], flags, build)
 
 
 def headers_agree(flags: list[str], build: Path) -> bool:
@@ -102,7 +104,7 @@ def main() -> int:
     (build / "tidy").mkdir(exist_ok=True)
     batches = batches_of(build)
     with ThreadPoolExecutor(jobs) as pool:
-        passed = list(pool.map(lambda batch: check(batch, build), batches))
+        passed = list(pool.map(lambda batch: check(batch.files, batch.flags, build), batches))
     return 0 if headers_agree(batches[0].flags, build) and all(passed) else 1
 
 

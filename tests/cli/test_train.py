@@ -138,7 +138,7 @@ def test_muonclip_learns_and_resumes_bit_for_bit(device, model, after_step):
     torch.testing.assert_close(tensors("parts"), tensors("whole"), rtol=0, atol=0)
 
 
-def torch_adamw(model, settings):
+def torch_adamw(model, settings, shards):
     """What wrote the checkpoints of versions 1 and 2."""
     matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
     adamw = torch.optim.AdamW(
