@@ -21,8 +21,12 @@ class Fp8AttentionModule(RecipeModule):
     def __init__(self) -> None:
         super().__init__(3, None, torch.float32)
 
+    def _follows(self, mode: _autocast.Mode) -> bool:
+        """Traced code asks this, and not `_own_mode`: Dynamo cannot guard a mode that it also meets as `PLAIN`."""
+        return mode.attention is not None
+
     def _own_mode(self, mode: _autocast.Mode) -> _autocast.Mode:
-        return mode if mode.attention else _autocast.PLAIN
+        return mode if self._follows(mode) else _autocast.PLAIN
 
     def _state_device(self) -> torch.device:
         """It may have no parameter to tell, so the state stays where it is until a pass moves it."""
@@ -57,13 +61,14 @@ def _if_used(state: _stored_state.Fp8State) -> _stored_state.Fp8State:
 
 def read_inputs(
     op: str,
+    module: Fp8AttentionModule,
     mode: _autocast.Mode,
     heads: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
     takes_codes: bool,
     fp8_output: bool,
 ) -> tuple[Inputs, tuple[Any, ...]]:
     """The pass's first tensors, and the fields of `_specs.AttentionPass` that say what is quantized, if anything."""
-    quantizes = mode.attention is not None and mode.spec is not None
+    quantizes = module._follows(mode) and mode.spec is not None
     if fp8_output is not False:
         _arguments.choose(op, "fp8_output", fp8_output, (False, True, None))
         if fp8_output and not quantizes:

@@ -181,7 +181,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         layout = self.qkv_format if qkv_format is None else _attention.layout(op, "qkv_format", qkv_format)
         context, cross = self._context, self.attention_type == "cross"
         takes_codes = inference_params is None and context.size == 1  # Each rank's would have a scale of their own.
-        inputs, codes = _fp8.read_inputs(op, self._own_mode(_recompute.mode_for(self)), heads, takes_codes, fp8_output)
+        inputs, codes = _fp8.read_inputs(op, self, _recompute.mode_for(self), heads, takes_codes, fp8_output)
         if context.is_on:
             context.check_call(op, request, layout, (query_layer, key_layer), cross)
         if inference_params is None:

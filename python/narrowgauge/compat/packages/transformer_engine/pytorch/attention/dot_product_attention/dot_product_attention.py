@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import narrowgauge.torch as ng
-from narrowgauge._modes import PLAIN, Mode
+from narrowgauge._modes import Mode
 from narrowgauge.compat import _kernel_choice
 from narrowgauge.compat._missing import missing
 
@@ -29,5 +29,5 @@ class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, L
         self.deterministic = _kernel_choice.is_repeatable()
         self._stays_wide = _variables.keeps_attention_wide()
 
-    def _own_mode(self, mode: Mode) -> Mode:
-        return PLAIN if self._stays_wide else super()._own_mode(mode)
+    def _follows(self, mode: Mode) -> bool:
+        return not self._stays_wide and super()._follows(mode)
