@@ -1,20 +1,10 @@
-"""Paddle and its front end, imported by the first test that uses them, and helpers.
-
-Importing Paddle takes seconds. So collection does not, and one worker runs all of these tests.
-"""
-
-import functools
-import importlib
-import logging
-import os
-from unittest import mock
+"""Paddle and its front end, imported by the first test that uses them, and helpers."""
 
 import numpy as np
-import pytest
 
 from narrowgauge import recipe
-
-ON_ONE_WORKER = pytest.mark.xdist_group("paddle")
+from support.paddle_import import ON_ONE_WORKER as ON_ONE_WORKER
+from support.paddle_import import load
 
 DELAYED = recipe.DelayedScaling(amax_history_len=3)
 RECIPES = {
@@ -29,19 +19,6 @@ RECIPES = {
 }
 
 
-@functools.cache
-def _load(name):
-    """Undoes what the import would do to other tests: it sets OMP_NUM_THREADS, signal handlers and the root logger."""
-    root = logging.getLogger()
-    level, handlers = root.level, [*root.handlers]
-    with mock.patch.dict(os.environ):
-        pytest.importorskip("paddle").disable_signal_handler()
-        module = importlib.import_module(name)
-    root.setLevel(level)
-    root.handlers = handlers
-    return module
-
-
 class _Lazy:
     def __init__(self, name):
         self._name = name
@@ -49,7 +26,7 @@ class _Lazy:
     def __getattr__(self, attribute):
         if attribute.startswith("_"):  # Collection asks for these.
             raise AttributeError(attribute)
-        return getattr(_load(self._name), attribute)
+        return getattr(load(self._name), attribute)
 
 
 paddle, ng = _Lazy("paddle"), _Lazy("narrowgauge.paddle")

@@ -48,10 +48,6 @@ class Blocks(QuantizedCall):
         self._has_norm = True
         return _norms.describe(self, gamma, beta, norm_type, zero_centered_gamma, epsilon)
 
-    def add_dropout(self, name: str, rate: float, key: Any) -> _specs.Dropout | None:
-        rate = _arguments.probability(self.op, name, rate)
-        return _specs.Dropout(rate, self.add_random_state("the dropout's key", key)) if rate > 0 else None
-
     def add_linear(
         self, kernel: Any, bias: Any, quantizer_set: QuantizerSet, name: str = "kernel", transposed: bool = True
     ) -> _specs.Linear:

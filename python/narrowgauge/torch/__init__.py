@@ -2,6 +2,7 @@
 
 from narrowgauge import recipe
 from narrowgauge.torch import (
+    attention,
     cpu_offload,
     custom_recipes,
     debug,
@@ -47,7 +48,13 @@ from narrowgauge.torch.conv.rearrange import rearrange
 from narrowgauge.torch.conversion import convert
 from narrowgauge.torch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from narrowgauge.torch.cross_entropy import parallel_cross_entropy
-from narrowgauge.torch.distributed import CudaRNGStatesTracker, checkpoint
+from narrowgauge.torch.distributed import (
+    CudaRNGStatesTracker,
+    UserBufferQuantizationMode,
+    checkpoint,
+    destroy_ub,
+    initialize_ub,
+)
 from narrowgauge.torch.export import onnx_export
 from narrowgauge.torch.graphs import make_graphed_callables
 from narrowgauge.torch.grouped_linear import GroupedLinear, GroupedMLP
@@ -120,8 +127,10 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "UserBufferQuantizationMode",
     "apply_fused_qkv_rotary_pos_emb",
     "apply_rotary_pos_emb",
+    "attention",
     "autocast",
     "b2b_causal_conv1d",
     "causal_conv",
@@ -132,6 +141,7 @@ __all__ = [
     "cpu_offload",
     "custom_recipes",
     "debug",
+    "destroy_ub",
     "distributed",
     "export",
     "fft_causal_conv1d",
@@ -142,6 +152,7 @@ __all__ = [
     "get_default_recipe",
     "get_device_compute_capability",
     "implicit_filter",
+    "initialize_ub",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",

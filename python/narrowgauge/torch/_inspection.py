@@ -41,9 +41,9 @@ class Log:
 
 
 class Debugger(Protocol):
-    def overrides(self, layer: Layer) -> Sequence[Override]: ...
+    def _overrides_of(self, layer: Layer) -> Sequence[Override]: ...
 
-    def log(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
+    def _log_of(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
         """That of one stage, which has several `layers` if it has experts."""
 
 
@@ -78,7 +78,7 @@ def suffixes(module: Any) -> list[str]:
 
 
 def _overrides(layer: Layer) -> tuple[Override, ...]:
-    chosen = {change[:2]: change for debugger in debuggers for change in debugger.overrides(layer)}
+    chosen = {change[:2]: change for debugger in debuggers for change in debugger._overrides_of(layer)}
     return tuple(chosen[use] for use in sorted(chosen))
 
 
@@ -125,5 +125,5 @@ def ask(module: "ProductModule", first: int, count: int, recipe: _specs.Recipe |
             )
     if torch.compiler.is_exporting():  # The program would measure into copies of the logs.
         return Request(overrides)
-    logs = (debugger.log(layers, device) for debugger in dict.fromkeys(debuggers))
+    logs = (debugger._log_of(layers, device) for debugger in dict.fromkeys(debuggers))
     return Request(overrides, tuple(log for log in logs if log is not None))

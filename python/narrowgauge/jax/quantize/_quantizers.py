@@ -45,7 +45,7 @@ class Quantizer:
     key: jax.Array | None = None  # For stochastic rounding.
 
     @classmethod
-    def new(cls, spec: _specs.Quantizer, recipe: Recipe | None, groups: int | None = None, key: Any = None) -> Self:
+    def _new(cls, spec: _specs.Quantizer, recipe: Recipe | None, groups: int | None = None, key: Any = None) -> Self:
         if not isinstance(recipe, DelayedScaling):
             return cls(spec, key=key if spec.stochastic else None)
         shape = (recipe.amax_history_len,) if groups is None else (recipe.amax_history_len, groups)

@@ -104,7 +104,7 @@ class QuantizerFactory:
         delayed = (
             (current if isinstance(current, DelayedScaling) else DelayedScaling()) if scaling == "delayed" else None
         )
-        made = tuple(None if scaling == "none" else Quantizer.new(spec, delayed) for _ in range(count))
+        made = tuple(None if scaling == "none" else Quantizer._new(spec, delayed) for _ in range(count))
         return made[0] if count == 1 else made
 
     @staticmethod
@@ -136,7 +136,7 @@ class QuantizerFactory:
                 own = model.key
                 if model.spec.stochastic and key is not None:
                     own = jax.random.fold_in(key, 3 * index + role)
-                return Quantizer.new(model.spec, model.delayed, groups, own)
+                return Quantizer._new(model.spec, model.delayed, groups, own)
 
             return QuantizerSet(new(0), new(1), new(2), spec[3:], checkpoint_name)
 
@@ -150,5 +150,5 @@ class QuantizerFactory:
         spec = recipe._attention_spec() if recipe else None
         if spec is None:
             return None
-        query, key, value, out = (Quantizer.new(spec.input, recipe) for _ in range(4))
-        return AttentionQuantizerSet(query, key, value, out, Quantizer.new(spec.grad_output, recipe), spec.fuses)
+        query, key, value, out = (Quantizer._new(spec.input, recipe) for _ in range(4))
+        return AttentionQuantizerSet(query, key, value, out, Quantizer._new(spec.grad_output, recipe), spec.fuses)

@@ -53,7 +53,7 @@ class ScaledTensor:
         return len(self.shape)
 
     @property
-    def matrix_shape(self) -> tuple[int, int]:
+    def _matrix_shape(self) -> tuple[int, int]:
         return matrix_shape(self.shape, self.flatten_axis)
 
     def dequantize(self) -> jax.Array:
@@ -75,10 +75,10 @@ class ScaledTensor:
             lines and _specs.StoredLines(*map(add, lines._fields, lines)) for lines in (self.rowwise, self.columnwise)
         )
         return _specs.StoredMatrix(
-            call.op, self.spec, *self.matrix_shape, rowwise, columnwise, add("scale", self.scale)
+            call.op, self.spec, *self._matrix_shape, rowwise, columnwise, add("scale", self.scale)
         )
 
     def _describe_weight(self, call: Operands, name: str) -> _specs.WeightPart:
         stand_in = jnp.zeros(self.shape, self.dtype) if self.stand_in is None else self.stand_in
-        slot = call.add(name, stand_in.reshape(self.matrix_shape), role=Role.STAND_IN)
+        slot = call.add(name, stand_in.reshape(self._matrix_shape), role=Role.STAND_IN)
         return _specs.WeightPart(slot, self._describe(call))

@@ -1,5 +1,6 @@
 """Attention and rotary embeddings."""
 
+from narrowgauge.torch.attention import inference, rope
 from narrowgauge.torch.attention.backends import AttentionBackends, record_attention_backends, set_attention_backend
 from narrowgauge.torch.attention.dot_product_attention import DotProductAttention
 from narrowgauge.torch.attention.inference import InferenceParams
@@ -21,7 +22,9 @@ __all__ = [
     "RotaryPositionEmbedding",
     "apply_fused_qkv_rotary_pos_emb",
     "apply_rotary_pos_emb",
+    "inference",
     "record_attention_backends",
+    "rope",
     "scaled_masked_softmax",
     "set_attention_backend",
     "track_max_logit",

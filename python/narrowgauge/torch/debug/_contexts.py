@@ -61,10 +61,10 @@ class Context:
                 stacklevel=2,
             )
 
-    def overrides(self, layer: Layer) -> Sequence[Override]:
+    def _overrides_of(self, layer: Layer) -> Sequence[Override]:
         return self._overrides if self._selection.chooses(layer) else ()
 
-    def log(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
+    def _log_of(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
         return None
 
 
@@ -96,7 +96,7 @@ class Inspector(Context):
         self._logs = Logs()
         self._chosen: dict[str, None] = {}
 
-    def log(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
+    def _log_of(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
         chosen = [layer for layer in layers if self._selection.chooses(layer)]
         if not chosen:
             return None
@@ -109,7 +109,7 @@ class Inspector(Context):
         """Waits for the device, which nothing else here does. A weight's counts and sums are those of one pass."""
         readings = self._logs.read()
         rows = [
-            Row(layer, *row, found.averaged() if probe.tensor == "weight" else found)
+            Row(layer, *row, found._averaged() if probe.tensor == "weight" else found)
             for layer in self._chosen
             for row, probe in self._probes.items()
             if (found := readings.get((layer, probe))) and found.elements

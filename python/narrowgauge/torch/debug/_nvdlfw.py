@@ -65,11 +65,11 @@ class _Debugger:
     def _due(self, step: int) -> list[bool]:
         return [stat.schedule.includes(step) for config in self._all_configs().values() for stat in config.stats]
 
-    def overrides(self, layer: Layer) -> Sequence[Override]:
+    def _overrides_of(self, layer: Layer) -> Sequence[Override]:
         name, config = self._find(layer)
         return config.overrides(name, layer.recipe)
 
-    def log(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
+    def _log_of(self, layers: Sequence[Layer], device: torch.device) -> Log | None:
         names: list[str] = []
         probes: list[Probe] = []
         for layer in layers:
@@ -100,7 +100,7 @@ class _Debugger:
         self._logs.clear()
         for (layer, stat), probes in self._sources.items():
             figures = [
-                stat.figure(found.averaged() if probe.tensor == "weight" else found)
+                stat.figure(found._averaged() if probe.tensor == "weight" else found)
                 for probe in probes
                 if (found := readings.get((layer, probe))) and found.elements
             ]

@@ -33,13 +33,13 @@ class Statistics(NamedTuple):
     max_scale: float
     block_ratio: float
 
-    def joined(self, other: "Statistics") -> "Statistics":
+    def _joined(self, other: "Statistics") -> "Statistics":
         """Those of both sets of tensors."""
         minima, maxima = self._fields.index("min"), self._fields.index("max")
         pairs = list(zip(self, other, strict=True))
         return Statistics(*map(sum, pairs[:minima]), *map(min, pairs[minima:maxima]), *map(max, pairs[maxima:]))
 
-    def averaged(self) -> "Statistics":
+    def _averaged(self) -> "Statistics":
         """With counts and sums for one tensor, which suits a weight that was seen several times."""
         minima = self._fields.index("min")
         return Statistics(*(value / self.tensors for value in self[:minima]), *self[minima:])
@@ -100,7 +100,7 @@ Readings = dict[tuple[str, Probe], Statistics]
 
 
 def add_reading(readings: Readings, key: tuple[str, Probe], statistics: Statistics) -> None:
-    readings[key] = readings[key].joined(statistics) if key in readings else statistics
+    readings[key] = readings[key]._joined(statistics) if key in readings else statistics
 
 
 class Logs:

@@ -19,7 +19,7 @@ __getattr__ = missing(__name__)
 def _grouped(op: str, quantizer: Quantizer | None, n_groups: int | None) -> Quantizer | None:
     if quantizer is None or n_groups is None:
         return quantizer
-    return Quantizer.new(quantizer.spec, quantizer.delayed, _arguments.count(op, "n_groups", n_groups, least=1))
+    return Quantizer._new(quantizer.spec, quantizer.delayed, _arguments.count(op, "n_groups", n_groups, least=1))
 
 
 class QuantizerFactory(quantize.QuantizerFactory):
