@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from narrowgauge.cli import main
-from narrowgauge.cli.bench import baselines, block_rows, tiled_attention_rows, timing, workloads
+from narrowgauge.cli.bench import baselines, block_rows, layer_rows, tiled_attention_rows, timing, workloads
 from narrowgauge.cli.errors import UserError
 from narrowgauge.recipe import DelayedScaling
 
@@ -18,9 +18,9 @@ def tiny_rows(monkeypatch):
     monkeypatch.setattr(timing, "_ROUND_SECONDS", 0)
     monkeypatch.setattr(timing, "_ROUNDS", 3)
     rows = {
-        "layer-delayed": partial(workloads.layers, TINY, DelayedScaling()),
-        "layer-bf16": partial(workloads.layers, TINY, None),
-        "layer-graphed": partial(workloads.layers, TINY, DelayedScaling(), graphed=True),
+        "layer-delayed": partial(layer_rows.layers, TINY, DelayedScaling()),
+        "layer-bf16": partial(layer_rows.layers, replace(TINY, gpt_style=True), None),
+        "layer-graphed": partial(layer_rows.layers, TINY, DelayedScaling(), graphed=True),
         "host-linear": workloads.host_linear,
         "quantize": partial(workloads.quantize, 130, 72),
         "attention": partial(workloads.causal_attention, TINY),

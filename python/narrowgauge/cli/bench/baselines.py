@@ -1,6 +1,7 @@
 """What the benchmarks compare with: plain PyTorch, written to be fast."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -15,6 +16,7 @@ class LayerSize:
     kv_heads: int
     batch: int
     length: int
+    gpt_style: bool = False  # LayerNorm, GELU and biases, in place of Llama's RMSNorm and SwiGLU.
 
     @property
     def head_size(self) -> int:
@@ -53,22 +55,30 @@ def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tens
 
 
 class Layer(torch.nn.Module):
-    """A Llama-style layer with fused QKV and gate/up weights. `cos` and `sin` are [length, 1, head size / 2]."""
+    """A layer with fused QKV and gate/up weights. `cos` and `sin` are [length, 1, head size / 2]."""
 
     def __init__(self, size: LayerSize) -> None:
         super().__init__()
         self.heads = size.heads, size.kv_heads, size.kv_heads
         self.head_size = size.head_size
-        self.attention_norm = torch.nn.RMSNorm(size.hidden, eps=1e-5)
-        self.qkv = torch.nn.Linear(size.hidden, sum(self.heads) * size.head_size, bias=False)
-        self.projection = torch.nn.Linear(size.hidden, size.hidden, bias=False)
-        self.mlp_norm = torch.nn.RMSNorm(size.hidden, eps=1e-5)
-        self.gate_up = torch.nn.Linear(size.hidden, 2 * size.ffn, bias=False)
-        self.down = torch.nn.Linear(size.ffn, size.hidden, bias=False)
+        self.gated = not size.gpt_style
+        norm = partial(torch.nn.LayerNorm if size.gpt_style else torch.nn.RMSNorm, size.hidden, eps=1e-5)
+        linear = partial(torch.nn.Linear, bias=size.gpt_style)
+        self.attention_norm = norm()
+        self.qkv = linear(size.hidden, sum(self.heads) * size.head_size)
+        self.projection = linear(size.hidden, size.hidden)
+        self.mlp_norm = norm()
+        self.up = linear(size.hidden, 2 * size.ffn if self.gated else size.ffn)
+        self.down = linear(size.ffn, size.hidden)
+
+    def _activate(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.gated:
+            return functional.gelu(x, approximate="tanh")
+        gate, up = x.chunk(2, dim=-1)
+        return functional.silu(gate) * up
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(2, (-1, self.head_size)).split(self.heads, 2)
         x = x + self.projection(attention(_rotate(query, cos, sin), _rotate(key, cos, sin), value))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        out: torch.Tensor = x + self.down(functional.silu(gate) * up)
+        out: torch.Tensor = x + self.down(self._activate(self.up(self.mlp_norm(x))))
         return out

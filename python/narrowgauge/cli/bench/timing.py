@@ -30,7 +30,7 @@ def seconds_per_call(step: Step, calls: int, device: torch.device) -> float:
 
 
 def time_in_turn(
-    ours: Step, baseline: Step, device: torch.device, round_seconds: float | None = None
+    ours: Step, baseline: Step, device: torch.device, round_seconds: float | None = None, round_count: int | None = None
 ) -> tuple[Timing, Timing]:
     """Wall time. Rounds alternate, because a GPU slows as it warms and a host's speed drifts."""
     steps = ours, baseline
@@ -38,7 +38,7 @@ def time_in_turn(
         seconds_per_call(step, 3, device)
     calls = [max(3, round((round_seconds or _ROUND_SECONDS) / seconds_per_call(step, 3, device))) for step in steps]
     rounds: tuple[list[float], list[float]] = [], []
-    for _ in range(_ROUNDS):
+    for _ in range(round_count or _ROUNDS):
         for step, count, seconds in zip(steps, calls, rounds, strict=True):
             seconds.append(seconds_per_call(step, count, device))
     return _summarize(rounds[0]), _summarize(rounds[1])
