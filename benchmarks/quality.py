@@ -25,6 +25,7 @@ import torch
 from narrowgauge.cli.recipes import RECIPES
 from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.settings import DEFAULTS, Settings
+from narrowgauge.cli.train.tokens import Tokens
 from narrowgauge.cli.train.trainer import Trainer
 
 SEEDS = 0, 1
@@ -39,7 +40,7 @@ Record = dict[str, Any]
 def standard_library() -> Corpus:
     root = Path(sysconfig.get_path("stdlib"))
     paths = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in NOT_THE_LIBRARY)
-    return Corpus(root, bytearray().join(path.read_bytes() for path in paths), text_files=len(paths))
+    return Corpus(root, Tokens(b"".join(path.read_bytes() for path in paths)), text_files=len(paths))
 
 
 def train(settings: Settings) -> Record:
@@ -66,7 +67,7 @@ def measure(steps: int) -> Record:
         "device": torch.cuda.get_device_name(),
         "python": sys.version.split()[0],
         "bytes": len(corpus.tokens),
-        "sha256": corpus.sha256(),
+        "sha256": corpus.tokens.sha256(),
         "steps": steps,
         "seconds": round(time.perf_counter() - start),
         "runs": runs,

@@ -8,7 +8,6 @@ log-likelihood, and saves the mean of one layer's outputs under the record's nam
 
 import argparse
 import contextlib
-import gzip
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ import yaml
 
 import narrowgauge.compat
 import narrowgauge.torch as ng
+from narrowgauge import data
 from narrowgauge.compat.vortex import allow_missing_flash_attn, stream, swap_operators
 
 
@@ -40,20 +40,11 @@ def load(config: Path, checkpoint: Path) -> Any:
 
 def read_fasta(path: Path) -> dict[str, bytearray]:
     records: dict[str, bytearray] = {}
-    name = None
-    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as lines:
-        for line in filter(None, map(bytes.strip, lines)):
-            if line.startswith(b">"):
-                name = (line[1:].decode().split() or [""])[0]
-                if name in records:
-                    sys.exit(f"{path} has two records named {name!r}. Rename one.")
-                records[name] = bytearray()
-            elif name is None:
-                sys.exit(f"{path} does not start with a line like '>name'. Pass a FASTA file.")
-            else:
-                records[name] += line.upper()
-    if not records:
-        sys.exit(f"{path} has no records. Pass a FASTA file.")
+    for header, bases in data.read_records(path):
+        name = (header.split() or [""])[0].encode(errors="replace").decode()
+        if name in records:
+            sys.exit(f"{path} has two records named {name!r}. Rename one.")
+        records[name] = bases
     if short := [name for name, bases in records.items() if len(bases) < 2]:
         sys.exit(f"{path} has fewer than two bases in {short[0]!r}, so nothing to predict. Remove that record.")
     return records
@@ -87,7 +78,7 @@ def main() -> None:
     try:
         records = read_fasta(args.fasta)
         model = load(args.config, args.checkpoint)
-    except OSError as error:
+    except (OSError, data.DataError) as error:
         sys.exit(str(error))
     if args.layer not in dict(model.named_modules()):
         parser.error(f"--layer is {args.layer}. Pass a module's name, such as blocks.{len(model.blocks) - 1}.mlp.l3.")

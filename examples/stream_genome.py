@@ -7,8 +7,6 @@ Each Hyena layer hands its state from one chunk to the next, so every base is pr
 """
 
 import argparse
-import gzip
-import importlib.resources
 import itertools
 import json
 import math
@@ -23,8 +21,8 @@ import safetensors
 import torch
 
 import narrowgauge.torch as ng
+from narrowgauge import data
 
-ECOLI = Path(str(importlib.resources.files("narrowgauge")), "data", "ecoli-k12-mg1655.fasta.gz")
 KINDS = "short", "medium", "long"
 VOCABULARY = 256
 
@@ -65,13 +63,11 @@ def load(run: Path, device: torch.device) -> Model:
 def windows(fasta: Path, size: int) -> Iterator[bytearray]:
     """The bases in windows of `size` + 1 that overlap by one, since the last is only a target."""
     bases = bytearray()
-    with gzip.open(fasta) if fasta.suffix == ".gz" else fasta.open("rb") as lines:
-        for line in lines:
-            if not line.startswith(b">"):
-                bases += line.strip().upper()
-            while len(bases) > size:
-                yield bases[: size + 1]
-                del bases[:size]
+    for piece in data.read_bases(fasta):
+        bases += piece
+        while len(bases) > size:
+            yield bases[: size + 1]
+            del bases[:size]
     if len(bases) > 1:
         yield bases
 
@@ -98,7 +94,7 @@ def peak_memory(device: torch.device) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="the folder of a training run")
-    parser.add_argument("--fasta", type=Path, default=ECOLI, help="a FASTA file or its .gz (default: E. coli)")
+    parser.add_argument("--fasta", type=Path, default=data.GENOME, help="a FASTA file or its .gz (default: E. coli)")
     parser.add_argument("--chunk", type=int, default=32768, help="bases in a chunk (default: 32768)")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
@@ -109,7 +105,7 @@ def main() -> None:
         model = load(args.run, args.device)
         started = time.perf_counter()
         count, bits = score(model, windows(args.fasta, args.chunk), args.device)
-    except OSError as error:
+    except (OSError, data.DataError) as error:
         sys.exit(str(error))
     if count == 0:
         sys.exit(f"{args.fasta} has fewer than two bases. Pass another --fasta.")

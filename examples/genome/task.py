@@ -6,14 +6,12 @@ head. Only the layers' products are quantized. The optimizer is Adam with its us
 """
 
 import argparse
-import gzip
 import math
 from collections.abc import Callable, Iterator
-from importlib import resources
 
 import numpy as np
 
-from narrowgauge import recipe
+from narrowgauge import data, recipe
 
 BASES, HIDDEN, FFN, HEADS, LAYERS = 4, 64, 128, 2, 2
 BATCH, LENGTH = 16, 64
@@ -59,8 +57,7 @@ def initial_weights() -> dict[str, np.ndarray]:
 
 def read_genome() -> np.ndarray:
     """Its bases, as 0 to 3."""
-    fasta = gzip.decompress((resources.files("narrowgauge") / "data/ecoli-k12-mg1655.fasta.gz").read_bytes())
-    sequence = b"".join(line for line in fasta.splitlines() if not line.startswith(b">"))
+    sequence = b"".join(data.read_bases(data.GENOME))
     return np.frombuffer(sequence.translate(bytes.maketrans(b"ACGT", bytes(range(BASES)))), np.uint8)
 
 

@@ -1,20 +1,24 @@
 """Files and folders as people save them, read into tokens."""
 
 import codecs
+import functools
 import gzip
 import io
 import lzma
 import os
 import random
+import resource
 import textwrap
 import tracemalloc
 import zipfile
 
 import pytest
 
+from narrowgauge import data
 from narrowgauge.cli.errors import UserError
-from narrowgauge.cli.train import fasta, text
-from narrowgauge.cli.train.data import GENOME, Corpus
+from narrowgauge.cli.train import tokens as token_store
+from narrowgauge.cli.train.data import Corpus
+from narrowgauge.data import _fasta, _text
 
 BASES = "".join(random.Random(0).choices("ACGT", k=300))
 PROSE = "> To be, or not to be\n\nThat is the question — whether ’tis nobler\nin the mind to suffer.\n"
@@ -23,6 +27,10 @@ PROSE = "> To be, or not to be\n\nThat is the question — whether ’tis nobler
 def records(width=60, bases=BASES):
     parts = (bases[:100], bases[100:101], bases[101:])
     return "".join(f">chr{n} résumé > 1\n{textwrap.fill(part, width)}\n" for n, part in enumerate(parts))
+
+
+def tokens_of(corpus):
+    return corpus.tokens.read([0], len(corpus.tokens))
 
 
 def zipped(content):
@@ -50,6 +58,8 @@ SAVED_AS = {
     "utf-16-le": lambda s: s.encode("utf-16-le"),
     "utf-16-be": lambda s: s.encode("utf-16-be"),
     "utf-32-bom": lambda s: s.encode("utf-32"),
+    "utf-32-le": lambda s: s.encode("utf-32-le"),
+    "utf-32-be": lambda s: s.encode("utf-32-be"),
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
     "cr": lambda s: s.replace("\n", "\r").encode(),
     "gzip": lambda s: gzip.compress(s.encode()),
@@ -67,7 +77,7 @@ TYPED_AS = {
     "no-final-newline": records().rstrip(),
     "padded": textwrap.indent(records().replace("\n", " \t\xa0\n"), "  "),
     "concatenated-boms": records().replace(">chr", "\ufeff>chr"),
-    "empty-records": ">none\n" + records() + ">none\n",
+    "empty-records": ">none\n" + records().replace(">chr1", ">none\n>chr1"),
     "aligned": records(bases=BASES.replace("AC", "A--C").replace("GG", "G.G")),
     "numbered": ">x\n"
     + "".join(f"{n + 1:9} {BASES[n : n + 10]} {BASES[n + 10 : n + 20]}\n" for n in range(0, 300, 20)),
@@ -76,9 +86,9 @@ TYPED_AS = {
 
 
 def test_packaged_genome():
-    corpus = Corpus.read(GENOME)
-    _header, *lines = gzip.decompress(GENOME.read_bytes()).split(b"\n")
-    assert corpus.tokens == b"".join(lines)
+    corpus = Corpus.read(data.GENOME)
+    _header, *lines = gzip.decompress(data.GENOME.read_bytes()).split(b"\n")
+    assert tokens_of(corpus) == b"".join(lines)
     assert (len(corpus.tokens), corpus.held_out, corpus.unit) == (4_639_675, 231_983, "base")
 
 
@@ -88,12 +98,12 @@ def test_packaged_genome():
 )
 def test_how_a_file_is_saved_does_not_change_its_tokens(read, form, content, tokens, unit):
     corpus = read(SAVED_AS[form](content))
-    assert (corpus.tokens, corpus.unit) == (tokens.encode(), unit)
+    assert (tokens_of(corpus), corpus.unit) == (tokens.encode(), unit)
 
 
 @pytest.mark.parametrize("form", TYPED_AS)
 def test_fasta_layout_does_not_change_its_tokens(read, form):
-    assert read(TYPED_AS[form]).tokens == BASES.encode()
+    assert tokens_of(read(TYPED_AS[form])) == BASES.encode()
 
 
 @pytest.mark.parametrize("form", TYPED_AS)
@@ -101,24 +111,44 @@ def test_fasta_layout_does_not_change_its_tokens(read, form):
 def test_fasta_may_be_cut_anywhere(form, size):
     content = TYPED_AS[form]
     chunks = (content[start : start + size] for start in range(0, len(content), size))
-    assert b"".join(fasta.read_bases("x.fa", chunks)) == BASES.encode()
+    assert b"".join(_fasta.bases_of(_fasta.parse("x.fa", chunks))) == BASES.encode()
 
 
 @pytest.mark.parametrize("form", ["crlf", "utf-16-le-bom", "gzip-utf-16-crlf"])
 @pytest.mark.parametrize("size", range(40, 44))
 def test_text_may_be_cut_inside_a_character_or_line_end(read, monkeypatch, form, size):
-    monkeypatch.setattr(text, "CHUNK_BYTES", size)
+    monkeypatch.setattr(_text, "CHUNK_BYTES", size)
     content = "plain words to open the file with\n" + "é\n—🧬\n" * 50
-    assert read(SAVED_AS[form](content)).tokens == content.encode()
+    assert tokens_of(read(SAVED_AS[form](content))) == content.encode()
 
 
 def test_protein_and_ambiguous_bases_are_kept(read):
-    assert read(">p\nMKRISTTITTTITITTGNGAG*\n>d\nacgtnRYKM\n").tokens == b"MKRISTTITTTITITTGNGAGACGTNRYKM"
+    assert tokens_of(read(">p\nMKRISTTITTTITITTGNGAG*\n>d\nacgtnRYKM\n")) == b"MKRISTTITTTITITTGNGAGACGTNRYKM"
+
+
+@pytest.mark.parametrize("content", ["> p1\nSIINFEKL\n> p2\nGILGF\n", ">p1\nsiinfekl\n>p2\ngilgf\n"])
+def test_short_peptides_are_fasta(read, content):
+    assert tokens_of(read(content)) == b"SIINFEKLGILGF"
+
+
+def test_records_come_with_their_headers(tmp_path):
+    (tmp_path / "genes").write_bytes(SAVED_AS["gzip-utf-16-crlf"](TYPED_AS["comments"]))
+    parts = BASES[:100], BASES[100:101], BASES[101:]
+    expected = [(f"chr{n} résumé > 1", part.encode()) for n, part in enumerate(parts)]
+    assert list(data.read_records(tmp_path / "genes")) == expected
+    assert b"".join(data.read_bases(str(tmp_path / "genes"))) == BASES.encode()
+
+
+@pytest.mark.parametrize(("content", "message"), [("", "has no FASTA record"), ("ACGT\n", "before the first FASTA")])
+def test_what_is_no_fasta_has_no_records(tmp_path, content, message):
+    (tmp_path / "genes").write_text(content)
+    with pytest.raises(data.DataError, match=message):
+        list(data.read_records(tmp_path / "genes"))
 
 
 def test_legacy_encodings_keep_their_bytes(read):
-    assert read(records().encode("latin-1")).tokens == BASES.encode()
-    assert read("déjà vu, café".encode("latin-1")).tokens == b"d\xe9j\xe0 vu, caf\xe9"
+    assert tokens_of(read(records().encode("latin-1"))) == BASES.encode()
+    assert tokens_of(read("déjà vu, café".encode("latin-1"))) == b"d\xe9j\xe0 vu, caf\xe9"
 
 
 @pytest.mark.parametrize(
@@ -126,11 +156,15 @@ def test_legacy_encodings_keep_their_bytes(read):
     [
         "; settings\n[main]\nname = cat\n",
         ">>> 1 + 1\n2\n",
+        "> Brevity is the soul of wit\nhello\nworld\nmississippi\n",
+        ">Shopping\nAPPLES\nMILK\nBREAD\n",
+        "> Did it work?\nYes\n> Every time?\nno\n",
+        "> A quotation, and nothing else\n",
         "# Notes\n\nA record looks like this, with its header first:\n\n>chr1\nACGT\n",
     ],
 )
 def test_text_that_resembles_fasta_stays_text(read, content):
-    assert read(content).tokens == content.encode()
+    assert tokens_of(read(content)) == content.encode()
 
 
 GZIPPED = gzip.compress(records().encode())
@@ -142,14 +176,19 @@ GZIPPED = gzip.compress(records().encode())
         (b"", "is empty"),
         (codecs.BOM_UTF8, "is empty"),
         (gzip.compress(b""), "is empty"),
-        (">chr1 E. coli\n", "is empty"),
+        (">chr1 E. coli\n", "truncated: its last header, on line 1, has no sequence"),
+        (records() + ">chr\n; to do\n\n", "truncated: its last header, on line 11, has no sequence"),
+        ("@read\nACGT\n+\n>III\n", "is FASTQ"),
+        ("{\\rtf1\\ansi >chr1\\par ACGT}", "is an RTF document"),
+        (functools.reduce(lambda packed, _: gzip.compress(packed), range(4), GZIPPED), "compressed more than 4 times"),
+        (bytes(range(1, 256)), "is a binary file: 18 of its first 255 bytes are control characters"),
         (GZIPPED[:5], "truncated gzip"),
         (GZIPPED[:-40], "truncated gzip"),
         (GZIPPED[:-1], "truncated gzip"),
         (GZIPPED[:-8] + bytes(8), "damaged gzip"),
         (GZIPPED[:10] + b"\xff" * 40, "damaged gzip"),
         (records().encode("utf-16")[:-1], "truncated or damaged UTF-16"),
-        (records() + ">chr", "truncated: it ends inside the header on line 11"),
+        (records() + ">chr", "truncated: its last header, on line 11, has no sequence"),
         (records().rstrip() + records(), "line 10: '>' is not a base"),
         (records().replace("\n>chr1", "?\n>chr1"), r"line 3: '\?' is not a base"),
         ("\nMy genome\n" + records(), "line 2: 'My genome' comes before the first FASTA header"),
@@ -167,8 +206,8 @@ def test_bad_file_is_refused_by_name(read, tmp_path, content, message):
 
 
 def test_line_numbers_count_across_chunks():
-    with pytest.raises(UserError, match="line 4: '!'"):
-        list(fasta.read_bases("x.fa", [">a\nAC", "GT\n\nA", "C!\n"]))
+    with pytest.raises(data.DataError, match="line 4: '!'"):
+        list(_fasta.parse("x.fa", [">a\nAC", "GT\n\nA", "C!\n"]))
 
 
 def test_shortest_data_fills_one_held_out_sequence(read):
@@ -185,6 +224,9 @@ def test_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ".git/config": b"hidden",
         "b/.DS_Store": b"hidden",
         "b/image.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        "b/desktop.ini": "[.ShellClassInfo]".encode("utf-16"),
+        "a.txt~": b"frist ",
+        "c.txt.fai": b"chr1\t300\t6\t60\t61\n",
         "empty.txt": b"",
         "run/checkpoint.safetensors": b"\0",
         "run/metrics.json": b"{}",
@@ -197,9 +239,10 @@ def test_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
 
     corpus = Corpus.read(tmp_path)
 
-    assert (corpus.tokens, corpus.text_files) == (b"first second third", 3)
+    assert (tokens_of(corpus), corpus.text_files) == (b"first second third", 3)
     assert corpus.describe_skipped() == [
-        ".git, b/.DS_Store (hidden)",
+        ".git, b/.DS_Store, b/desktop.ini (hidden)",
+        "a.txt~, c.txt.fai (a backup or an index)",
         "b/image.png (binary)",
         "b/loop (already read)",
         "empty.txt (empty)",
@@ -212,7 +255,7 @@ def test_folder_may_mix_fasta_and_text(tmp_path):
     (tmp_path / "a.fa").write_text(">a\nacgt\n")
     (tmp_path / "b.txt").write_text("acgt\n")
     corpus = Corpus.read(tmp_path)
-    assert (corpus.tokens, corpus.unit) == (b"ACGTacgt\n", "token")
+    assert (tokens_of(corpus), corpus.unit) == (b"ACGTacgt\n", "token")
 
 
 def test_folder_errors(tmp_path):
@@ -224,26 +267,46 @@ def test_folder_errors(tmp_path):
         Corpus.read(tmp_path)
 
 
-def test_large_file_is_held_once(tmp_path):
-    size = 32 << 20
-    path = tmp_path / "one-line.fa.gz"
-    path.write_bytes(gzip.compress(b">x\n" + b"acgt" * (size // 4), compresslevel=1))
+@pytest.mark.parametrize(
+    ("start", "line", "tokens"),
+    [(b">x\n", b"acgt", b"ACGT"), (b">", b"name", b""), (b"", b"to be\r\n", b"to be\n")],
+    ids=["one line of bases", "one long header", "text"],
+)
+def test_memory_does_not_grow_with_a_file(read, tmp_path, monkeypatch, start, line, tokens):
+    monkeypatch.setattr(token_store, "MOST_IN_MEMORY", 1 << 16)
+    monkeypatch.setattr(_text, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    count = (8 << 20) // len(line)
+    content = gzip.compress(start + line * count + b"\nACGT", compresslevel=1)
     tracemalloc.start()
     try:
-        corpus = Corpus.read(path)
+        corpus = read(content)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert len(corpus.tokens) == size
-    assert peak < 1.5 * size
+    assert peak < 2 << 20
+    assert tokens_of(corpus) == tokens * count + (b"ACGT" if start else b"\nACGT")
+    assert os.listdir(tmp_path) == ["data"]
+
+
+def test_no_room_for_the_tokens_is_named(read, monkeypatch):
+    monkeypatch.setattr(token_store, "MOST_IN_MEMORY", 1 << 10)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"cannot keep the data's tokens in /.*File too large.*set TMPDIR"):
+            read(gzip.compress(b"to be " * 20_000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_quoted_lines_are_text(read):
     content = "> To be, or not to be,\n> that is the question.\n"
-    assert read(content).tokens == content.encode()
+    assert tokens_of(read(content)) == content.encode()
 
 
 def test_a_run_in_its_data_folder_is_not_data(tmp_path):
     for name, content in (("genome.fa", records()), ("checkpoint.safetensors", "x"), ("metrics.json", "{}")):
         (tmp_path / name).write_text(content)
-    assert Corpus.read(tmp_path).tokens == BASES.encode()
+    assert tokens_of(Corpus.read(tmp_path)) == BASES.encode()

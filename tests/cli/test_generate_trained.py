@@ -177,6 +177,7 @@ def damaged(run, folder, change):
         metadata = file.metadata()
     tensors = safetensors.torch.load_file(run / "checkpoint.safetensors")
     change(tensors)
+    del metadata["crc32"]
     safetensors.torch.save_file(tensors, folder / "checkpoint.safetensors", metadata)
     return folder
 

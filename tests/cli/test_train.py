@@ -12,11 +12,13 @@ import safetensors.torch
 import torch
 
 from narrowgauge.cli import main
-from narrowgauge.cli.train import folder, optimizer
+from narrowgauge.cli.train import batches as batching
+from narrowgauge.cli.train import folder
 from narrowgauge.cli.train.batches import Batches
 from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.mixture import Mixture
 from narrowgauge.cli.train.settings import Settings
+from narrowgauge.cli.train.tokens import Tokens
 from narrowgauge.cli.train.trainer import Trainer, learning_rate
 
 TINY = {"layers": 1, "hidden": 32, "ffn": 64, "heads": 2, "context": 16, "batch": 16, "steps": 8, "lr": 0.01}
@@ -136,41 +138,6 @@ def test_muonclip_learns_and_resumes_bit_for_bit(device, model, after_step):
     assert resume(device, "--out parts --optimizer adam") == 1
     assert resume(device, "--out parts") == 0
     torch.testing.assert_close(tensors("parts"), tensors("whole"), rtol=0, atol=0)
-
-
-def torch_adamw(model, settings, shards):
-    """What wrote the checkpoints of versions 1 and 2."""
-    matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
-    adamw = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}], betas=(0.9, 0.95)
-    )
-
-    def clip(*_):
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-
-    adamw.register_step_pre_hook(clip)
-    return adamw
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_earlier_checkpoint_goes_on_as_torchs_adamw_would(device, version, after_step, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(optimizer, "build", torch_adamw)
-        assert train(device, "--deterministic --out whole") == 0
-        after_step(7, lambda trainer: signal.raise_signal(signal.SIGINT))
-        assert train(device, "--deterministic --out parts") == 130
-    path = Path("parts/checkpoint.safetensors")
-    with safetensors.safe_open(path, framework="pt") as file:
-        metadata = file.metadata()
-    known = {*TINY, "recipe", "seed", "deterministic", *(["model", "attention"] if version == 2 else [])}
-    settings = {name: value for name, value in json.loads(metadata["settings"]).items() if name in known}
-    metadata |= {"format_version": str(version), "settings": json.dumps(settings)}
-    safetensors.torch.save_file(safetensors.torch.load(path.read_bytes()), path, metadata)
-
-    assert resume(device, "--out parts") == 0
-
-    expected = {name: value for name, value in tensors("whole").items() if not name.endswith(".step")}
-    torch.testing.assert_close(tensors("parts"), expected, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("model", ["", "--topk 1 --model hyena --recipe block --optimizer muonclip"])
@@ -311,7 +278,7 @@ def test_checkpoint_that_lacks_a_tensor_is_refused(device, capsys):
     with safetensors.safe_open(path, framework="pt") as file:
         metadata = file.metadata()
     saved = safetensors.torch.load(path.read_bytes())
-    del saved["optimizer.head.weight.exp_avg"]
+    del saved["optimizer.head.weight.exp_avg"], metadata["crc32"]
     safetensors.torch.save_file(saved, path, metadata)
     assert resume(device, "--out run") == 1
     assert "damaged (it lacks 'optimizer.head.weight.exp_avg')" in capsys.readouterr().err
@@ -338,7 +305,7 @@ def test_running_out_of_memory_is_one_line(device, after_step, capsys):
 
 
 def test_batches_keep_the_held_out_tokens_apart(device):
-    corpus = Corpus(Path("counting"), bytearray(range(220)))
+    corpus = Corpus(Path("counting"), Tokens(bytes(range(220))))
     batches = Batches(corpus, Settings(**{**TINY, "context": 4, "batch": 2}), torch.device(device))
 
     inputs, targets = (torch.cat(part) for part in zip(*map(batches.training, range(2048)), strict=True))
@@ -349,6 +316,18 @@ def test_batches_keep_the_held_out_tokens_apart(device):
     inputs, targets = (torch.cat(part).flatten().tolist() for part in zip(*batches.held_out(), strict=True))
     assert inputs[:11] == list(range(208, 219))
     assert targets == [*range(209, 220), *[-100] * 5]
+
+
+def test_a_large_held_out_part_is_scored_in_evenly_spaced_batches(device, monkeypatch, capsys):
+    monkeypatch.setattr(batching, "MOST_SCORED", 4)
+    settings = Settings(**{**TINY, "context": 2, "batch": 1})
+    batches = Batches(Corpus(Path("counting"), Tokens(bytes(range(240)))), settings, torch.device(device))
+    assert [targets.tolist() for _, targets in batches.held_out()] == [[[228, 229]], [[234, 235]]]
+
+    monkeypatch.setattr(batching, "MOST_SCORED", 512)
+    assert train(device, "--steps 1 --out run") == 0
+    assert (metrics("run")["scored_tokens"], metrics("run")["held_out_tokens"]) == (512, 1000)
+    assert "on 512 of the last 1,000" in capsys.readouterr().out
 
 
 def test_a_model_that_knows_nothing_scores_eight_bits(device):

@@ -26,6 +26,13 @@ _PRELOADED = [
 ]
 
 
+def forks():
+    """Makes processes that are forks of one server, so that PyTorch is imported once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
 def _serve(connection, rank, size, store, cap, backend):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
@@ -81,9 +88,7 @@ class Ranks:
             raise
 
     def _start(self):
-        # Forks of one server, so that PyTorch is imported once.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        context = forks()
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

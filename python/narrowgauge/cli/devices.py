@@ -1,6 +1,7 @@
 """The device that a subcommand runs on."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 
@@ -28,13 +29,23 @@ def choose(name: str | None, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def memory_of(device: torch.device) -> int:
+    """All of it, in bytes."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 @contextlib.contextmanager
 def memory_errors(device: torch.device, remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # PyTorch's CPU allocator raises a plain RuntimeError.
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not is_memory and "DefaultCPUAllocator" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise OutOfMemoryError(f"out of memory on {device}. {remedy}") from None

@@ -9,8 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from narrowgauge._files import write_atomically
 from narrowgauge.cli.errors import UserError
-from narrowgauge.cli.train.folder import write_atomically
 
 Row = dict[str, Any]
 

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 import narrowgauge.torch as ng
 from narrowgauge.cli.generate.model import LanguageModel, Precision
 from narrowgauge.cli.train import checkpoint
@@ -16,12 +14,8 @@ def load(path: Path, precision: Precision) -> LanguageModel:
     settings = saved.settings
     with precision.building_layers():
         model = ByteModel(settings, precision.device)
-    try:
+    with checkpoint.restoring(path):
         model.load_state_dict(saved.tensors if precision.is_delayed else ng.plain_state_dict(saved.tensors))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise checkpoint.damaged(path, error) from None
     for name, module in model.named_modules():
         # Filters stay in FP32, as in training: a long one's poles are too close to 1 for 16 bits.
         # So do routers.

@@ -1,6 +1,7 @@
-"""Batches of inputs and next-token targets, cut from tokens that stay on the device."""
+"""Batches of inputs and next-token targets, read on the host and sent to the device without a wait."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,9 +13,10 @@ from narrowgauge.cli.train.settings import Settings
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
-# Offsets are drawn on the host, so that every device sees the same order. A copy to the device
-# waits for it, so they go over for this many steps at a time.
+# Offsets are drawn on the host, so that every device sees the same order, and for this many steps at a time.
 _STEPS_PER_DRAW = 1024
+# Scoring all that a large file holds out would take longer than training.
+MOST_SCORED = 1 << 22
 
 
 class Batches:
@@ -27,31 +29,42 @@ class Batches:
             self._own = mesh.share_of(torch.arange(settings.batch * settings.context).view(settings.batch, -1)).to(
                 device
             )
-        self._tokens = torch.frombuffer(corpus.tokens, dtype=torch.uint8).to(device)
+        self._tokens, self._device = corpus.tokens, device
         self._split = len(corpus.tokens) - corpus.held_out
-        self._windows = self._tokens[: self._split].unfold(0, settings.context + 1, 1)
+        size, end = settings.batch * settings.context, len(corpus.tokens)
+        self._scored_starts = range(self._split, end, size * max(1, math.ceil(corpus.held_out / MOST_SCORED)))
+        self.scored_tokens = sum(min(size, end - start) for start in self._scored_starts)
         self._draw = -1
-        self._offsets = torch.empty(0)
+        self._offsets = np.empty(0)
+
+    def _read(self, starts: Sequence[int], size: int) -> torch.Tensor:
+        tokens = torch.frombuffer(self._tokens.read(starts, size), dtype=torch.uint8)
+        if self._device.type == "cuda":
+            tokens = tokens.pin_memory().to(self._device, non_blocking=True)
+        return tokens.view(len(starts), -1)
 
     def _share_of(self, whole: torch.Tensor) -> torch.Tensor:
         return whole if self._own is None else whole.take(self._own)
 
     def training(self, step: int) -> Batch:
         """Random windows of the training part, which depend on the seed and `step` alone."""
+        batch, context = self._settings.batch, self._settings.context
         draw, row = divmod(step, _STEPS_PER_DRAW)
         if draw != self._draw:
             generator = np.random.default_rng([self._settings.seed, draw])
-            offsets = generator.integers(len(self._windows), size=(_STEPS_PER_DRAW, self._settings.batch))
-            self._draw, self._offsets = draw, torch.from_numpy(offsets).to(self._tokens.device)
-        windows = self._windows[self._offsets[row]]
+            self._draw, self._offsets = draw, generator.integers(self._split - context, size=(_STEPS_PER_DRAW, batch))
+        windows = self._read(self._offsets[row].tolist(), context + 1)
         return self._share_of(windows[:, :-1].long()), self._share_of(windows[:, 1:].long())
 
     def held_out(self) -> Iterator[Batch]:
-        """Consecutive windows that make each held-out token a target once. The last batch is padded."""
+        """Consecutive windows that make each held-out token a target once. The last batch is padded.
+
+        Of more than MOST_SCORED tokens, it gives only evenly spaced batches.
+        """
         shape = (self._settings.batch, self._settings.context)
-        size = shape[0] * shape[1]
-        for start in range(self._split, len(self._tokens), size):
-            span = self._tokens[start - 1 : start + size].long()
+        size = math.prod(shape)
+        for start in self._scored_starts:
+            span = self._read([start - 1], size + 1)[0].long()
             padding = (0, size + 1 - len(span))
             inputs = torch.nn.functional.pad(span[:-1], padding)
             targets = torch.nn.functional.pad(span[1:], padding, value=IGNORED_TARGET)

@@ -13,11 +13,15 @@ from narrowgauge.cli import devices
 from narrowgauge.cli.errors import UserError
 from narrowgauge.cli.train import checkpoint, folder, loop, messages, report, settings
 from narrowgauge.cli.train.checkpoint import Checkpoint, DataRecord, Timing
-from narrowgauge.cli.train.data import GENOME, Corpus
+from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.layout import Layout
 from narrowgauge.cli.train.mesh import Mesh
+from narrowgauge.cli.train.model import VOCABULARY
 from narrowgauge.cli.train.trainer import Trainer
 from narrowgauge.cli.train.world import World, joined
+from narrowgauge.data import GENOME
+
+_SMALLER = "Lower --batch, --context, --hidden or --layers."
 
 
 def train(args: argparse.Namespace) -> int:
@@ -31,7 +35,7 @@ def train(args: argparse.Namespace) -> int:
             if world.leads:
                 out = held.enter_context(folder.claim(out, may_hold_run=args.resume or args.overwrite))
         world.require_alike({"the layout": layout, "the device": device.type, "--resume": args.resume})
-        with devices.memory_errors(device, "Lower --batch, --context, --hidden or --layers, or use less data."):
+        with devices.memory_errors(device, _SMALLER):
             return _train(args, world, layout, device, world.gather(out)[0])
 
 
@@ -41,6 +45,7 @@ def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch
         flags = settings.given(args)
         chosen = settings.for_resumed_run(flags, saved.settings) if saved else settings.for_new_run(flags, device.type)
         layout.check(chosen)
+        _require_room(chosen, layout, device)
         corpus, data = _read_data(args.data, saved.data if saved else None)
         corpus.require_context(chosen.context)
     named = {f"--{name}": value for name, value in dataclasses.asdict(chosen).items()}
@@ -50,7 +55,8 @@ def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch
     timing = saved.timing if saved else Timing()
     with world.together():
         if saved:
-            _restore(trainer, saved, out)
+            with checkpoint.restoring(out / folder.CHECKPOINT):
+                trainer.restore(saved.tensors)
         if world.leads:
             messages.announce(corpus, trainer, device)
         if world.leads and saved:
@@ -63,7 +69,6 @@ def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch
         with world.together():
             if world.leads:
                 checkpoint.save(out / folder.CHECKPOINT, Checkpoint(chosen, data, timing, state))
-                report.remove(out)
 
     with _deterministic(chosen.deterministic):
         if stop := loop.run(trainer, world, timing, save, args.checkpoint_every):
@@ -77,6 +82,19 @@ def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch
     return 0
 
 
+def _require_room(chosen: settings.Settings, layout: Layout, device: torch.device) -> None:
+    """A host would swap for minutes, and then kill the process without a word."""
+    weights = 4 * chosen.least_parameters()
+    # A rank builds its layers before it shards them. Then it has a gradient and at least one state for each weight.
+    state = max(weights // layout.tensor, 3 * weights // layout.ranks)
+    tokens = chosen.batch * chosen.context // (layout.data * layout.context)
+    activations = 2 * tokens * (VOCABULARY + chosen.layers * chosen.hidden)  # The logits, and each layer's input.
+    if (needed := max(state, activations) + 4 * chosen.steps) > (memory := devices.memory_of(device)):
+        raise UserError(
+            f"this run needs over {needed / 2**30:,.0f} GiB, and {device} has {memory / 2**30:,.0f} GiB. {_SMALLER}"
+        )
+
+
 def _read_data(path: Path | None, saved: DataRecord | None) -> tuple[Corpus, DataRecord]:
     """The data that `--data` names, or else the resumed run's, or else the genome."""
     if path is None and saved and saved.path:
@@ -84,7 +102,7 @@ def _read_data(path: Path | None, saved: DataRecord | None) -> tuple[Corpus, Dat
         if not path.exists():
             raise UserError(f"the run's data, {path}, is gone. Say where it is now with --data.")
     corpus = Corpus.read(path or GENOME)
-    record = DataRecord(str(path.absolute()) if path else None, len(corpus.tokens), corpus.sha256())
+    record = DataRecord(str(path.absolute()) if path else None, len(corpus.tokens), corpus.tokens.sha256())
     if saved and record.sha256 != saved.sha256:
         raise UserError(
             f"--data {corpus.source} ({record.tokens:,} tokens) differs from what the run was trained on, "
@@ -92,15 +110,6 @@ def _read_data(path: Path | None, saved: DataRecord | None) -> tuple[Corpus, Dat
             "Give --data the original, or start a new run without --resume."
         )
     return corpus, record
-
-
-def _restore(trainer: Trainer, saved: Checkpoint, out: Path) -> None:
-    try:
-        trainer.restore(saved.tensors)
-    except torch.OutOfMemoryError:
-        raise
-    except (KeyError, RuntimeError, ValueError) as error:
-        raise checkpoint.damaged(out / folder.CHECKPOINT, error) from None
 
 
 def _finish(corpus: Corpus, trainer: Trainer, timing: Timing, device: torch.device, bits: float, out: Path) -> None:
@@ -111,6 +120,7 @@ def _finish(corpus: Corpus, trainer: Trainer, timing: Timing, device: torch.devi
         held_out_bits=bits,
         tokens_per_second=loop.tokens_per_second(trainer, timing),
         held_out_tokens=corpus.held_out,
+        scored_tokens=trainer.batches.scored_tokens,
         unit=corpus.unit,
         data=str(corpus.source.absolute()),
         device=messages.device_name(device),

@@ -1,15 +1,14 @@
-"""Read a file, or a folder of files, into one buffer of byte tokens."""
+"""Read a file, or a folder of files, into one sequence of byte tokens."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
 from narrowgauge.cli.errors import UserError
-from narrowgauge.cli.train import fasta, folder, text
-
-GENOME = Path(__file__).parents[2] / "data" / "ecoli-k12-mg1655.fasta.gz"
+from narrowgauge.cli.train import folder
+from narrowgauge.cli.train.tokens import Tokens
+from narrowgauge.data import DataError, _fasta, _text
 
 _HELD_OUT_ONE_IN = 20
 
@@ -19,7 +18,7 @@ class Corpus:
     """The tokens of `source`, and what went into them."""
 
     source: Path
-    tokens: bytearray = dataclasses.field(default_factory=bytearray, repr=False)
+    tokens: Tokens = dataclasses.field(default_factory=Tokens, repr=False)
     fasta_files: int = 0
     text_files: int = 0
     skipped: dict[str, list[Path]] = dataclasses.field(default_factory=dict)
@@ -35,9 +34,6 @@ class Corpus:
     def held_out(self) -> int:
         """How many tokens, at the end, are kept from training."""
         return len(self.tokens) // _HELD_OUT_ONE_IN
-
-    def sha256(self) -> str:
-        return hashlib.sha256(self.tokens).hexdigest()
 
     def require_context(self, context: int) -> None:
         """Refuse data whose held-out part would not fill one sequence."""
@@ -63,12 +59,11 @@ class Corpus:
     def _add_file(self, path: Path) -> bool:
         """Append the file's tokens, and say whether it had any."""
         size = len(self.tokens)
-        chunks = text.read_chunks(path)
+        chunks = _text.read_chunks(path)
         start = next(chunks, "")
-        is_fasta = fasta.is_fasta(start)
+        is_fasta = _fasta.is_fasta(path, start)
         chunks = itertools.chain([start], chunks)
-        for piece in fasta.read_bases(path, chunks) if is_fasta else map(text.to_bytes, chunks):
-            self.tokens += piece
+        self.tokens.extend(_fasta.bases_of(_fasta.parse(path, chunks)) if is_fasta else map(_text.to_bytes, chunks))
         if len(self.tokens) == size:
             return False
         self.fasta_files += is_fasta
@@ -78,42 +73,48 @@ class Corpus:
     def _walk(self, directory: Path, seen: set[Path]) -> Iterator[Path]:
         seen.add(directory.resolve())
         for path in sorted(directory.iterdir()):
-            if path.name.startswith("."):
-                self._skip(path, "hidden")
-            elif (
-                path.name in (folder.CHECKPOINT, folder.METRICS, folder.PLOT)
-                and (directory / folder.CHECKPOINT).exists()
-            ):
-                self._skip(path, "a training run")
+            if reason := _reason_to_skip(path, seen):
+                self._skip(path, reason)
             elif path.is_file():
                 yield path
-            elif not path.is_dir():
-                self._skip(path, "not a regular file")
-            elif path.resolve() in seen:
-                self._skip(path, "already read")
-            elif (path / folder.CHECKPOINT).exists():
-                # A run inside its own data must not change that data.
-                self._skip(path, "a training run")
             else:
                 yield from self._walk(path, seen)
 
+    def _add_folder(self) -> None:
+        for path in self._walk(self.source, set()):
+            try:
+                if not self._add_file(path):
+                    self._skip(path, "empty")
+            except _text.BinaryFileError:
+                self._skip(path, "binary")
+        if not self.tokens:
+            skipped = "".join(f"; skipped {line}" for line in self.describe_skipped())
+            raise UserError(f"{self.source} has no text or FASTA files{skipped}. Give --data another folder.")
+
     @classmethod
     def read(cls, source: Path) -> "Corpus":
-        """Stream `source` into memory, so that only the tokens themselves take room."""
+        """Streams `source`, in memory that does not grow with it."""
         corpus = cls(source)
         if not source.exists():
             raise UserError(f"{source} does not exist. Give --data a FASTA file, a text file or a folder.")
-        if not source.is_dir():
-            if not corpus._add_file(source):
+        try:
+            if source.is_dir():
+                corpus._add_folder()
+            elif not corpus._add_file(source):
                 raise UserError(f"{source} is empty: it has no text or bases. Give --data another file.")
-            return corpus
-        for path in corpus._walk(source, set()):
-            try:
-                if not corpus._add_file(path):
-                    corpus._skip(path, "empty")
-            except text.BinaryFileError:
-                corpus._skip(path, "binary")
-        if not corpus.tokens:
-            skipped = "".join(f"; skipped {line}" for line in corpus.describe_skipped())
-            raise UserError(f"{source} has no text or FASTA files{skipped}. Give --data another folder.")
+        except DataError as error:
+            raise UserError(str(error)) from None
         return corpus
+
+
+def _reason_to_skip(path: Path, seen: set[Path]) -> str | None:
+    if path.name.startswith(".") or path.name.lower() == "desktop.ini":  # Windows hides that one.
+        return "hidden"
+    if path.name.endswith(("~", ".fai")) and Path(str(path).removesuffix("~").removesuffix(".fai")).is_file():
+        return "a backup or an index"
+    # A run inside its own data must not change that data.
+    if ((path.parent if path.name in folder.FILES else path) / folder.CHECKPOINT).exists():
+        return "a training run"
+    if path.is_dir():
+        return "already read" if path.resolve() in seen else None
+    return None if path.is_file() else "not a regular file"

@@ -5,14 +5,17 @@ import errno
 import fcntl
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from narrowgauge import _files
 from narrowgauge.cli.errors import UserError
 
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.json"
 PLOT = "loss.png"
+REPORT = METRICS, PLOT
+FILES = CHECKPOINT, *REPORT
 
 _RUNS = Path("runs")
 
@@ -25,7 +28,10 @@ def to_resume(out: Path | None) -> Path:
             raise UserError(f"--resume found no checkpoint under {_RUNS}/. Name the run's folder with --out.")
         return latest.parent
     if not (out / CHECKPOINT).is_file():
-        raise UserError(f"--resume found no {CHECKPOINT} in {out}. Check --out, or leave out --resume.")
+        raise UserError(
+            f"--resume found no {CHECKPOINT} in {out}. Check --out, or leave out --resume if the run stopped "
+            "before its first checkpoint."
+        )
     return out
 
 
@@ -43,7 +49,7 @@ def claim(out: Path | None, *, may_hold_run: bool) -> Iterator[Path]:
     if not os.access(out, os.W_OK | os.X_OK):
         raise UserError(f"the folder {out} is not writable. Choose another with --out.")
     with _locked(out):
-        if not may_hold_run and any((out / name).exists() for name in (CHECKPOINT, METRICS, PLOT)):
+        if not may_hold_run and any((out / name).exists() for name in FILES):
             raise UserError(
                 f"{out} already holds a run. Continue it with --resume, replace it with --overwrite, "
                 "or choose another --out."
@@ -83,16 +89,13 @@ def _locked(directory: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leave `path` with either its old content or all of the new, whenever the process stops."""
-    partial = path.with_name(f".{path.name}.partial")
+def write(path: Path, content: bytes, outdated: Iterable[str] = ()) -> None:
+    """Atomically. `outdated` names the files beside it that describe its old content, and go with that."""
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        _files.write_atomically(path, content, map(path.with_name, outdated))
     except OSError as error:
-        raise UserError(f"cannot write {path} ({error.strerror}). Any earlier copy is unchanged.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+        can_resume = path.with_name(CHECKPOINT).is_file()
+        raise UserError(
+            f"cannot write {path} ({error.strerror}). Put that right, and "
+            f"{'go on from the last checkpoint with --resume' if can_resume else 'start again'}."
+        ) from None

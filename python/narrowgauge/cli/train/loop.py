@@ -24,7 +24,7 @@ _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{pos
 
 
 def tokens_per_second(trainer: Trainer, timing: Timing) -> float:
-    return timing.steps * trainer.settings.batch * trainer.settings.context / timing.seconds
+    return timing.steps * trainer.settings.batch * trainer.settings.context / max(timing.seconds, 1e-9)
 
 
 def run(trainer: Trainer, world: World, timing: Timing, save: Callable[[], None], save_seconds: float) -> int:

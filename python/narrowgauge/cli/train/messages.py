@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from narrowgauge.cli.train import folder, settings
-from narrowgauge.cli.train.data import GENOME, Corpus
+from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.report import Metrics
 from narrowgauge.cli.train.trainer import Trainer
+from narrowgauge.data import GENOME
 
 
 def device_name(device: torch.device) -> str:
@@ -76,6 +77,8 @@ def announce_stop(trainer: Trainer, out: Path) -> None:
 
 
 def announce_result(metrics: Metrics, out: Path) -> None:
-    _say("Held out", f"{metrics.held_out_bits:.4f} bits a {metrics.unit}, on the last {metrics.held_out_tokens:,}")
+    scored, held_out = metrics.scored_tokens, metrics.held_out_tokens
+    part = f"{scored:,} of " if scored < held_out else ""
+    _say("Held out", f"{metrics.held_out_bits:.4f} bits a {metrics.unit}, on {part}the last {held_out:,}")
     _say("Speed", f"{metrics.tokens_per_second:,.0f} tokens a second")
     _say("Wrote", f"{folder.PLOT}, {folder.METRICS} and {folder.CHECKPOINT} in {out}")

@@ -22,6 +22,7 @@ class Metrics:
     held_out_bits: float
     tokens_per_second: float
     held_out_tokens: int
+    scored_tokens: int
     unit: str
     data: str
     device: str
@@ -32,16 +33,10 @@ class Metrics:
 
 def write(out: Path, metrics: Metrics, losses: Sequence[float]) -> None:
     encoded = json.dumps(dataclasses.asdict(metrics), indent=2) + "\n"
-    folder.write_atomically(out / folder.METRICS, encoded.encode())
+    folder.write(out / folder.METRICS, encoded.encode())
     image = io.BytesIO()
     _plot(metrics, losses).savefig(image, format="png", dpi=150)
-    folder.write_atomically(out / folder.PLOT, image.getvalue())
-
-
-def remove(out: Path) -> None:
-    """Remove a report that no longer describes the folder's checkpoint."""
-    for name in (folder.METRICS, folder.PLOT):
-        (out / name).unlink(missing_ok=True)
+    folder.write(out / folder.PLOT, image.getvalue())
 
 
 def _plot(metrics: Metrics, losses: Sequence[float]) -> Figure:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from narrowgauge.cli import values
@@ -18,7 +18,13 @@ OPTIMIZERS = {"adam": "AdamW", "muonclip": "MuonClip"}
 _MIXERS = ("short", "medium", "long")
 _FIRST_ATTENTION, _ATTENTION_PERIOD = 3, 7
 _TOPK = 2
-_MOST_EXPERTS = 1024
+# Of the settings that are numbers and are never left out.
+FLAG_TYPES: dict[str, Callable[[str], float]] = {
+    **dict.fromkeys(("layers", "hidden", "ffn", "heads", "context", "batch", "steps"), values.count),
+    "lr": values.positive_number,
+    "seed": values.seed,
+}
+_MOST = {"layers": 1024, "experts": 1024}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,17 +63,17 @@ class Settings:
             striped = self.attention and index % _ATTENTION_PERIOD == _FIRST_ATTENTION
             yield "attention" if self.model == "transformer" or striped else next(mixers)
 
+    def least_parameters(self) -> int:
+        """Those of the layers' products, which are all but a few."""
+        return self.layers * self.hidden * (4 * self.hidden + 3 * self.ffn * max(self.experts, 1))
+
     def __post_init__(self) -> None:
-        if self.recipe not in RECIPES:
-            raise UserError(f"the recipe {self.recipe!r} is not one of {', '.join(RECIPES)}. Upgrade narrowgauge.")
-        if self.model not in MODELS:
-            raise UserError(f"the model {self.model!r} is not one of {', '.join(MODELS)}. Upgrade narrowgauge.")
-        if self.optimizer not in OPTIMIZERS:
-            raise UserError(
-                f"the optimizer {self.optimizer!r} is not one of {', '.join(OPTIMIZERS)}. Upgrade narrowgauge."
-            )
-        if not 0 <= self.experts <= _MOST_EXPERTS:
-            raise UserError(f"--experts {self.experts} is out of range. Pass from 1 to {_MOST_EXPERTS}.")
+        for name, known in (("recipe", RECIPES), ("model", MODELS), ("optimizer", OPTIMIZERS)):
+            if (choice := getattr(self, name)) not in known:
+                raise UserError(f"the {name} {choice!r} is not one of {', '.join(known)}. Upgrade narrowgauge.")
+        for name, most in _MOST.items():
+            if not 0 <= (number := getattr(self, name)) <= most:
+                raise UserError(f"--{name} {number} is out of range. Pass from 1 to {most}.")
         if self.topk and not self.experts:
             raise UserError(f"--topk {self.topk} has no effect: the model has no experts. Add --experts.")
         if self.experts and not 1 <= self.topk <= self.experts:
@@ -139,7 +145,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         cpu, gpu = (_describe_default(name, device) for device in ("cpu", "cuda"))
         group.add_argument(
             f"--{name}",
-            type=values.positive_number if name == "lr" else values.count,
+            type=FLAG_TYPES[name],
             metavar="RATE" if name == "lr" else "N",
             help=f"{meaning} (default: {cpu} on a CPU, {gpu} on a GPU)",
         )

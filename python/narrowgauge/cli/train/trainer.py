@@ -35,7 +35,7 @@ class Trainer:
         self.steps_done = 0
         self._shards = Shards(settings, device, mesh)
         self.model, self.parameter_count = self._shards.model, self._shards.parameters
-        self._batches = Batches(corpus, settings, device, mesh)
+        self.batches = Batches(corpus, settings, device, mesh)
         self._losses = torch.zeros(settings.steps, device=device)
         on_gpu = self._losses.is_cuda
         self._generator = (
@@ -52,7 +52,7 @@ class Trainer:
         # Ranks that have the same tokens need the same noise, or their copies of the experts would drift apart.
         noise_seeds = np.random.SeedSequence(self.settings.seed, spawn_key=[self.steps_done])
         self._generator.manual_seed(int(noise_seeds.generate_state(self.mesh.shares)[self.mesh.own_share]))
-        loss = self.model(*self._batches.training(self.steps_done)).mean() / self.mesh.shares
+        loss = self.model(*self.batches.training(self.steps_done)).mean() / self.mesh.shares
         torch.autograd.backward([loss, *self.model.take_balance_losses()])
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -72,7 +72,7 @@ class Trainer:
         """The mean loss over the held-out tokens, under the run's recipe. Moves delayed scaling's state."""
         nats = self._losses.new_zeros((), dtype=torch.float64)
         count = torch.zeros_like(nats)
-        for inputs, targets in self._batches.held_out():
+        for inputs, targets in self.batches.held_out():
             nats += self.model(inputs, targets).sum(dtype=torch.float64)
             count += (targets >= 0).sum()
         return float(self.mesh.total(nats) / self.mesh.total(count)) / math.log(2)
@@ -93,7 +93,10 @@ class Trainer:
         self._shards.load(
             {key.removeprefix("model."): value for key, value in tensors.items() if key.startswith("model.")}
         )
-        self.steps_done = len(tensors["losses"])
+        losses = tensors["losses"]
+        if losses.ndim != 1 or not 0 < len(losses) <= self.settings.steps or losses.dtype != self._losses.dtype:
+            raise ValueError(f"losses is {losses.dtype} of shape {list(losses.shape)}, for {self.settings.steps} steps")
+        self.steps_done = len(losses)
         saved = self._optimizer.state_dict()
         for group in saved["param_groups"]:
             group["step"] = self.steps_done
@@ -103,4 +106,4 @@ class Trainer:
                     for key in optimizer.states_of(group)
                 }
         self._optimizer.load_state_dict(saved)
-        self._losses[: self.steps_done] = tensors["losses"]
+        self._losses[: self.steps_done] = losses

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from narrowgauge import _arguments
+from narrowgauge import _arguments, _files
+from narrowgauge._formats import DISTRIBUTED_CHECKPOINT
 from narrowgauge.torch import _amax_reduction
 
-VERSION = 1
 _LATEST = "latest"
 _NUMBERED = re.compile(r"checkpoint-(\d+)")
 _Result = TypeVar("_Result")
@@ -45,7 +45,7 @@ def save_checkpoint(
         raise TypeError(f"{op}: extra is {_arguments.show(extra)}. Pass a dictionary.")
     _amax_reduction.update_all_gradient_scales(process_group)
     entries = _on_all_ranks(lambda: Training(op, model, optimizer).entries(), process_group)
-    entries |= {"version": VERSION, "extra": dict(extra or {})}
+    entries |= {"version": DISTRIBUTED_CHECKPOINT.version, "extra": dict(extra or {})}
     place = _on_first_rank(lambda: _next_place(root), process_group)
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     with _as_ordinary_errors(op, root):
@@ -81,15 +81,14 @@ def load_checkpoint(
             raise ValueError(f"{op}: {fault}")
         return training, stored
 
+    read(stamp := {"version": None})  # First, since a later version may have any other entries.
+    DISTRIBUTED_CHECKPOINT.check(stamp["version"], f"{op}: the checkpoint's version")
     training, stored = _on_all_ranks(prepare, process_group)
-    read(header := {"version": None, "extra": None})
-    if header["version"] != VERSION:
-        raise ValueError(
-            f"{op}: the checkpoint has version {header['version']}, and this release reads {VERSION}. "
-            "Upgrade narrowgauge."
-        )
+    read(header := {"extra": None})
+    if not isinstance(header["extra"], dict):
+        raise ValueError(f"{op}: the checkpoint's extra is {_arguments.show(header['extra'])}. Restore it from a copy.")
     _on_all_ranks(lambda: training.load(stored, read), process_group)
-    return dict(header["extra"] or {})
+    return header["extra"]
 
 
 def _pytorchs() -> Any:
@@ -159,24 +158,11 @@ def _next_place(root: Path) -> Path:
 
 def _commit(place: Path) -> None:
     root = place.parent
-    with (partial := root / f".{_LATEST}.partial").open("w") as file:
-        file.write(place.name + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    _sync(place)
-    partial.replace(root / _LATEST)
-    _sync(root)
+    _files.sync_folder(place)
+    _files.write_atomically(root / _LATEST, f"{place.name}\n".encode())
     for other in _numbered(root).values():
         if other != place:
             shutil.rmtree(other, ignore_errors=True)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _latest(op: str, root: Path) -> Path:
