@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import narrowgauge
+from support import manual
 
 REPORT = "import sys, transformer_engine as te; print(te.__version__, *sys.argv[1:], flush=True)"
 
@@ -35,6 +36,11 @@ def python(tmp_path):
 def test_nothing_is_shadowed_until_asked(python):
     assert python("-c", f"import narrowgauge.compat; {REPORT}").stdout == "real\n"
     assert python("-c", f"import narrowgauge.compat as c; c.enable(); {REPORT}; c.enable()").stdout == "2.11.0\n"
+
+
+def test_the_manuals_example_builds_a_layer_of_ours():
+    layer = manual.run("docs/migrating.md", "compat")["layer"]
+    assert isinstance(layer, importlib.import_module("narrowgauge.torch").Linear)
 
 
 def test_enabling_after_the_real_import_says_so_and_changes_nothing(python):

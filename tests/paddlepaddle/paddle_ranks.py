@@ -20,6 +20,7 @@ from paddle_harness import DELAYED, RECIPES, array, assert_same, leaf, quantizin
 
 import narrowgauge.paddle as ng
 from narrowgauge import recipe
+from support import manual
 
 CHILD = os.fork()  # Only now, so that one import serves both.
 RANK = 0 if CHILD else 1
@@ -181,9 +182,8 @@ def misuse_is_named():
 
 
 def fleet_supplies_the_group_and_sums_the_gradients():
-    strategy = distributed.fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
-    distributed.fleet.init(is_collective=True, strategy=strategy)
+    get_rng_state_tracker().reset()
+    assert manual.run("docs/paddle.md", "fleet")["y"].shape == [128, 256]  # This sets fleet up.
     layer = ng.Linear(16, 8, parallel_mode="row", sequence_parallel=True)
     register_sequence_parallel_allreduce_hooks(layer, 1, False)
     layer(leaf(columns(X))).sum().backward()

@@ -3,9 +3,7 @@
 import copy
 import functools
 import gc
-import re
 import weakref
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -26,6 +24,7 @@ from paddle_harness import (
 )
 
 from narrowgauge import _plans, recipe
+from support import manual
 
 pytestmark = ON_ONE_WORKER
 
@@ -344,10 +343,7 @@ def test_a_result_that_backward_reads_is_freed_without_a_backward():
 
 
 def test_the_manuals_examples_for_one_rank_run():
-    manual = (Path(__file__).parents[2] / "docs" / "paddle.md").read_text()
-    first, custom, _ = re.findall(r"(?s)```python\n(.*?)```", manual)
-    layer, names = randomize(ng.Linear(16, 5)), {}
-    exec(first + custom, names)
+    layer, names = randomize(ng.Linear(16, 5)), manual.run("docs/paddle.md", "")
     exact, rounded = step(layer, X), step(layer, X, names["int8"])
     assert_same(rounded, exact, 0.02)
     assert not np.array_equal(rounded["y"], exact["y"])

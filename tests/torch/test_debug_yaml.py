@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-from pathlib import Path
 
 import experts_harness as experts
 import pytest
@@ -13,7 +12,7 @@ from layer_harness import CURRENT, DELAYED, SHAPE, build, noise, relative_error,
 
 import narrowgauge.torch as ng
 from narrowgauge.torch import _call, debug
-from support import blocks, fp8
+from support import blocks, fp8, manual
 from support.statistics import block_ratio
 
 api = pytest.importorskip("nvdlfw_inspect.api")
@@ -42,8 +41,8 @@ def debugging(folder, layers=".*", **features):
 
 
 def test_the_documented_file_logs_to_disk(tmp_path):
-    (text,) = re.findall(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/debugging.md").read_text(), re.DOTALL)
-    (tmp_path / "debug.yaml").write_text(text)
+    (block,) = manual.blocks("docs/debugging.md", "yaml")
+    (tmp_path / "debug.yaml").write_text(block.text)
     layer, x = build("TransformerLayer", "cpu"), noise(SHAPE, 1)
     api.initialize(str(tmp_path / "debug.yaml"), debug.FEATURE_DIR, log_dir=str(tmp_path))
     try:
