@@ -9,53 +9,14 @@ import torch
 
 from support import blocks, fp8
 from support.blocks import FP4, KINDS, MX, RUNS, SQUARES, uneven
-from support.bounds import U, assert_same_bits, assert_within
-from support.c_api import CURRENT, DELAYED, ApiError, Groups, Output, PerGroup, Quantizer, invoke
-from support.grouped import GroupedCodes, Split, even, on_host, padded_to_tiles, tiles_of
+from support.bounds import assert_same_bits
+from support.c_api import DELAYED, ApiError, Groups, Output, PerGroup, Quantizer, invoke
+from support.grouped import Split, even, on_host, padded_to_tiles, tiles_of
+from support.grouped_quantize import assert_quantizes, assert_sums, output_for
 from support.layouts import blank, laid_out, normal, state
 
 SIZES = [0, 130, 1, 0, 128, 37, 0]
 EXACT_KINDS = {"e4m3": fp8.E4M3, "e5m2": fp8.E5M2} | {name: kind for name, kind in KINDS.items() if not kind.noise}
-
-
-def output_for(kind, split, cols, layout="pitched", **members):
-    rowwise, columnwise = GroupedCodes(kind, split, cols, False, layout), GroupedCodes(kind, split, cols, True)
-    members |= {"rowwise": rowwise.data, "columnwise": columnwise.data}
-    if not rowwise.has_blocks:
-        columnwise.scale_inv = rowwise.scale_inv
-        return (
-            Output(**{"quantizer": Quantizer(scaling=CURRENT)} | members, scale_inv=rowwise.scale_inv),
-            rowwise,
-            columnwise,
-        )
-    if not kind.hadamard:
-        columnwise.amax = rowwise.amax
-    quantizer = Quantizer(
-        scaling=kind.scaling,
-        square_blocks=int(kind.square),
-        power_of_two=int(kind.power_of_two),
-        amax=rowwise.amax,
-        hadamard_amax=columnwise.amax if kind.hadamard else None,
-        random_state=kind.noise and torch.tensor(kind.noise),
-    )
-    scales = {"rowwise_scale_inv": rowwise.scale_inv, "columnwise_scale_inv": columnwise.scale_inv}
-    return Output(quantizer=quantizer, **members, **scales), rowwise, columnwise
-
-
-def assert_quantizes(x, *orientations):
-    for codes in orientations:
-        for index, part in enumerate(codes.split.parts(x)):
-            actual, expected = codes.group(index), codes.expected(part)
-            for name in ("amax", "scale_inv", "data"):
-                if getattr(expected, name) is not None:
-                    what = f"group {index}'s {'columnwise' if codes.columnwise else 'rowwise'} {name}"
-                    assert_same_bits(getattr(actual, name), getattr(expected, name), what)
-
-
-def assert_sums(x, split, sums):
-    parts = split.parts(x.double())
-    bound = torch.stack([len(part) * U * part.abs().sum(0) for part in parts])
-    assert_within(sums, torch.stack([part.sum(0) for part in parts]), bound)
 
 
 @pytest.mark.parametrize("kind", EXACT_KINDS.values(), ids=EXACT_KINDS)

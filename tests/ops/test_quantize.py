@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,34 +10,11 @@ from support.bounds import WIDE, U, assert_same_bits, assert_within, bits, round
 from support.c_api import CURRENT, DELAYED, ApiError, Flipped, Operand, Output, Quantizer
 from support.fp8 import E4M3, E5M2, FORMATS
 from support.layouts import LAYOUTS, blank, laid_out, normal, state
+from support.quantize import check_quantize
 
 # With 8 columns to a run, 16 rows to a vector of the transpose, and 128 of each to a tile.
 SHAPES = [(0, 8), (5, 0), (0, 0), (1, 1), (8,), (1, 8), (7, 1), (3, 5), (128, 128), (129, 129), (129, 136)]
 SHAPES += [(272, 264), (300, 387), (2, 3, 5, 24)]
-
-
-def check_quantize(ng, x, dtype, scale=None, layout="dense", **options):
-    """Both orientations, with delayed scaling if there is a scale and otherwise with current scaling."""
-    rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
-    rowwise, columnwise = blank(x.shape, dtype, layout), blank([cols, rows], dtype, layout)
-    used, inverse = blank([]), blank([1])
-    if scale is None:
-        amax = blank([1])
-        quantizer = Quantizer(scaling=CURRENT, amax=amax, **options)
-        scale = fp8.current_scale(fp8.amax_of(x), dtype, **options)
-    else:
-        amax = state([0.0])
-        quantizer = Quantizer(scaling=DELAYED, scale=torch.tensor([scale]), amax=amax)
-        scale = np.float32(scale)
-    output = Output(quantizer=quantizer, rowwise=rowwise, columnwise=columnwise, scale=used, scale_inv=inverse)
-
-    ng.bitwise.quantize(x, output)
-
-    assert (amax.item(), used.item(), inverse.item()) == (fp8.amax_of(x), scale, np.float32(1) / scale)
-    expected = fp8.encode(x, scale, dtype)
-    assert_same_bits(rowwise, expected, "rowwise")
-    assert_same_bits(columnwise, expected.reshape(rows, cols).T, "columnwise")
-    return rowwise, used.item()
 
 
 def all_codes(dtype):

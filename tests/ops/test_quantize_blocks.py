@@ -219,19 +219,12 @@ def test_zeros_stay_exact_with_finite_scales(ng, kind):
 @pytest.mark.parametrize("shape", [(0, 32), (1, 16), (128, 128), (259, 400)])
 def test_swizzle(ng, kind, shape):
     codes = blocks.quantized(uneven(*shape), kind)
-    scales = bits(codes.scale_inv)
-    if kind.scaling == BLOCK:
-        exponents = (codes.scale_inv.log2() + 127).to(torch.uint8)
-        scales = exponents.repeat_interleave(128 if kind.square else 1, 0)[: shape[0]].repeat_interleave(4, 1)
-    rows, count = -(-shape[0] // 128) * 128, -(-scales.shape[1] // 4) * 4
-    m, k = torch.meshgrid(*map(torch.arange, scales.shape), indexing="ij")
-    expected = torch.zeros(rows * count, dtype=torch.uint8)
-    expected[m // 128 * 128 * count + k // 4 * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4] = scales
+    expected = blocks.swizzled(codes)
 
-    out = blank([rows, count], torch.uint8)
+    out = blank(expected.shape, torch.uint8)
     ng.bitwise.swizzle_scales(codes.operand(scale_inv=laid_out(codes.scale_inv, "transposed")), out)
 
-    assert_same_bits(out.flatten(), expected)
+    assert_same_bits(out, expected)
 
 
 BAD_OUTPUTS = [

@@ -4,36 +4,13 @@ import torch
 from support.bounds import WIDE, U, assert_within
 from support.c_api import ApiError, SoftmaxOptions
 from support.layouts import LAYOUTS, blank, laid_out, normal
-from support.softmax import assert_is_gradient, assert_is_softmax, probabilities, relative_error
+from support.softmax import CAUSALITIES, check
 
 BF16 = torch.bfloat16
-CAUSALITIES = [None, "top_left", "bottom_right"]  # In the order of NG_CAUSALITY_*.
 
 
 def some(*shape):
     return torch.rand(shape) < 0.3
-
-
-def check(ng, x, scale=0.75, mask=None, causal=None, offsets=None, layout="dense", grad_y=None):
-    """Forward and backward."""
-    as_bytes = None if mask is None else mask.view(torch.uint8)
-    options = SoftmaxOptions(causality=CAUSALITIES.index(causal), mask=as_bytes, offsets=offsets)
-    grad_y = normal(*x.shape, dtype=x.dtype) if grad_y is None else grad_y
-    y, grad_x = blank(x.shape, x.dtype, layout), blank(x.shape, x.dtype, layout)
-    shares, grad_offsets = (None, None) if offsets is None else (blank([x.shape[:-1].numel()]), blank(offsets.shape))
-
-    ng.softmax(x, scale, options, y, shares)
-    ng.softmax_backward(grad_y, y, shares, scale, options, grad_x, grad_offsets)
-
-    assert_is_softmax(y, x, scale, mask=mask, causal=causal, offsets=offsets)
-    along_y, error = assert_is_gradient(grad_x, y, grad_y, scale)
-    if offsets is not None:
-        _, exact = probabilities(x, scale, mask, causal, offsets)
-        share_error = exact * relative_error(x, scale)
-        assert_within(shares, exact.flatten(), share_error.flatten(), "the offsets' shares")
-        bound = exact * error + (share_error + shares.numel() * U * exact) * along_y.abs()
-        assert_within(grad_offsets.flatten(), -(exact * along_y).sum((0, 2)), bound.sum((0, 2)), "grad_offsets")
-    return y, grad_x
 
 
 @pytest.mark.parametrize("dtype", WIDE, ids=str)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from support import fp8
-from support.bounds import assert_same_bits
+from support.bounds import assert_same_bits, bits
 from support.c_api import BLOCK, MXFP8, NVFP4, Operand, Output, Quantizer
 from support.layouts import blank
 from support.philox import WORD, philox
@@ -150,6 +150,20 @@ def quantized(x, kind, columnwise=False):
         multiplier, scales = _fp8_scales(amax, kind, x.dtype) if kind.scaling == BLOCK else _mx_scales(amax, kind)
     codes = fp8.encode(torch.from_numpy(blocks), multiplier[..., None], kind.dtype)
     return Codes(kind, codes.flatten(1)[:, :cols].contiguous(), torch.from_numpy(scales.copy()))
+
+
+def swizzled(codes):
+    """The scales in the order that Blackwell's tensor cores read them."""
+    kind, shape = codes.kind, codes.data.shape
+    scales = bits(codes.scale_inv)
+    if kind.scaling == BLOCK:
+        exponents = (codes.scale_inv.log2() + 127).to(torch.uint8)
+        scales = exponents.repeat_interleave(128 if kind.square else 1, 0)[: shape[0]].repeat_interleave(4, 1)
+    rows, count = -(-shape[0] // 128) * 128, -(-scales.shape[1] // 4) * 4
+    m, k = torch.meshgrid(*map(torch.arange, scales.shape), indexing="ij")
+    expected = torch.zeros(rows * count, dtype=torch.uint8)
+    expected[m // 128 * 128 * count + k // 4 * 512 + m % 32 * 16 + m % 128 // 32 * 4 + k % 4] = scales
+    return expected.view(rows, count)
 
 
 def uneven(rows, cols, dtype=torch.bfloat16):

@@ -31,7 +31,7 @@ def reference(x, weight, grad_y, *, centred=False, convolve=direct_sum):
     lengths, taps = np.array(x.shape[2:]), np.array(w.shape[2:])
     shift = taps // 2 * centred
     y, dx, dw = np.zeros_like(x), np.zeros_like(x), np.zeros_like(w)
-    for b, d in np.ndindex(x.shape[:2]):
+    for b, d in np.ndindex(x.shape[:2]) if x.size else ():
         row = b % len(w), d // (x.shape[1] // w.shape[1])
         y[b, d] = _window(convolve(x[b, d], w[row]), shift, lengths)
         dx[b, d] = _window(convolve(dy[b, d], np.flip(w[row])), taps - 1 - shift, lengths)

@@ -17,7 +17,7 @@ ROW_SUM = 96 * U
 
 
 def leaf(tensor):
-    return tensor.double().requires_grad_()
+    return tensor.detach().double().requires_grad_()
 
 
 def is_gated(name):

@@ -3,6 +3,8 @@
 import torch
 
 from support.bounds import U, assert_within, rounded
+from support.c_api import SoftmaxOptions
+from support.layouts import blank, normal
 
 # Relative: the sum of a row, whose chains of additions are short, the reciprocal and the products.
 ROW_SUM = 128 * U
@@ -49,3 +51,28 @@ def assert_is_gradient(grad_x, y, grad_y, scale=1.0):
     bound = rounded(exact, abs(scale) * y * error + 5 * U * exact.abs(), grad_x.dtype)
     assert_within(grad_x, exact, bound * (y > 0), "grad_x")
     return along_y.squeeze(-1), error.squeeze(-1)
+
+
+CAUSALITIES = [None, "top_left", "bottom_right"]  # In the order of NG_CAUSALITY_*.
+
+
+def check(ng, x, scale=0.75, mask=None, causal=None, offsets=None, layout="dense", grad_y=None):
+    """Forward and backward."""
+    as_bytes = None if mask is None else mask.view(torch.uint8)
+    options = SoftmaxOptions(causality=CAUSALITIES.index(causal), mask=as_bytes, offsets=offsets)
+    grad_y = normal(*x.shape, dtype=x.dtype) if grad_y is None else grad_y
+    y, grad_x = blank(x.shape, x.dtype, layout), blank(x.shape, x.dtype, layout)
+    shares, grad_offsets = (None, None) if offsets is None else (blank([x.shape[:-1].numel()]), blank(offsets.shape))
+
+    ng.softmax(x, scale, options, y, shares)
+    ng.softmax_backward(grad_y, y, shares, scale, options, grad_x, grad_offsets)
+
+    assert_is_softmax(y, x, scale, mask=mask, causal=causal, offsets=offsets)
+    along_y, error = assert_is_gradient(grad_x, y, grad_y, scale)
+    if offsets is not None:
+        _, exact = probabilities(x, scale, mask, causal, offsets)
+        share_error = exact * relative_error(x, scale)
+        assert_within(shares, exact.flatten(), share_error.flatten(), "the offsets' shares")
+        bound = exact * error + (share_error + shares.numel() * U * exact) * along_y.abs()
+        assert_within(grad_offsets.flatten(), -(exact * along_y).sum((0, 2)), bound.sum((0, 2)), "grad_offsets")
+    return y, grad_x
