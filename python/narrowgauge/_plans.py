@@ -6,6 +6,7 @@ A small layer's speed is set by this path, so what can be worked out once is: pi
 slots, for one, is left to `itemgetter`.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from operator import getitem, itemgetter
@@ -16,6 +17,7 @@ from narrowgauge._threads import unless_synchronizing
 
 # Lengths that change every step would otherwise fill memory with plans.
 _MOST_KEYS = 2048
+_MOST_LAYOUTS = 16  # Of one set of shapes: a view of a growing buffer has new strides every step.
 _TIME_TO_RECORD = 2
 
 # A pass's tensors, in the order of its slots. Arenas of no bytes are None.
@@ -222,9 +224,10 @@ class Description(Generic[Tensor, AnyPlan]):
 
 
 def _plans_for(key: Any) -> list[Any]:
-    if key not in _native.plans and len(_native.plans) >= _MOST_KEYS:
-        _native.plans.pop(next(iter(_native.plans)), None)
     plans: list[Any] = _native.plans.setdefault(key, [])
+    while len(_native.plans) > _MOST_KEYS:
+        with contextlib.suppress(RuntimeError, StopIteration):  # Another thread changed it meanwhile.
+            _native.plans.pop(next(iter(_native.plans)), None)
     return plans
 
 
@@ -237,6 +240,7 @@ def _run_first_that_fits(plans: list[AnyPlan], given: Slots) -> tuple[AnyPlan, S
 
 def _run_new(plans: list[AnyPlan], plan: AnyPlan, given: Slots) -> tuple[AnyPlan, Slots]:
     plans.insert(0, plan)
+    del plans[_MOST_LAYOUTS:]
     slots = plan.try_run(given)
     assert slots is not None, "a plan fits the tensors that it was made for"
     return plan, slots
