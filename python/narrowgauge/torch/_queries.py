@@ -12,14 +12,19 @@ from narrowgauge.recipe import (
 )
 
 
+def _has_gpu() -> bool:
+    """A process that was forked after CUDA started, as a data loader's is, sees the GPU but cannot use it."""
+    return torch.cuda.is_available() and not torch.cuda._is_in_bad_fork()
+
+
 def _capability() -> tuple[int, int] | None:
-    if not torch.cuda.is_available():
+    if not _has_gpu():
         return None
     return divmod(int(_native.library.device_info(torch.cuda.current_device())["capability"]), 10)
 
 
 def _is_native(recipe: Recipe, least_capability: str, return_reason: bool) -> bool | tuple[bool, str]:
-    path = _paths.find(recipe._spec(), torch.cuda.current_device() if torch.cuda.is_available() else None)
+    path = _paths.find(recipe._spec(), torch.cuda.current_device() if _has_gpu() else None)
     reason = (
         f"{path.format} tensor cores need a GPU of compute capability {least_capability} or more. "
         f"Here {path.format} is {path.text}."
