@@ -13,6 +13,17 @@ def pytest_addoption(parser):
     parser.addoption("--cap", choices=sorted(CAPS), help="run the paths of this lesser GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What importing the tests makes lives for good, and walking it again and again takes a tenth of the time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "huge: needs tens of gigabytes, or many seconds")
