@@ -1,7 +1,7 @@
 """What an autocast context means for the layers inside it."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from narrowgauge import _specs
 from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
@@ -21,6 +21,12 @@ class Mode:
     calibrating: bool = False
     attention: _specs.Fp8Attention | None = None  # None if attention is neither quantized nor calibrated.
     amax_group: str | None = None  # The name of the process group across which amax is reduced, if it is.
+    of_attention: "Mode | None" = None  # If that has a recipe of its own.
+
+    @property
+    def reducing(self) -> "Mode | None":
+        """This or attention's, whichever reduces amax. At most one of them has delayed scaling."""
+        return self if self.amax_group is not None else self.of_attention and self.of_attention.reducing
 
 
 @functools.lru_cache(maxsize=256)
@@ -34,6 +40,11 @@ def mode_of(enabled: bool, calibrating: bool, recipe: Recipe, amax_group: str | 
         attention._replace(input=_specs.UNQUANTIZED, grad_output=_specs.UNQUANTIZED) if attention and delayed else None
     )
     return Mode(recipe, None, delayed, True, measured, amax_group) if calibrating else PLAIN
+
+
+@functools.lru_cache(maxsize=256)
+def with_attention(mode: Mode, of_attention: Mode) -> Mode:
+    return replace(mode, attention=of_attention.attention, of_attention=of_attention)
 
 
 PLAIN = Mode()

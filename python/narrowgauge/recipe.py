@@ -119,6 +119,10 @@ class Recipe:
     def _spec(self) -> _specs.Recipe:
         raise TypeError(f"autocast: recipe is {self!r}. Pass one of the recipes in narrowgauge.recipe.")
 
+    def _attention_recipe(self) -> "Recipe | None":
+        """One that attention follows in this one's place, under `fp8_dpa` or `fp8_mha`."""
+        return None
+
     def _attention_spec(self) -> _specs.Fp8Attention | None:
         """Attention has one scale a tensor. Recipes of other kinds give it current scaling."""
         if not (self.fp8_dpa or self.fp8_mha):
@@ -349,6 +353,7 @@ class CustomRecipe(Recipe):
     """Quantizers of the caller's choosing: `qfactory(role)` returns one, or None to leave an operand unquantized.
 
     Each product of each module calls it once for "linear_input", "linear_weight" and "linear_grad_output".
+    `fp8_output` and `fp8_grad` ask for "linear_output" and "linear_grad_input".
     """
 
     qfactory: Callable[[str], Any]

@@ -1,4 +1,5 @@
 #include "bindings/spec.h"
+#include "ops/multi_tensor/cast.h"
 #include "ops/optimizer/optimizer.h"
 #include "ops/optimizer/qk_clip.h"
 
@@ -14,6 +15,17 @@ ops::Scaled optional_scaled(const Spec& owner, const char* key) {
 void plan_scale(layers::Pass& pass, const Spec& spec) {
   ops::scale_tensors(pass.program, pass.op, {1, spec.tensor("factor"), spec.tensor("not_finite")},
                      spec.each("inputs", read_scaled), spec.each("outputs", read_scaled));
+}
+
+ops::ListedCast read_cast(const Spec& spec) {
+  Tensor codes = spec.tensor("codes");
+  ensure(size_of(codes.dtype) == 1, "codes are bytes");
+  codes.dtype = spec.dtype("format");
+  return {spec.tensor("values"), codes, spec.tensor("scale"), spec.tensor("amax"), spec.tensor("scale_inv")};
+}
+
+void plan_cast(layers::Pass& pass, const Spec& spec) {
+  ops::cast_tensors(pass.program, pass.op, spec.each("casts", read_cast));
 }
 
 void plan_norm(layers::Pass& pass, const Spec& spec) {
@@ -108,6 +120,7 @@ void plan_step(layers::Pass& pass, const Spec& spec) {
 }
 
 const PassKind kScale("ScaleTensorsPass", plan_scale);
+const PassKind kCast("CastTensorsPass", plan_cast);
 const PassKind kNorm("NormTensorsPass", plan_norm);
 const PassKind kOrthogonalize("OrthogonalizePass", plan_orthogonalize);
 const PassKind kClip("QkClip", plan_clip);

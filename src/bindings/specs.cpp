@@ -102,8 +102,8 @@ ops::ScaleState optional_state(const Spec& owner) {
 }
 
 ops::Norm read_norm(const Spec& spec) {
-  return {spec.flag("rms"), spec.tensor("gamma"), spec.tensor("beta"), spec.number("epsilon"),
-          spec.flag("zero_centered")};
+  return {spec.flag("rms"),       spec.tensor("gamma"),       spec.tensor("beta"),
+          spec.number("epsilon"), spec.flag("zero_centered"), spec.flag("rounds_factor")};
 }
 
 ops::Activation read_activation(std::string_view op, const Spec& spec) {

@@ -6,6 +6,8 @@
 #include "core/checks.h"
 #include "layers/gemm_pass.h"
 #include "ops/collective/shared_amax.h"
+#include "ops/conv/combine.h"
+#include "ops/copy/copy.h"
 #include "ops/shard/shard.h"
 
 namespace ng::bindings {
@@ -36,6 +38,25 @@ ops::Usage read_usage(const Spec& spec) {
   return {.rowwise = spec.flag("rowwise"), .columnwise = spec.flag("columnwise")};
 }
 
+// x with each row times its entry of `signs`, which repeat.
+Tensor with_row_signs(Program& program, const Tensor& x, const Tensor& signs) {
+  const Tensor matrix = ops::dense(program, x).view({x.rows(), x.cols()});
+  const Tensor result = program.temporary(x.dtype, matrix.shape);
+  const auto multiply = [&](int64_t first, int64_t repeats, int64_t rows) {
+    Tensor factors = signs;
+    factors.shape = {repeats, rows, x.cols()};
+    factors.strides = {0, signs.stride(0), 0};
+    const auto part = [&](const Tensor& of) {
+      return of.slice(0, first, repeats * rows).view(factors.shape);
+    };
+    if (factors.numel() > 0) ops::combine(program, part(matrix), factors, {}, part(result));
+  };
+  const int64_t rest = x.rows() % signs.numel();
+  multiply(0, x.rows() / signs.numel(), signs.numel());
+  multiply(x.rows() - rest, 1, rest);
+  return result;
+}
+
 void plan_store(layers::Pass& pass, const Spec& spec) {
   const Tensor x = spec.tensor("x");
   ops::Quantizer quantizer = read_quantizer(spec["quantizer"]);
@@ -45,12 +66,17 @@ void plan_store(layers::Pass& pass, const Spec& spec) {
   Check(pass.op, "the input", x).wide().min_rank(1);
   Check(pass.op, "scale", quantizer.scale).scalar();
   Check(pass.op, "amax", quantizer.amax).scalar();
-  ops::Producer values = ops::identity(pass.program, x);
-  ops::Usage usage = read_usage(spec);
+  const ops::Usage usage = read_usage(spec);
   const ops::Ranks ranks = optional_ranks(spec);
   pass.calls_back = static_cast<bool>(ranks);
-  quantizer = ops::with_shared_amax(pass.program, ranks, values, quantizer, usage);
-  layers::plan_store(pass, values, quantizer, usage);
+  const auto store = [&](const Tensor& matrix, ops::Usage ways) {
+    ops::Producer values = ops::identity(pass.program, matrix);
+    const ops::Quantizer shared = ops::with_shared_amax(pass.program, ranks, values, quantizer, ways);
+    layers::plan_store(pass, values, shared, ways);
+  };
+  if (!spec.has("signs") || !usage.columnwise) return store(x, usage);
+  if (usage.rowwise) store(x, {.rowwise = true});
+  store(with_row_signs(pass.program, x, spec.tensor("signs")), {.columnwise = true});
 }
 
 void plan_store_again(layers::Pass& pass, const Spec& spec) {

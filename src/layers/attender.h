@@ -12,6 +12,7 @@ struct Attender {
   std::string op;
   DType dtype = DType::kFloat32;     // Of the output and the gradients.
   std::array<Tensor, 3> scales_inv;  // For codes.
+  bool wide_backward = false;        // The gradient comes as values, even so.
   Tensor grad_scale_inv;
 
   void forward(Program& program, const ops::Attention& problem, const ops::AttentionResults& results) const {
@@ -24,8 +25,10 @@ struct Attender {
                 const Tensor& grad_out, const ops::AttentionGradients& gradients) const {
     if (!is_fp8(problem.query.dtype))
       return ops::attention_backward(program, op, problem, results, grad_out, gradients);
+    const auto upstream = wide_backward ? ops::Fp8Heads{grad_out}
+                                        : ops::Fp8Heads{.codes = grad_out, .scale_inv = grad_scale_inv};
     ops::fp8_attention_backward(program, op, on_codes(problem), {{results.out}, results.log_sum_exp},
-                                {.codes = grad_out, .scale_inv = grad_scale_inv}, gradients);
+                                upstream, gradients);
   }
 
   std::string backend(const Target& target, const ops::Attention& problem, bool backward, bool bias_gradient,
@@ -41,7 +44,8 @@ struct Attender {
             {.codes = problem.query, .scale_inv = scales_inv[0]},
             {.codes = problem.key, .scale_inv = scales_inv[1]},
             {.codes = problem.value, .scale_inv = scales_inv[2]},
-            dtype};
+            dtype,
+            wide_backward};
   }
 };
 

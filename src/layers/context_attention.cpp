@@ -79,7 +79,7 @@ void ContextAttention::forward(Pass& pass, const ops::Attention& problem,
   Program& program = pass.program;
   pass.calls_back = true;
   given_ = problem_ = problem;
-  attender_ = {pass.op, output.values.dtype, scales_inv};
+  attender_ = {pass.op, output.values.dtype, scales_inv, fp8_ && !fp8_->quantizes_gradient()};
   sinks_want_gradient_ = pass.wants_gradient(problem.sink_logits);
   check(pass);
   if (problem.alibi && !problem.alibi_slopes)
@@ -139,7 +139,7 @@ void ContextAttention::backward(Pass& pass, const Tensor& grad_out, const ops::A
   Attender attender = attender_;
   const Tensor& query_starts = given_.query_extents.starts;
   Traded upstream{grad_out, {}, query_starts};
-  if (fp8_ && fp8_->quantizes()) {
+  if (fp8_ && fp8_->quantizes_gradient()) {
     ops::RealRows real_rows(program,
                             {ops::with_own_extents(program, given_, context_.size(), context_.rank())});
     attender.grad_scale_inv =

@@ -55,8 +55,12 @@ void Fp8Attention::forward(Pass& pass, const ops::Attention& problem, const std:
     if (scales_inv[slot]) return ops::Fp8Heads{.codes = heads, .scale_inv = scales_inv[slot]};
     return to_be_quantized(program, heads, quantizer(pass, slot));
   };
-  attention_ = {problem, input(kQuery, problem.query), input(kKey, problem.key), input(kValue, problem.value),
-                output.values.dtype};
+  attention_ = {problem,
+                input(kQuery, problem.query),
+                input(kKey, problem.key),
+                input(kValue, problem.value),
+                output.values.dtype,
+                !options_.quantizes_gradient()};
   sinks_want_gradient_ = pass.wants_gradient(problem.sink_logits);
   attend(pass, output);
 }
@@ -93,9 +97,10 @@ void Fp8Attention::write_codes(Pass& pass, const Output& output, const Quantizer
 
 void Fp8Attention::backward(Pass& pass, const Tensor& grad_out, const ops::AttentionGradients& gradients,
                             std::span<const ops::ScaleState> states) const {
-  ops::fp8_attention_backward(pass.program, pass.op, attention_, results_,
-                              to_be_quantized(pass.program, grad_out, grad_quantizer(pass, states)),
-                              gradients);
+  const ops::Fp8Heads upstream = options_.quantizes_gradient()
+                                     ? to_be_quantized(pass.program, grad_out, grad_quantizer(pass, states))
+                                     : ops::Fp8Heads{grad_out};
+  ops::fp8_attention_backward(pass.program, pass.op, attention_, results_, upstream, gradients);
 }
 
 std::string Fp8Attention::backend(const Target& target, std::string_view op, bool backward,

@@ -23,6 +23,7 @@ struct Fp8AttentionOptions {
   int64_t state_index = -1;  // In BackwardArguments::attention_states, if it has one there.
 
   bool quantizes() const { return input.scaling != ops::Scaling::kNone; }
+  bool quantizes_gradient() const { return grad_output.scaling != ops::Scaling::kNone; }
 };
 
 class Fp8Attention {

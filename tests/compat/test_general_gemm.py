@@ -94,6 +94,7 @@ def test_groups_share_one_output_and_one_of_them_is_empty(quantizers, device):
     weights, biases = torch.randn(3, N, K, device=device), torch.randn(3, N, device=device)
     inputs, out = torch.randn(16, K, device=device).split(counts), torch.empty(16, N, device=device)
     options = {"m_splits": counts, "bias": list(biases), "use_bias": True, "single_output": True}
+    options["D_dtype"] = DType.kFloat32
     general_grouped_gemm(list(weights), inputs, [out], *quantizers, torch.float32, **options)
 
     exact = [F.linear(*(each.double() for each in row)) for row in zip(inputs, weights, biases, strict=True)]
@@ -109,12 +110,12 @@ def test_groups_share_one_output_and_one_of_them_is_empty(quantizers, device):
         ({"accumulate": True}, "accumulate is True, but out is None"),
         ({"out": torch.empty(N, M)}, r"out has shape \[20, 48\]. Pass a tensor of shape \[48, 20\]"),
         ({"gelu": True, "grad": True}, "gelu_in is None"),
-        ({"bulk_overlap": True}, "bulk_overlap is True"),
+        ({"bulk_overlap": True}, "ub is None, but .* Pass what get_ub returns"),
         ({"A": torch.empty(N, K).half()}, "B is torch.float32, and A is torch.float16"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
-    with pytest.raises((ValueError, NotImplementedError), match=f"general_gemm: .*{message}"):
+    with pytest.raises((TypeError, ValueError), match=f"general_gemm: .*{message}"):
         general_gemm(**{"A": torch.empty(N, K), "B": torch.empty(M, K)} | options)
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 import transformer_engine.pytorch as te
 import transformer_engine_torch as tex
-from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
+from transformer_engine.common.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling, NVFP4BlockScaling
 from transformer_engine.pytorch import _variables, jit
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule, get_dummy_wgrad
 
@@ -209,6 +209,23 @@ def test_the_default_recipe_is_one_of_transformer_engines(device):
     assert type(te.get_default_recipe()).__module__ == "transformer_engine.common.recipe"
 
 
+@pytest.mark.parametrize(
+    ("module", "factory", "recipe"),
+    [
+        ("current_scaling", "current_scaling_ref_quantizer_factory", Float8CurrentScaling()),
+        ("nvfp4", "nvfp4_ref_rht_2d_quantizer_factory", NVFP4BlockScaling(disable_stochastic_rounding=True)),
+    ],
+)
+def test_a_reference_recipe_is_under_its_own_path_and_trains_as_the_kernels_do(module, factory, recipe):
+    reference = getattr(importlib.import_module(f"{te.__name__}.custom_recipes.quantization_{module}"), factory)
+    linear, x, results = te.Linear(32, 32, device="cpu"), torch.randn(32, 32), []
+    for each in (CustomRecipe(qfactory=reference), recipe):
+        with te.autocast(recipe=each):
+            y = linear(x)
+        results.append((y, *torch.autograd.grad(y, linear.weight, x)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 def test_a_subclass_in_megatrons_manner(device):
     class Column(te.Linear):
         def __init__(self):
@@ -316,20 +333,12 @@ def test_variables_set_the_norms_margins(monkeypatch):
         assert te.RMSNorm(8)._margins() == (3, 2)
 
 
-def test_a_variable_that_is_not_followed_warns(monkeypatch):
-    monkeypatch.setenv("NVTE_FP8_DPA_BWD", "0")
-    with pytest.warns(UserWarning, match="NVTE_FP8_DPA_BWD is 0, but attention that is FP8 forward"):
-        _variables.on_import()
-
-
-@pytest.mark.filterwarnings("error:narrowgauge")
 def test_a_variable_keeps_attention_out_of_fp8(monkeypatch, device):
     heads = torch.randn(3, 1, 16, 2, 128, device=device).half()
     exact = F.scaled_dot_product_attention(*heads.double().transpose(2, 3), is_causal=True).transpose(1, 2).flatten(2)
     errors = []
     for value in ("", "F16"):
         monkeypatch.setenv("NVTE_DPA_FP8_RECIPE", value)
-        _variables.on_import()
         attention, whole = (
             te.DotProductAttention(2, 128, qkv_format="bshd"),
             te.MultiheadAttention(256, 2, device=device),

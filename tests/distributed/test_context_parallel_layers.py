@@ -136,6 +136,18 @@ def test_fp8_matches_one_process_in_its_scales(ranks, device, size, scheme):
     ranks(size)(quantized, scheme, device)
 
 
+def with_a_wide_backward_pass(scheme, device):
+    whole = ng.DotProductAttention(HEADS, 16, 4)
+    whole.fp8_backward = False
+    heads = [noise((16, 2, count, 16), count + seed, device) / 2 for seed, count in enumerate((HEADS, 4, 4))]
+    compare(*with_copy(whole, scheme), heads, lambda module, *heads: module(*heads), "current attention", (1e-3, 1e-3))
+
+
+@pytest.mark.parametrize("scheme", ["p2p", "all_gather", "a2a"])
+def test_fp8_attention_may_leave_its_gradient_unquantized(ranks, device, scheme):
+    ranks(2)(with_a_wide_backward_pass, scheme, device)
+
+
 def with_own_scales(device):
     """A rank's own scale moves no code if it is a power of two. Any other would put the weights' gradients 9% off."""
     x, close = noise((LENGTH, 2, HIDDEN), 1, device), 2e-2 if device == "cpu" else 0.15

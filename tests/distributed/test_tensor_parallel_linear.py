@@ -233,6 +233,13 @@ def overlapped_messages(device):
     try:
         assert sent("row", "fc2") == ["reduce"] * 8 + ["allgather_base"]
         assert sent("row", "proj") == ["reduce"] * 2 + ["broadcast"] * 2
+        options = {
+            "tensor_parallel_mode": "row",
+            "sequence_parallel": True,
+            "userbuffers_options": {"comm_name": "fc2"},
+        }
+        messages = traffic_of(ops.BasicLinear(32, 32, device=device, **options), noise((128, 16), 1, device), "plain")
+        assert [message.op for message in messages if message.dtype != torch.int64] == sent("row", "fc2")
         compare_linear(device, "plain", "row", True, rows=40, ub_name="fc2", **OVERLAP)
     finally:
         ng.distributed.destroy_ub()

@@ -87,6 +87,14 @@ def test_sgd_follows_torch_and_starts_each_buffer_from_its_first_gradient(device
     assert_follows(params, twins)
 
 
+@pytest.mark.parametrize("materializes", [True, False])
+def test_sgd_takes_the_same_step_whether_or_not_master_gradients_are_materialized(materializes, device):
+    params, twins = make(device)
+    ours = FusedSGD(params, 0.1, 0.9, materialize_master_grads=materializes)
+    run(range(2), params, ours, twins, torch.optim.SGD(twins, 0.1, 0.9))
+    assert_follows(params, twins)
+
+
 def test_sgd_can_decay_after_the_momentum(device):
     params, twins = make(device)
     ours = FusedSGD(params, 0.1, 0.9, weight_decay=0.2, wd_after_momentum=True)

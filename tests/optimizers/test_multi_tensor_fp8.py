@@ -6,7 +6,7 @@ import torch
 from narrowgauge.torch.optimizers import multi_tensor_adam_fp8, multi_tensor_applier
 from support import fp8
 
-SHAPES = (5, 33), (7,), ()
+SHAPES = (1100, 33), (7,), ()  # The first is several chunks, whole and not.
 NUMBERS = 0.1, 0.9, 0.99, 1e-8, 1, 1, True, 0.05
 
 
@@ -38,6 +38,21 @@ def test_a_step(dtype, skips, device):
         assert torch.equal(codes[index].cpu().flatten(), fp8.encode(values, scale, dtype).view(torch.uint8))
         assert amaxes[index].item() == max(floors[index], fp8.amax_of(values))
         assert inverses[index].item() == pytest.approx(1 / scale, rel=1e-6)
+
+
+def test_more_tensors_than_one_launch_holds_and_strided_codes(device):
+    masters = torch.randn(300, 5, device=device)
+    codes = torch.zeros(5, 300, dtype=torch.uint8, device=device).T
+    scales, (amaxes, inverses) = torch.arange(1.0, 301, device=device), torch.zeros(2, 300, device=device)
+    gradients, exp_avgs, exp_avg_sqs = torch.zeros(3, 300, 5, device=device)
+    lists = [list(each) for each in (gradients, codes, exp_avgs, exp_avg_sqs, masters, scales, amaxes, inverses)]
+    skip = torch.ones(1, dtype=torch.int32, device=device)
+
+    multi_tensor_applier(multi_tensor_adam_fp8, skip, lists, *NUMBERS, fp8.E4M3)
+
+    assert torch.equal(codes.cpu(), fp8.encode((masters * scales[:, None]).cpu(), 1.0, fp8.E4M3).view(torch.uint8))
+    assert torch.equal(amaxes, masters.abs().amax(1))
+    torch.testing.assert_close(inverses, 1 / scales)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import copy
 import math
 
 import pytest
+import scipy.linalg
 import torch
 import transformers
 from layer_harness import (
@@ -235,6 +236,17 @@ class WithProduct(ng.Quantizer):
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         step(build("Linear", "cpu"), noise(SHAPE, 1), make())
+
+
+def test_a_transform_without_signs_cancels_in_the_weights_gradient():
+    def factory(role):
+        return ng.NVFP4Quantizer(with_rht=role != "linear_weight", with_post_rht_amax=True, with_random_sign_mask=False)
+
+    module, x, gradient = ng.Linear(48, 40, device="cpu"), noise((32, 48), 1), noise((32, 40), 2)
+    actual = step(module, x, CustomRecipe(factory), gradient=gradient)["weight"]
+    hadamard = torch.block_diag(*[torch.tensor(scipy.linalg.hadamard(16)) / 4] * 2)
+    left, right = (rounded((each.T @ hadamard).bfloat16(), blocks.FP4).double() for each in (gradient, x))
+    torch.testing.assert_close(actual.double(), left @ right.T, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [32, 50])

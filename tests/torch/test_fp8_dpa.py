@@ -83,6 +83,19 @@ def test_layouts(layout, device):
     fp8.assert_right(fp8.with_rounded_inputs(problem), results, fp8.has_fp8_kernels(device))
 
 
+def test_without_fp8_backward_the_gradient_is_not_quantized(device):
+    """In FP32, where rounding the gradient to FP8 would be far outside the bounds."""
+    problem, module = Problem.random(SHAPE, torch.float32, window=CAUSAL), make()
+    module.fp8_backward = False
+    with ng.record_attention_backends() as served:
+        results = run(module, problem, device, CURRENT)
+    rounded = fp8.with_rounded_inputs(problem).but(grad_out=problem.grad_out)
+    is_native = served[0][0] == fp8.NATIVE
+    exact = fp8.assert_right(rounded, results, is_native)
+    assert fp8.relative_errors(results, exact)["value"] < (0.02 if is_native else 1e-3)
+    assert served[0][1].endswith("on widened codes: fp8_backward is False")
+
+
 def test_a_recipe_without_the_flags_leaves_attention_alone(device):
     problem, module = random(), make()
     attention.assert_right(problem, run(module, problem, device, DelayedScaling()))

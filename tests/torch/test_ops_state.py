@@ -192,7 +192,7 @@ REFUSALS = [
     (lambda: ops.ClampedSwiGLU(limit=-1), ValueError, "ClampedSwiGLU: limit is -1"),
     (lambda: ops.Linear(4, 4, dtype=torch.int8), ValueError, "Linear: dtype is torch.int8"),
     (lambda: ops.Linear(4, 4, tensor_parallel_mode="rows"), ValueError, "^Linear: tensor_parallel_mode is 'rows'"),
-    (lambda: ops.BasicLinear(4, 4, userbuffers_options={}), NotImplementedError, "BasicLinear: userbuffers_options"),
+    (lambda: ops.BasicLinear(4, 4, userbuffers_options={}), ValueError, "BasicLinear: userbuffers_options"),
     (lambda: setattr(ops.Linear(4, 4, bias=False), "bias", X), ValueError, "Linear: bias is being set"),
     (lambda: ops.AllGather(2), TypeError, "AllGather: process_group is of type int"),
     (lambda: ops.FusedOperation([]), ValueError, r"FusedOperation: basic_ops is \[\]"),

@@ -60,6 +60,23 @@ def test_other_recipes(kind, device):
         assert_holds(actual, rounded(values, BLOCKS[kind]))
 
 
+def test_a_custom_recipe_has_a_role_for_each(device):
+    module, roles = ng.Linear(32, 64, device=device), []
+
+    def factory(role):
+        roles.append(role)
+        return {"linear_output": ng.MXFP8Quantizer(fp8.E4M3), "linear_grad_input": ng.NVFP4Quantizer()}.get(role)
+
+    recipe, nothing = CustomRecipe(factory), CustomRecipe(lambda role: None)
+    for _ in range(2):
+        results = step(module, recipe, device, **BOTH)
+    plain = step(module, nothing, device, **BOTH)
+    for actual, values, kind in zip(results, plain, (blocks.MX, blocks.FP4), strict=True):
+        assert not isinstance(values, QuantizedTensor)
+        assert_holds(actual, rounded(values, kind))
+    assert len(roles) == len({*roles}) == 5
+
+
 def test_each_option_acts_alone_and_other_results_stay_plain(device):
     module = ng.LayerNormLinear(32, 64, return_bias=True, return_layernorm_output=True, device=device)
     for output in (True, False):
@@ -111,7 +128,5 @@ def test_refusals(name, device):
         module(x, **{name: True})
     with pytest.raises(ValueError, match=f"^Linear: {name} is 'yes'"):
         step(module, DELAYED, device, **{name: "yes"})
-    with pytest.raises(NotImplementedError, match=f"^Linear: {name} is True under a CustomRecipe"):
-        step(module, CustomRecipe(qfactory=lambda role: None), device, **{name: True})
     with pytest.raises(NotImplementedError, match=f"^Linear: {name} is True in make_graphed_callables"):
         ng.make_graphed_callables(module, (x,), sample_kwargs={name: True}, enabled=True, recipe=DELAYED)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +68,17 @@ def test_the_hadamard_transform_reaches_only_the_columnwise_codes(device):
     assert quantized._amax_columnwise.item() == expected.amax.item()
     with pytest.raises(NotImplementedError, match="hold a Hadamard transform"):
         quantized.dequantize_columnwise()
+
+
+@pytest.mark.parametrize("rows", [7, 40])
+def test_the_hadamard_transform_without_its_signs(rows, device):
+    x = blocks.uneven(rows, 48)
+    quantized = ng.NVFP4Quantizer(with_rht=True, with_post_rht_amax=True, with_random_sign_mask=False)(x.to(device))
+    with mock.patch.object(blocks, "SIGNS", abs(blocks.SIGNS)):
+        expected = blocks.quantized(x, blocks.KINDS["fp4-hadamard"], columnwise=True)
+    assert_holds(quantized, rounded(x, blocks.FP4))
+    assert torch.equal(quantized._columnwise_data.cpu(), expected.data)
+    assert quantized._amax_columnwise.item() == expected.amax.item()
 
 
 def test_a_seed_repeats_stochastic_rounding(device):

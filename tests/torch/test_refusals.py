@@ -1,4 +1,4 @@
-"""Options that are not implemented, and bad input: each is an exception that names the op and the argument."""
+"""Bad options and bad input: each is an exception that names the op and the argument."""
 
 import inspect
 
@@ -31,24 +31,10 @@ from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, Format, QPa
 ALL_SIZES = SIZES | {"DotProductAttention": {"num_attention_heads": HEADS, "kv_channels": HEAD_SIZE}}
 SOME = torch.zeros(2)
 
-# Values that Transformer Engine takes and that are not implemented, wherever an argument has that name.
-UNSUPPORTED = {"symmetric_ar_type": ["two_shot"]}
-
 
 def construct(kind, **options):
     placement = {} if kind == "DotProductAttention" else {"device": "cpu"}
     return getattr(ng, kind)(**ALL_SIZES[kind] | placement | options)
-
-
-def unsupported_arguments(function):
-    return [(name, value) for name in inspect.signature(function).parameters for value in UNSUPPORTED.get(name, ())]
-
-
-@pytest.mark.parametrize("kind", [kind for kind in ALL_SIZES if unsupported_arguments(getattr(ng, kind))])
-def test_constructors_refuse_what_is_not_implemented(kind):
-    for name, value in unsupported_arguments(getattr(ng, kind)):
-        with pytest.raises(NotImplementedError, match=f"^{kind}: {name} is "):
-            construct(kind, **{name: value})
 
 
 @pytest.mark.parametrize("kind", ["DotProductAttention", *ATTENTION_KINDS])
@@ -86,6 +72,7 @@ BAD_OPTIONS = {
     "activation": ["tanh"],
     "activation_params": [{"limit": 1.0}],
     "parallel_mode": ["diagonal"],
+    "symmetric_ar_type": ["three_shot"],
     "parameters_split": ["ab", (), ("a", "a"), ("a", "b", "c", "d", "e"), {"a": 1}, (1, 2), 3],
     "init_method": ["normal"],
     "output_layer_init_method": ["normal"],

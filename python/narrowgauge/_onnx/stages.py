@@ -11,6 +11,8 @@ def normalize(g: Graph, norm: _specs.Norm, x: Value) -> Value:
     """Over as many of the last axes as gamma has."""
     axes = len(g.shape(norm.gamma))
     gamma = g.Add(g.floats(norm.gamma), 1.0) if norm.zero_centered else g.floats(norm.gamma)
+    if norm.zero_centered and norm.rounds_factor:
+        gamma = g.rounded(gamma, g.dtype(norm.gamma))
     if not norm.rms:
         beta = None if norm.beta is None else g.floats(norm.beta)
         # Its other results are the statistics.

@@ -23,9 +23,11 @@ class Quantizer(NamedTuple):
     hadamard: bool = False
     stochastic: bool = False
     custom: Callable[[Any, Any, Any], None] | None = None  # With "none": see src/bindings/tensor_specs.h.
+    random_signs: bool = True  # Of the Hadamard transform. Only a StorePass can do without, by its `signs`.
 
 
 UNQUANTIZED = Quantizer("none", "float32")
+HADAMARD_SIGNS = 1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1  # As in src/ops/quantize/block_params.h.
 
 
 class Recipe(NamedTuple):
@@ -58,6 +60,7 @@ class Norm(NamedTuple):
     beta: Slot | None
     epsilon: float
     zero_centered: bool
+    rounds_factor: bool = False  # 1 + gamma is formed in gamma's type.
 
 
 class StoredLines(NamedTuple):

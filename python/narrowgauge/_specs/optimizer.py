@@ -17,6 +17,19 @@ class ScaleTensorsPass(NamedTuple):
     not_finite: Slot | None = None
 
 
+class ListedCast(NamedTuple):
+    values: Slot
+    codes: Slot
+    scale: Slot
+    amax: Slot
+    scale_inv: Slot
+    format: str
+
+
+class CastTensorsPass(NamedTuple):
+    casts: tuple[ListedCast, ...]
+
+
 class NormTensorsPass(NamedTuple):
     inputs: tuple[Slot, ...]
     per_tensor: bool

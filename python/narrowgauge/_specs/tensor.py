@@ -15,6 +15,7 @@ class StorePass(NamedTuple):
     rowwise: bool
     columnwise: bool
     ranks: Ranks | None = None  # Those across which a measured amax is reduced.
+    signs: Slot | None = None  # The Hadamard transform's own, in the type of x. They are applied first, and so cancel.
 
 
 class StoreAgainPass(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from narrowgauge import _paths, _specs
 from narrowgauge._modes import PLAIN as PLAIN
 from narrowgauge._modes import Mode as Mode
-from narrowgauge._modes import mode_of
+from narrowgauge._modes import mode_of, with_attention
 from narrowgauge.recipe import DelayedScaling, Recipe
 from narrowgauge.torch import _amax_reduction, _queries, _regions, _scaling
 from narrowgauge.torch._compiler import constant_in_graph, is_dynamo_compiling, only_inlined
@@ -89,8 +89,8 @@ def begin(mode: Mode, is_outermost: bool = True) -> None:
     if is_outermost and not current.outer_modes:
         current.awaits_first_pass = True
         current.reductions.clear()
-    if mode.amax_group is not None:
-        current.reductions.setdefault(mode.amax_group, mode)
+    if (reducing := mode.reducing) and reducing.amax_group is not None:
+        current.reductions.setdefault(reducing.amax_group, reducing)
 
 
 def update_scales() -> None:
@@ -112,5 +112,12 @@ def _checked_mode(enabled: bool, calibrating: bool, recipe: Recipe | None, group
     if not isinstance(recipe, Recipe):
         raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
     name = _amax_reduction.group_name("autocast", group)
-    reduces = isinstance(recipe, DelayedScaling) and recipe.reduce_amax
-    return mode_of(bool(enabled), bool(calibrating), recipe, name if reduces else None)
+
+    def following(recipe: Recipe) -> Mode:
+        reduces = isinstance(recipe, DelayedScaling) and recipe.reduce_amax
+        return mode_of(bool(enabled), bool(calibrating), recipe, name if reduces else None)
+
+    mode = following(recipe)
+    if mode is not PLAIN and (recipe.fp8_dpa or recipe.fp8_mha) and (other := recipe._attention_recipe()):
+        return with_attention(mode, following(other))
+    return mode

@@ -49,7 +49,7 @@ def _untransformed_columns(codes: tensor.NVFP4TensorStorage, *, dtype: torch.dty
     padded = copy.copy(codes)
     padded._spec, padded._shape = codes._spec._replace(hadamard=False), torch.Size((rows + -rows % 16, cols))
     values = padded.dequantize_columnwise().unflatten(0, (-1, 16))
-    restored: torch.Tensor = custom_recipes._hadamard(values.device) @ values.double()
+    restored: torch.Tensor = custom_recipes._hadamard(values.device, codes._spec.random_signs) @ values.double()
     return restored.flatten(0, 1)[:rows].to(dtype)
 
 
@@ -69,7 +69,7 @@ def make_quantizer(recipe: CustomRecipe, role: str) -> Quantizer | None:
 
 
 def _spec(quantizer: Any) -> _specs.Quantizer:
-    if type(quantizer) in _FUSED and not quantizer.with_amax_reduction:
+    if type(quantizer) in _FUSED and not quantizer.with_amax_reduction and quantizer._spec().random_signs:
         spec: _specs.Quantizer = quantizer._spec()
         return spec
     return _specs.UNQUANTIZED._replace(custom=None if quantizer is None else _Callback(quantizer))

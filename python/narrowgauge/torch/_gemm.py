@@ -59,7 +59,9 @@ class Factor(NamedTuple):
         """Two factors must have the same."""
         if not isinstance(self.values, NativeStorage):
             return str(self.values.dtype)
-        return "quantized after a Hadamard transform" if self.transposed and self.values._spec.hadamard else "quantized"
+        if not (self.transposed and self.values._spec.hadamard):
+            return "quantized"
+        return "quantized after a Hadamard transform" + ("" if self.values._spec.random_signs else " without signs")
 
     def describe(self, description: Description) -> specs.Factor:
         values = self.values

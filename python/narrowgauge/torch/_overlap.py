@@ -20,6 +20,9 @@ class UserBufferQuantizationMode(enum.Enum):
 
 class _Setup(NamedTuple):
     tp_size: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    buffers: dict[Any, Any]  # Of callers who overlap products of their own. They end with the set-up.
     pieces: dict[tuple[bool, str], int]  # For each rank, by whether a product is quantized and by its name.
 
 
@@ -59,7 +62,7 @@ def initialize_ub(
         for name, options in (products or {}).items():
             _arguments.choose(_OP, "a key of ub_cfgs", name, _PRODUCTS)
             pieces[mode is UserBufferQuantizationMode.FP8, name] = _read_pieces(name, options, size)
-    _setup = _Setup(size, pieces)
+    _setup = _Setup(size, tuple(shape), dtype, {}, pieces)
     _native.outdate_descriptions()
 
 

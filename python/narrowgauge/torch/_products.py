@@ -3,7 +3,8 @@
 import functools
 import string
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from narrowgauge.torch._module import Device, Initializer, initialize_weight
 from narrowgauge.torch._recipe_module import RecipeModule
 from narrowgauge.torch._sharding import replica_marks, shard_marks
 from narrowgauge.torch._weights import WeightsModule
+from narrowgauge.torch.norm import present_margins
 
 
 class ProductModule(RecipeModule, WeightsModule, BlocksModule):
@@ -28,6 +30,9 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
     layer_norm_bias: torch.Tensor | None
     get_rng_state_tracker: _rng.GetTracker | None = None
     rng_tracker_name: str | None = None
+    # Of the norm that it may begin with, as `LayerNorm` has them.
+    _rounds_factor = False
+    _sm_margins: Mapping[str, int] = MappingProxyType({})
 
     def __init__(
         self,
@@ -45,6 +50,7 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         self.save_original_input = False
         self.tp_size = 1
         self._custom_recipes: dict[int, tuple[CustomRecipe, _specs.Recipe]] = {}  # By product.
+        self._result_quantizers: dict[str, tuple[CustomRecipe, Any]] = {}  # By role.
         # By product: the quantized weight, and the quantizer that it is from.
         self._weight_caches: dict[int, torch.Tensor] = {}
         self._cache_quantizers: dict[int, _specs.Quantizer] = {}
@@ -114,14 +120,18 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         self._add_norm_parameters("layer_norm_", (size,), zero_centered_gamma, normalization == "RMSNorm")
         self._mark_norm_parameters("layer_norm_", self._parallelism.sequence)
 
-    def _describe_layer_norm(self, blocks: Blocks) -> _specs.Norm:
-        return _specs.Norm(
+    def _after_layer_norm(self, blocks: Blocks, block: _specs.Block) -> _specs.Block:
+        """The same block, beginning with this module's norm."""
+        norm = _specs.Norm(
             self.normalization == "RMSNorm",
             blocks.add_parameter(self, "layer_norm_weight"),
             None if self.layer_norm_bias is None else blocks.add_parameter(self, "layer_norm_bias"),
             self.eps,
             bool(self.zero_centered_gamma),
+            self._rounds_factor,
         )
+        forward, backward = present_margins(self._sm_margins)
+        return block._replace(norm=norm, forward_sm_margin=forward, backward_sm_margin=backward)
 
     def _describe_product(
         self,

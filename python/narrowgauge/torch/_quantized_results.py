@@ -1,6 +1,7 @@
 """`fp8_output` and `fp8_grad`: a product's output, or its input's gradient, as a quantized tensor.
 
-Each is one more pass over a result of the module's own, by the quantizer of the recipe's inputs or gradients.
+Each is one more pass over a result of the module's own, by the quantizer of the recipe's inputs or gradients. A
+`CustomRecipe` has roles for them.
 """
 
 import functools
@@ -9,10 +10,11 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _recompute, _recorder, _regions
+from narrowgauge.torch import _custom, _recompute, _recorder, _regions
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._products import ProductModule
 from narrowgauge.torch._scaling import ScalingState
+from narrowgauge.torch.tensor.quantized_tensor import Quantizer
 from narrowgauge.torch.tensor.quantizers import Float8Quantizer, from_spec
 
 # Transformer Engine's slots of delayed scaling's state: a forward and a backward one.
@@ -26,17 +28,36 @@ def run(
 ) -> tuple[torch.Tensor, ...]:
     """The results of the module's pass. Its description is given the option "fp8_grad", if that is asked for."""
     recipe = _checked_recipe(module, fp8_output=fp8_output, fp8_grad=fp8_grad)
+    custom = _recompute.mode_for(module).recipe
     out, *others = module._run_blocks(module._inputs(inp), is_first_microbatch, ("fp8_grad",) if fp8_grad else ())
-    if fp8_output:
+    if fp8_output and isinstance(custom, CustomRecipe):
+        quantizer = _custom_quantizer(module, custom, "linear_output")
+        out = out if quantizer is None else quantizer(out)
+    elif fp8_output:
         out = _quantize(out, recipe.input, _output_scaling(module) if recipe.input.scaling == "delayed" else None)
     return out, *others
 
 
-def add_gradient_quantizer(blocks: Blocks) -> None:
+def add_gradient_quantizer(module: ProductModule, blocks: Blocks) -> None:
     """It runs inside the pass's backward, so that the update which may end that has seen its amax."""
-    if recipe := blocks.mode.spec:
+    if isinstance(blocks.mode.recipe, CustomRecipe):
+        blocks.finish_input_gradient = _custom_quantizer(module, blocks.mode.recipe, "linear_grad_input")
+    elif recipe := blocks.mode.spec:
         state = blocks.products[0].backward_state
         blocks.finish_input_gradient = functools.partial(_quantize_gradient, recipe.grad_output, state)
+
+
+def _custom_quantizer(module: ProductModule, recipe: CustomRecipe, role: str) -> Quantizer | None:
+    """A module keeps it for as long as the recipe is the same, as it does its operands'."""
+    known = module._result_quantizers
+    if role not in known or known[role][0] != recipe:
+        if (quantizer := _custom.make_quantizer(recipe, role)) is not None:
+            quantizer = quantizer.copy()  # The factory may have given it to an operand too.
+            quantizer.set_usage(rowwise=True, columnwise=False)
+            quantizer.internal = False
+        known[role] = recipe, quantizer
+    found: Quantizer | None = known[role][1]
+    return found
 
 
 def _checked_recipe(module: ProductModule, **options: bool) -> _specs.Recipe:
@@ -46,11 +67,12 @@ def _checked_recipe(module: ProductModule, **options: bool) -> _specs.Recipe:
     mode = _recompute.mode_for(module)
     if mode.spec is None:
         raise ValueError(f"{asked}, but the layer is not quantized. Call it in an enabled autocast, or pass False.")
-    if isinstance(mode.recipe, CustomRecipe):
-        raise NotImplementedError(f"{asked} under a CustomRecipe. Pass False, and call your quantizer on the result.")
     if _recorder.current.recorder:
         raise NotImplementedError(f"{asked} in make_graphed_callables, whose results are plain tensors. Pass False.")
-    if options["fp8_output"] and mode.spec.input.stochastic and _regions.phase():
+    is_random = mode.spec.input.stochastic
+    if options["fp8_output"] and isinstance(mode.recipe, CustomRecipe):
+        is_random = getattr(_custom_quantizer(module, mode.recipe, "linear_output"), "stochastic_rounding", False)
+    if options["fp8_output"] and is_random and _regions.phase():
         raise NotImplementedError(
             f"{asked} in a checkpoint, whose second run may not repeat stochastic rounding. Round inputs to nearest."
         )

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.dlpack import from_dlpack
 
 from narrowgauge._specs.parallel import Ranks
-from narrowgauge.torch import _plans
+from narrowgauge.torch import _plans, _symmetric
 from narrowgauge.torch._compiler import constant_in_graph
 
 # A smaller group has nothing to tell, and its passes are those of one process.
@@ -77,12 +77,13 @@ class _Exchange:
 class _Carrier:
     """Plans outlive modules, and must not keep a destroyed group's communicator alive."""
 
-    def __init__(self, group: Any, outer: Any = None) -> None:
+    def __init__(self, group: Any, outer: Any = None, symmetric: str | None = None) -> None:
         self._group = weakref.ref(group)
         self._outer: _Carrier | None = None if outer is None else _Carrier(outer)
         self._travelling: dict[int, list[Any]] = {}  # One vector may be on its way to several ranks.
         self._is_nccl = "nccl" in dist.get_backend_config(group)
         self._has_compared = False
+        self._symmetric = symmetric
 
     @property
     def group(self) -> Any:
@@ -95,6 +96,8 @@ class _Carrier:
         work: Any
         with torch.inference_mode(False):  # A back end's own threads write to them.
             out: Any = None if collective in ("all_to_all", "send_receive") else from_dlpack(result)
+            if collective == "sum" and self._symmetric and _symmetric.serves(self._is_nccl, out):
+                return _symmetric.all_reduce(self._symmetric, out, self.group)
             if collective == "all_to_all":
                 work = _Exchange(given, result, not self._is_nccl).all_to_all(self.group)
             elif collective == "send_receive":
@@ -137,24 +140,29 @@ class _Carrier:
 
 
 _Steps = tuple[_Step, _Step, _Step]
-_steps: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, _Steps]] = weakref.WeakKeyDictionary()
+_steps: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, dict[str | None, _Steps]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @constant_in_graph
-def _steps_of(group: Any, outer: Any) -> _Steps:
+def _steps_of(group: Any, outer: Any, symmetric: str | None = None) -> _Steps:
     """A group always has the same ones, so its modules share their plans."""
-    known, key = _steps.setdefault(group, weakref.WeakKeyDictionary()), group if outer is None else outer
-    if key not in known:
-        carrier = _Carrier(group, outer)
-        known[key] = _Step(carrier.start), _Step(carrier.wait), _Step(carrier.compare)
-    return known[key]
+    known = _steps.setdefault(group, weakref.WeakKeyDictionary()).setdefault(group if outer is None else outer, {})
+    if symmetric not in known:
+        carrier = _Carrier(group, outer, symmetric)
+        known[symmetric] = _Step(carrier.start), _Step(carrier.wait), _Step(carrier.compare)
+    return known[symmetric]
 
 
-def ranks_of(group: Any, outer: Any = None) -> Ranks | None:
-    """None where there is nothing to communicate. Shapes are also compared with those of the groups across `outer`."""
+def ranks_of(group: Any, outer: Any = None, symmetric: str | None = None) -> Ranks | None:
+    """None where there is nothing to communicate. Shapes are also compared with those of the groups across `outer`.
+
+    `symmetric` is the `symmetric_ar_type` of its sums.
+    """
     if group is None or group.size() < LEAST_RANKS:
         return None
-    return Ranks(group.size(), group.rank(), *_steps_of(group, outer))
+    return Ranks(group.size(), group.rank(), *_steps_of(group, outer, symmetric))
 
 
 def compare_across(groups: Sequence[Any], op: str, name: str, device: torch.device, shape: Sequence[int]) -> None:

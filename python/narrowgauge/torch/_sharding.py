@@ -8,7 +8,7 @@ import torch.distributed as dist
 from narrowgauge import _arguments, _specs
 from narrowgauge._modes import Mode
 from narrowgauge._specs.parallel import Sharding
-from narrowgauge.torch import _amax_reduction, _ranks
+from narrowgauge.torch import _amax_reduction, _ranks, _symmetric
 from narrowgauge.torch._overlap import Overlap, read_overlap
 
 
@@ -23,12 +23,13 @@ def replica_marks(is_partial: bool) -> dict[str, Any]:
 
 
 class Parallelism(NamedTuple):
-    """A module's `tp_group`, `tp_size`, `sequence_parallel` and `ub_*` options."""
+    """A module's `tp_group`, `tp_size`, `sequence_parallel`, `ub_*` and `symmetric_ar_type` options."""
 
     group: Any = None
     size: int = 1
     sequence: bool = False
     overlap: Overlap = Overlap()
+    symmetric: str | None = None
 
     def __deepcopy__(self, memo: object) -> "Parallelism":
         return self  # A module's copy is shared by the same ranks.
@@ -81,7 +82,7 @@ class Parallelism(NamedTuple):
         if split is None or self.size < _ranks.LEAST_RANKS:
             return None
         self.rank(op)
-        if (ranks := _ranks.ranks_of(self.group)) is None:
+        if (ranks := _ranks.ranks_of(self.group, None, self.symmetric if split == "row" else None)) is None:
             return None
         if not self.sequence:
             return Sharding(ranks, split, False)
@@ -113,7 +114,8 @@ class Parallelism(NamedTuple):
 
 def read_parallelism(op: str, options: Mapping[str, Any]) -> Parallelism:
     """From a constructor's arguments. A group gives its own size, where `tp_size` has been left out."""
-    _arguments.refuse(op, symmetric_ar_type=options.get("symmetric_ar_type"))
+    symmetric = options.get("symmetric_ar_type")
+    _arguments.choose(op, "symmetric_ar_type", symmetric, (None, *_symmetric.METHODS, "nccl"))
     group, size = options.get("tp_group"), _arguments.count(op, "tp_size", options.get("tp_size", 1), least=1)
     _ranks.check_group(op, "tp_group", group)
     if group is not None and size == 1:
@@ -125,4 +127,4 @@ def read_parallelism(op: str, options: Mapping[str, Any]) -> Parallelism:
             f"{op}: sequence_parallel is False, but the ub_ options overlap its all-gathers and reduce-scatters. "
             "Pass True, or leave them out."
         )
-    return Parallelism(None, size, sequence, overlap).with_group(op, group)
+    return Parallelism(None, size, sequence, overlap, None if symmetric == "nccl" else symmetric).with_group(op, group)

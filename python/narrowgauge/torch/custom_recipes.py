@@ -6,6 +6,7 @@ They give the bits of the kernels. No layer uses them unless a `CustomRecipe` na
 import torch
 
 from narrowgauge import _arguments
+from narrowgauge._specs import HADAMARD_SIGNS
 from narrowgauge.torch.tensor import QuantizedTensorStorage, Quantizer
 
 __all__ = [
@@ -72,12 +73,12 @@ class CurrentScalingQuantizerRef(Quantizer):
 _BLOCK = 16
 _E2M1_MAX = 6.0
 _NVFP4_RANGE = _E2M1_MAX * 448
-_SIGNS = 1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1
 
 
-def _hadamard(device: torch.device) -> torch.Tensor:
+def _hadamard(device: torch.device, random_signs: bool = True) -> torch.Tensor:
     """diag(signs) @ H / 4, which is orthogonal. H is Sylvester's matrix."""
-    rows = [[sign * (-1) ** (i & j).bit_count() / 4 for j in range(_BLOCK)] for i, sign in enumerate(_SIGNS)]
+    signs = HADAMARD_SIGNS if random_signs else (1,) * _BLOCK
+    rows = [[sign * (-1) ** (i & j).bit_count() / 4 for j in range(_BLOCK)] for i, sign in enumerate(signs)]
     return torch.tensor(rows, dtype=torch.float64, device=device)
 
 

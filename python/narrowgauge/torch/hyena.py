@@ -201,7 +201,7 @@ class HyenaLayer(BlocksModule):
         linears = self.layernorm_qkv._describe(blocks), self.proj._describe(blocks)
         mixer = self.mixer._describe(functools.partial(blocks.add_parameter, self.mixer), *options)
         mixer = mixer._replace(sequence_first=is_sequence_first(_OP, "input_format", self.input_format))
-        first = _specs.Block(linears, self.layernorm_qkv._describe_layer_norm(blocks), residual=True, hyena_mixer=mixer)
+        first = self.layernorm_qkv._after_layer_norm(blocks, _specs.Block(linears, residual=True, hyena_mixer=mixer))
         return first, self.layernorm_mlp._describe(blocks, True)._replace(residual=True)
 
     def _call_children(

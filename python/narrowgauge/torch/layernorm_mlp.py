@@ -96,15 +96,15 @@ class LayerNormMLP(ProductModule):
             self._describe_product(blocks, 1, ("fc2_weight",), second, split="row", ub_name="fc2"),
         )
         activation = _specs.Activation(self.activation, **self.activation_params)
-        norm = self._describe_layer_norm(blocks)
-        return _specs.Block(
+        block = _specs.Block(
             linears,
-            norm,
+            None,
             bool(self.return_layernorm_output),
             activation,
             recompute=bool(self.checkpoint),
             gathers_norm_output=bool(self.return_layernorm_output_gathered),
         )
+        return self._after_layer_norm(blocks, block)
 
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         return with_bias(

@@ -80,7 +80,7 @@ class _SingleProduct(ProductModule):
     def _describe_pass(self, blocks: Blocks, dtype: str | None, tf32: bool, *options: Any) -> tuple[Any, ...]:
         spec = super()._describe_pass(blocks, dtype, tf32, *options)
         if "fp8_grad" in options:
-            _quantized_results.add_gradient_quantizer(blocks)
+            _quantized_results.add_gradient_quantizer(self, blocks)
         return spec
 
     def _with_quantized_results(self, inp: torch.Tensor, first: bool | None, fp8_output: bool, fp8_grad: bool) -> Any:
@@ -233,5 +233,5 @@ class LayerNormLinear(_SingleProduct):
 
     def _describe_blocks(self, blocks: Blocks, *options: Any) -> Sequence[_specs.Block]:
         linear = self._describe(blocks, not self.return_bias)
-        block = _specs.Block((linear,), self._describe_layer_norm(blocks), bool(self.return_layernorm_output))
+        block = self._after_layer_norm(blocks, _specs.Block((linear,), None, bool(self.return_layernorm_output)))
         return (block._replace(gathers_norm_output=bool(self.return_layernorm_output_gathered)),)

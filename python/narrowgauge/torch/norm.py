@@ -16,8 +16,14 @@ __all__ = ["L2Normalization", "LayerNorm", "RMSNorm"]
 _PHASES = ("forward", "backward", "inference")
 
 
+def present_margins(margins: Mapping[str, int]) -> tuple[int, int]:
+    """Those of the pass that is being described, and of its backward pass."""
+    return margins.get("forward" if torch.is_grad_enabled() else "inference", 0), margins.get("backward", 0)
+
+
 class _Norm(Module):
     _rms: ClassVar[bool]
+    _rounds_factor = False  # As `_specs.Norm` has it.
     weight: torch.Tensor
     bias: torch.Tensor | None
 
@@ -68,13 +74,13 @@ class _Norm(Module):
     def _normalize(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         call = Call(self._op, "the input", input)
         gamma, beta = call.add("weight", weight), call.add_optional("bias", bias)
-        norm = _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma))
+        norm = _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma), self._rounds_factor)
         return call(_specs.NormPass(0, norm, autocast_dtype(input), *self._margins()))
 
     _fusable_forward: ClassVar[Any] = forward  # While it is this one, `ops.Sequential` may use `_stage` instead.
 
     def _margins(self) -> tuple[int, int]:
-        return self._sm_margins["forward" if torch.is_grad_enabled() else "inference"], self._sm_margins["backward"]
+        return present_margins(self._sm_margins)
 
     def _stage(self, blocks: Blocks) -> chain.Normalize:
         return chain.Normalize(self._describe(blocks), *self._margins())
@@ -83,7 +89,7 @@ class _Norm(Module):
         """For a parent that does this module's work in its own pass."""
         gamma = blocks.add_parameter(self, "weight")
         beta = None if self.bias is None else blocks.add_parameter(self, "bias")
-        return _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma))
+        return _specs.Norm(self._rms, gamma, beta, self.eps, bool(self.zero_centered_gamma), self._rounds_factor)
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}, zero_centered_gamma={self.zero_centered_gamma}"

@@ -149,7 +149,8 @@ void fp8_attention_backward(Program& program, std::string_view op, const Fp8Atte
   const Fp8Heads& out = results.out;
   const DType dtype = attention.dtype;
   const Attention meaning = meaning_of(op, attention);
-  check_input(op, "grad_out", grad_out);
+  const bool is_wide = attention.wide_backward;
+  if (!is_wide) check_input(op, "grad_out", grad_out);
   Check(op, "grad_query", gradients.query).present().wide();
   Check(op, "grad_key", gradients.key).dtype(gradients.query.dtype);
   Check(op, "grad_value", gradients.value).dtype(gradients.query.dtype);
@@ -157,8 +158,8 @@ void fp8_attention_backward(Program& program, std::string_view op, const Fp8Atte
   const auto of_heads = {&AttentionGradients::query, &AttentionGradients::key, &AttentionGradients::value};
   for (const auto member : of_heads) (wide.*member).dtype = dtype;
   check_attention_backward(op, meaning, {meaning_of(op, out, dtype, false), results.log_sum_exp},
-                           as_if_widened(grad_out.codes, dtype), wide);
-  quantize_inputs(program, attention, grad_out);
+                           is_wide ? grad_out.values : as_if_widened(grad_out.codes, dtype), wide);
+  quantize_inputs(program, attention, is_wide ? Fp8Heads{} : grad_out);
 
   Fp8Pass pass = pass_of(attention);
   pass.out = out.values ? out.values : out.codes;
@@ -167,7 +168,8 @@ void fp8_attention_backward(Program& program, std::string_view op, const Fp8Atte
   pass.grad_out = grad_out.codes;
   pass.grad_out_scale_inv = grad_out.scale_inv;
   pass.gradients = gradients;
-  if (sm90_objection(program.target(), pass) == nullptr) return fp8_attention_sm90(program, pass, {});
+  if (!is_wide && sm90_objection(program.target(), pass) == nullptr)
+    return fp8_attention_sm90(program, pass, {});
 
   const bool converts = gradients.query.dtype != dtype;
   for (const auto member : of_heads) {
@@ -175,8 +177,8 @@ void fp8_attention_backward(Program& program, std::string_view op, const Fp8Atte
   }
   const Attention widened = widen(program, attention);
   const Tensor out_values = out.values ? out.values : widen(program, out, dtype);
-  attention_backward(program, op, widened, {out_values, results.log_sum_exp}, widen(program, grad_out, dtype),
-                     wide);
+  attention_backward(program, op, widened, {out_values, results.log_sum_exp},
+                     is_wide ? grad_out.values : widen(program, grad_out, dtype), wide);
   for (const auto member : of_heads) {
     if (converts) copy(program, wide.*member, gradients.*member);
   }
@@ -188,7 +190,8 @@ std::string fp8_attention_backend(const Target& target, std::string_view op, con
   check_attention(op, meaning);
   Fp8Pass pass = pass_of(attention);
   if (backward && sink_gradient) pass.gradients.sink_logits = pass.sink_logits;
-  const char* objection = sm90_objection(target, pass);
+  const char* objection =
+      backward && attention.wide_backward ? "fp8_backward is False" : sm90_objection(target, pass);
   if (objection == nullptr) return "FP8 tensor cores";
   return format("{} on widened codes: {}", attention_backend(target, op, meaning, backward, bias_gradient),
                 objection);

@@ -29,6 +29,8 @@ struct Fp8Attention {
   Fp8Heads key;
   Fp8Heads value;
   DType dtype = DType::kBFloat16;  // Of out's values, and of codes that are widened.
+  // Backward takes grad_out's values as they are, and rounds nothing to FP8.
+  bool wide_backward = false;
 };
 
 // Forward writes each form of `out` that is present. Backward reads the values, or else the codes.

@@ -1,8 +1,8 @@
-// Scaling and L2 norms over lists of tensors.
+// Scaling, FP8 casts and L2 norms over lists of tensors.
 //
 // Algorithm: a block takes one chunk of one tensor (table.cuh). For norms it leaves a sum of squares, and a
-//   second launch adds ranges of those in FP64. There are no atomics, so results repeat bit for bit.
-// Traffic: each element is read once, and for scaling written once.
+//   second launch adds ranges of those in FP64. The only atomics are maxima, so results repeat bit for bit.
+// Traffic: each element is read once, and for scaling and casts written once.
 #include "ops/multi_tensor/multi_tensor_params.h"
 #include "ops/multi_tensor/table.cuh"
 
@@ -28,6 +28,31 @@ __global__ void __launch_bounds__(kTableThreads) scale_tensors(const __grid_cons
     }
     p.factor.report(largest);
   });
+}
+
+template <class In, class Fp8>
+__global__ void __launch_bounds__(kTableThreads) cast_tensors(const __grid_constant__ ListCastParams p) {
+  const int number = p.table.row_of(blockIdx.x);
+  const ListCastParams::Numbers& numbers = p.numbers[number];
+  const float scale = *numbers.scale;
+  float amax = 0;
+  visit_chunk<kListScaleRuns, In, Fp8>(p.table, [&](const ListedArray* arrays, auto at) {
+    ListedRun<In> runs[kListScaleRuns];
+#pragma unroll
+    for (int r = 0; r < kListScaleRuns; ++r) runs[r] = at.run(r).template read<In>(arrays[0]);
+#pragma unroll
+    for (int r = 0; r < kListScaleRuns; ++r) {
+      Floats<kTableRun> x = runs[r].values();
+#pragma unroll
+      for (int i = 0; i < kTableRun; ++i) {
+        amax = fmaxf(amax, fabsf(x[i]));
+        x[i] *= scale;
+      }
+      at.run(r).write_bits(arrays[1], pack<Fp8>(x));
+    }
+  });
+  raise_amax<kTableThreads>(numbers.amax, amax);
+  if (threadIdx.x == 0 && blockIdx.x == p.table.first_chunks[number]) *numbers.scale_inv = 1.0F / scale;
 }
 
 template <class T>

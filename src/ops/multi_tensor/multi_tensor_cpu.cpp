@@ -40,6 +40,23 @@ void scale_tensors_cpu(const ListScaleParams& p) {
   if (!finite) p.factor.report(kInfinityBits);
 }
 
+void cast_tensors_cpu(const ListCastParams& p) {
+  std::vector<float> amaxes(p.table.chunks());
+  for_each_stretch(p.table, [&](const TableStretch& at) {
+    StretchValues values;
+    at.read(0, values);
+    const std::span<float> present = std::span(values).first(at.count);
+    for (const float value : present) amaxes[at.chunk] = std::max(amaxes[at.chunk], std::abs(value));
+    multiply(present, *p.numbers[p.table.row_of(at.chunk)].scale);
+    cpu::store(at.arrays[1].data, at.dtypes[1], at.begin, at.count, values.data());
+  });
+  for (int chunk = 0; chunk < p.table.chunks(); ++chunk) {
+    const auto& [scale, amax, scale_inv] = p.numbers[p.table.row_of(chunk)];
+    *amax = std::max(*amax, amaxes[chunk]);
+    *scale_inv = 1.0F / *scale;
+  }
+}
+
 void sum_squares_cpu(const ListSquaresParams& p) {
   std::vector<double> sums(p.table.chunks());
   for_each_stretch(p.table, [&](const TableStretch& at) {

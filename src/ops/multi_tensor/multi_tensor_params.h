@@ -25,6 +25,17 @@ struct ListScaleParams {
   TensorTable<2> table;
 };
 
+struct ListCastParams {
+  struct Numbers {
+    const float* scale;
+    float* amax;
+    float* scale_inv;
+  };
+
+  Numbers numbers[kTableRows];  // For each row of the table.
+  TensorTable<2> table;
+};
+
 struct ListSquaresParams {
   ListFactor factor;
   float* sums;  // One for each chunk.

@@ -3,7 +3,9 @@
 #include "core/checks.h"
 #include "ops/copy/copy.h"
 #include "ops/norm/norm_backends.h"
+#include "ops/quantize/quantize.h"
 #include "ops/reduce/reduce.h"
+#include "ops/scale/scale.h"
 
 namespace ng::ops {
 namespace {
@@ -29,8 +31,13 @@ Arguments<NormParams> arguments(Program& program, const Norm& norm, const Tensor
   args->rows = matrix.rows();
   args->cols = matrix.cols();
   args.bind(args->x, matrix);
-  args.bind(args->gamma, dense(program, norm.gamma));
-  args->gamma_offset = norm.zero_centered ? norm.center : 0.0F;
+  if (norm.zero_centered && norm.rounds_factor) {
+    const Tensor factor = materialize(program, scale(program, "the norm", norm.gamma, 1, norm.center));
+    args.bind(args->gamma, factor.view(norm.gamma.shape));
+  } else {
+    args.bind(args->gamma, dense(program, norm.gamma));
+    args->gamma_offset = norm.zero_centered ? norm.center : 0.0F;
+  }
   if (!norm.rms) args.bind(args->mean, statistics.mean);
   args.bind(args->inverse_deviation, statistics.inverse_deviation);
   return args;

@@ -13,6 +13,7 @@ struct Norm {
   Tensor beta;   // Optional, of gamma's type. RMSNorm has none.
   float epsilon = 1e-5F;
   bool zero_centered = false;  // The factor is center + gamma.
+  bool rounds_factor = false;  // That sum is rounded to gamma's type.
   float center = 1;
   int sm_margin = 0;  // Multiprocessors that the grids leave out of account.
 };

@@ -11,17 +11,18 @@ namespace {
 void scale_cpu(const ScaledParams& p, const Run& run) {
   float* y = run.values[0];
   cpu::load(p.x, run.row, run.col, run.count, y);
-  for (int64_t i = 0; i < run.count; ++i) y[i] *= p.factor;
+  for (int64_t i = 0; i < run.count; ++i) y[i] = y[i] * p.factor + p.addend;
 }
 
 }  // namespace
 
-Producer scale(Program& program, std::string_view op, const Tensor& x, float factor) {
+Producer scale(Program& program, std::string_view op, const Tensor& x, float factor, float addend) {
   Check(op, "x", x).present().wide().min_rank(1);
   const Tensor matrix = as_matrix(program, x);
   Arguments<ScaledParams> args;
   args.bind(args->x, matrix);
   args->factor = factor;
+  args->addend = addend;
   Producer producer{.rows = x.rows(),
                     .cols = x.cols(),
                     .dtype = x.dtype,

@@ -1,4 +1,4 @@
-// The producer of a matrix times a constant.
+// The producer of a matrix times a constant, plus another.
 #include "ops/quantize/tile.cuh"
 #include "ops/scale/scale_params.h"
 
@@ -22,7 +22,7 @@ struct Scaled {
   __device__ void produce(const Loaded& loaded, int64_t, Floats<V>* y) const {
     y[0] = unpack(loaded.x);
 #pragma unroll
-    for (int i = 0; i < V; ++i) y[0][i] = __fmul_rn(y[0][i], p.factor);  // Never fused with a later sum.
+    for (int i = 0; i < V; ++i) y[0][i] = fmaf(y[0][i], p.factor, p.addend);
   }
 };
 

@@ -1,4 +1,4 @@
-// y = factor * x, which is also its own gradient.
+// y = factor * x + addend. Without the addend, it is also its own gradient.
 #pragma once
 
 #include <string_view>
@@ -7,7 +7,7 @@
 
 namespace ng::ops {
 
-// `op` is the name for messages.
-Producer scale(Program& program, std::string_view op, const Tensor& x, float factor);
+// `op` is the name for messages. Adding -0 changes no bit.
+Producer scale(Program& program, std::string_view op, const Tensor& x, float factor, float addend = -0.0F);
 
 }  // namespace ng::ops

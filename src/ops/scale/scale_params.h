@@ -7,6 +7,7 @@ namespace ng {
 struct ScaledParams {
   MatrixRef x;
   float factor;
+  float addend;
 };
 
 }  // namespace ng

@@ -130,6 +130,21 @@ def test_a_checkpoint_policy_keeps_products_and_not_norms(is_sharded):
         assert count(checkpoint_policies.checkpoint_dots_and_te_gemms) == 5
 
 
+def test_all_mesh_axes_include_those_that_the_resource_does_not_name():
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("data", "other"))
+
+    def largest(x):
+        return jax.lax.pmax(x.max(), te.sharding.get_all_mesh_axes())
+
+    assert te.sharding.get_all_mesh_axes() == ()
+    with jax.set_mesh(mesh), te.sharding.global_shard_guard(te.MeshResource("data")):
+        assert te.sharding.get_all_mesh_axes() == ("data", "other")
+        assert (
+            jax.shard_map(largest, in_specs=jax.P("data", "other"), out_specs=jax.P())(np.arange(4.0).reshape(2, 2))
+            == 3
+        )
+
+
 def test_quantizers_take_positional_arguments():
     mode = ScalingMode.DELAYED_TENSOR_SCALING
     first, second = QuantizerFactory.create_set(2, mode, jnp.float8_e4m3fn, jnp.float8_e5m2, True, 3, "codes")
@@ -137,11 +152,20 @@ def test_quantizers_take_positional_arguments():
     assert (first.kernel.amax_history.shape, first.checkpoint_name) == ((1024, 3), "codes")
 
 
+def test_grouped_dense_returns_the_preferred_type():
+    x, kernel = (jnp.asarray(each, jnp.bfloat16) for each in normal(0, (6, 16), (2, 16, 8)))
+    y = te.dense.grouped_dense(
+        x, kernel, np.int32([2, 4]), preferred_element_type=jnp.float32, precision=jax.lax.Precision.HIGHEST
+    )
+    x, kernel = np.float64(x), np.float64(kernel)
+    np.testing.assert_allclose(y, np.concatenate([x[:2] @ kernel[0], x[2:] @ kernel[1]]), atol=1e-5)
+
+
 GROUPED = functools.partial(te.dense.grouped_dense, X[0], X.reshape(2, 16, 6), np.int32([2, 4]))
 FAULTS = {
     "grouped_dense: kernel_amax is": lambda: GROUPED(kernel_amax=np.ones(2)),
     "grouped_dense: group_offset is": lambda: GROUPED(group_offset=np.int32([1])),
-    "grouped_dense: preferred_element_type is 'bfloat16'": lambda: GROUPED(preferred_element_type=jnp.bfloat16),
+    "grouped_dense: preferred_element_type is 'int32'": lambda: GROUPED(preferred_element_type=jnp.int32),
     "dense: collective_op_set is 'all'": lambda: te.dense.dense(X[0], X[0].T, collective_op_set="all"),
     "fwd_dtype is .*, but scaling_mode is None": lambda: QuantizerFactory.create_set(fwd_dtype=jnp.float8_e5m2),
     "attention_backend is 'flash'": lambda: te.flax.DotProductAttention(8, 2, attention_backend="flash").apply(

@@ -1,5 +1,6 @@
 #include "ops/optimizer/optimizer.h"
 
+#include "ops/multi_tensor/cast.h"
 #include "ops/optimizer/qk_clip.h"
 #include "plans.h"
 
@@ -24,6 +25,9 @@ void plan_optimizers(Program& program) {
   const ops::Weights plain{"plain", matrix(kFloat32), matrix(kFloat32), {}, {}, {matrix(kFloat32), {}}};
   ops::muon(program, kOp, {}, {.steps = 1}, {&plain, 1});
   ops::scale_tensors(program, kOp, {}, {&split.first, 1}, {&plain.first, 1});
+  const Tensor number = program.temporary(kFloat32, {1});
+  const ops::ListedCast cast{plain.parameter, matrix(kE5M2), number, number, number};
+  ops::cast_tensors(program, kOp, {&cast, 1});
 
   const Tensor max_logit = program.temporary(kFloat32, {1});
   const ops::HeadRows rows{"rows", plain.parameter, max_logit, 1, 16, 0, 16};

@@ -97,7 +97,7 @@ def mode_for(owner: Any) -> _autocast.Mode:
 
 
 def enter_autocast(mode: _autocast.Mode) -> None:
-    if (mode.amax_group is not None or not _open_modes) and not is_exporting():
+    if (mode.reducing is not None or not _open_modes) and not is_exporting():
         torch.ops.narrowgauge.enter_autocast(evaluate(_number_of, mode), not _open_modes)
     with_side_effects(_push, mode)
 

@@ -18,6 +18,8 @@ _NAMES = "query_layer", "key_layer", "value_layer"
 class Fp8AttentionModule(RecipeModule):
     """Its state is shaped like Transformer Engine's, for three products. src/layers/fp8_attention.h has the slots."""
 
+    fp8_backward = True
+
     def __init__(self) -> None:
         super().__init__(3, None, torch.float32)
 
@@ -26,7 +28,7 @@ class Fp8AttentionModule(RecipeModule):
         return mode.attention is not None
 
     def _own_mode(self, mode: _autocast.Mode) -> _autocast.Mode:
-        return mode if self._follows(mode) else _autocast.PLAIN
+        return (mode.of_attention or mode) if self._follows(mode) else _autocast.PLAIN
 
     def _state_device(self) -> torch.device:
         """It may have no parameter to tell, so the state stays where it is until a pass moves it."""
@@ -47,10 +49,13 @@ class Fp8AttentionModule(RecipeModule):
         if mode.attention is None:
             return None
         state, backward_state = self._describe_states(blocks, mode)
+        attention = mode.attention._replace(state=state)
+        if not self.fp8_backward:
+            return attention._replace(grad_output=_specs.UNQUANTIZED)
         if backward_state is None:
-            return mode.attention._replace(state=state)
+            return attention
         blocks.attention_states.append(backward_state)
-        return mode.attention._replace(state=state, state_index=len(blocks.attention_states) - 1)
+        return attention._replace(state_index=len(blocks.attention_states) - 1)
 
 
 def _if_used(state: _stored_state.Fp8State) -> _stored_state.Fp8State:

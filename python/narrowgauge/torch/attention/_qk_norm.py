@@ -41,6 +41,7 @@ def fuse(query: Any, key: Any, head_size: int) -> bool:
         is_fusable_norm(query)
         and is_fusable_norm(key)
         and (query.eps, query.zero_centered_gamma) == (key.eps, key.zero_centered_gamma)
+        and not (query.zero_centered_gamma and (query._rounds_factor or key._rounds_factor))
     )
 
 

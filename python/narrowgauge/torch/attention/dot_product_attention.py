@@ -32,7 +32,8 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
     rank's share of the heads, and with `cp_group` its share of the tokens: see `set_context_parallel_group`.
 
     The attribute `backend` is "fastest", or forces "cudnn" or "tiled". `deterministic` asks for repeatable gradients,
-    as `torch.use_deterministic_algorithms` does of all modules.
+    as `torch.use_deterministic_algorithms` does of all modules. With `fp8_backward` False, attention that is FP8
+    forward has an ordinary backward pass on the values of its codes.
     """
 
     softmax_offset: torch.Tensor | None
@@ -126,7 +127,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
             backend=self.backend,
             deterministic=attention.deterministic or bool(self.deterministic),
             fp8=fp8,
-            context=self._context.describe(blocks.op, blocks.mode, fp8),
+            context=self._context.describe(blocks.op, self._own_mode(blocks.mode), fp8),
         )
 
     def _own_slopes(self, blocks: Blocks) -> torch.Tensor:

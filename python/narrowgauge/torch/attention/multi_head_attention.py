@@ -318,8 +318,8 @@ class MultiheadAttention(AttentionModule):
         if self.q_norm is not None:
             qk_norm = _qk_norm.describe(blocks, self.q_norm, self.k_norm, bool(self.qk_norm_before_rope))
             stage = stage._replace(qk_norm=qk_norm)
-        norm = first._describe_layer_norm(blocks) if self.input_layernorm else None
-        return _specs.Block(linears, norm, bool(self.return_layernorm_output), attention=stage)
+        block = _specs.Block(linears, None, bool(self.return_layernorm_output), attention=stage)
+        return first._after_layer_norm(blocks, block) if self.input_layernorm else block
 
     def forward(
         self,

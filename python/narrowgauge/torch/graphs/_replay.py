@@ -267,5 +267,5 @@ _apply: Any = super(torch.autograd.Function, _Node).apply  # As in `_call`.
 
 
 def _region_in(mode: _autocast.Mode) -> _autocast.autocast:
-    group = None if mode.amax_group is None else _amax_reduction.group_named(mode.amax_group)
+    group = None if mode.reducing is None else _amax_reduction.group_named(mode.reducing.amax_group)
     return _autocast.autocast(recipe=mode.recipe, amax_reduction_group=group)

@@ -27,6 +27,15 @@ def _initialize_weight(in_features: int, weight: torch.Tensor) -> None:
     weight.uniform_(-bound, bound)
 
 
+def _overlap_options(op: str, options: dict[str, Any] | None) -> dict[str, Any]:
+    """`userbuffers_options`, as a module's `ub_*` options."""
+    if options is None:
+        return {}
+    if not isinstance(options, dict) or {*options} != {"comm_name"}:
+        raise ValueError(f"{op}: userbuffers_options is {options!r}. Pass {{'comm_name': name}}, such as 'fc1'.")
+    return {"ub_overlap_ag": True, "ub_overlap_rs": True, "ub_name": options["comm_name"]}
+
+
 class BasicLinear(ProductModule, NativeOperation):
     """`x @ weight.T`, quantized inside `autocast`.
 
@@ -57,14 +66,14 @@ class BasicLinear(ProductModule, NativeOperation):
         op = self._op
         _arguments.choose(op, "tensor_parallel_mode", tensor_parallel_mode, (None, "column", "row"))
         _arguments.functions(op, rng_state_tracker_function=rng_state_tracker_function)
-        _arguments.refuse(op, userbuffers_options=userbuffers_options)
         self.in_features = _arguments.count(op, "in_features", in_features)
         self.out_features = _arguments.count(op, "out_features", out_features)
         self.tensor_parallel_mode = tensor_parallel_mode
         group = (
             _ranks.group_or_world(op, "tensor_parallel_group", tensor_parallel_group) if tensor_parallel_mode else None
         )
-        parallelism = self._share_among_ranks(op, {"tp_group": group, "sequence_parallel": sequence_parallel})
+        overlap = _overlap_options(op, userbuffers_options)
+        parallelism = self._share_among_ranks(op, {"tp_group": group, "sequence_parallel": sequence_parallel} | overlap)
         self.local_in_features, self.local_out_features = self.in_features, self.out_features
         if tensor_parallel_mode == "column":
             self.local_out_features = parallelism.share(op, "out_features", self.out_features)

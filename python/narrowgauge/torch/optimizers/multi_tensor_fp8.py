@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments
+from narrowgauge._specs.optimizer import CastTensorsPass, ListedCast
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch.optimizers.multi_tensor import Flag, Lists, _adam, _ListCall
-from narrowgauge.torch.tensor.quantizers import Float8Quantizer
+from narrowgauge.torch.tensor.formats import dtype_name
 
 _OP = "multi_tensor_adam_fp8"
 _FORMATS = torch.float8_e4m3fn, torch.float8_e5m2
@@ -38,7 +39,7 @@ def multi_tensor_adam_fp8(
     dtype = next(each for each in _FORMATS if fp8_dtype == each)  # It may only compare equal to one.
     call = _ListCall(_OP, chunk_size, tensor_lists, (8,), 1)
     lists = [[call.tensors[slot] for slot in call.slots(number)] for number in range(8)]
-    gradients, codes, exp_avgs, exp_avg_sqs, masters, scales, amaxes, inverses = lists
+    gradients, codes, exp_avgs, exp_avg_sqs, masters, *numbers = lists
     for index, master in enumerate(masters):
         _check(lists, 4, index, (torch.float32,), None)
         _check(lists, 1, index, (torch.uint8, dtype), master.numel())
@@ -46,11 +47,10 @@ def multi_tensor_adam_fp8(
             _check(lists, number, index, (torch.float32,), 1)
 
     _adam(_OP, (4,), given | {"tensor_lists": [gradients, masters, exp_avgs, exp_avg_sqs]})
-    with torch.no_grad():
-        for own, master, scale, amax, inverse in zip(codes, masters, scales, amaxes, inverses, strict=True):
-            cast: Any = Float8Quantizer._of_state(scale, amax, dtype)._encode(torch.atleast_1d(master))
-            own.view(torch.uint8).copy_(cast._data.view(torch.uint8).view(own.shape))
-            inverse.copy_(cast._scale_inv.view(inverse.shape))
+    cast = _ListCall(_OP, chunk_size, [masters, [each.view(torch.uint8) for each in codes], *numbers], (5,), 1)
+    if cast.length:
+        rows = zip(*map(cast.slots, range(5)), strict=True)
+        cast(CastTensorsPass(tuple(ListedCast._make((*row, dtype_name(dtype))) for row in rows)))
 
 
 def _check(lists: Lists, number: int, index: int, dtypes: tuple[torch.dtype, ...], elements: int | None) -> None:

@@ -14,7 +14,8 @@ class FusedSGD(FusedOptimizer):
     """SGD as torch.optim has it, with FP32 momentum buffers.
 
     With `wd_after_momentum`, the decay does not pass through the momentum. `master_weights` and `max_grad_norm` are
-    those of `FusedAdam`.
+    those of `FusedAdam`. `materialize_master_grads` chooses between two ways to the same step, and the kernel takes the
+    cheaper under either value: it widens the gradients as it reads them.
     """
 
     _op = "FusedSGD"
@@ -34,7 +35,8 @@ class FusedSGD(FusedOptimizer):
         master_weights: bool = False,
         max_grad_norm: float | None = None,
     ) -> None:
-        _arguments.only(self._op, "materialize_master_grads", materialize_master_grads, True)
+        _arguments.choose(self._op, "materialize_master_grads", materialize_master_grads, (True, False))
+        self.materialize_master_grads = materialize_master_grads
         self.wd_after_momentum = bool(wd_after_momentum)
         self.set_grad_none = set_grad_none
         self.master_weights = bool(master_weights)

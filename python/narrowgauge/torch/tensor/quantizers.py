@@ -1,5 +1,6 @@
 """The quantizers of the recipes. They run the kernels that the layers do, and so give the same bits."""
 
+import functools
 import math
 from typing import Any, ClassVar, Self
 
@@ -21,6 +22,12 @@ __all__ = [
     "MXFP8Quantizer",
     "NVFP4Quantizer",
 ]
+
+
+@functools.cache
+def _hadamard_signs(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(_specs.HADAMARD_SIGNS, dtype=dtype, device=device)
 
 
 class NativeQuantizer(Quantizer):
@@ -61,7 +68,10 @@ class NativeQuantizer(Quantizer):
         if self.with_amax_reduction:
             group = _ranks.group_or_world(description.op, "amax_reduction_group", self.amax_reduction_group)
             ranks = _ranks.ranks_of(group)
-        results = formats.run(description, StorePass(x, spec, scale, amax, noise, *usages, ranks))
+        signs = (
+            None if spec.random_signs else description.add("the signs", _hadamard_signs(tensor.dtype, tensor.device))
+        )
+        results = formats.run(description, StorePass(x, spec, scale, amax, noise, *usages, ranks, signs))
         storage = self._storage_class(spec, tensor.shape)
         storage._fill([way for way, usage in zip(formats.WAYS, usages, strict=True) if usage], iter(results))
         return storage
@@ -182,7 +192,7 @@ class NVFP4Quantizer(NativeQuantizer):
     """Four bits an element, in blocks of 1x16, or of 16x16 `with_2d_quantization`.
 
     `with_rht` puts the columnwise codes through the random Hadamard transform. It needs `with_post_rht_amax`, which
-    measures them after it.
+    measures them after it. Without `with_random_sign_mask` the transform is Hadamard's alone, in two more launches.
     """
 
     _tensor_class = formats.NVFP4Tensor
@@ -207,8 +217,8 @@ class NVFP4Quantizer(NativeQuantizer):
         self._reduce_amax(with_amax_reduction, amax_reduction_group)
         if with_rht:
             _arguments.only(op, "with_post_rht_amax", with_post_rht_amax, True)
-            _arguments.only(op, "with_random_sign_mask", with_random_sign_mask, True)
         self.with_rht = with_rht
+        self.with_random_sign_mask = with_random_sign_mask
         self.with_2d_quantization = with_2d_quantization
         self.stochastic_rounding = stochastic_rounding
         self._spec()
@@ -221,7 +231,8 @@ class NVFP4Quantizer(NativeQuantizer):
             )
         flags = self.with_2d_quantization, self.with_rht, self.stochastic_rounding
         square, hadamard, stochastic = map(bool, flags)
-        return _specs.Quantizer("nvfp4", "float4_e2m1fn", square=square, hadamard=hadamard, stochastic=stochastic)
+        spec = _specs.Quantizer("nvfp4", "float4_e2m1fn", square=square, hadamard=hadamard, stochastic=stochastic)
+        return spec._replace(random_signs=bool(self.with_random_sign_mask) or not hadamard)
 
 
 def from_spec(spec: _specs.Quantizer) -> NativeQuantizer:

@@ -7,7 +7,7 @@ import torch
 from narrowgauge.compat._missing import missing
 from narrowgauge.torch.distributed import thd_get_partitioned_indices
 
-__all__ = ["DType", "FP8BwdTensors", "FP8FwdTensors", "thd_get_partitioned_indices"]
+__all__ = ["CommOverlapType", "DType", "FP8BwdTensors", "FP8FwdTensors", "thd_get_partitioned_indices"]
 __getattr__ = missing(__name__)
 
 _TORCH_DTYPES = {
@@ -41,6 +41,13 @@ class DType(IntEnum):
 
     def __hash__(self) -> int:
         return hash(_TORCH_DTYPES[self.name])
+
+
+class CommOverlapType(IntEnum):
+    """`general_gemm`'s `ub_type`: a reduce-scatter, or an all-gather."""
+
+    RS = 0
+    AG = 1
 
 
 class FP8FwdTensors(IntEnum):

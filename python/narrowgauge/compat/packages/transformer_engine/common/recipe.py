@@ -70,6 +70,23 @@ class Recipe(_ours.Recipe):
         super().__post_init__()
         object.__setattr__(self, "fp8_format", Format[self.fp8_format.name])
 
+    def _attention_recipe(self) -> _ours.Recipe | None:
+        kind = _environment.attention_precision()
+        if self.custom() or kind in ("", "F16") or (self.delayed() and kind == "DelayedScaling"):
+            return None
+        fp8_format = self.fp8_format
+        if not self.float8_per_tensor_scaling():
+            fp8_format = Format[_environment.choice("DPA_FP8_FORMAT", "HYBRID", "E4M3")]  # type: ignore[assignment]
+        options: dict[str, Any] = {"fp8_format": fp8_format, "fp8_dpa": self.fp8_dpa, "fp8_mha": self.fp8_mha}
+        if kind == "Float8CurrentScaling":
+            return None if self.float8_current_scaling() else Float8CurrentScaling(**options)
+        return DelayedScaling(
+            amax_history_len=_environment.number("DPA_FP8DS_AMAX_HISTLEN", 1),
+            amax_compute_algo=_environment.choice("DPA_FP8DS_AMAX_ALGO", "most_recent", "max"),  # type: ignore[arg-type]
+            reduce_amax=_environment.flag("DPA_FP8DS_REDUCE_AMAX", True),
+            **options,
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: _served(value) for name, value in vars(self).items()}
 

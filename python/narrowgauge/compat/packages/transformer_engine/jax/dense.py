@@ -77,12 +77,15 @@ def grouped_dense(
     op = "grouped_dense"
     _arguments.refuse(op, kernel_amax=kernel_amax, group_offset=group_offset)
     _arguments.choose(op, "precision", precision, (None, *jax.lax.Precision))
-    if preferred_element_type is not None:
-        own = as_array(op, "the input", x).dtype.name
-        _arguments.only(op, "preferred_element_type", jnp.dtype(preferred_element_type).name, own)
+    x = as_array(op, "the input", x)
+    dtype = x.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
+    if dtype != x.dtype:  # FP32 holds every operand, so the sums are rounded once.
+        _arguments.choose(op, "preferred_element_type", dtype.name, ("float32", "bfloat16", "float16"))
+        x = x.astype(jnp.float32)
     mesh_axis, axis = kernel_fsdp_info
     if mesh_axis is not None:
         kernel = jax.lax.all_gather(kernel, mesh_axis, axis=axis, tiled=True)
     is_exact = precision in (jax.lax.Precision.HIGH, jax.lax.Precision.HIGHEST)
     with jax.default_matmul_precision("highest") if is_exact else nullcontext():
-        return _native.grouped_dense(x, kernel, group_sizes, contracting_dims, bias, quantizer_set=quantizer_set)
+        y = _native.grouped_dense(x, kernel, group_sizes, contracting_dims, bias, quantizer_set=quantizer_set)
+    return y.astype(dtype)

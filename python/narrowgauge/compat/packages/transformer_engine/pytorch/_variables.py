@@ -1,23 +1,11 @@
 """What the `NVTE_*` variables mean for the layers. docs/migrating.md has the table."""
 
 import logging
-import os
-import warnings
 
-from narrowgauge.compat._environment import flag, number
-
-# Each would change results, by a means that narrowgauge lacks: the values that are followed, and what happens instead.
-_UNFOLLOWED = {
-    "DPA_FP8_RECIPE": (("F16",), "attention follows the recipe of the enclosing autocast"),
-    "FP8_DPA_BWD": (("1",), "attention that is FP8 forward is FP8 backward too"),
-    "ZERO_CENTERED_GAMMA_IN_WTYPE": (("0",), "1 + gamma is formed in FP32"),
-}
+from narrowgauge.compat._environment import attention_precision, flag, number
 
 
 def on_import() -> None:
-    for name, (followed, behaviour) in _UNFOLLOWED.items():
-        if (value := os.environ.get(f"NVTE_{name}")) and value not in followed:
-            warnings.warn(f"narrowgauge: NVTE_{name} is {value}, but {behaviour}. Unset it.", stacklevel=2)
     if flag("DEBUG") and number("DEBUG_LEVEL"):
         logger = logging.getLogger("narrowgauge")
         logger.setLevel(logging.INFO)
@@ -27,7 +15,15 @@ def on_import() -> None:
 
 def keeps_attention_wide() -> bool:
     """Whether attention is to overlook a recipe's `fp8_dpa` and `fp8_mha`."""
-    return os.environ.get("NVTE_DPA_FP8_RECIPE") == "F16"
+    return attention_precision() == "F16"
+
+
+def has_fp8_attention_backward() -> bool:
+    return flag("FP8_DPA_BWD", True)
+
+
+def rounds_norm_factor() -> bool:
+    return flag("ZERO_CENTERED_GAMMA_IN_WTYPE")
 
 
 def sm_margins() -> dict[str, int]:

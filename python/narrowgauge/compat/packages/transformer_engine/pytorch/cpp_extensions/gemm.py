@@ -12,6 +12,8 @@ from narrowgauge.torch._gemm import Factor, Matrix, gemm, result_shape
 from narrowgauge.torch._module import DTYPES
 from narrowgauge.torch.tensor import QuantizedTensor, Quantizer
 
+from ._user_buffers import Exchange
+
 __all__ = ["general_gemm", "general_grouped_gemm"]
 __getattr__ = missing(__name__)
 
@@ -40,13 +42,18 @@ def general_gemm(
     bulk_overlap: bool = False,
     *,
     workspace: torch.Tensor | None = None,
-) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, None]:
-    """Returns the product, the bias gradient, GELU's input and None. "NN" is `B @ A`, and "NT" is `B.T @ A`.
+) -> tuple[Any, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
+    """Returns the product, the bias gradient, GELU's input and `extra_output`.
+
+    "NN" is `B @ A`, and "NT" is `B.T @ A`. With `ub`, B is gathered first or the product is summed and scattered into
+    `extra_output`; or with `bulk_overlap`, `ub`'s own contents travel while the product is computed.
 
     With `grad`, a `bias` asks for the column sums of B, and `gelu` multiplies by the derivative at `gelu_in`.
     `workspace` is memory that older releases borrowed, and a pass has its own.
     """
-    _arguments.refuse(_OP, ub=ub, ub_type=ub_type, extra_output=extra_output, bulk_overlap=bulk_overlap)
+    exchange = None
+    if bulk_overlap or any(each is not None for each in (ub, ub_type, extra_output)):
+        exchange = Exchange(_OP, ub, ub_type, extra_output, bool(bulk_overlap))
     _arguments.choose(_OP, "layout", layout, ("TN", "NN", "NT"))
     if beta and not accumulate:
         raise ValueError(f"{_OP}: beta is {beta}, but accumulate is False. Pass accumulate=True, or leave beta out.")
@@ -69,6 +76,8 @@ def general_gemm(
         raise ValueError(f"{_OP}: accumulate is True, but quantization_params is given. Quantize the sum afterwards.")
     gelu_input = None if not gelu else gelu_in if grad else empty(product.shape)
     bias_gradient = empty(shape[0], dtype=bias.dtype) if grad and bias is not None else None
+    if exchange:
+        exchange.start(B, product)
     gemm(
         _OP,
         left,
@@ -82,8 +91,9 @@ def general_gemm(
         column_sums=bias_gradient,
         fast_accumulation=not use_split_accumulator,
     )
+    extra = exchange.finish(product) if exchange else None
     result = quantization_params.quantize(product, out=out) if quantization_params else product  # type: ignore[arg-type]
-    return result, bias_gradient, None if grad else gelu_input, None
+    return result, bias_gradient, None if grad else gelu_input, extra
 
 
 def general_grouped_gemm(
@@ -118,7 +128,8 @@ def _grouped(
     quantization_params: Sequence[Quantizer | None] | None = None,
 ) -> tuple[Sequence[torch.Tensor], list[torch.Tensor | None], list[torch.Tensor | None]]:
     """With `single_output`, the products are the rows of `out[0]` in turn, `m_splits` of them each."""
-    _arguments.refuse(_GROUPED, D_dtype=D_dtype)
+    for each in out if D_dtype is not None else ():
+        _arguments.choose(_GROUPED, "D_dtype", D_dtype, (getattr(each, "_fp8_dtype", each.dtype),))
     if single_output and (m_splits is None or len(out) != 1 or sum(m_splits) != len(out[0])):
         raise ValueError(
             f"{_GROUPED}: single_output is True, m_splits is {m_splits}, and out has tensors of "

@@ -16,6 +16,7 @@ class Norm(ExtraState, norm._Norm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("sm_margin", _variables.sm_margins())
         super().__init__(*args, **kwargs)
+        self._rounds_factor = _variables.rounds_norm_factor()
 
     def reset_parameters(self, defer_init: bool | None = None) -> None:
         if not defer_init:

@@ -27,6 +27,7 @@ class DotProductAttention(TransformerEngineBaseModule, ng.DotProductAttention, L
             self.get_rng_state_tracker = None
         self.backend = _kernel_choice.pytorch_backend()
         self.deterministic = _kernel_choice.is_repeatable()
+        self.fp8_backward = _variables.has_fp8_attention_backward()
         self._stays_wide = _variables.keeps_attention_wide()
 
     def _follows(self, mode: Mode) -> bool:
