@@ -1,6 +1,7 @@
 """`subquadratic_ops_torch` against float64, and the calls that BioNeMo's Evo2 makes."""
 
 import importlib.metadata
+import inspect
 import itertools
 
 import pytest
@@ -66,6 +67,13 @@ def test_fft_conv2d(device, filters):
 def test_fused_fft_conv2d_is_centred_on_half_of_its_size(device, shape):
     x, weight = randn(2, 3, 8, 5), randn(shape)
     check(lambda *t: fused_fft_conv2d(*t, fft_size=16), lambda *t: conv2d(*t, (8, 8)), device, x, weight)
+
+
+def test_packed_sequences_need_their_longest_and_default_their_shortest():
+    parameters = inspect.signature(packed_fft_causal_conv1d).parameters
+    assert (parameters["max_seqlen"].default, parameters["min_seqlen"].default) == (inspect.Parameter.empty, 1)
+    with pytest.raises(ValueError, match="max_seqlen"):
+        packed_fft_causal_conv1d(randn(1, 9), randn(1, 4), torch.tensor([0, 9], dtype=torch.int32), 8)
 
 
 def test_packed_fft_causal_conv1d(device):

@@ -150,6 +150,28 @@ def test_more_than_2_to_the_32_elements():
     assert_within(actual, expected, 2 * subject.bound(DELAYED))  # Fast accumulation, over 4,096 terms.
 
 
+@pytest.mark.gpu
+@pytest.mark.huge
+def test_more_than_2_to_the_32_elements_in_groups():
+    """The same, where the last expert's rows all lie past element 2^32."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GiB of free GPU memory")
+    module = ng.GroupedLinear(2, 4096, 16, bias=False, params_dtype=torch.bfloat16, device="cuda")
+    tail, gradient_tail = (noise((128, cols), cols, torch.bfloat16, "cuda") for cols in (4096, 16))
+    x, gradient = tail.new_zeros(2**20 + 128, 4096), tail.new_zeros(2**20 + 128, 16)
+    x[-128:], gradient[-128:] = tail, gradient_tail
+
+    y = module(x.requires_grad_(), [2**20, 128])
+    y.backward(gradient)
+
+    weight, tail, gradient_tail = (each.detach().double() for each in (module.weight1, tail, gradient_tail))
+    assert relative_error(y[-128:], tail @ weight.T) < 2**-7
+    assert relative_error(x.grad[-128:], gradient_tail @ weight) < 2**-7
+    assert relative_error(module.weight1.grad, gradient_tail.T @ tail) < 2**-7
+    assert not module.weight0.grad.any()
+
+
 @pytest.mark.parametrize("kind", PRODUCT_KINDS)
 @pytest.mark.parametrize("recipe", ["delayed", "current"])
 def test_a_no_grad_forward_before_the_first_step(kind, recipe, device):
