@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/attention/attention_params.h"
+#include "ops/search_params.h"
 
 namespace ng {
 
@@ -104,16 +105,7 @@ struct PackedOffsets {
   }
   // That of a row of one of `ranks` shares, or `sequences` after the last.
   NG_PORTABLE int64_t sequence_of(int64_t row, int64_t ranks) const {
-    int64_t sequence = 0;
-    for (int64_t past = sequences; sequence < past;) {
-      const int64_t middle = (sequence + past) / 2;
-      if (data[middle + 1] > row * ranks) {
-        past = middle;
-      } else {
-        sequence = middle + 1;
-      }
-    }
-    return sequence;
+    return partition_index<int64_t>(0, sequences, [&](int64_t i) { return data[i + 1] <= row * ranks; });
   }
   NG_PORTABLE bool divides(int64_t sequence, int64_t ranks) const {
     return room(sequence) % (2 * ranks) == 0;

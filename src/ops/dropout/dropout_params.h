@@ -2,6 +2,7 @@
 
 #include "core/divisor.h"
 #include "core/philox.h"
+#include "ops/search_params.h"
 
 namespace ng {
 
@@ -31,16 +32,7 @@ NG_PORTABLE RandomBits draws_at(const DropoutParams& p, int64_t row, int64_t col
 
 NG_PORTABLE int sample_of(const DropoutParams& p, int row) {
   if (p.starts == nullptr) return p.batch.remainder(p.rows_per_sample.quotient(row));
-  int sample = 0;
-  for (int past = p.sequences; sample < past;) {  // Finds the first that ends after the row.
-    const int middle = sample + (past - sample) / 2;
-    if (p.starts[middle + 1] > row) {
-      past = middle;
-    } else {
-      sample = middle + 1;
-    }
-  }
-  return sample;
+  return partition_index<int>(0, p.sequences, [&](int i) { return p.starts[i + 1] <= row; });
 }
 
 // The draw of a row's sample. Those of elements never reach the upper half of the counters.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/divisor.h"
+#include "ops/search_params.h"
 
 namespace ng {
 
@@ -77,12 +78,7 @@ struct CacheAppendParams {
 
   // The last one that starts at or before `row`, which passes over those of no rows.
   NG_PORTABLE int64_t packed_sequence(int64_t row) const {
-    int64_t low = 0;
-    for (int64_t high = sequences; high - low > 1;) {
-      const int64_t middle = (low + high) / 2;
-      (starts[middle] <= row ? low : high) = middle;
-    }
-    return low;
+    return partition_index<int64_t>(1, sequences, [&](int64_t i) { return starts[i] <= row; }) - 1;
   }
 
   NG_PORTABLE CachePlace place_of(int64_t sequence, int64_t position) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/formats.h"
+#include "ops/search_params.h"
 
 namespace ng {
 
@@ -35,12 +36,7 @@ struct TensorTable {
   NG_PORTABLE int chunks() const { return first_chunks[count]; }
 
   NG_PORTABLE int row_of(int chunk) const {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (first_chunks[middle] <= chunk ? low : high) = middle;
-    }
-    return low;
+    return partition_index<int>(1, count, [&](int i) { return first_chunks[i] <= chunk; }) - 1;
   }
 };
 

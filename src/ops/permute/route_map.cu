@@ -7,6 +7,7 @@
 // Traffic: a mask is read once, and kept as bits. The map is written once.
 // Limits: under 2^31 entries. No result depends on the order of blocks.
 #include "ops/permute/route_map_params.h"
+#include "ops/search_params.h"
 #include "runtime/cuda/scan.cuh"
 
 namespace ng {
@@ -201,11 +202,8 @@ __global__ void __launch_bounds__(kScanThreads) place_chunks(const __grid_consta
 __global__ void __launch_bounds__(kMapThreads) map_chunk_rows(const __grid_constant__ ChunkMapParams p) {
   const int row = blockIdx.x * kMapThreads + threadIdx.x;
   if (row >= p.rows) return;
-  int chunk = 0;  // The last that starts at or before the row.
-  for (int after = p.chunks + 1; after - chunk > 1;) {
-    const int middle = chunk + (after - chunk) / 2;
-    (p.sources[middle] <= row ? chunk : after) = middle;
-  }
+  // The last that starts at or before the row.
+  const int chunk = partition_index<int>(1, p.chunks + 1, [&](int i) { return p.sources[i] <= row; }) - 1;
   const int64_t destination =
       chunk < p.chunks ? int64_t{p.destinations[chunk]} + row - p.sources[chunk] : p.rows;
   p.map[row] = destination < p.rows ? static_cast<int>(destination) : -1;

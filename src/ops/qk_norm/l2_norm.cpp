@@ -25,10 +25,6 @@ Dims shape_as_heads(const Tensor& x) {
   return {1, x.rows() / heads, heads, x.cols()};
 }
 
-Tensor reshaped(Program& program, const Tensor& tensor, const Dims& shape) {
-  return (tensor.try_view(shape) ? tensor : dense(program, tensor)).view(shape);
-}
-
 // Long rows take RMSNorm's kernels, with a factor of 1 / sqrt(cols).
 Norm as_rms_norm(Program& program, float epsilon, const Tensor& x) {
   const auto cols = static_cast<double>(x.cols());
@@ -51,7 +47,7 @@ void l2_normalize(Program& program, std::string_view op, float epsilon, const Te
   }
   const Dims shape = shape_as_heads(x);
   write_matrix(program, y, [&](const Tensor& matrix) {
-    normalize_heads(program, op, {.kind = HeadNorm::kL2, .epsilon = epsilon}, {}, reshaped(program, x, shape),
+    normalize_heads(program, op, {.kind = HeadNorm::kL2, .epsilon = epsilon}, {}, reshape(program, x, shape),
                     {matrix.view(shape)});
   });
 }
@@ -70,7 +66,7 @@ void l2_normalize_backward(Program& program, std::string_view op, float epsilon,
   const Dims shape = shape_as_heads(x);
   write_matrix(program, grad_x, [&](const Tensor& matrix) {
     normalize_heads_backward(program, op, {.kind = HeadNorm::kL2, .epsilon = epsilon}, {},
-                             reshaped(program, x, shape), {reshaped(program, grad_y, shape)},
+                             reshape(program, x, shape), {reshape(program, grad_y, shape)},
                              matrix.view(shape), {});
   });
 }
