@@ -103,6 +103,21 @@ def check_bias(op: str, kind: str, bias: object, alibi_slopes: object = None) ->
         )
 
 
+def check_encoder_output(op: str, encoder_output: object) -> None:
+    """A decoder's."""
+    if encoder_output is None:
+        raise ValueError(f"{op}: encoder_output is None, but layer_type is 'decoder'. Pass what it attends to.")
+
+
+def refuse_in_encoder(op: str, name: str, value: object) -> None:
+    """An argument of cross-attention, unless it is None."""
+    if value is not None:
+        raise ValueError(
+            f"{op}: {name} is {_arguments.show(value)}, but an encoder has no cross-attention. Leave it out, or pass "
+            "layer_type='decoder'."
+        )
+
+
 def check_mask_func(
     op: str, mask_func: Callable[[Any, Any], Any] | None, to_tensor: Callable[..., Any], float32: Any
 ) -> None:

@@ -159,17 +159,10 @@ class TransformerLayer(Layer):
 
     def _check_cross_arguments(self, **arguments: paddle.Tensor | None) -> None:
         if self.layer_type == "decoder":
-            if arguments["encoder_output"] is None:
-                raise ValueError(
-                    f"{_OP}: encoder_output is None, but layer_type is 'decoder'. Pass what it attends to."
-                )
+            _attention.check_encoder_output(_OP, arguments["encoder_output"])
             return
         for name, value in arguments.items():
-            if value is not None:
-                raise ValueError(
-                    f"{_OP}: {name} is {_arguments.show(value)}, but an encoder has no cross-attention. Leave it out, "
-                    "or pass layer_type='decoder'."
-                )
+            _attention.refuse_in_encoder(_OP, name, value)
 
     def _fuses(self) -> bool:
         children = self._sub_layers

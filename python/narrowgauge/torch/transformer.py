@@ -31,11 +31,8 @@ def _refuse_in_encoder(arguments: Mapping[str, Any]) -> None:
     """Among those of the constructor or of `forward`, refuses any that asks something of cross-attention."""
     for name in ("encoder_output", *_CROSS_NAMES):
         value = arguments.get(name)
-        if value is not None and not (isinstance(value, str | tuple) and value in ("no_mask", _attention.UNBOUNDED)):
-            raise ValueError(
-                f"{_OP}: {name} is {_arguments.show(value)}, but an encoder has no cross-attention. Leave it out, or "
-                "pass layer_type='decoder'."
-            )
+        if not (isinstance(value, str | tuple) and value in ("no_mask", _attention.UNBOUNDED)):
+            _attention.refuse_in_encoder(_OP, name, value)
 
 
 def _check_parallel(**contradictions: Any) -> None:
@@ -251,10 +248,7 @@ class TransformerLayer(AttentionModule):
         request = self._read_request(arguments, _SELF_NAMES, self.self_attn_mask_type, self.window_size)
         cross_request = None
         if self.layer_type == "decoder":
-            if encoder_output is None:
-                raise ValueError(
-                    f"{_OP}: encoder_output is None, but layer_type is 'decoder'. Pass what it attends to."
-                )
+            _attention.check_encoder_output(_OP, encoder_output)
             cross_request = self._read_request(
                 arguments, _CROSS_NAMES, self.enc_dec_attn_mask_type, self.enc_dec_window_size
             )
