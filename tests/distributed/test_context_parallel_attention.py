@@ -13,7 +13,7 @@ import narrowgauge.torch as ng
 from narrowgauge import recipe
 from narrowgauge.torch import _ranks
 from narrowgauge.torch.attention import _sequences
-from support.attention import alibi_slopes
+from support.attention_sequence import alibi_slopes
 from support.context import SCHEMES, share, shared_by, summed
 from support.sharding import assert_near, noise
 from support.traffic import Traffic

@@ -11,8 +11,8 @@ from narrowgauge import recipe
 from narrowgauge.jax import flax as nf
 from narrowgauge.jax.attention import SequenceDescriptor
 from support.flax_layers import first_state, random_params, shapes_of
-from support.jax_arrays import assert_close, normal, requests
-from support.jax_meshes import mesh_of, on_mesh, shard, step
+from support.jax_arrays import assert_close, normal, requests, step
+from support.jax_meshes import mesh_of, on_mesh, shard
 
 DATA = ng.MeshResource(dp_resource="data", fsdp_resource="model")
 TENSOR = ng.MeshResource(dp_resource="data", tp_resource="model")

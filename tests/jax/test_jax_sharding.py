@@ -20,8 +20,8 @@ from narrowgauge.jax.quantize import QuantizerFactory, ScalingMode
 from narrowgauge.jax.rope import apply_rotary_pos_emb
 from narrowgauge.jax.sharding import BATCH_AXES, HIDDEN_TP_AXES, W_FSDP_AXES, W_TP_AXES, global_shard_guard
 from narrowgauge.jax.softmax import SoftmaxFusionType, softmax
-from support.jax_arrays import assert_close, normal
-from support.jax_meshes import mesh_of, on_mesh, shard, step
+from support.jax_arrays import assert_close, normal, step
+from support.jax_meshes import mesh_of, on_mesh, shard
 
 TENSOR = ng.MeshResource(dp_resource="data", tp_resource="model")
 SEQUENCE = ng.MeshResource(fsdp_resource="data", tpsp_resource="model")

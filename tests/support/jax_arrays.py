@@ -11,17 +11,25 @@ def normal(seed, *shapes, dtype=np.float32):
     return [generator.standard_normal(shape).astype(dtype) for shape in shapes]
 
 
-def with_gradients(function, *arrays, seed=99):
-    """The result, and the gradients of the arrays for a fixed incoming one, from one compilation."""
+def step(function, seed=99):
+    """From `function`'s arguments to its result, and their gradients for a fixed incoming one."""
 
     def run(*arrays):
         result, pull = jax.vjp(function, *arrays)
         generator = np.random.default_rng(seed)
-        # Multiples of 1/8, which every type holds exactly.
-        upstream = jax.tree.map(lambda y: (generator.integers(-16, 17, y.shape) / 8).astype(y.dtype), result)
-        return result, pull(upstream)
 
-    return jax.jit(run)(*arrays)
+        def upstream(y):
+            """Multiples of 1/8, which every type holds exactly. They lie on a mesh as `y` does."""
+            return jax.numpy.zeros_like(y) + (generator.integers(-16, 17, y.shape) / 8).astype(y.dtype)
+
+        return result, pull(jax.tree.map(upstream, result))
+
+    return run
+
+
+def with_gradients(function, *arrays, seed=99):
+    """That, from one compilation."""
+    return jax.jit(step(function, seed))(*arrays)
 
 
 def in_float64(function, *arrays, gradients=True):

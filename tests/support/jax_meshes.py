@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType
 
+from support.jax_arrays import step
+
 
 def mesh_of(explicit=False, **sizes):
     kinds = (AxisType.Explicit if explicit else AxisType.Auto,) * len(sizes)
@@ -17,22 +19,6 @@ def mesh_of(explicit=False, **sizes):
 
 def shard(mesh, arrays, specs):
     return jax.tree.map(lambda spec, own: jax.device_put(own, jax.NamedSharding(mesh, spec)), specs, arrays)
-
-
-def step(function):
-    """From `function`'s arguments to its result, and their gradients for a fixed incoming one."""
-
-    def run(*arrays):
-        result, pull = jax.vjp(function, *arrays)
-        generator = np.random.default_rng(99)
-
-        def upstream(y):
-            values = (generator.integers(-16, 17, y.shape) / 8).astype(y.dtype)
-            return jax.numpy.zeros_like(y) + values
-
-        return result, pull(jax.tree.map(upstream, result))
-
-    return run
 
 
 def on_mesh(mesh, function, arrays, specs):
