@@ -35,6 +35,11 @@ def only(op: str, name: str, value: object, supported: object) -> None:
         choose(op, name, value, (supported,), (value,))
 
 
+def no_second_derivative(op: str) -> NotImplementedError:
+    """For a backward pass that finds gradients on."""
+    return NotImplementedError(f"{op}: create_graph is True, but there is no second derivative. Leave it out.")
+
+
 def count(op: str, name: str, value: Any, least: int = 0) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         if type(value).__name__ == "SymInt" and value >= least:  # A size that an exported program leaves open.

@@ -50,6 +50,12 @@ def with_attention(mode: Mode, of_attention: Mode) -> Mode:
 PLAIN = Mode()
 
 
+def checked_recipe(op: str, name: str, recipe: object) -> Recipe:
+    if not isinstance(recipe, Recipe) or type(recipe)._spec is Recipe._spec:
+        raise TypeError(f"{op}: {name} is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
+    return recipe
+
+
 def default_recipe(major: int) -> Recipe:
     """For a GPU of this major compute capability, or 0 for none."""
     return _DELAYED if major < 10 else _MXFP8 if major < 12 else _CURRENT

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from narrowgauge._modes import checked_recipe as checked_recipe
 from narrowgauge.jax.sharding import MeshResource, global_shard_guard
 from narrowgauge.recipe import DelayedScaling, Recipe
 
@@ -19,13 +20,6 @@ _recipe = jax.make_user_context(None)
 def current_recipe() -> Recipe | None:
     """That of the innermost `autocast`, if it is enabled."""
     recipe: Recipe | None = _recipe.value
-    return recipe
-
-
-def checked_recipe(op: str, name: str, recipe: object) -> Recipe:
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"{op}: {name} is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
-    recipe._spec()
     return recipe
 
 

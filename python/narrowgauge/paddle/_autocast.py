@@ -85,9 +85,7 @@ def fp8_autocast(
     op = "fp8_autocast"
     if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
         raise TypeError(f"{op}: enabled or calibrating is a recipe. Pass it by name, as fp8_recipe=.")
-    recipe = _default_recipe() if fp8_recipe is None else fp8_recipe
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"{op}: fp8_recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
+    recipe = _default_recipe() if fp8_recipe is None else _modes.checked_recipe(op, "fp8_recipe", fp8_recipe)
     _parallel.check_group(op, "fp8_group", fp8_group)
     mode, is_outermost = _modes.mode_of(bool(enabled), bool(calibrating), recipe), not current.region.is_open
     if is_outermost:

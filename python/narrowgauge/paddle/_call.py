@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from narrowgauge import _specs
+from narrowgauge import _arguments, _specs
 from narrowgauge._plans import Slots
 from narrowgauge.paddle._once import Once
 from narrowgauge.paddle._parallel import using_generator
@@ -79,7 +79,7 @@ class _Node(paddle.autograd.PyLayer):
         op, earlier, backward, once = ctx.record
         once.is_spent = True
         if paddle.is_grad_enabled():
-            raise NotImplementedError(f"{op}: create_graph is True, but there is no second derivative. Leave it out.")
+            raise _arguments.no_second_derivative(op)
         kept = ctx.saved.restore(op, ctx)
         description = Description(op)
         for gradient in upstream:

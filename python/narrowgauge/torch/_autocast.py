@@ -9,7 +9,7 @@ import torch
 from narrowgauge import _paths, _specs
 from narrowgauge._modes import PLAIN as PLAIN
 from narrowgauge._modes import Mode as Mode
-from narrowgauge._modes import mode_of, with_attention
+from narrowgauge._modes import checked_recipe, mode_of, with_attention
 from narrowgauge.recipe import DelayedScaling, Recipe
 from narrowgauge.torch import _amax_reduction, _queries, _regions, _scaling
 from narrowgauge.torch._compiler import constant_in_graph, is_dynamo_compiling, only_inlined
@@ -107,10 +107,7 @@ def update_scales() -> None:
 def _checked_mode(enabled: bool, calibrating: bool, recipe: Recipe | None, group: object) -> Mode:
     if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
         raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
-    if recipe is None:
-        recipe = _queries.get_default_recipe()
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"autocast: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
+    recipe = _queries.get_default_recipe() if recipe is None else checked_recipe("autocast", "recipe", recipe)
     name = _amax_reduction.group_name("autocast", group)
 
     def following(recipe: Recipe) -> Mode:

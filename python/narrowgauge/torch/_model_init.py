@@ -5,6 +5,7 @@ from contextlib import ContextDecorator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from narrowgauge._modes import checked_recipe
 from narrowgauge.recipe import CustomRecipe, Recipe
 from narrowgauge.torch import _custom, _queries
 from narrowgauge.torch.tensor import Quantizer, quantizers
@@ -30,10 +31,7 @@ class quantized_model_init(ContextDecorator):
             raise TypeError("quantized_model_init: enabled is a recipe. Pass it by name, as recipe=.")
         if recipe is None:
             recipe = _queries.get_default_recipe()
-        if not isinstance(recipe, Recipe) or type(recipe) is Recipe:
-            raise TypeError(
-                f"quantized_model_init: recipe is {recipe!r}. Pass one of the recipes in narrowgauge.recipe."
-            )
+        checked_recipe("quantized_model_init", "recipe", recipe)
         self._recipe = recipe if enabled else None
         self._preserves = bool(preserve_high_precision_init_val)
 

@@ -15,6 +15,7 @@ from narrowgauge.torch._tracing import handles, outlining
 from narrowgauge.torch._tracing.dynamo import evaluate, is_exporting, watch, with_side_effects
 from narrowgauge.torch._tracing.running import member_at
 from narrowgauge.torch._tracing.shapes import Formula
+from narrowgauge.torch.tensor._stand_in import StandIn
 from narrowgauge.torch.tensor.quantized_tensor import INNER, QuantizedTensor
 
 Tensors = Sequence[torch.Tensor]
@@ -67,7 +68,7 @@ def _parameter(module: Any, path: Sequence[str], name: str, codes: str = "") -> 
         tensor = tensor.to_local()
     if codes:
         return torch.ops.export.access_subclass_inner_tensor(tensor, INNER + codes)  # type: ignore[no-any-return]
-    return _StandIn.apply(tensor) if isinstance(tensor, QuantizedTensor) else tensor  # type: ignore[no-untyped-call]
+    return StandIn.apply(tensor) if isinstance(tensor, QuantizedTensor) else tensor  # type: ignore[no-untyped-call]
 
 
 def _sizes(formulas: Sequence[Formula], tensors: Tensors, numbers: Sequence[int]) -> list[int]:
@@ -78,18 +79,6 @@ def _sizes(formulas: Sequence[Formula], tensors: Tensors, numbers: Sequence[int]
             size *= given[factor]
         sizes.append(size // over)
     return sizes
-
-
-class _StandIn(torch.autograd.Function):
-    """Takes a quantized weight's gradient. The pass reads the codes from the module."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, [0] * tensor.dim(), dtype=tensor.dtype, device=tensor.device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
 
 
 def mode_for(owner: Any) -> _autocast.Mode:

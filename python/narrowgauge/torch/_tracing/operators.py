@@ -14,6 +14,7 @@ from torch._library.effects import EffectType
 from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
+from narrowgauge import _arguments
 from narrowgauge._specs import text
 from narrowgauge._specs.outline import Layout, Local, WholePass
 from narrowgauge.torch import _autocast
@@ -188,9 +189,7 @@ class _Node(torch.autograd.Function):
         outline_text, sizes = ctx.outline_text, ctx.sizes
         outline = running.read(outline_text)
         if torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{outline.op}: create_graph is True, but there is no second derivative. Leave it out."
-            )
+            raise _arguments.no_second_derivative(outline.op)
         (ticket, *kept), upstream = ctx.saved_tensors, upstream[: outline.results]
         if ticket is None:
             wholes = ops.run_backward.default(outline_text, kept, upstream, ctx.numbers, sizes)

@@ -10,6 +10,7 @@ from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._plans import Inputs
 from narrowgauge.torch._recipe_module import RecipeModule
 from narrowgauge.torch.tensor import Float8CurrentScalingQuantizer, Float8Tensor, Float8TensorStorage
+from narrowgauge.torch.tensor._stand_in import StandIn
 from narrowgauge.torch.tensor.formats import dtype_name
 
 _NAMES = "query_layer", "key_layer", "value_layer"
@@ -85,7 +86,7 @@ def read_inputs(
         return _inputs(op, *heads), ()
     found = [tensor._fp8_codes() if takes_codes and hasattr(tensor, "_fp8_codes") else None for tensor in heads]
     pairs = zip(heads, found, strict=True)
-    inputs = _inputs(op, *[_StandIn.apply(tensor) if codes else tensor for tensor, codes in pairs])  # type: ignore[no-untyped-call]
+    inputs = _inputs(op, *[StandIn.apply(tensor) if codes else tensor for tensor, codes in pairs])  # type: ignore[no-untyped-call]
     described = [codes and _add_codes(inputs, name, *codes) for name, codes in zip(_NAMES, found, strict=True)]
     return inputs, (*described, bool(fp8_output))
 
@@ -111,18 +112,6 @@ def with_quantized_output(results: tuple[torch.Tensor, ...]) -> tuple[torch.Tens
     storage = Float8TensorStorage(quantizer._spec(), results[0].shape)
     storage._fill(["rowwise"], iter(results[-3:]))
     return _StoodFor.apply(results[0], storage, quantizer), *results[1:-3]  # type: ignore[no-untyped-call]
-
-
-class _StandIn(torch.autograd.Function):
-    """A plain tensor with one element of memory, which takes a quantized one's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, [0] * tensor.dim(), dtype=tensor.dtype, device=tensor.device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
 
 
 class _StoodFor(torch.autograd.Function):

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._modes import checked_recipe
 from narrowgauge._specs.inspection import Override, Probe
 from narrowgauge.recipe import Recipe
 from narrowgauge.torch import _inspection, _regions
@@ -26,8 +27,7 @@ def _some_of(op: str, name: str, given: str | Iterable[str], choices: Sequence[s
 
 
 def _stateless(op: str, name: str, recipe: Recipe) -> _specs.Recipe:
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"{op}: {name} is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
+    checked_recipe(op, name, recipe)
     if recipe.delayed() or recipe.custom():
         raise ValueError(
             f"{op}: {name} is a {type(recipe).__name__}, whose state only a run under it has. Pass "

@@ -257,7 +257,7 @@ class _Node(torch.autograd.Function):
         flight: _Flight = ctx.flight
         op = flight.replay.op
         if torch.is_grad_enabled():
-            raise NotImplementedError(f"{op}: create_graph is True, but there is no second derivative. Leave it out.")
+            raise _arguments.no_second_derivative(op)
         if flight.fault:
             raise RuntimeError(f"{op}: {flight.fault}.")
         return None, *flight.replay.backward(flight, upstream)
