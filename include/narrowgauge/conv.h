@@ -22,11 +22,19 @@ typedef struct ng_conv_tensors {
   const DLTensor* initial_state;  // [batch, channels, taps - 1].
 } ng_conv_tensors;
 
+typedef int32_t ng_conv_activation;
+enum {
+  NG_CONV_ACTIVATION_NONE = 0,
+  NG_CONV_ACTIVATION_SILU = 1  // x * sigmoid(x)
+};
+
 typedef struct ng_conv_options {
   size_t struct_size;
-  int64_t silu;
+  ng_conv_activation activation;
+  int32_t reserved;  // Zero.
   // Packed sequences, which have no state, are given by one of these two.
-  // int32 [batch, length]. A tap counts only if its token's id is the current token's. A negative id gives 0.
+  // int32 or int64 [batch, length]. A tap counts only if its token's id is the current token's. A negative id
+  // gives 0, and one of 2^31 or more is refused as invalid offsets are.
   const DLTensor* seq_idx;
   // int32 or int64 offsets into a batch of 1, from 0 to its length and never falling. Others are
   // NG_INVALID_ARGUMENT on the CPU; a GPU, which the call does not wait for, makes every result NaN.
@@ -54,7 +62,8 @@ ng_status ng_causal_conv_backward(const DLTensor* grad_y, const DLTensor* grad_f
 // Each member is optional. The last two are int32 or int64 [batch].
 typedef struct ng_conv_update_options {
   size_t struct_size;
-  int64_t silu;
+  ng_conv_activation activation;
+  int32_t reserved;  // Zero.
   const DLTensor* bias;
   // The state is a ring, and sample i lands in slot (position + i) mod slots. The caller advances the
   // positions.

@@ -65,9 +65,9 @@ typedef struct ng_grouped_operand {
 
 typedef struct ng_grouped_gemm_options {
   size_t struct_size;
-  const ng_per_group*
-      bias;            // Optional, for ng_grouped_gemm(): [n] each, first rounded to the dtype of `out`.
-  int32_t accumulate;  // Flag, for ng_grouped_gemm_over_rows(): add to `out`. 16 bits may round twice.
+  // Optional, for ng_grouped_gemm(): [n] each, first rounded to the dtype of `out`.
+  const ng_per_group* bias;
+  int32_t accumulate;         // Flag, for ng_grouped_gemm_over_rows(): add to `out`. 16 bits may round twice.
   int32_t fast_accumulation;  // Flag, as for ng_gemm().
 } ng_grouped_gemm_options;
 

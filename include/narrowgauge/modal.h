@@ -37,9 +37,8 @@ typedef struct ng_modal_mixer_tensors {
   const DLTensor* residues;           // The same shape.
   const DLTensor* skip;               // Optional: [channels].
   // The state that an earlier part of the sequence left. Each is optional, and zero if NULL.
-  const DLTensor*
-      initial_history;            // [batch, 3 * channels, taps - 1], like x: its last samples, oldest first.
-  const DLTensor* initial_modes;  // [batch, channels, modes], float32, or float64 if x is.
+  const DLTensor* initial_history;  // [batch, 3 * channels, taps - 1]: x's last samples, oldest first.
+  const DLTensor* initial_modes;    // [batch, channels, modes], float32, or float64 if x is.
 } ng_modal_mixer_tensors;
 
 // `tap_order` is the projection's. final_history and final_modes are optional, and continue the sequence when

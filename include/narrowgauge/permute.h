@@ -13,8 +13,7 @@ extern "C" {
 // then of token, and those from `capacity` on are dropped. It is int32, with -1 wherever there is no row:
 //
 //   From a mask:   [tokens, 2 * experts + 1]. A token's rows from column 0, their experts from column
-//   `experts`,
-//                  and their number last.
+//                  `experts`, and their number last.
 //   From ids:      [topk * tokens]. The row of a token's j-th choice is at j * tokens + token.
 //   From chunks:   [tokens], as from one id each.
 //

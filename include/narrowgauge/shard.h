@@ -3,8 +3,8 @@
 // block.
 //
 //   1. Each rank calls ng_partial_amax().
-//   2. The ranks take the maximum of `block_amax` and of the quantizer's amax. Compared as int32, they keep a
-//   NaN.
+//   2. The ranks take the maximum of `block_amax` and of the quantizer's amax. Compared as int32, they keep
+//      a NaN.
 //   3. Each rank calls ng_partial_cast(), which writes its own codes and all the scales.
 //
 // The codes, joined, and the scales have the bits that ng_quantize() gives the whole matrix.

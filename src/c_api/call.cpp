@@ -91,6 +91,10 @@ bool Call::flag(std::string_view name, int64_t value) const {
   return value == 1;
 }
 
+void Call::require_unused(int32_t reserved) const {
+  require(reserved == 0, "{}: options.reserved is {}. Leave it zero.", op_, reserved);
+}
+
 int32_t Call::choice(std::string_view name, int32_t value, std::string_view prefix, int32_t last) const {
   require(value >= 0 && value <= last, "{}: {} is {}. Pass one of the {}* constants, from 0 to {}.", op_,
           name, value, prefix, last);

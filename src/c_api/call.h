@@ -43,6 +43,7 @@ class Call {
 
   void require_pointer(std::string_view name, const void* pointer) const;
   bool flag(std::string_view name, int64_t value) const;
+  void require_unused(int32_t reserved) const;
   // Checks that an enum's value is that of one of the constants `prefix`*, which end at `last`.
   int32_t choice(std::string_view name, int32_t value, std::string_view prefix, int32_t last) const;
 

@@ -10,6 +10,13 @@ using namespace ng::c_api;
 
 namespace {
 
+template <class Options>
+bool wants_silu(const Call& call, const Options& options) {
+  call.require_unused(options.reserved);
+  return call.choice("options.activation", options.activation, "NG_CONV_ACTIVATION_",
+                     NG_CONV_ACTIVATION_SILU) == NG_CONV_ACTIVATION_SILU;
+}
+
 ops::Conv read_conv(Call& call, const ng_conv_tensors* inputs, ng_tap_order tap_order,
                     const ng_conv_options* options) {
   const auto given = call.read("inputs", inputs);
@@ -20,7 +27,7 @@ ops::Conv read_conv(Call& call, const ng_conv_tensors* inputs, ng_tap_order tap_
           call.optional_input("initial_state", given.initial_state),
           call.optional_input("seq_idx", chosen.seq_idx),
           call.optional_input("cu_seqlens", chosen.cu_seqlens),
-          call.flag("options.silu", chosen.silu)};
+          wants_silu(call, chosen)};
 }
 
 ops::Conv read_bare_conv(Call& call, const ng_conv_tensors* inputs, ng_tap_order tap_order) {
@@ -120,7 +127,7 @@ ng_status ng_causal_conv1d_update(const DLTensor* x, const DLTensor* state, cons
         call.optional_input("bias", given.bias),
         call.optional_input("positions", given.positions),
         call.optional_input("state_indices", given.state_indices),
-        call.flag("options.silu", given.silu)};
+        wants_silu(call, given)};
     ops::causal_conv1d_update(call.program(), call.op(), update, call.output("y", y));
   });
 }

@@ -11,7 +11,7 @@ ops::CrossEntropy read_problem(Call& call, const DLTensor* logits, const DLTenso
                                int64_t ignore_index, const ng_cross_entropy_options* options) {
   const auto given = call.read_optional("options", options);
   call.choice("options.reduction", given.reduction, "NG_REDUCTION_", NG_REDUCTION_MEAN);
-  require(given.reserved == 0, "{}: options.reserved is {}. Leave it zero.", call.op(), given.reserved);
+  call.require_unused(given.reserved);
   ops::CrossEntropy problem{.logits = call.input("logits", logits),
                             .targets = call.input("targets", targets),
                             .label_smoothing = static_cast<float>(given.label_smoothing),

@@ -9,7 +9,7 @@ namespace {
 
 ops::Softmax read_softmax(Call& call, double scale, const ng_softmax_options* options) {
   const auto given = call.read_optional("options", options);
-  require(given.reserved == 0, "{}: options.reserved is {}. Leave it zero.", call.op(), given.reserved);
+  call.require_unused(given.reserved);
   return {static_cast<float>(scale),
           static_cast<ops::Causality>(
               call.choice("options.causality", given.causality, "NG_CAUSALITY_", NG_CAUSALITY_BOTTOM_RIGHT)),

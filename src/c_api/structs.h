@@ -15,11 +15,11 @@ namespace ng::c_api {
 template <class Struct>
 inline constexpr size_t kFirstSize = 0;
 template <>
-inline constexpr size_t kFirstSize<ng_quantizer> = 40;
+inline constexpr size_t kFirstSize<ng_quantizer> = 64;
 template <>
-inline constexpr size_t kFirstSize<ng_output> = 72;
+inline constexpr size_t kFirstSize<ng_output> = 88;
 template <>
-inline constexpr size_t kFirstSize<ng_operand> = 24;
+inline constexpr size_t kFirstSize<ng_operand> = 48;
 template <>
 inline constexpr size_t kFirstSize<ng_shard> = 48;
 template <>
@@ -41,7 +41,7 @@ inline constexpr size_t kFirstSize<ng_norm_options> = 16;
 template <>
 inline constexpr size_t kFirstSize<ng_activation_options> = 24;
 template <>
-inline constexpr size_t kFirstSize<ng_rope_options> = 32;
+inline constexpr size_t kFirstSize<ng_rope_options> = 64;
 template <>
 inline constexpr size_t kFirstSize<ng_qk_norm_tensors> = 40;
 template <>
@@ -51,11 +51,11 @@ inline constexpr size_t kFirstSize<ng_softmax_options> = 32;
 template <>
 inline constexpr size_t kFirstSize<ng_router_options> = 40;
 template <>
-inline constexpr size_t kFirstSize<ng_dropout_options> = 24;
+inline constexpr size_t kFirstSize<ng_dropout_options> = 48;
 template <>
 inline constexpr size_t kFirstSize<ng_extents> = 48;
 template <>
-inline constexpr size_t kFirstSize<ng_attention_options> = 144;
+inline constexpr size_t kFirstSize<ng_attention_options> = 152;
 template <>
 inline constexpr size_t kFirstSize<ng_fp8_heads> = 40;
 template <>

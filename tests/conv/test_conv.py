@@ -202,6 +202,20 @@ def test_packed_sequences(device, dtype, taps, order):
     check_rows(ng.causal_conv1d, exact_conv, device, make(dtype, taps, 1100, order), seq_idx=ids, activation="silu")
 
 
+def test_sequence_ids_of_64_bits(device):
+    ids = torch.tensor([[2**31 - 1, 0, -(2**40), 7], [3, 2, 1, 0]]).repeat_interleave(10, 1)
+    inputs = make(F32, 4, 40, "first")
+    check_rows(ng.causal_conv1d, exact_conv, device, inputs, seq_idx=ids)
+
+    ids[1, 5] += 2**32  # Cut to 32 bits, it would pass for its neighbours' id.
+    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+    if device == "cpu":
+        with pytest.raises(ValueError, match=r"causal_conv1d: seq_idx\[1, 5\] is 4294967299. Number the sequences"):
+            ng.causal_conv1d(**inputs, tap_order="fir", seq_idx=ids)
+    else:
+        assert ng.causal_conv1d(**inputs, tap_order="fir", seq_idx=ids.to(device)).isnan().all()
+
+
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize(("dtype", "on_host"), [(torch.int32, False), (torch.int64, True)])
 def test_offsets_give_each_sequence_alone(device, order, dtype, on_host):
@@ -259,7 +273,7 @@ def offsets(*values):
         ({"tap_order": "last"}, "tap_order is 'last'. Pass 'fir' or 'correlation'"),
         ({"initial_state": torch.ones(1, 4, 4)}, r"initial_state has shape \[1, 4, 4\]. .* \[1, 4, 3\]"),
         ({"seq_idx": packing(9)}, r"seq_idx has shape \[1, 9\]"),
-        ({"seq_idx": packing(10).long()}, "seq_idx has dtype int64"),
+        ({"seq_idx": packing(10).float()}, "seq_idx has dtype float32. Convert it to int32 or int64"),
         ({"seq_idx": packing(10), "cu_seqlens": offsets(0, 10)}, "seq_idx and cu_seqlens are both given"),
         ({"seq_idx": packing(10), "initial_state": torch.ones(1, 4, 3)}, "packed sequences have no state"),
         ({"cu_seqlens": offsets(0, 10), "return_state": True}, "packed sequences have no state"),

@@ -42,7 +42,7 @@ def test_entries_write_their_outputs_in_any_layout(device, entry, layout):
     expected, upstream = differentiate(in_correlation_order, wide, {"return_state": True})
     actual = {name: blank(value.shape, F32, layout) for name, value in expected.items()}
     arguments = [tensors(**{name: laid_out(tensor, layout) for name, tensor in inputs.items()}), CORRELATION]
-    arguments += [ConvOptions(silu=1)] if entry == "causal_conv1d" else []
+    arguments += [ConvOptions(activation=1)] if entry == "causal_conv1d" else []
     getattr(Api(device), entry)(*arguments, actual["y"], actual["the final state"])
     gradients = tensors(**{name: actual[f"grad_{name}"] for name in inputs})
     getattr(Api(device), f"{entry}_backward")(*(laid_out(g.float(), layout) for g in upstream), *arguments, gradients)
@@ -53,7 +53,7 @@ def test_entries_write_their_outputs_in_any_layout(device, entry, layout):
 def test_the_update_entry(device):
     x, weight, bias, ring = normal(F32, 1, 6, 2), normal(F32, 6, 4), normal(F32, 6), normal(F32, 2, 6, 4)
     pool, y = state(ring, "strided"), blank(x.shape)
-    options = ConvUpdateOptions(silu=1, bias=bias, positions=torch.tensor([3]), state_indices=torch.tensor([1]))
+    options = ConvUpdateOptions(activation=1, bias=bias, positions=torch.tensor([3]), state_indices=torch.tensor([1]))
     Api(device).causal_conv1d_update(x, pool, weight, FIR, options, y)
     expected = exact_conv(x.double(), weight.double(), bias.double(), ring[1:, :, :3].double(), "silu")
     assert_rows_close(y, expected, BOUNDS[F32])
@@ -66,6 +66,10 @@ def test_bad_arguments_of_the_entries(device):
     inputs, y = ConvTensors(x=x, weight=weight), blank(x.shape)
     with pytest.raises(ApiError, match="tap_order is 0"):
         api.causal_conv1d(inputs, 0, None, y, None)
+    with pytest.raises(ApiError, match=r"options\.activation is 2. Pass one of the NG_CONV_ACTIVATION_"):
+        api.causal_conv1d(inputs, FIR, ConvOptions(activation=2), y, None)
+    with pytest.raises(ApiError, match=r"options\.reserved is 1"):
+        api.causal_conv1d(inputs, FIR, ConvOptions(reserved=1), y, None)
     with pytest.raises(ApiError, match="bias is given, but this entry has none"):
         api.causal_conv(ConvTensors(x=x, weight=weight, bias=normal(F32, 2)), FIR, y, None)
     with pytest.raises(ApiError, match="grad_bias is given, but bias is not"):

@@ -135,7 +135,7 @@ def test_null_pointers_are_errors(name):
     assert caught.value.status == c_api.INVALID_ARGUMENT
 
 
-@pytest.mark.parametrize("size", [0, 64, 76, 2**40])
+@pytest.mark.parametrize("size", [0, 80, 92, 2**40])
 def test_a_struct_size_that_no_version_had(size):
     with pytest.raises(ApiError, match=f"y.struct_size is {size}. Set it to the struct's sizeof"):
         invoke("quantize", normal(8), Output(struct_size=size, plain=blank([8])), None)

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import torch
 
-PACKAGE = Path(__file__).parents[2] / "python" / "narrowgauge"
+import narrowgauge
+
+PACKAGE = Path(narrowgauge.__file__).parent
 
 INVALID_ARGUMENT, UNSUPPORTED, MISSING_LIBRARY, RUNTIME_ERROR, OUT_OF_MEMORY = range(1, 6)
 DELAYED, CURRENT, BLOCK, MXFP8, NVFP4 = range(1, 6)
@@ -141,8 +143,8 @@ Projection = struct(
 )
 KvCacheOptions = struct(**pointers("page_table starts"))
 ConvTensors = struct(**pointers("x weight bias initial_state"))
-ConvOptions = struct(silu=c_int64, **pointers("seq_idx cu_seqlens"))
-ConvUpdateOptions = struct(silu=c_int64, **pointers("bias positions state_indices"))
+ConvOptions = struct(**integers("activation reserved"), **pointers("seq_idx cu_seqlens"))
+ConvUpdateOptions = struct(**integers("activation reserved"), **pointers("bias positions state_indices"))
 B2bTensors = struct(**pointers("x projection_weight mixer_weight skip initial_state"))
 ModalMixerTensors = struct(**pointers("x projection_weight log_poles residues skip initial_history initial_modes"))
 

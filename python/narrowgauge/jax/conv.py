@@ -79,7 +79,7 @@ def causal_conv1d(
 ) -> _Results:
     """activation(conv(x, weight) + bias), as a direct sum. The state is [batch, channels, taps - 1].
 
-    Packed sequences are given by `seq_idx`, int32 [batch, length], or by `cu_seqlens` for a batch of 1. With
+    Packed sequences are given by `seq_idx`, integers [batch, length], or by `cu_seqlens` for a batch of 1. With
     `channels_last`, `x` and `y` are [batch, length, channels], and neither is copied.
     """
     op = "causal_conv1d"

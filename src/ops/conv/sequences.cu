@@ -15,8 +15,9 @@ __global__ void __launch_bounds__(kSequenceThreads)
   const int64_t token = int64_t{blockIdx.x} * kSequenceThreads + threadIdx.x;
   const int64_t batch = token / p.length;
   const int64_t time = token - batch * p.length;
-  if (batch < p.batch)
-    p.numbers[batch * p.numbers_stride + time] = valid ? sequence_number(p, batch, time) : 0;
+  if (batch >= p.batch) return;
+  if (p.ids != nullptr && sequence_id(p, batch, time) > kLargestSequenceId) *p.refused = 1;
+  p.numbers[batch * p.numbers_stride + time] = valid ? sequence_number(p, batch, time) : 0;
 }
 
 }  // namespace ng

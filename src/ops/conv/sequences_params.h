@@ -6,8 +6,11 @@ namespace ng {
 
 inline constexpr int kSequenceThreads = 1024;
 
+inline constexpr int64_t kLargestSequenceId = 0x7fffffff;
+
 struct SequenceParams {
-  const int32_t* ids;  // If null, the offsets count.
+  const void* ids;  // If null, the offsets count.
+  bool ids_are_int32;
   int64_t ids_batch_stride;
   int64_t ids_time_stride;
   Offsets offsets;
@@ -18,9 +21,14 @@ struct SequenceParams {
   int64_t length;
 };
 
+NG_PORTABLE int64_t sequence_id(const SequenceParams& p, int64_t batch, int64_t time) {
+  const int64_t at = batch * p.ids_batch_stride + time * p.ids_time_stride;
+  return p.ids_are_int32 ? static_cast<const int32_t*>(p.ids)[at] : static_cast<const int64_t*>(p.ids)[at];
+}
+
 NG_PORTABLE uint32_t sequence_number(const SequenceParams& p, int64_t batch, int64_t time) {
   if (p.ids != nullptr) {
-    const int32_t id = p.ids[batch * p.ids_batch_stride + time * p.ids_time_stride];
+    const int64_t id = sequence_id(p, batch, time);
     return id < 0 ? 0 : static_cast<uint32_t>(id) + 1;
   }
   // The first offset past the token.

@@ -52,7 +52,7 @@ def causal_conv1d(
 ) -> _Results:
     """activation(conv(x, weight) + bias), as a direct sum. The state is [batch, channels, taps - 1].
 
-    Packed sequences, which have no state, are given by one of two arguments. `seq_idx` is int32 [batch, length]: a tap
+    Packed sequences, which have no state, are given by one of two arguments. `seq_idx` is [batch, length] ids: a tap
     counts only if its token's id is the current token's, and a negative id gives 0. `cu_seqlens` holds the offsets of
     the sequences in a batch of 1; they are checked on the host, so passing them on the CPU spares a wait. In a
     CUDA graph they cannot be, and invalid ones make every result NaN.
