@@ -38,6 +38,10 @@ Fields device_info(int ordinal) {
           {"shared_memory", target.shared_memory}, {"fp8_tensor_cores", target.has_fp8_tensor_cores()}};
 }
 
+void check_compiler(int ordinal) {
+  translating_errors([&] { cuda::check_compiler(Target::gpu(ordinal).architecture); });
+}
+
 // The back end that a typical training shape takes.
 std::string attention_path(int ordinal) {
   return translating_errors([&] {
@@ -69,6 +73,7 @@ std::string kernel_cache_folder() { return cuda::DiskCache::default_folder(); }
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(library_info, ng::bindings::library_info);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_count, ng::bindings::device_count);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(device_info, ng::bindings::device_info);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(check_compiler, ng::bindings::check_compiler);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attention_path, ng::bindings::attention_path);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(cudnn_graphs_built, ng::ops::cudnn::graphs_built);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(tensor_cores, ng::bindings::tensor_cores);

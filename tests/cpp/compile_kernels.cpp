@@ -1,5 +1,6 @@
 // Compiles the kernels for every supported architecture, and fails if the plans leave any of them out.
-// `compile_kernels FAMILY` compiles only that family's, and for sm_90 alone.
+// `compile_kernels FAMILY` compiles only that family's, and for sm_90 alone. `compile_kernels sm_80 sm_89`
+// compiles all for those architectures alone.
 #include <chrono>
 #include <iostream>
 #include <regex>
@@ -7,6 +8,7 @@
 #include <string>
 
 #include "kernel_plans/plans.h"
+#include "runtime/cuda/compiler.h"
 #include "runtime/cuda/kernel.h"
 #include "runtime/cuda/sources.h"
 
@@ -74,7 +76,10 @@ void compile_all() {
 
 int main(int argc, char* const* argv) {
   try {
-    if (argc > 1) {
+    if (argc > 1 && std::string_view(argv[1]).starts_with("sm_")) {
+      std::cout << "NVRTC " << ng::cuda::nvrtc_info().version << '\n';
+      for (int i = 1; i < argc; ++i) ng::compile(std::stoi(std::string(argv[i]).substr(3)), "");
+    } else if (argc > 1) {
       ng::compile(90, argv[1]);
     } else {
       ng::compile_all();

@@ -143,7 +143,7 @@ TEST_F(Compiler, WorksWhenTheFolderCannotBeMade) {
 TEST_F(Compiler, AFailureNamesTheKernelAndIsNotCached) {
   EXPECT_TRUE(fails(Fault::kRuntime, {"ng::absent<int>", "sm_90a", "error"},
                     [] { compile(kFile, "ng::absent<int>", Target::described_gpu(90)); }));
-  EXPECT_TRUE(fails(Fault::kRuntime, {"sm_990", "upgrade NVRTC"},
+  EXPECT_TRUE(fails(Fault::kMissingLibrary, {"cannot compile for sm_990", "--upgrade nvidia-cuda-nvrtc"},
                     [] { compile_sample(Target::described_gpu(990)); }));
   EXPECT_TRUE(files_in(folder()).empty());
 }

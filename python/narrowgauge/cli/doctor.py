@@ -1,7 +1,8 @@
 """Show the devices and libraries that narrowgauge finds, and what to do about any that are missing."""
 
 import argparse
-import importlib
+import contextlib
+import importlib.metadata
 import os
 import platform
 from pathlib import Path
@@ -12,16 +13,19 @@ from narrowgauge.cli.recipes import RECIPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 if something that a device needs is missing."
+    parser.epilog = "The exit status is 1 if something that a device needs is missing or too old."
 
 
 def run(args: argparse.Namespace) -> int:
     _show("narrowgauge", f"{narrowgauge.__version__}, on Python {platform.python_version()}")
     torch = _report_torch()
+    for label, package in (("JAX", "jax"), ("Paddle", "paddlepaddle"), ("Paddle", "paddlepaddle-gpu")):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            _show(label, importlib.metadata.version(package))
     try:
         from narrowgauge import _native
     except ImportError as error:
-        _show("Library", f"MISSING. {error}")
+        _show("Library", f"UNUSABLE. {error}")
         return 1
     library = _native.library
 
@@ -53,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
             f"\nGPU {index}, {gpu['name']}: compute capability {gpu['architecture'] / 10}, "
             f"{gpu['multiprocessors']} multiprocessors, {gpu['shared_memory'] >> 10} KiB of shared memory a block"
         )
+        if not _report_compiler(library, index):
+            healthy = False
         _report_recipes("native, on 16-bit tensor cores through cuBLASLt", index)
         _show("attention", library.attention_path(index))
     return int(not healthy)
@@ -77,9 +83,18 @@ def _report_library(library: Any, name: str) -> bool:
     try:
         info = library.library_info(name)
     except RuntimeError as error:
-        _show(name, f"MISSING. {error}")
+        _show(name, f"UNUSABLE. {error}")
         return False
     _show(name, f"{info['version']}, {info['path']}")
+    return True
+
+
+def _report_compiler(library: Any, gpu: int) -> bool:
+    try:
+        library.check_compiler(gpu)
+    except RuntimeError as error:
+        _show("Kernels", f"UNUSABLE. {error}")
+        return False
     return True
 
 

@@ -16,6 +16,7 @@
 
 #include "runtime/cache.h"
 #include "runtime/cuda/driver.h"
+#include "runtime/cuda/toolkit.h"
 
 // Where the frontend looks up cuDNN's functions.
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
@@ -28,14 +29,11 @@ namespace modifiers = fe::graph::attn::score_modifiers;
 using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 struct Api {
-  Library library{{"cuDNN",
-                   {"libcudnn.so.9"},
-                   {"nvidia/cudnn/lib"},
-                   "Run `pip install nvidia-cudnn-cu13`, or add its folder to NARROWGAUGE_LIBRARY_PATH."}};
-  Library runtime{{"The CUDA runtime",
-                   {"libcudart.so.13", "libcudart.so.12"},
-                   {"nvidia/cu13/lib", "nvidia/cuda_runtime/lib"},
-                   "Run `pip install nvidia-cuda-runtime`, or add its folder to NARROWGAUGE_LIBRARY_PATH."}};
+  cuda::ToolkitLibrary library = cuda::ToolkitLibrary::open(cuda::Component::kCudnn);
+  cuda::ToolkitLibrary runtime = cuda::ToolkitLibrary::open(cuda::Component::kRuntime);
+  // cuDNN opens these two by name alone. From a folder of its own, it finds them only if they are loaded.
+  cuda::ToolkitLibrary compiler = cuda::ToolkitLibrary::open(cuda::Component::kNvrtc);
+  cuda::ToolkitLibrary products = cuda::ToolkitLibrary::open(cuda::Component::kCublasLt);
   NG_IMPORT(cudnnGetVersion);
   NG_IMPORT(cudnnGetErrorString);
   NG_IMPORT(cudnnCreate);
@@ -217,6 +215,8 @@ class Describer {
 class Graph {
  public:
   Graph(int device, const Problem& problem) : handle_(handle_of(device)) {
+    // The frontend would otherwise ask for a cudaDeviceProp, whose layout depends on the release of CUDA.
+    graph_.set_sm_version(cuda::device(device).architecture);
     const std::scoped_lock lock(handle_.mutex);
     noting_refusal([&] {
       Describer describer(problem, graph_);  // The frontend calls back into it.
@@ -302,10 +302,7 @@ std::string Problem::key() const {
 
 int64_t version() { return static_cast<int64_t>(api().cudnnGetVersion()); }
 
-LibraryInfo info() {
-  const int64_t number = version();
-  return {format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100), api().library.path()};
-}
+LibraryInfo info() { return api().library.info(); }
 
 void check_support(int device, const Problem& problem) {
   const cuda::ContextGuard context(device);

@@ -7,17 +7,14 @@
 
 #include "ops/gemm/gemm.h"
 #include "runtime/cache.h"
+#include "runtime/cuda/toolkit.h"
 
 namespace ng::ops {
 namespace cublas {
 namespace {
 
 struct Api {
-  Library library{{"cuBLASLt",
-                   {"libcublasLt.so.13", "libcublasLt.so.12"},
-                   {"nvidia/cu13/lib", "nvidia/cublas/lib"},
-                   "Run `pip install nvidia-cublas`, or add its folder to NARROWGAUGE_LIBRARY_PATH."}};
-  NG_IMPORT(cublasLtGetVersion);
+  cuda::ToolkitLibrary library = cuda::ToolkitLibrary::open(cuda::Component::kCublasLt);
   NG_IMPORT(cublasLtGetStatusString);
   NG_IMPORT(cublasLtCreate);
   NG_IMPORT(cublasLtMatmulDescInit_internal);
@@ -81,6 +78,13 @@ cublasLtMatmulMatrixScale_t scale_mode(Blocks blocks) {
   }
 }
 
+// The self-check meets this first, and so the portable path runs instead.
+void require_scale_mode(Blocks blocks) {
+  const cuda::Version least{12, blocks == Blocks::kMx || blocks == Blocks::kNvfp4 ? 8 : 9};
+  if (api().library.version() >= least) return;
+  fail(Fault::kRuntime, "{}", api().library.too_old(format("these blocks need {}", least)));
+}
+
 std::string describe(const Product& p) {
   std::string text = format("{}x{}x{} on device {}", p.m, p.n, p.k, p.device);
   for (const Matrix& matrix : {p.a, p.b, p.addend, p.out}) {
@@ -142,6 +146,7 @@ class Plan {
     if (p.device_factors) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
     if (p.fast_accumulation) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
     if (p.a.blocks != Blocks::kNone) {
+      require_scale_mode(p.a.blocks);
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(p.b.blocks));
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(p.a.blocks));
     }
@@ -198,10 +203,6 @@ std::function<void(const Pointers&, Stream)> plan(const Product& product) {
 
 }  // namespace cublas
 
-LibraryInfo cublas_info() {
-  const size_t version = cublas::api().cublasLtGetVersion();
-  return {format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100),
-          cublas::api().library.path()};
-}
+LibraryInfo cublas_info() { return cublas::api().library.info(); }
 
 }  // namespace ng::ops

@@ -12,16 +12,15 @@
 #include "core/error.h"
 #include "runtime/cuda/disk_cache.h"
 #include "runtime/cuda/sources.h"
+#include "runtime/cuda/toolkit.h"
 
 namespace ng::cuda {
 namespace {
 
 struct Nvrtc {
-  Library library{{"NVRTC",
-                   {"libnvrtc.so.13", "libnvrtc.so.12"},
-                   {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"},
-                   "Run `pip install nvidia-cuda-nvrtc`, or add its folder to NARROWGAUGE_LIBRARY_PATH."}};
-  NG_IMPORT(nvrtcVersion);
+  ToolkitLibrary library = ToolkitLibrary::open(Component::kNvrtc);
+  NG_IMPORT(nvrtcGetNumSupportedArchs);
+  NG_IMPORT(nvrtcGetSupportedArchs);
   NG_IMPORT(nvrtcGetErrorString);
   NG_IMPORT(nvrtcCreateProgram);
   NG_IMPORT(nvrtcDestroyProgram);
@@ -32,13 +31,9 @@ struct Nvrtc {
   NG_IMPORT(nvrtcGetLoweredName);
   NG_IMPORT(nvrtcGetCUBINSize);
   NG_IMPORT(nvrtcGetCUBIN);
-  std::string version;
+  std::string version = library.info().version;
 
   Nvrtc() {
-    int major = 0;
-    int minor = 0;
-    nvrtcVersion(&major, &minor);
-    version = format("{}.{}", major, minor);
     // NVRTC opens its companion by name alone, which fails in a wheel's folder unless it is loaded already.
     const auto folder = std::filesystem::path(library.path()).parent_path();
     dlopen((folder / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_LAZY | RTLD_LOCAL);
@@ -87,9 +82,8 @@ Binary run_nvrtc(const std::string& file, const std::string& kernel, const Optio
     check(api.nvrtcGetProgramLogSize(program, &size));
     std::vector<char> log(size + 1);
     check(api.nvrtcGetProgramLog(program, log.data()));
-    fail(Fault::kRuntime,
-         "NVRTC {} could not compile {} with {}. If the GPU is newer than NVRTC, upgrade NVRTC.\n{}",
-         api.version, kernel, options[0], log.data());
+    fail(Fault::kRuntime, "NVRTC {} could not compile {} with {}.\n{}", api.version, kernel, options[0],
+         log.data());
   }
   const char* symbol = nullptr;
   check(api.nvrtcGetLoweredName(program, kernel.c_str(), &symbol));
@@ -116,6 +110,16 @@ void append_digests(std::string_view path, std::string& key) {
 
 }  // namespace
 
+void check_compiler(int architecture) {
+  int count = 0;
+  check(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  check(nvrtc().nvrtcGetSupportedArchs(known.data()));
+  if (std::ranges::find(known, architecture) != known.end()) return;
+  fail(Fault::kMissingLibrary, "{}",
+       nvrtc().library.too_old(format("it cannot compile for sm_{}", architecture)));
+}
+
 Binary compile(const std::string& file, const std::string& kernel, const Target& target) {
   const Options options = options_for(target);
   std::string key = format("{} {} nvrtc-{}", kernel, file, nvrtc().version);
@@ -123,6 +127,7 @@ Binary compile(const std::string& file, const std::string& kernel, const Target&
   for (const std::string& option : options) key += ' ' + option;
 
   const std::string entry = DiskCache(DiskCache::default_folder()).read_or_make(key, [&] {
+    check_compiler(target.architecture);
     const Binary binary = run_nvrtc(file, kernel, options);
     return binary.symbol + '\n' + binary.cubin;
   });
@@ -130,6 +135,6 @@ Binary compile(const std::string& file, const std::string& kernel, const Target&
   return {entry.substr(0, end_of_symbol), entry.substr(end_of_symbol + 1)};
 }
 
-LibraryInfo nvrtc_info() { return {nvrtc().version, nvrtc().library.path()}; }
+LibraryInfo nvrtc_info() { return nvrtc().library.info(); }
 
 }  // namespace ng::cuda

@@ -17,6 +17,8 @@ struct Binary {
 // capability that dispatch may use as NG_CAPABILITY, and tests that in place of __CUDA_ARCH__.
 Binary compile(const std::string& file, const std::string& kernel, const Target& target);
 
+// Throws, with the remedy, unless NVRTC is there and knows the architecture.
+void check_compiler(int architecture);
 LibraryInfo nvrtc_info();
 
 }  // namespace ng::cuda

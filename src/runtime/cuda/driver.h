@@ -10,11 +10,13 @@
 
 namespace ng::cuda {
 
-struct Driver {
-  Library library{{"The NVIDIA driver",
-                   {"libcuda.so.1"},
-                   {},
-                   "Install a driver for CUDA 12.1 or later, or use the CPU."}};
+// What a driver of any age can say of itself and its devices.
+struct Inventory {
+  Library library{
+      {"The NVIDIA driver",
+       {"libcuda.so.1"},
+       {},
+       "Install a driver for CUDA 12.1 or later, pass the GPU into the container, or use the CPU."}};
   NG_IMPORT(cuInit);
   NG_IMPORT(cuDriverGetVersion);
   NG_IMPORT(cuGetErrorString);
@@ -22,6 +24,9 @@ struct Driver {
   NG_IMPORT(cuDeviceGet);
   NG_IMPORT(cuDeviceGetName);
   NG_IMPORT(cuDeviceGetAttribute);
+};
+
+struct Driver : Inventory {
   NG_IMPORT(cuDevicePrimaryCtxRetain);
   NG_IMPORT(cuCtxGetCurrent);
   NG_IMPORT(cuCtxSetCurrent);
@@ -49,8 +54,14 @@ struct Driver {
   NG_IMPORT(cuMemFreeAsync);
 };
 
+// These two throw if the driver is absent or too old.
 const Driver& driver();
 LibraryInfo driver_info();
+// 1000 * major + 10 * minor of the newest CUDA that the driver serves, or 0 if there is none. It does not
+// start the driver.
+int driver_version();
+// For messages, a sentence that names the GPUs and the driver's version.
+std::string describe_machine();
 // Throws unless `result` is success. `action` completes "failed to".
 void check(CUresult result, const char* action);
 
