@@ -136,6 +136,13 @@ def test_selective_checkpointing_and_the_composable_form(device):
         assert_same_bits(train(model, DELAYED, run), train(model, DELAYED))
 
 
+def test_a_selective_checkpoint_that_keeps_every_result(device):
+    keep = torch_checkpoint.CheckpointPolicy.MUST_SAVE
+    contexts = functools.partial(torch_checkpoint.create_selective_checkpoint_contexts, lambda *_, **__: keep)
+    model, recipe = stack(transformer(device)), RECIPES["delayed_dpa"]
+    assert_same_bits(train(model, recipe, each_layer(pytorchs(False, context_fn=contexts))), train(model, recipe))
+
+
 @both_of_pytorchs
 def test_a_layer_that_calls_its_children(checkpoint, device):
     """PyTorch's own dropout follows ours, and so must find the generator where it did."""

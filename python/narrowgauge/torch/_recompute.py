@@ -59,6 +59,7 @@ def next_mode(owner: Hashable) -> _autocast.Mode:
     return next((record.blocks.mode for record in records if isinstance(record, Record)), _autocast.current.mode)
 
 
+@_regions.outside_selection
 def run_first(
     place: Place, owner: Hashable, blocks: "Blocks", inputs: Sequence[torch.Tensor], options: Any
 ) -> tuple[torch.Tensor, ...]:
@@ -77,6 +78,7 @@ def run_first(
     return blocks.results(plan, slots, ends_region)
 
 
+@_regions.outside_selection
 def run_again(
     place: Place, owner: Hashable, record: Record, inputs: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:

@@ -12,18 +12,23 @@ A tape belongs to that object and goes with it, so an exception or an abandoned 
 """
 
 import contextlib
+import functools
+import inspect
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, FrameType
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch.autograd.function import BackwardCFunction, Function
 from torch.utils import checkpoint as torch_checkpoint
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _engine: Any = torch._C._autograd
 
 
@@ -31,11 +36,13 @@ def _inner_code(hooks: Any, name: str) -> CodeType | None:
     return next((code for code in hooks.__init__.__code__.co_consts if getattr(code, "co_name", "") == name), None)
 
 
-_FORWARD = Function.apply.__code__
+_APPLY = getattr(Function.apply, "__code__", None)  # None in the releases that have it in C++.
 _BACKWARD = BackwardCFunction.apply.__code__
+_BOXED_BACKWARD = getattr(BackwardCFunction, "apply_boxed", BackwardCFunction.apply).__code__
 _FIRST_PACK = _inner_code(torch_checkpoint._checkpoint_hook, "pack_hook")
 _UNPACK = _inner_code(torch_checkpoint._checkpoint_hook, "unpack_hook")
 _SECOND_PACK = _inner_code(torch_checkpoint._recomputation_hook, "pack_hook")
+_SELECTING = torch_checkpoint._CachingTorchDispatchMode, torch_checkpoint._CachedTorchDispatchMode
 _TAPE = "_narrowgauge_tape"
 
 
@@ -122,14 +129,16 @@ class Place:
         while frame.f_back is not None:
             callee, frame = frame, frame.f_back
             code = frame.f_code
-            if code is _FORWARD and (ctx := _context_of(callee)) is not None:
+            is_forward = code is _APPLY if _APPLY else _is_forward(callee.f_code)
+            # One forward may call another, such as its base class's, with the same ctx.
+            if is_forward and (ctx := _context_of(callee)) is not None and _tape_of(ctx) not in self.first_runs:
                 self.first_runs.append(_tape_of(ctx))
                 self.innermost_function = self.innermost_function or self.first_runs[-1]
                 self.defers_gradients |= bool(ctx.next_functions)
-            elif code is _BACKWARD:
+            if code is _BACKWARD or code is _BOXED_BACKWARD:
                 self.repeats_reentrantly = True
                 return self._repeat(frame.f_locals["self"], torch._C._current_graph_task_id())
-            elif code is _UNPACK:
+            if code is _UNPACK:
                 return self._repeat(frame.f_locals["frame"], frame.f_locals["gid"])
 
     def _repeat(self, region: Any, run: object) -> None:
@@ -150,7 +159,7 @@ def find() -> Place | None:
         code = getattr(pack, "__code__", None)
         if code is _FIRST_PACK and code is not None:
             place.first_runs.append(_tape_of(pack.__closure__[code.co_freevars.index("frame")].cell_contents))
-        elif code is _SECOND_PACK:
+        elif getattr(getattr(pack, "__wrapped__", pack), "__code__", None) is _SECOND_PACK:
             reads_stack = True
             break
     if reads_stack:
@@ -174,6 +183,22 @@ def trains() -> bool:
     return place.repeated is None and (torch.is_grad_enabled() or place.defers_gradients)
 
 
+def outside_selection(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Hides a function's operators from a selective checkpoint, which wants the same ones in both runs.
+
+    A pass's two runs allocate different things, and neither computes anything that the checkpoint could keep.
+    """
+
+    @functools.wraps(function)
+    def hidden(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if not (torch._C._len_torch_dispatch_stack() and isinstance(_get_current_dispatch_mode(), _SELECTING)):
+            return function(*args, **kwargs)
+        with _pop_mode_temporarily():
+            return hidden(*args, **kwargs)
+
+    return hidden
+
+
 def _pack_hooks() -> Iterator[Any]:
     """From the innermost outwards. PyTorch shows only the top of their stack."""
     pairs = []
@@ -183,6 +208,15 @@ def _pack_hooks() -> Iterator[Any]:
     for pair in reversed(pairs):
         _engine._push_saved_tensors_default_hooks(*pair)
     return (pack for pack, _ in pairs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_forward(code: CodeType) -> bool:
+    """Whether it is some Function's `forward`. Reading every frame's variables instead would keep them alive."""
+    classes = [Function]
+    for each in classes:
+        classes += each.__subclasses__()
+    return any(getattr(inspect.unwrap(each.forward), "__code__", None) == code for each in classes)
 
 
 def _context_of(forward: FrameType) -> Any:

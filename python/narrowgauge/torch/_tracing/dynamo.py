@@ -121,9 +121,10 @@ class _Bridge:
             return variable.sym_num
         if isinstance(variable, variables.lists.BaseListVariable):
             items = [self.value_of(item) for item in variable.items]
-            return variable.tuple_cls(*items) if isinstance(variable, variables.NamedTupleVariable) else tuple(items)
-        if isinstance(variable, variables.UserDefinedTupleVariable):
-            return tuple.__new__(variable.python_type(), self.value_of(variable._tuple_vt))
+            return tuple.__new__(getattr(variable, "tuple_cls", tuple), items)
+        if isinstance(variable, variables.UserDefinedTupleVariable):  # Later releases make it one of the above.
+            items = [self.value_of(item) for item in variable.unpack_var_sequence(self._tracer)]
+            return tuple.__new__(variable.python_type(), items)
         if not isinstance(variable, variables.UserDefinedObjectVariable):
             return variable.as_python_constant()
         value: Any = variable.value
@@ -139,8 +140,10 @@ class _Bridge:
     def _rebuilt(self, variable: Any) -> Any:
         """A recipe, or a part of one, that the traced code has made."""
         value = object.__new__(variable.python_type())
+        read = variables.VariableTracker.build(self._tracer, getattr)
         for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, self.value_of(variable.var_getattr(self._tracer, field.name)))
+            member = read.call_function(self._tracer, [variable, variables.ConstantVariable.create(field.name)], {})
+            object.__setattr__(value, field.name, self.value_of(member))
         return value
 
     def variable_of(self, value: Any) -> Any:
