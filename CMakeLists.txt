@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(narrowgauge LANGUAGES C CXX)
+file(STRINGS include/narrowgauge/core.h version REGEX "^#define NG_VERSION_")
+list(TRANSFORM version REPLACE "[^0-9]" "")
+list(JOIN version . version)
+project(narrowgauge VERSION ${version} LANGUAGES C CXX)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -34,8 +37,10 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   src/core/*.cpp src/runtime/*.cpp src/ops/*.cpp src/layers/*.cpp src/c_api/*.cpp)
 add_library(narrowgauge SHARED ${sources} embedded_sources.cpp)
 precompile(narrowgauge)
-target_include_directories(narrowgauge PUBLIC include src)
-target_link_libraries(narrowgauge PUBLIC narrowgauge_headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(narrowgauge PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+target_link_libraries(narrowgauge
+  PUBLIC $<BUILD_INTERFACE:narrowgauge_headers> PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # Loops may vectorise across selects and marked reductions, but no multiply is fused with an add.
 target_compile_options(narrowgauge PRIVATE
   -fno-math-errno -fno-trapping-math -ffp-contract=off -fopenmp-simd -fno-semantic-interposition)
@@ -51,9 +56,6 @@ if(OpenMP_CXX_FOUND)
 else()
   message(WARNING "The compiler lacks OpenMP, so the CPU back end will use one thread.")
 endif()
-install(TARGETS narrowgauge LIBRARY DESTINATION narrowgauge/lib)
-install(DIRECTORY include/ DESTINATION narrowgauge/include)
-install(FILES ${TVM_FFI_HEADERS}/dlpack/dlpack.h DESTINATION narrowgauge/include/dlpack)
 
 if(NOT SKBUILD)
   add_subdirectory(examples)
@@ -68,4 +70,9 @@ set_target_properties(narrowgauge_python PROPERTIES CXX_VISIBILITY_PRESET hidden
 target_link_libraries(narrowgauge_python PRIVATE narrowgauge)
 file(GLOB xla_sources CONFIGURE_DEPENDS src/bindings/xla_*.cpp)
 set_source_files_properties(${xla_sources} PROPERTIES COMPILE_OPTIONS "-isystem;${XLA_HEADERS}")
-install(TARGETS narrowgauge_python LIBRARY DESTINATION narrowgauge/lib)
+
+include(cmake/install.cmake)
+option(NARROWGAUGE_PORTABLE "Need nothing of the system but its C library, as a manylinux wheel must" OFF)
+if(NARROWGAUGE_PORTABLE)
+  include(cmake/portable.cmake)
+endif()

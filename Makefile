@@ -32,7 +32,7 @@ sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS
 .NOTPARALLEL:
 
 help: ## List the targets.
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: build ## Train a small model in FP8. ARGS go to `narrowgauge train`.
 	python -m narrowgauge train $(ARGS)
@@ -86,6 +86,8 @@ build/build.ninja: $(call installed,build)
 	cmake -S . -B build -G Ninja -U '*_HEADERS' -DPython_EXECUTABLE="$(BIN)/python" \
 	  $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache) $(CMAKE_ARGS)
 	@touch $@
+
+include wheel.mk
 
 ifdef installed
 $(VENV)/.created:

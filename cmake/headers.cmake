@@ -13,6 +13,13 @@ function(find_header variable header package)
   if(NOT ${variable})
     message(FATAL_ERROR "${header} was not found. Run `${Python_EXECUTABLE} -m pip install ${package}`.")
   endif()
+  # pip puts them in a new folder for every build. Behind a link, a compiler cache still knows them.
+  if(SKBUILD)
+    set(link ${PROJECT_BINARY_DIR}/headers/${package})
+    file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/headers)
+    file(CREATE_LINK ${${variable}} ${link} SYMBOLIC)
+    set(${variable} ${link} PARENT_SCOPE)
+  endif()
 endfunction()
 
 find_header(TVM_FFI_HEADERS tvm/ffi/function.h apache-tvm-ffi tvm_ffi/include)

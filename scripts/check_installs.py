@@ -1,0 +1,70 @@
+"""Installs narrowgauge as a user would, in clean environments outside the checkout, and trains a few steps in each.
+
+python scripts/check_installs.py PYTHON TORCH_REQUIREMENT SOURCE...
+
+A source is what pip takes: a wheel, an sdist or a git URL. None sees nvcc, and a wheel sees no compiler at all.
+"""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WHEEL_LIMIT = 20 * 10**6
+# One step shows that the genome and the library are there, and a few that the loss is finite after updates.
+STEPS = 4
+
+
+def environment_for(folder: Path, *, compiles: bool) -> dict[str, str]:
+    hidden = {"PYTHONPATH", "CUDA_HOME", "CUDA_PATH", "CMAKE_ARGS", "LD_LIBRARY_PATH", "NARROWGAUGE_LIBRARY_PATH"}
+    tools = [path for path in os.get_exec_path() if compiles and not shutil.which("nvcc", path=path)]
+    return {name: value for name, value in os.environ.items() if name not in hidden} | {
+        "PATH": os.pathsep.join([str(folder / "venv" / "bin"), *tools]),
+        # pip builds below this folder, and a compiler cache then sees the paths that `make wheel` gave it.
+        "TMPDIR": str(folder),
+        "CCACHE_BASEDIR": str(folder),
+    }
+
+
+def check(python: str, torch: str, source: str, folder: Path) -> None:
+    is_wheel = source.endswith(".whl")
+    if is_wheel and (size := Path(source).stat().st_size) > WHEEL_LIMIT:
+        sys.exit(f"{source} has {size} bytes, and the limit is {WHEEL_LIMIT}.")
+
+    def run(*command: str | Path, compiles: bool = False) -> str:
+        environment = environment_for(folder, compiles=compiles)
+        return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+    run(python, "-m", "venv", "venv")
+    # uv links PyTorch's gigabytes from its cache, where pip would unpack them each time.
+    run(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", "venv", torch)
+    url = source if "://" in source else Path(source).resolve().as_uri()
+    options = ["--quiet", "--config-settings", "build-dir=build/wheel"]
+    run("pip", "install", *options, f"narrowgauge[torch] @ {url}", compiles=not is_wheel)
+
+    print(run("narrowgauge", "doctor").partition("\n\n")[0])
+    loaded = json.loads(run("python", ROOT / "tests/install/load_in_order.py", "cuda", "narrowgauge.torch"))
+    if strays := [path for path in loaded.values() if not Path(path).is_relative_to(folder)]:
+        sys.exit(f"These are not the environment's own: {strays}")
+    report = run("narrowgauge", "train", "--steps", str(STEPS), "--out", "run")
+    print(report)
+    losses = re.findall(r"loss +(\S+)", report)
+    if not losses or not math.isfinite(float(losses[-1].rstrip(",;"))):
+        sys.exit("The run reported no finite loss.")
+
+
+def main(python: str, torch: str, *sources: str) -> None:
+    for source in sources:
+        print(f"== {source}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            check(python, torch, source, Path(folder).resolve())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
