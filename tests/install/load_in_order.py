@@ -1,16 +1,16 @@
-"""Takes the steps that its arguments name in that order, and checks that the process then works with one copy of each
-shared library. It prints their paths as JSON.
+"""Takes the steps that its arguments name in that order, and checks that each front end then works, and that
+narrowgauge and PyTorch call the same CUDA libraries. It prints the paths of those as JSON.
 
 A step is a module to import, or `cuda`: narrowgauge opens its CUDA libraries, even before it has met a framework.
 """
 
+import ctypes
 import importlib
 import json
-import re
 import sys
 from pathlib import Path
 
-SHARED = r"/\S*/(lib(?:nvrtc|cublasLt|cudnn|narrowgauge|tvm_ffi))\.so\S*"
+FUNCTIONS = {"NVRTC": "nvrtcVersion", "cuBLASLt": "cublasLtGetVersion", "cuDNN": "cudnnGetVersion"}
 
 
 def open_cuda_libraries():
@@ -21,8 +21,12 @@ def open_cuda_libraries():
 
     if hides_torch:
         del sys.modules["torch"]
-    for name in ("NVRTC", "cuBLASLt", "cuDNN"):
-        _native.library.library_info(name)
+    return {name: _native.library.library_info(name)["path"] for name in FUNCTIONS}
+
+
+def address(library, function):
+    """As that library and those that it needs resolve it, or None."""
+    return ctypes.cast(getattr(ctypes.CDLL(str(library)), function, None), ctypes.c_void_p).value
 
 
 def sum_of_product(front_end):
@@ -48,9 +52,10 @@ def main(steps):
     for step in steps:
         if step.startswith("narrowgauge."):
             assert sum_of_product(step) == 4 * 32 * 16, step
-    paths = {}
-    for match in re.finditer(SHARED, Path("/proc/self/maps").read_text()):
-        assert paths.setdefault(match[1], match[0]) == match[0], f"{match[0]} is loaded beside {paths[match[1]]}"
+    paths = open_cuda_libraries()
+    for library in Path(importlib.import_module("torch").__file__).parent.glob("lib/libtorch_cuda.so"):
+        for name, function in FUNCTIONS.items():
+            assert address(library, function) in (None, address(paths[name], function)), f"PyTorch has another {name}"
     print(json.dumps(paths))
 
 

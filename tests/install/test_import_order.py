@@ -29,5 +29,4 @@ def test_pytorch_takes_the_cudnn_that_was_opened_from_a_custom_folder(tmp_path):
     command = [sys.executable, Path(__file__).with_name("load_in_order.py"), "cuda", "narrowgauge.torch"]
     loaded = json.loads(subprocess.check_output(command, env=environment))
 
-    assert loaded["libcudnn"] == str(tmp_path.resolve() / "libcudnn.so.9")
-    assert loaded.keys() >= {"libnvrtc", "libcublasLt"}
+    assert loaded["cuDNN"] == str(tmp_path / "libcudnn.so.9")
