@@ -32,7 +32,7 @@ sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS
 .NOTPARALLEL:
 
 help: ## List the targets.
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: build ## Train a small model in FP8. ARGS go to `narrowgauge train`.
 	python -m narrowgauge train $(ARGS)
