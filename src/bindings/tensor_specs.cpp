@@ -73,6 +73,8 @@ void plan_store(layers::Pass& pass, const Spec& spec) {
     ops::Producer values = ops::identity(pass.program, matrix);
     const ops::Quantizer shared = ops::with_shared_amax(pass.program, ranks, values, quantizer, ways);
     layers::plan_store(pass, values, shared, ways);
+    if (quantizer.amax && shared.knows_amax)
+      ops::copy(pass.program, shared.amax.view(quantizer.amax.shape), quantizer.amax);
   };
   if (!spec.has("signs") || !usage.columnwise) return store(x, usage);
   if (usage.rowwise) store(x, {.rowwise = true});

@@ -176,3 +176,15 @@ def quantize_parts(device):
 
 def test_a_quantizer_gives_a_part_the_codes_of_the_whole(ranks, device):
     ranks(2)(quantize_parts, device)
+
+
+def with_given_amax(device, reads):
+    amax, x = torch.tensor([2.0 + 2 * dist.get_rank()], device=device), torch.full((4, 16), 1.0 + dist.get_rank())
+    options = {"with_amax_reduction": True, "use_existing_amax": reads, "amax": amax}
+    quantized = ng.Float8CurrentScalingQuantizer(torch.float8_e4m3fn, **options)(x.to(device))
+    return round(1 / quantized._scale_inv.item()), amax.item()
+
+
+def test_a_quantizer_reduces_the_amax_that_it_is_given_or_reports(ranks, device):
+    assert ranks(2)(with_given_amax, device, True) == [(112, 2), (112, 4)]
+    assert ranks(2)(with_given_amax, device, False) == [(224, 2), (224, 2)]

@@ -59,6 +59,18 @@ def test_a_given_scale_is_used_and_amax_is_raised(device):
     assert (quantized._fp8_dtype, quantized._scale_inv, amax) == (E5M2, 1 / scale, x.abs().max())
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_current_scaling_reports_its_numbers_or_reads_its_amax(reads, device):
+    x, (scale, amax) = noise((9, 20), 1, device=device), torch.full((2, 1), 1.5, device=device)
+    quantized = ng.Float8CurrentScalingQuantizer(E4M3, use_existing_amax=reads, scale=scale, amax=amax)(x)
+    largest = 1.5 if reads else fp8.amax_of(x.cpu())
+    assert (amax.item(), scale.item()) == (largest, fp8.current_scale(largest, E4M3))
+    assert torch.equal(quantized._data.cpu(), fp8.encode(x.cpu(), scale.item(), E4M3).view(torch.uint8))
+    assert torch.equal(quantized._transpose, quantized._data.T)
+    with pytest.raises(ValueError, match="use_existing_amax is True, but amax is None"):
+        ng.Float8CurrentScalingQuantizer(E4M3, use_existing_amax=True)(x)
+
+
 def test_the_hadamard_transform_reaches_only_the_columnwise_codes(device):
     x = blocks.uneven(40, 48)
     quantized = ng.NVFP4Quantizer(with_rht=True, with_post_rht_amax=True)(x.to(device))

@@ -1,4 +1,4 @@
-"""Current scaling on a mesh. The amax is measured before the pass, which is then given the scale as a delayed one."""
+"""Current scaling on a mesh, or from a given amax. The pass is handed the scale as a delayed one."""
 
 import functools
 from collections.abc import Sequence
@@ -55,3 +55,18 @@ def add_product(
     of_gradient = functools.partial(scale, "grad_output") if "grad_output" in current else None
     specs: dict[str, Any] = {name: as_delayed(spec) for name, spec in current.items()}
     return recipe._replace(**specs), add_state(forward, scales), add_state(backward, unused, of_gradient)
+
+
+def add_kernel_amax(forward: Operands, linear: _specs.Linear, amax: jax.Array) -> _specs.Linear:
+    """The same grouped product, whose kernels have the scales of these amaxes."""
+    if linear.recipe is None or linear.recipe.weight.scaling != "current":
+        raise ValueError(
+            f"{forward.op}: kernel_amax is given, but only current scaling reads it. Leave it out, or pass such a "
+            "quantizer_set."
+        )
+    weight = linear.recipe.weight
+    scales = jax.vmap(lambda own: scale_of(weight, (), own[None]))(amax.astype(jnp.float32))
+    slots = jnp.pad(scales, ((0, 0), (1, 1)), constant_values=1)  # Each group has three.
+    return linear._replace(
+        recipe=linear.recipe._replace(weight=as_delayed(weight)), state=add_state(forward, slots.ravel())
+    )

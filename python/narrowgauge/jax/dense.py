@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from narrowgauge import _arguments, _specs
-from narrowgauge.jax import _cuts, _kernels, _mesh
+from narrowgauge.jax import _cuts, _kernels, _mesh, _shared_scales
 from narrowgauge.jax._blocks import Blocks
 from narrowgauge.jax._kernels import Kernel
 from narrowgauge.jax._mesh import Axes, Mesh, Placed, axes_in, without
@@ -119,10 +119,12 @@ def grouped_dense(
     bias: jax.Array | None = None,
     *,
     quantizer_set: QuantizerSet = noop_quantizer_set,
+    kernel_amax: jax.Array | None = None,
 ) -> jax.Array:
     """Multiplies each run of `group_sizes[g]` rows of `x` by `kernel[g]`, and adds `bias[g]`.
 
     `kernel` is [groups, in, out], or [groups, out, in] if its last axis is contracted. The sizes stay on the device.
+    Under current scaling, `kernel_amax`, [groups], spares measuring the kernels.
     """
     op = "grouped_dense"
     x, kernel = as_array(op, "the input", x), as_array(op, "kernel", kernel)
@@ -134,7 +136,11 @@ def grouped_dense(
     of_x, of_kernel = _contracted(op, contracting_dims, x, kernel)
     _arguments.choose(op, "contracting_dims", (tuple(of_x), tuple(of_kernel)), (((1,), (1,)), ((1,), (2,))))
     groups, features = kernel.shape[0], kernel.shape[3 - of_kernel[0]]
-    for name, array, shape in (("group_sizes", group_sizes, (groups,)), ("bias", bias, (groups, features))):
+    for name, array, shape in (
+        ("group_sizes", group_sizes, (groups,)),
+        ("kernel_amax", kernel_amax, (groups,)),
+        ("bias", bias, (groups, features)),
+    ):
         if array is not None and as_array(op, name, array).shape != shape:
             raise ValueError(
                 f"{op}: {name} has shape {list(array.shape)}, but kernel has shape {list(kernel.shape)}. Pass one of "
@@ -142,4 +148,6 @@ def grouped_dense(
             )
     blocks = Blocks(op, x)
     linear = blocks.add_experts(kernel, bias, quantizer_set, group_sizes, transposed=of_kernel == [1])
+    if kernel_amax is not None:
+        linear = _shared_scales.add_kernel_amax(blocks, linear, as_array(op, "kernel_amax", kernel_amax))
     return blocks.run([_specs.Block((linear,))])[0]

@@ -12,7 +12,7 @@ from narrowgauge.recipe import CustomRecipe
 from narrowgauge.torch import _plans, custom_recipes, tensor
 from narrowgauge.torch.tensor.quantized_tensor import Quantizer, as_storage, checked_values
 
-# These have no state, so a layer's own kernels can do their work. A subclass may do anything.
+# A layer's own kernels can do the work of these. A subclass may do anything.
 _FUSED = tensor.Float8CurrentScalingQuantizer, tensor.Float8BlockQuantizer, tensor.MXFP8Quantizer, tensor.NVFP4Quantizer
 
 
@@ -69,7 +69,7 @@ def make_quantizer(recipe: CustomRecipe, role: str) -> Quantizer | None:
 
 
 def _spec(quantizer: Any) -> _specs.Quantizer:
-    if type(quantizer) in _FUSED and not quantizer.with_amax_reduction and quantizer._spec().random_signs:
+    if type(quantizer) in _FUSED and quantizer._is_stateless():
         spec: _specs.Quantizer = quantizer._spec()
         return spec
     return _specs.UNQUANTIZED._replace(custom=None if quantizer is None else _Callback(quantizer))

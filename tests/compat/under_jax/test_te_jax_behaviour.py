@@ -161,9 +161,28 @@ def test_grouped_dense_returns_the_preferred_type():
     np.testing.assert_allclose(y, np.concatenate([x[:2] @ kernel[0], x[2:] @ kernel[1]]), atol=1e-5)
 
 
+def test_grouped_dense_takes_its_kernels_scales_from_their_amaxes(device):
+    """The first amax clips its kernel. The other operands are exact in FP8, and so are the sums."""
+    (kernel,), amax = normal(0, (2, 16, 16)), np.float32([0.875, 7])
+    x = upstream = np.eye(16, dtype=np.float32)
+    quantizers = QuantizerFactory.create_set(
+        scaling_mode=ScalingMode.CURRENT_TENSOR_SCALING,
+        n_groups=2,
+        fwd_dtype=jnp.float8_e4m3fn,
+        bwd_dtype=jnp.float8_e5m2,
+        is_2x2x=True,
+    )
+    product = functools.partial(te.dense.grouped_dense, kernel_amax=amax, quantizer_set=quantizers)
+    y, pull = jax.vjp(lambda x: product(x, kernel, np.int32([6, 10])), x)
+    scales = 448 / amax[:, None, None]
+    rounded = (kernel * scales).clip(-448, 448).astype(jnp.float8_e4m3fn).astype(np.float32) / scales
+    assert_close(y, np.concatenate([rounded[0, :6], rounded[1, 6:]]), 1e-3)
+    assert_close(pull(upstream)[0], np.concatenate([rounded[0].T[:6], rounded[1].T[6:]]), 1e-3)
+
+
 GROUPED = functools.partial(te.dense.grouped_dense, X[0], X.reshape(2, 16, 6), np.int32([2, 4]))
 FAULTS = {
-    "grouped_dense: kernel_amax is": lambda: GROUPED(kernel_amax=np.ones(2)),
+    "grouped_dense: kernel_amax is given, but only current": lambda: GROUPED(kernel_amax=np.ones(2)),
     "grouped_dense: group_offset is": lambda: GROUPED(group_offset=np.int32([1])),
     "grouped_dense: preferred_element_type is 'int32'": lambda: GROUPED(preferred_element_type=jnp.int32),
     "dense: collective_op_set is 'all'": lambda: te.dense.dense(X[0], X[0].T, collective_op_set="all"),

@@ -30,6 +30,11 @@ def _hadamard_signs(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.tensor(_specs.HADAMARD_SIGNS, dtype=dtype, device=device)
 
 
+def _check_number(op: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor) or value.numel() != 1 or value.dtype != torch.float32:
+        raise ValueError(f"{op}: {name} is {_arguments.show(value)}. Pass a tensor of one float32.")
+
+
 class NativeQuantizer(Quantizer):
     """One whose work is a native pass. `dtype` is that of its codes."""
 
@@ -52,27 +57,37 @@ class NativeQuantizer(Quantizer):
         raise NotImplementedError
 
     def _state(self, device: torch.device) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """The scale that it reads, and the amax that it writes."""
+        """Delayed scaling's: the scale that it reads, and the amax that it raises."""
         return None, None
+
+    def _is_stateless(self) -> bool:
+        """Whether `_spec` says all that it does, so that a layer's own kernels can do its work."""
+        return not self.with_amax_reduction and self._spec().random_signs
 
     def _format(self) -> object:
         return self._spec()
 
     def quantize_impl(self, tensor: torch.Tensor) -> formats.NativeStorage:
-        description, spec = Description(type(self).__name__), self._spec()
+        return self._store(tensor, self._spec(), *self._state(tensor.device))
+
+    def _store(
+        self, tensor: torch.Tensor, spec: _specs.Quantizer, scale: torch.Tensor | None, amax: torch.Tensor | None
+    ) -> formats.NativeStorage:
+        """It reads `scale` and writes `amax`."""
+        description = Description(type(self).__name__)
         x = description.add("tensor", tensor)
-        scale, amax = map(description.add_optional, ("scale", "amax"), self._state(tensor.device))
+        state = description.add_optional("scale", scale), description.add_optional("amax", amax)
         noise = add_random_state(description, tensor.device) if spec.stochastic else None
         usages = self.rowwise_usage, self.columnwise_usage
         ranks = None
-        if self.with_amax_reduction:
+        if self.with_amax_reduction and scale is None:
             group = _ranks.group_or_world(description.op, "amax_reduction_group", self.amax_reduction_group)
             ranks = _ranks.ranks_of(group)
         signs = (
             None if spec.random_signs else description.add("the signs", _hadamard_signs(tensor.dtype, tensor.device))
         )
-        results = formats.run(description, StorePass(x, spec, scale, amax, noise, *usages, ranks, signs))
-        storage = self._storage_class(spec, tensor.shape)
+        results = formats.run(description, StorePass(x, spec, state[0], state[1], noise, *usages, ranks, signs))
+        storage = self._storage_class(self._spec(), tensor.shape)
         storage._fill([way for way, usage in zip(formats.WAYS, usages, strict=True) if usage], iter(results))
         return storage
 
@@ -99,8 +114,7 @@ class Float8Quantizer(_PerTensorQuantizer):
     ) -> None:
         super().__init__(fp8_dtype, rowwise, columnwise)
         for name, value in (("scale", scale), ("amax", amax)):
-            if not isinstance(value, torch.Tensor) or value.numel() != 1 or value.dtype != torch.float32:
-                raise ValueError(f"Float8Quantizer: {name} is {_arguments.show(value)}. Pass a tensor of one float32.")
+            _check_number("Float8Quantizer", name, value)
         readable = not (scale.is_meta or (scale.is_cuda and torch.cuda.is_current_stream_capturing()))
         if readable and not 0 < scale.item() < math.inf:
             raise ValueError(f"Float8Quantizer: scale is {scale.item()}. Pass one that is positive and finite.")
@@ -122,7 +136,14 @@ class Float8Quantizer(_PerTensorQuantizer):
 
 
 class Float8CurrentScalingQuantizer(_PerTensorQuantizer):
-    """Takes its scale from each tensor's own amax. It holds no tensor, so it serves any `device`."""
+    """Takes its scale from each tensor's own amax. Unless it is given a tensor, it serves any `device`.
+
+    `scale` and `amax`, each one FP32 number, are written by every call. `use_existing_amax` reads `amax` instead.
+    """
+
+    scale: torch.Tensor | None = None
+    amax: torch.Tensor | None = None
+    use_existing_amax = False
 
     def __init__(
         self,
@@ -131,20 +152,42 @@ class Float8CurrentScalingQuantizer(_PerTensorQuantizer):
         *,
         rowwise: bool = True,
         columnwise: bool = True,
+        use_existing_amax: bool = False,
         with_amax_reduction: bool = False,
         amax_reduction_group: Any = None,
         force_pow_2_scales: bool = False,
         amax_epsilon: float = 0.0,
+        scale: torch.Tensor | None = None,
+        amax: torch.Tensor | None = None,
     ) -> None:
         super().__init__(fp8_dtype, rowwise, columnwise)
         op = type(self).__name__
         self._reduce_amax(with_amax_reduction, amax_reduction_group)
+        for name, value in (("scale", scale), ("amax", amax)):
+            if value is not None:
+                _check_number(op, name, value)
+        self.scale, self.amax, self.use_existing_amax = scale, amax, bool(use_existing_amax)
         self.force_pow_2_scales = force_pow_2_scales
         self.amax_epsilon = _arguments.number(op, "amax_epsilon", amax_epsilon, least=0)
 
     def _spec(self) -> _specs.Quantizer:
         name = formats.dtype_name(self.dtype)
         return _specs.Quantizer("current", name, bool(self.force_pow_2_scales), float(self.amax_epsilon))
+
+    def _is_stateless(self) -> bool:
+        return super()._is_stateless() and self.scale is None and self.amax is None and not self.use_existing_amax
+
+    def quantize_impl(self, tensor: torch.Tensor) -> formats.NativeStorage:
+        if not self.use_existing_amax:
+            storage: Any = self._store(tensor, self._spec(), None, self.amax)
+        elif self.amax is None:
+            raise ValueError(f"{type(self).__name__}: use_existing_amax is True, but amax is None. Pass or set it.")
+        else:  # A tensor that holds only the amax gets the scale that is wanted.
+            scale = self._store(self.amax.view(1), self._spec(), None, None)._scale
+            storage = self._store(tensor, _specs.Quantizer("delayed", self._spec().format), scale, None)
+        if self.scale is not None:
+            self.scale.copy_(storage._scale.view_as(self.scale))
+        return storage  # type: ignore[no-any-return]
 
 
 class Float8BlockQuantizer(NativeQuantizer):

@@ -75,7 +75,7 @@ def grouped_dense(
 ) -> jax.Array:
     """`kernel_fsdp_info` is an axis of the enclosing `shard_map`, and the kernel's axis to gather along it."""
     op = "grouped_dense"
-    _arguments.refuse(op, kernel_amax=kernel_amax, group_offset=group_offset)
+    _arguments.refuse(op, group_offset=group_offset)
     _arguments.choose(op, "precision", precision, (None, *jax.lax.Precision))
     x = as_array(op, "the input", x)
     dtype = x.dtype if preferred_element_type is None else jnp.dtype(preferred_element_type)
@@ -87,5 +87,7 @@ def grouped_dense(
         kernel = jax.lax.all_gather(kernel, mesh_axis, axis=axis, tiled=True)
     is_exact = precision in (jax.lax.Precision.HIGH, jax.lax.Precision.HIGHEST)
     with jax.default_matmul_precision("highest") if is_exact else nullcontext():
-        y = _native.grouped_dense(x, kernel, group_sizes, contracting_dims, bias, quantizer_set=quantizer_set)
+        y = _native.grouped_dense(
+            x, kernel, group_sizes, contracting_dims, bias, quantizer_set=quantizer_set, kernel_amax=kernel_amax
+        )
     return y.astype(dtype)
