@@ -9,8 +9,9 @@ slots, for one, is left to `itemgetter`.
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from operator import getitem, itemgetter
-from typing import Any, Generic, TypeVar
+from operator import call, getitem, itemgetter
+from types import NoneType
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from narrowgauge import _native, _specs
 from narrowgauge._threads import unless_synchronizing
@@ -23,8 +24,8 @@ _TIME_TO_RECORD = 2
 # A pass's tensors, in the order of its slots. Arenas of no bytes are None.
 Slots = tuple[Any, ...]
 
-# Takes a shape, and returns a tensor whose values are not set.
-Allocator = Callable[[tuple[int, ...]], Any]
+# Returns a new tensor whose values are not set.
+Allocator = Callable[[], Any]
 
 Tensor = TypeVar("Tensor")
 
@@ -32,14 +33,16 @@ Tensor = TypeVar("Tensor")
 callback = threading.local()
 
 
+class Allocation(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None if it is contiguous.
+
+
 def _picker(slots: Sequence[int]) -> Callable[[Slots], Slots]:
     if len(slots) > 1:
         return itemgetter(*slots)
     return itemgetter(slice(slots[0], slots[0] + 1 or None) if slots else slice(0))
-
-
-def _nothing(shape: object) -> None:
-    return None
 
 
 def _cuts(parts: list[tuple[int, int, int]], rows: int) -> tuple[list[int], list[tuple[int, int]]]:
@@ -62,11 +65,11 @@ class Plan(Generic[Tensor]):
 
     def __init__(self, fields: Any, given: int, device: Any, differentiated: tuple[int, ...]) -> None:
         self.device = device
-        self._allocations: list[tuple[Allocator, tuple[int, ...]]] = []
-        for index, (dtype, shape, strides) in enumerate(fields["allocations"], -len(fields["allocations"])):
-            allocate = self._allocator(str(dtype), None if strides is None else tuple(strides))
-            # The last two allocations are the arenas.
-            self._allocations.append((_nothing if index >= -2 and shape[0] == 0 else allocate, tuple(shape)))
+        self.allocations = [
+            Allocation(str(dtype), tuple(shape), None if strides is None else tuple(strides))
+            for dtype, shape, strides in fields["allocations"]
+        ]
+        self._usual_allocators = self._make_allocators(self._allocator)
         self._run, self._record = fields["run"], fields["record"]
         self._record.release_gil = False
         self.differentiated = differentiated
@@ -87,16 +90,24 @@ class Plan(Generic[Tensor]):
             if slot in places and places[slot][2] >= 0:
                 parts.setdefault(places[slot][0], []).append((*places[slot][1:], index))
         self._parts = [
-            (output, *_cuts(rows, self._allocations[output - given][1][0])) for output, rows in parts.items()
+            (output, *_cuts(rows, self.allocations[output - given].shape[0])) for output, rows in parts.items()
         ]
 
-    def _allocator(self, dtype: str, strides: tuple[int, ...] | None) -> Allocator:
-        """For tensors on the plan's device, which are contiguous if there are no `strides`."""
+    def _allocator(self, allocation: Allocation) -> Allocator:
+        """For tensors on the plan's device."""
         raise NotImplementedError
+
+    def _make_allocators(self, make: Callable[[Allocation], Allocator]) -> list[Allocator]:
+        *outputs, saved, workspace = self.allocations
+        return [*map(make, outputs), *[make(arena) if arena.shape[0] else NoneType for arena in (saved, workspace)]]
+
+    def _allocators(self) -> list[Allocator]:
+        """Those for the run that is about to begin."""
+        return self._usual_allocators
 
     def try_run(self, given: Sequence[Any]) -> Slots | None:
         """Runs the pass, unless it was planned for other shapes, dtypes, strides, alignments or devices."""
-        slots = (*given, *[allocate(shape) for allocate, shape in self._allocations])
+        slots = (*given, *map(call, self._allocators()))
         try:
             outcome = self._run(*slots)
         except RuntimeError as error:

@@ -100,7 +100,7 @@ Fields plan_follower(const Plan& earlier, ffi::PackedArgs args) {
   for (const int slot : earlier.pass.program.kept_slots()) plan.slots.push_back(earlier.slots[slot]);
   plan.inherited = plan.slots.size();
   const auto arguments = declare(plan, args[1].cast<ffi::Array<ffi::String>>(), args.Slice(2));
-  earlier.pass.follower(plan.pass, read_backward({args[0].cast<Fields>(), arguments}));
+  plan_backward(earlier.pass, plan.pass, {args[0].cast<Fields>(), arguments});
   return describe(std::move(plan));
 }
 

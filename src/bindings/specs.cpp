@@ -134,9 +134,10 @@ ops::Quantizer read_quantizer(const Spec& spec) {
           .custom = spec.has("custom") ? custom_quantizer(spec.function("custom")) : nullptr};
 }
 
-layers::BackwardArguments read_backward(const Spec& spec) {
-  return {spec.tensors("gradients"), spec.each("linears", read_linear_backward),
-          spec.each("attention_states", read_state)};
+void plan_backward(const layers::Pass& earlier, layers::Pass& pass, const Spec& spec) {
+  earlier.follower(pass, {spec.tensors("gradients"), spec.each("linears", read_linear_backward),
+                          spec.each("attention_states", read_state)});
+  if (spec.has("update")) plan_scale_update(pass, spec["update"]);
 }
 
 }  // namespace ng::bindings

@@ -17,6 +17,7 @@ ops::Dropout optional_dropout(const Spec& owner);
 ops::Quantizer read_quantizer(const Spec& spec);
 // That of its field `state`.
 ops::ScaleState optional_state(const Spec& owner);
-layers::BackwardArguments read_backward(const Spec& spec);
+// Plans the pass that follows `earlier`.
+void plan_backward(const layers::Pass& earlier, layers::Pass& pass, const Spec& spec);
 
 }  // namespace ng::bindings

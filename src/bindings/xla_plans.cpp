@@ -67,7 +67,7 @@ XlaPlan plan_follower(const Fields& request, const Target& target) {
     plan.places.push_back(read_place({place->cast<Fields>(), {}}));
   }
   const std::vector<Tensor> arguments = declare_all(plan, request);
-  first.follower(plan.pass, read_backward({request.at("spec").cast<Fields>(), arguments}));
+  plan_backward(first, plan.pass, {request.at("spec").cast<Fields>(), arguments});
   return plan;
 }
 

@@ -357,6 +357,7 @@ class BackwardPass(NamedTuple):
     gradients: tuple[Slot, ...]
     linears: tuple[LinearBackward, ...]
     attention_states: tuple[ScaleState, ...] = ()
+    update: ScaleUpdatePass | None = None  # With which it ends.
 
 
 def as_fields(spec: Any) -> Any:

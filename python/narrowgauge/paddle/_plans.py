@@ -34,10 +34,11 @@ class Plan(_plans.Plan[paddle.Tensor]):
         pieces: Sequence[paddle.Tensor] = paddle.split(tensor, sizes)
         return pieces
 
-    def _allocator(self, dtype: str, strides: tuple[int, ...] | None) -> _plans.Allocator:
+    def _allocator(self, allocation: _plans.Allocation) -> _plans.Allocator:
+        dtype, shape, strides = allocation
         element, place = getattr(paddle, dtype), self.device
 
-        def allocate(shape: tuple[int, ...]) -> paddle.Tensor:
+        def allocate() -> paddle.Tensor:
             if strides is None or 0 in shape:
                 return paddle.empty(shape, element, device=place)
             return paddle.empty([span(shape, strides)], element, device=place).as_strided(shape, strides)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
 from narrowgauge import _native, _specs
 from narrowgauge.torch import _autocast, _inspection, _recompute, _recorder, _regions, _repeats, _rng, _scaling
@@ -100,7 +101,7 @@ class Blocks(ForwardDescription):
         self._needs_weights = False
         self._stand_ins: dict[_specs.Slot, tuple[Mapping[str, Any], str]] = {}
         self._cache_stores: list[Callable[[torch.Tensor], None]] = []
-        self._backward: Description | None = None
+        self._backward: dict[bool, Description] = {}  # By whether it may update its scales.
 
     def add_parameter(self, module: torch.nn.Module, name: str) -> _specs.Slot:
         slot = self.add_held(name, parameters_of(module) if name in module._parameters else _Attributes(module), name)
@@ -183,7 +184,8 @@ class Blocks(ForwardDescription):
         kept: Slots,
         upstream: Slots,
     ) -> list[torch.Tensor | None]:
-        description = self._backward or self._describe_backward(len(upstream), weights)
+        updates = ends_region and run is None and _scaling.is_alone()
+        description = self._backward.get(updates) or self._describe_backward(len(upstream), weights, updates)
         plan, slots = description.run_after(earlier, kept, description.gather(upstream))
         gradients = plan.gradients(slots)
         if weights is not None:
@@ -192,15 +194,16 @@ class Blocks(ForwardDescription):
             index = earlier.differentiated.index(0)
             if (gradient := gradients[index]) is not None:
                 gradients[index] = self.finish_input_gradient(gradient)
-        if self.backward_states:
+        if self.backward_states and description.spec.update is None:
             _scaling.after_backward(self.backward_states, ends_region, run)
         return gradients
 
-    def _describe_backward(self, results: int, weights: list[list[Any]] | None) -> Description:
+    def _describe_backward(self, results: int, weights: list[list[Any]] | None, updates: bool = False) -> Description:
         description = describe_backward(self.op, results)
+        describe = functools.cache(functools.partial(ScalingState.describe, description=description))
         linears = []
         for index, product in enumerate(self.products):
-            state = product.backward_state.describe(description) if product.backward_state else None
+            state = describe(product.backward_state) if product.backward_state else None
             main_grads: tuple[tuple[_specs.Slot | None, ...], bool] = (), False
             if weights and product.to_main_grad and product.owed_gradients is None:
                 main_grads = self._describe_main_grads(description, weights[index])
@@ -208,10 +211,13 @@ class Blocks(ForwardDescription):
                 add_random_state(description, self.device) if product.rounds_gradient_stochastically else None
             )
             linears.append(_specs.LinearBackward(state, *main_grads, random_state, product.describe_logs(description)))
-        attention_states = tuple(state.describe(description) for state in self.attention_states)
-        description.spec = description.spec._replace(linears=tuple(linears), attention_states=attention_states)
+        attention_states = tuple(map(describe, self.attention_states))
+        update = None
+        if updates and not self.finish_input_gradient:  # That would still need the old scales.
+            update = _scaling.describe_closing_update(self.backward_states, describe)
+        description.spec = _specs.BackwardPass(description.spec.gradients, tuple(linears), attention_states, update)
         if weights is None:  # A main_grad may be another tensor each time.
-            self._backward = description
+            self._backward[updates] = description
         return description
 
     def _describe_main_grads(
@@ -305,7 +311,7 @@ class BlocksModule(WatchedModule):
 
             return calls.run_module(self, inputs, is_first_microbatch, options, part)
         x = inputs.tensors[0]
-        dtype, differentiable = autocast_dtype(x), torch.is_grad_enabled()
+        dtype, differentiable = autocast_dtype(x) if _is_any_autocast_enabled() else None, is_grad_enabled()
         tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         if (place := _regions.find()) and (record := place.take(self)) and record.options == options:
             return _recompute.run_again(place, self, record, inputs.tensors)

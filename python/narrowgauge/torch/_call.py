@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 
 from narrowgauge import _specs
@@ -32,14 +33,14 @@ def goes_into_graph(op: str) -> bool:
 
     Other transforms are refused. They follow only PyTorch's own operators, and would silently leave a native pass out.
     """
-    if not (forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()):
+    if not (forward_ad._current_level >= 0 or _are_functorch_transforms_active()):
         if is_dynamo_compiling():
             return True
-        if not (torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()):
+        if not (_is_tracing() or _len_torch_dispatch_stack()):
             return False
         if runs_on_fakes():
             return True
-        if not (torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
+        if not (_is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)):
             return False
     raise NotImplementedError(
         f"{op}: it cannot run under tracing, torch.func or forward-mode differentiation. Call it outside them."
@@ -102,7 +103,7 @@ class Call(ForwardDescription):
 
             return calls.run_pass(self, spec, self.written)
         self.spec = spec
-        plan, slots = self.run(self.gather(), torch.is_grad_enabled())
+        plan, slots = self.run(self.gather(), is_grad_enabled())
         return connect(self.op, plan, slots, functools.partial(_backward, self.op))
 
 
@@ -132,14 +133,14 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, request: tuple[tuple[str, Plan, Backward], Slots], *_: torch.Tensor) -> Slots:
         record, slots = request
         ctx.record = record
-        ctx.save_for_backward(*record[1].kept(slots))
+        ctx.to_save = record[1].kept(slots)  # All that `save_for_backward` does.
         return record[1].results(slots)
 
     @staticmethod
     @not_compiled
     def backward(ctx: Any, *upstream: torch.Tensor) -> Slots:
         op, plan, backward = ctx.record
-        if torch.is_grad_enabled():
+        if is_grad_enabled():
             raise NotImplementedError(f"{op}: create_graph is True, but there is no second derivative. Leave it out.")
         upstream = tuple([plain(op, "the incoming gradient", gradient) for gradient in upstream])
         return None, *backward(plan, ctx.saved_tensors, upstream)

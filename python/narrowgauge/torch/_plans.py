@@ -1,15 +1,19 @@
 """Plans and descriptions of passes over PyTorch's tensors."""
 
+import math
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._C import _get_deterministic_algorithms, _len_torch_dispatch_stack
 
 from narrowgauge import _plans
 from narrowgauge._plans import Slots as Slots
 from narrowgauge._plans import callback as callback
 from narrowgauge.torch._compiler import compiled_as
+
+_guards: Any = torch._C._dynamo.guards
 
 
 def _plain_in_graph(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -44,15 +48,37 @@ def plain(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 
+def _layout_of(allocation: _plans.Allocation) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    dtype, shape, strides = allocation
+    if strides is None:
+        strides = tuple(math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return shape, strides, getattr(torch, dtype)
+
+
 class Plan(_plans.Plan[torch.Tensor]):
+    """It allocates as Inductor's code does, past the dispatcher, which would take three times as long.
+
+    That way knows only the current GPU, is hidden from dispatch modes, and fills nothing in deterministic mode.
+    """
+
     device: torch.device
     _split = staticmethod(torch.Tensor.split_with_sizes)
 
-    def _allocator(self, dtype: str, strides: tuple[int, ...] | None) -> _plans.Allocator:
-        with torch.inference_mode(False):
-            like = torch.empty(0, dtype=getattr(torch, dtype), device=self.device)
-        # `new_empty` is PyTorch's cheapest way to allocate.
-        return like.new_empty if strides is None else partial(like.new_empty_strided, stride=strides)
+    def __init__(self, fields: Any, given: int, device: torch.device, differentiated: tuple[int, ...]) -> None:
+        super().__init__(fields, given, device, differentiated)
+        self._gpu = device.index if device.type == "cuda" else None
+        empty = _guards._empty_strided_cpu if self._gpu is None else _guards._empty_strided_cuda
+        self._direct_allocators = self._make_allocators(lambda allocation: partial(empty, *_layout_of(allocation)))
+
+    def _allocator(self, allocation: _plans.Allocation) -> _plans.Allocator:
+        shape, strides, dtype = _layout_of(allocation)
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+
+    def _allocators(self) -> list[_plans.Allocator]:
+        is_elsewhere = self._gpu is not None and self._gpu != torch._C._cuda_getDevice()
+        if is_elsewhere or _len_torch_dispatch_stack() or _get_deterministic_algorithms():
+            return self._usual_allocators
+        return self._direct_allocators
 
 
 class Inputs(_plans.Inputs[torch.Tensor]):

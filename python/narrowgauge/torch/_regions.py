@@ -23,6 +23,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
+from torch._C import _current_graph_task_id, _is_fwd_grad_enabled, is_grad_enabled
 from torch.autograd.function import BackwardCFunction, Function
 from torch.utils import checkpoint as torch_checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
@@ -137,7 +138,7 @@ class Place:
                 self.defers_gradients |= bool(ctx.next_functions)
             if code is _BACKWARD or code is _BOXED_BACKWARD:
                 self.repeats_reentrantly = True
-                return self._repeat(frame.f_locals["self"], torch._C._current_graph_task_id())
+                return self._repeat(frame.f_locals["self"], _current_graph_task_id())
             if code is _UNPACK:
                 return self._repeat(frame.f_locals["frame"], frame.f_locals["gid"])
 
@@ -149,9 +150,9 @@ class Place:
 
 def find() -> Place | None:
     """None, at next to no cost, if there can be no region and there are no saved-tensor hooks."""
-    in_backward = torch._C._current_graph_task_id() != -1
+    in_backward = _current_graph_task_id() != -1
     # `Function.apply` turns both kinds of gradient off, which no_grad does not.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    in_function = not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     if not (in_backward or in_function or _engine._top_saved_tensors_default_hooks(False)):
         return None
     place, reads_stack = Place(in_function, in_backward), in_function or in_backward
@@ -179,8 +180,8 @@ def trains() -> bool:
     """Whether the running code is to be differentiated, now or in a second run, and is not itself that run."""
     place = find()
     if place is None:
-        return torch.is_grad_enabled()
-    return place.repeated is None and (torch.is_grad_enabled() or place.defers_gradients)
+        return is_grad_enabled()
+    return place.repeated is None and (is_grad_enabled() or place.defers_gradients)
 
 
 def outside_selection(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -106,24 +106,43 @@ class BackwardRun:
             update(pending, False)
 
 
-_backward_runs: weakref.WeakValueDictionary[int, BackwardRun] = weakref.WeakValueDictionary()
+# By the number of the call, while it lasts.
+_backward_runs: dict[int, weakref.ref[BackwardRun]] = {}
 
 
 def backward_run() -> BackwardRun:
     """That of the innermost `backward()`, whose end updates it."""
     task = torch._C._current_graph_task_id()
-    run = _backward_runs.get(task)
+    run = _backward_runs[task]() if task in _backward_runs else None
     if run is None:
-        run = _backward_runs[task] = BackwardRun()
+        run = BackwardRun()
+        _backward_runs[task] = weakref.ref(run, lambda _: _backward_runs.pop(task, None))
         torch.autograd.Variable._execution_engine.queue_callback(run.update)
     return run
+
+
+def is_alone() -> bool:
+    """Whether no earlier pass of this `backward()` has left an update, and no recorder wants it put off."""
+    has_run = _backward_runs and torch._C._current_graph_task_id() in _backward_runs
+    return not has_run and _recorder.current.recorder is None
+
+
+def describe_closing_update(
+    states: Pending, describe: Callable[[ScalingState], _specs.ScaleState]
+) -> _specs.ScaleUpdatePass | None:
+    """For a backward pass to update its own states, which saves a launch. None if their recipe has callbacks."""
+    (recipe,) = {mode.delayed for mode in states.values()}
+    if recipe is None or _delayed_scaling.has_callbacks(recipe):
+        return None
+    described = tuple(describe(state) for reference in states if (state := reference()))
+    return _delayed_scaling.describe_update(described, recipe, False)
 
 
 def after_backward(states: Pending, ends_region: bool, run: BackwardRun | None = None) -> None:
     """Gradients' scales are updated after their region's first pass, or else when `backward()` ends."""
     if recorder := _recorder.current.recorder:
         return recorder.defer_update(states)
-    if ends_region and run is None and torch._C._current_graph_task_id() not in _backward_runs:
+    if ends_region and run is None and is_alone():
         return update(states, False)
     run = run or backward_run()
     run.pending.update(states)

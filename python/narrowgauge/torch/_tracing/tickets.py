@@ -118,7 +118,7 @@ class _Repeatable(_Done):
         positions = {id(tensor): position for position, tensor in enumerate(tensors)}
         self._given = [
             _InGraph(positions[id(tensor)], tensor.stride()) if id(tensor) in positions else tensor
-            for tensor in slots[: -len(self._plan._allocations)]
+            for tensor in slots[: -len(self._plan.allocations)]
         ]
         # Scales move on, and what a pass records must count once.
         blocks = getattr(self._backward.func, "__self__", None)
