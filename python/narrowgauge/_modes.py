@@ -23,7 +23,7 @@ class Mode:
     amax_group: str | None = None  # The name of the process group across which amax is reduced, if it is.
     of_attention: "Mode | None" = None  # If that has a recipe of its own.
 
-    @property
+    @functools.cached_property
     def reducing(self) -> "Mode | None":
         """This or attention's, whichever reduces amax. At most one of them has delayed scaling."""
         return self if self.amax_group is not None else self.of_attention and self.of_attention.reducing

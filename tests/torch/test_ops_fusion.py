@@ -131,8 +131,8 @@ def test_elementwise_operations_are_computed_by_the_kernel_that_quantizes(recipe
     x = noise((48, 2 * HIDDEN), 1, BF16, device)
     ours = planned_steps(model, x, RECIPES[recipe], monkeypatch)
     theirs = planned_steps(bare, x[:, :HIDDEN], RECIPES[recipe], monkeypatch)
-    # One more kernel writes the result, and one the gradient of the input. Delayed scaling's updates are passes too.
-    assert [a - b for a, b in zip(ours, theirs, strict=True)] == ([1, 0, 1, 0] if recipe == "delayed" else [1, 1])
+    # One more kernel writes the result, and one the gradient of the input. The forward scales' update is a pass too.
+    assert [a - b for a, b in zip(ours, theirs, strict=True)] == ([1, 0, 1] if recipe == "delayed" else [1, 1])
 
 
 def test_the_norm_modules_fuse_too(device):

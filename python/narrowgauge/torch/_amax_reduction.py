@@ -29,6 +29,7 @@ _WAYS = tuple(SLOTS)
 _modules: "weakref.WeakValueDictionary[int, RecipeModule]" = weakref.WeakValueDictionary()  # In order of construction.
 _serials = itertools.count()
 _newest = -1
+_HAS_GROUPS = dist.is_available()
 
 
 def enrol(module: "RecipeModule") -> None:
@@ -42,14 +43,14 @@ def enrol(module: "RecipeModule") -> None:
 
 def group_name(op: str, group: object) -> str | None:
     """That of an `amax_reduction_group`, or None if it has no other rank. Unlike a group, a name can be copied."""
-    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+    if group is not None and not (_HAS_GROUPS and isinstance(group, dist.ProcessGroup)):
         raise TypeError(
             f"{op}: amax_reduction_group is {_arguments.show(group)}. Pass a torch.distributed.ProcessGroup that holds "
             "this rank, or None for all ranks."
         )
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _HAS_GROUPS or (world := dist.GroupMember.WORLD) is None:
         return None
-    chosen: Any = group or dist.group.WORLD
+    chosen: Any = group or world
     return str(chosen.group_name) if chosen.size() >= _ranks.LEAST_RANKS else None
 
 

@@ -103,18 +103,28 @@ def update_scales() -> None:
             _amax_reduction.reduce_and_update(mode)
 
 
+# The last recipe that was given, its context's other settings, and their mode. Hashing a recipe is slow.
+_latest: tuple[Recipe | None, object, Mode] = None, None, PLAIN
+
+
 @constant_in_graph
 def _checked_mode(enabled: bool, calibrating: bool, recipe: Recipe | None, group: object) -> Mode:
+    global _latest
+    name = _amax_reduction.group_name("autocast", group)
+    latest_recipe, settings, mode = _latest
+    if recipe is latest_recipe and settings == (enabled, calibrating, name):
+        return mode
     if isinstance(enabled, Recipe) or isinstance(calibrating, Recipe):
         raise TypeError("autocast: enabled or calibrating is a recipe. Pass it by name, as recipe=.")
     recipe = _queries.get_default_recipe() if recipe is None else checked_recipe("autocast", "recipe", recipe)
-    name = _amax_reduction.group_name("autocast", group)
 
     def following(recipe: Recipe) -> Mode:
         reduces = isinstance(recipe, DelayedScaling) and recipe.reduce_amax
         return mode_of(bool(enabled), bool(calibrating), recipe, name if reduces else None)
 
     mode = following(recipe)
-    if mode is not PLAIN and (recipe.fp8_dpa or recipe.fp8_mha) and (other := recipe._attention_recipe()):
+    if not (recipe.fp8_dpa or recipe.fp8_mha):  # Attention's recipe may come from the environment.
+        _latest = recipe, (bool(enabled), bool(calibrating), name), mode
+    elif mode is not PLAIN and (other := recipe._attention_recipe()):
         return with_attention(mode, following(other))
     return mode

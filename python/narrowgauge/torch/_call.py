@@ -146,6 +146,10 @@ class _Node(torch.autograd.Function):
         return None, *backward(plan, ctx.saved_tensors, upstream)
 
 
+# What the engine calls. PyTorch's own only chooses between `backward` and `vjp`, anew each time.
+_Node._backward_cls.apply = _Node.backward  # type: ignore[attr-defined]
+
+
 class _Nodes(threading.local):
     """A compiled graph has a node of its own, and puts its own function here while it runs a pass."""
 

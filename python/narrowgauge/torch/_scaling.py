@@ -130,9 +130,9 @@ def is_alone() -> bool:
 def describe_closing_update(
     states: Pending, describe: Callable[[ScalingState], _specs.ScaleState]
 ) -> _specs.ScaleUpdatePass | None:
-    """For a backward pass to update its own states, which saves a launch. None if their recipe has callbacks."""
-    (recipe,) = {mode.delayed for mode in states.values()}
-    if recipe is None or _delayed_scaling.has_callbacks(recipe):
+    """For a backward pass to update its own states, which saves a launch. None if one launch cannot do that."""
+    recipe, *others = {mode.delayed for mode in states.values()}
+    if others or recipe is None or _delayed_scaling.has_callbacks(recipe):
         return None
     described = tuple(describe(state) for reference in states if (state := reference()))
     return _delayed_scaling.describe_update(described, recipe, False)
