@@ -51,7 +51,8 @@ def count(op: str, name: str, value: Any, least: int = 0) -> int:
 
 
 def number(op: str, name: str, value: Any, least: float = -float("inf"), most: float = float("inf")) -> float:
-    if not isinstance(value, Real) or not least <= float(value) <= most:
+    overflows = isinstance(value, int) and not -(2**1023) < value < 2**1023
+    if not isinstance(value, Real) or overflows or not least <= float(value) <= most:
         raise ValueError(f"{op}: {name} is {show(value)}. Pass a number from {least:g} to {most:g}.")
     return float(value)
 

@@ -3,10 +3,11 @@
 The functions that take tensors use only the methods that PyTorch's and Paddle's have in common.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._formats import MODULE_STATE
 from narrowgauge.recipe import DelayedScaling
 
 # The slots of each product, by direction.
@@ -15,7 +16,7 @@ SLOTS = {"fwd": 3, "bwd": 2}
 # A state dict's keys are the prefix, and then "version" or one of the names.
 PREFIX = "fp8_meta_"
 TENSOR_NAMES = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
-VERSION = 1
+VERSION_KEY = PREFIX + "version"
 
 _LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
 
@@ -31,17 +32,21 @@ def has_callbacks(recipe: DelayedScaling) -> bool:
     return callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None
 
 
+def check_amax(amax: object, scale: Any) -> None:
+    if getattr(amax, "shape", None) != scale.shape:
+        raise ValueError(
+            f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
+            f"column of the history, a tensor of shape {list(scale.shape)}."
+        )
+
+
 def update_by_callbacks(
     scale: Any, history: Any, recipe: DelayedScaling, forward: bool, where: Callable[[Any, Any, Any], Any]
 ) -> None:
     """The user's functions take and return a framework's tensors, so the steps between them are that framework's."""
     choose, fp8_max = recipe.amax_compute_algo, recipe.fp8_format.value[0 if forward else 1]
     amax = choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
-    if getattr(amax, "shape", None) != scale.shape:
-        raise ValueError(
-            f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
-            f"column of the history, a tensor of shape {list(scale.shape)}."
-        )
+    check_amax(amax, scale)
     if recipe.scaling_factor_compute_algo is not None:
         new = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
     else:
@@ -53,10 +58,12 @@ def update_by_callbacks(
 
 
 def check_version(version: object) -> None:
-    if type(version) not in (int, float) or version != VERSION:
-        remedy = "Upgrade narrowgauge" if isinstance(version, int) and version > VERSION else "Restore it from a copy"
-        shown = " ".join(repr(version).split())
-        raise ValueError(f"{PREFIX}version is {shown}, and this release reads version {VERSION}. {remedy}.")
+    MODULE_STATE.check(version, VERSION_KEY)
+
+
+def check_borrowed_layout(state: Mapping[str, Any]) -> None:
+    """Version 1 leaves its key out of Transformer Engine's layouts, which have no place for it. Later ones add it."""
+    check_version(state.get(VERSION_KEY, MODULE_STATE.version))
 
 
 def check_scale(way: str, stored: Any, kept: Any) -> None:

@@ -6,7 +6,7 @@ from enum import Enum
 from itertools import product
 from typing import Any, Literal, NamedTuple, Self
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _formats, _specs
 
 __all__ = [
     "CustomRecipe",
@@ -86,6 +86,12 @@ class Recipe:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """Has torch.compile trace the constructor as written. It would otherwise pass the fields' defaults itself."""
         return object.__new__(cls)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _formats.stamped(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_formats.unstamped(self, state))
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)

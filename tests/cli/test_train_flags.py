@@ -9,7 +9,8 @@ import pytest
 
 import narrowgauge.cli
 from narrowgauge.cli import main
-from narrowgauge.cli.train import settings
+from narrowgauge.cli.train.flags import for_new_run
+from narrowgauge.cli.train.settings import Settings
 
 
 def run_without_torch(*arguments, cwd):
@@ -91,19 +92,19 @@ def test_bad_request_is_one_line_and_leaves_no_run(tmp_path, monkeypatch, capsys
 
 
 def test_gpu_default_is_the_reference_model():
-    assert settings.for_new_run({}, "cuda") == settings.Settings(
+    assert for_new_run({}, "cuda") == Settings(
         layers=6, hidden=384, ffn=1024, heads=6, context=512, batch=32, steps=2000, lr=1e-3, recipe="delayed"
     )
 
 
 def test_hyena_stripes_are_those_of_evo_2():
-    kinds = list(settings.for_new_run({"model": "hyena", "layers": 32}, "cuda").layer_kinds())
+    kinds = list(for_new_run({"model": "hyena", "layers": 32}, "cuda").layer_kinds())
     assert [index for index, kind in enumerate(kinds) if kind == "attention"] == [3, 10, 17, 24, 31]
     assert [kind for kind in kinds if kind != "attention"] == ["short", "medium", "long"] * 9
 
 
 def test_model_without_attention_has_only_mixers_and_any_width():
-    chosen = settings.for_new_run({"model": "hyena", "attention": False, "layers": 5, "hidden": 33}, "cpu")
+    chosen = for_new_run({"model": "hyena", "attention": False, "layers": 5, "hidden": 33}, "cpu")
     assert list(chosen.layer_kinds()) == ["short", "medium", "long", "short", "medium"]
 
 
@@ -119,5 +120,5 @@ def test_model_without_attention_has_only_mixers_and_any_width():
     ],
 )
 def test_ffn_and_heads_follow_hidden_unless_given(flags, ffn, heads):
-    chosen = settings.for_new_run(flags, "cuda")
+    chosen = for_new_run(flags, "cuda")
     assert (chosen.ffn, chosen.heads) == (ffn, heads)

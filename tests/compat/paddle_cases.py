@@ -4,15 +4,18 @@ import importlib
 import operator
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+import safetensors.numpy
 import transformer_engine.paddle as te
 from transformer_engine.common.recipe import DelayedScaling
 
 import narrowgauge.paddle as ng
 from narrowgauge.paddle._call import Call
+from support.fuzzing import damaged, fuzz
 from support.paddle_signatures import SIGNATURES, assert_signature
 
 PATHS = {
@@ -129,12 +132,43 @@ def test_state_returns_from_a_file_alone_and_in_a_model(name, is_alone, tmp_path
         np.testing.assert_array_equal(loaded.fp8_meta[way].amax_history, state.amax_history)
 
 
+STORED = Path(__file__).parents[1] / "formats/stored/paddle-1"
+
+
+def test_the_file_of_version_1():
+    expected, layer = safetensors.numpy.load_file(STORED / "expected.safetensors"), te.Linear(16, 16)
+    assert layer.set_state_dict(paddle.load(str(STORED / "served.pdparams"))) == ([], [])
+    for way in ("fwd", "bwd"):
+        np.testing.assert_array_equal(layer.fp8_meta[f"scaling_{way}"].scale, expected[f"scale_{way}"])
+    np.testing.assert_allclose(layer(paddle.to_tensor(expected["x"])), expected["y.served"], rtol=0, atol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Skip loading")
+def test_a_damaged_pickle_is_named_or_leaves_usable_scales():
+    state, layer = paddle.load(str(STORED / "served.pdparams"), return_numpy=True), te.Linear(16, 16)
+
+    def check(draw):
+        message = None
+        try:
+            layer.set_state_dict(state | {"fp8_state": np.frombuffer(damaged(draw, state["fp8_state"]), np.uint8)})
+        except ValueError as error:
+            message = str(error)
+        assert message is None or message.startswith("Linear: ")
+        assert all((each.scale.numpy() > 0).all() for each in layer.fp8_meta.values())
+        return message is None
+
+    fuzz(check, 300)
+
+
 class Command:
     def __reduce__(self):
         return os.getcwd, ()
 
 
-@pytest.mark.parametrize(("state", "reason"), [(Command(), "getcwd"), ({}, "scaling_fwd")])
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [(Command(), "getcwd"), ({}, "scaling_fwd"), ({"fp8_meta_version": 2}, "version is 2.*Upgrade")],
+)
 def test_a_pickle_of_anything_else_loads_nothing(state, reason):
     layer = te.Linear(16, 8)
     with pytest.raises(ValueError, match=f"Linear: fp8_state cannot be read .*{reason}"):

@@ -232,7 +232,7 @@ def test_adam_continues_from_torchs_state_dict(device):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda saved: saved.update(version=2), "version 2, and this release reads up to 1"),
+        (lambda saved: saved.update(version=2), "version is 2, and this release reads version 1. Upgrade"),
         (lambda saved: saved["state"][4].update(exp_avg=torch.ones(3)), r"exp_avg of parameter 4 .* shape \[3\]"),
         (lambda saved: saved["state"][3].pop("exp_avg_sq"), "exp_avg_sq of parameter 3 is None"),
         (lambda saved: saved["param_groups"][0].update(weight_decay=0.1, decoupled_weight_decay=False), "adam_w_mode"),

@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 HEADERS = HERE.parents[1] / "include" / "narrowgauge"
 # A module that one of these has in its `__all__` is public too.
 MODULES = {
-    "common": ["narrowgauge", "narrowgauge.recipe", "narrowgauge.compat"],
+    "common": ["narrowgauge", "narrowgauge.recipe", "narrowgauge.data", "narrowgauge.compat"],
     "torch": ["narrowgauge.torch", "narrowgauge.compat.vortex"],
     "jax": ["narrowgauge.jax", "narrowgauge.jax.triton_extensions", "narrowgauge.jax.flax.module"],
     "paddle": ["narrowgauge.paddle"],

@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from narrowgauge._formats import EXPORTED_PASS
+
 _PACKAGE = "narrowgauge."
 
 
@@ -19,11 +21,13 @@ def to_text(spec: Any, replace: Callable[[Any], Any]) -> str:
             return [encode(item) for item in value]
         return value if value is None or isinstance(value, int | float | str) else encode(replace(value))
 
-    return json.dumps(encode(spec), separators=(",", ":"))
+    return json.dumps({"version": EXPORTED_PASS.version, "outline": encode(spec)}, separators=(",", ":"))
 
 
 def from_text(text: str) -> Any:
-    return _decode(json.loads(text))
+    stored = json.loads(text)
+    EXPORTED_PASS.check(stored.get("version"), "narrowgauge: the version of a pass in this graph")
+    return _decode(stored["outline"])
 
 
 def _decode(value: Any) -> Any:

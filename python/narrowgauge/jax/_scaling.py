@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowgauge import _arguments, _delayed_scaling, _specs
+from narrowgauge import _delayed_scaling, _specs
 from narrowgauge.jax._call import Call
 from narrowgauge.jax._operands import Role
 from narrowgauge.jax.quantize._quantizers import Quantizer, usable_scale
@@ -92,11 +92,7 @@ def _update_by_callbacks(
     """The user's functions take and return JAX arrays, so the steps between them are JAX's too."""
     choose = recipe.amax_compute_algo
     amax = choose(history) if callable(choose) else history.max(0) if choose == "max" else history[0]
-    if getattr(amax, "shape", None) != scale.shape:
-        raise ValueError(
-            f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
-            f"column of the history, a tensor of shape {list(scale.shape)}."
-        )
+    _delayed_scaling.check_amax(amax, scale)
     if recipe.scaling_factor_compute_algo is not None:
         new = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
     else:

@@ -12,7 +12,8 @@ from typing import Any
 import paddle
 
 from narrowgauge import _delayed_scaling
-from narrowgauge._delayed_scaling import PREFIX, VERSION
+from narrowgauge._delayed_scaling import PREFIX, VERSION_KEY
+from narrowgauge._formats import MODULE_STATE
 from narrowgauge.paddle._scaling import ScalingState, nan_as_infinity
 from narrowgauge.paddle._settings import without_amp
 
@@ -21,7 +22,7 @@ _VALUE_DTYPES = paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64
 
 def entries(states: Mapping[str, ScalingState]) -> dict[str, paddle.Tensor]:
     """`states` are by direction."""
-    stored = {PREFIX + "version": paddle.to_tensor(VERSION)}
+    stored = {VERSION_KEY: paddle.to_tensor(MODULE_STATE.version)}
     for way, state in states.items():
         with without_amp():
             history = nan_as_infinity(state.amax_history) if state.amax_history.isnan().any() else state.amax_history
@@ -33,7 +34,7 @@ def receivers(op: str, prefix: str, states: Mapping[str, ScalingState]) -> dict[
     """The same entries, for Paddle's loader."""
     stored = entries(states)
     loaders: dict[str, Callable[[paddle.Tensor], None]] = {
-        PREFIX + "version": lambda version: _delayed_scaling.check_version(version.item())
+        VERSION_KEY: lambda version: _delayed_scaling.check_version(version.item())
     }
     for way, state in states.items():
         loaders[f"{PREFIX}scale_{way}"] = partial(_load_scale, state, way)

@@ -335,7 +335,7 @@ class BlocksModule(WatchedModule):
         return self._run_blocks(inputs, is_first_microbatch, options, children, part)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_blocks": {}, "_handle": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_blocks": {}, "_handle": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_handle": make_handle(self)})  # type: ignore[no-untyped-call]
+        super().__setstate__({**state, "_handle": make_handle(self)})

@@ -5,25 +5,22 @@ and each to a stand-in of ours. Tensors nest a second pickle, which PyTorch's we
 """
 
 import collections
+import contextlib
 import dataclasses
 import io
 import pickle
-import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from narrowgauge import recipe
+from narrowgauge import _delayed_scaling, _pickles, recipe
+from narrowgauge._delayed_scaling import SLOTS, TENSOR_NAMES
+from narrowgauge._pickles import Record
 
 _RECIPE_MODULE = "transformer_engine.common.recipe"
-
-
-class _Record:
-    """Takes the attributes of a pickled object."""
-
-
 _RECORDS = {
-    name: type(name, (_Record,), {})
+    name: type(name, (Record,), {})
     for name in (
         "CustomRecipe",
         "DelayedScaling",
@@ -65,7 +62,7 @@ def _rebuild_tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: obj
     return flat.as_strided(shape, strides, offset)  # This checks the bounds.
 
 
-_ALLOWED: dict[tuple[str, str], Any] = {
+_ALLOWED: _pickles.Allowed = {
     ("builtins", "getattr"): _format_named,
     ("collections", "OrderedDict"): collections.OrderedDict,
     ("megatron.core.extensions.transformer_engine", "TEDelayedScaling"): _RECORDS["DelayedScaling"],
@@ -75,24 +72,6 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 } | {(_RECIPE_MODULE, name): value for name, value in _RECIPE_NAMES.items()}
 
 
-class _Unpickler(pickle._Unpickler):
-    """The Python unpickler, because its BUILD step can be guarded."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which is not on the allow-list")
-        return _ALLOWED[module, name]
-
-    def _build(self) -> None:
-        # BUILD could otherwise set attributes on the allowed classes and functions themselves.
-        attributes, target = self.stack.pop(), self.stack[-1]  # type: ignore[attr-defined]
-        if not isinstance(target, _Record):
-            raise pickle.UnpicklingError(f"it sets attributes on a {type(target).__name__}")
-        vars(target).update(attributes)
-
-    dispatch = types.MappingProxyType(pickle._Unpickler.dispatch | {pickle.BUILD[0]: _build})  # type: ignore[assignment]
-
-
 def _unpickle(stored: object) -> Any:
     if isinstance(stored, io.BytesIO):
         allowed: list[Any] = [(value, f"{_RECIPE_MODULE}.{name}") for name, value in _RECIPE_NAMES.items()]
@@ -100,25 +79,33 @@ def _unpickle(stored: object) -> Any:
             return torch.load(io.BytesIO(stored.getvalue()), map_location="cpu", weights_only=True)
     if not isinstance(stored, torch.Tensor) or stored.dtype != torch.uint8:
         raise pickle.UnpicklingError("it is neither a uint8 tensor nor a BytesIO")
-    return _Unpickler(io.BytesIO(bytes(stored.flatten().tolist()))).load()
+    return _pickles.load(bytes(stored.flatten().tolist()), _ALLOWED)
 
 
 def _convert(value: Any) -> Any:
     """Our class of the same name, from the attributes that it knows."""
-    if not isinstance(value, _Record):
+    if not isinstance(value, Record):
         return value
     ours = getattr(recipe, type(value).__name__)
     known = {field.name for field in dataclasses.fields(ours)}
     return ours(**{name: _convert(item) for name, item in vars(value).items() if name in known})
 
 
+def _known_entries(state: dict[str, Any]) -> dict[str, Any]:
+    for name in TENSOR_NAMES:
+        # Strides of zero would let a few bytes stand for terabytes.
+        if isinstance(tensor := state.get(name), torch.Tensor) and tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise pickle.UnpicklingError(f"{name} has shape {list(tensor.shape)}, and fewer values")
+    return {name: state[name] for name in ("recipe", *TENSOR_NAMES) if name in state}
+
+
 def _as_a_modules(state: dict[str, Any]) -> dict[str, Any]:
     """A fusible operation has a dictionary for each direction, and only the slots that it uses. Those come first."""
     if not state.keys() & {"forward", "backward"}:
-        return state
-    state = {**state.get("backward", {}), **state.get("forward", {})}
+        return _known_entries(state)
+    state = _known_entries({**state.get("backward", {}), **state.get("forward", {})})
     if histories := [state[key] for key in ("amax_history_fwd", "amax_history_bwd") if key in state]:
-        for way, slots in (("fwd", 3), ("bwd", 2)):
+        for way, slots in SLOTS.items():
             scale = state.get("scale_" + way, torch.ones(0, device="cpu"))
             history = state.get("amax_history_" + way, histories[0][:, :0])
             unused = 0, max(slots - len(scale), 0)
@@ -127,18 +114,30 @@ def _as_a_modules(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+@contextlib.contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Unpickling raises whatever its bytes lead to.
+        cause = " ".join(str(error).split()) if not isinstance(error, KeyError) else ""
+        raise ValueError(
+            f"_extra_state cannot be read: {cause or repr(error)}. Remove that entry to load the weights without "
+            "their FP8 state."
+        ) from error
+
+
 def read(stored: object) -> dict[str, Any]:
-    """The entries of the pickled dictionary. Raises ValueError if it cannot be read."""
+    """The pickled dictionary's scales, histories and recipe. Raises ValueError if it cannot be read."""
     if stored is None or (isinstance(stored, torch.Tensor) and stored.numel() == 0):
         return {}
-    try:
-        state = _as_a_modules(dict(_unpickle(stored) or {}))
-    except Exception as error:
-        raise ValueError(
-            f"_extra_state cannot be read: {error}. Remove that entry to load the weights without their FP8 state."
-        ) from error
-    try:
-        state["recipe"] = _convert(state.get("recipe"))
-    except (AttributeError, NotImplementedError, TypeError, ValueError):
-        del state["recipe"]  # It only says how the module last ran; `autocast` decides how it runs next.
+    with _naming_damage():
+        state = dict(_unpickle(stored) or {})
+    _delayed_scaling.check_borrowed_layout(state)
+    with _naming_damage():
+        state = _as_a_modules(state)
+    theirs = state.pop("recipe", None)
+    # It only says how the module last ran, so the scales load without it. `autocast` decides how it runs next.
+    with contextlib.suppress(Exception):
+        if isinstance(ours := _convert(theirs), recipe.Recipe):
+            state["recipe"] = ours
     return state

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from narrowgauge import _formats
 from narrowgauge.torch import _stored_state
 
 
@@ -22,6 +23,12 @@ class CheckedLoading(torch.nn.Module):
     """Checks its own entries and those of its descendants, before any of them takes one."""
 
     _is_renewing = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _formats.stamped(super().__getstate__())  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_formats.unstamped(self, state))  # type: ignore[no-untyped-call]
 
     @contextmanager
     def _renewing(self) -> Iterator[None]:
@@ -99,6 +106,13 @@ class CheckedLoading(torch.nn.Module):
         for name, child in self._modules.items():
             if isinstance(child, CheckedLoading) and _loads_as_given(child):
                 yield from child._faults(state_dict, f"{prefix}{name}.", assigns)
+
+
+def check(op: str, module: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Raises ValueError now if the module is ours and would refuse its entries."""
+    if isinstance(module, CheckedLoading) and _loads_as_given(module):
+        for fault in module._faults(state_dict, prefix, False):
+            raise ValueError(f"{op}: {fault}")
 
 
 def _loads_as_given(module: CheckedLoading) -> bool:

@@ -168,7 +168,7 @@ class Module(Swapping, WatchedModule):
             refuse_as_copies(self._op, self, name, shard.device_mesh.mesh.flatten().tolist(), "fully_shard's mesh")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         if self._parallelism.size > 1:
             split_modules.add(self)
 

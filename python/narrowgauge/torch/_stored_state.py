@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from narrowgauge import _delayed_scaling
-from narrowgauge._delayed_scaling import PREFIX, TENSOR_NAMES, VERSION
+from narrowgauge._delayed_scaling import PREFIX, TENSOR_NAMES, VERSION_KEY
+from narrowgauge._formats import MODULE_STATE
 from narrowgauge.torch import _extra_state
 
 KEYS = ("_extra_state", *(PREFIX + name for name in ("version", *TENSOR_NAMES)))
@@ -34,7 +35,7 @@ class Attribute:
         if "scaling_fwd" not in module.fp8_meta:
             raise AttributeError(self._key)
         if not self._field:
-            return torch.tensor(VERSION, device="cpu")
+            return _version()
         return getattr(module.fp8_meta["scaling_" + self._way], self._field)
 
     def __set__(self, module: Any, value: torch.Tensor) -> None:
@@ -50,7 +51,7 @@ class Attribute:
 
 
 def write(tensors: dict[str, torch.Tensor], destination: dict[str, Any], prefix: str) -> None:
-    destination[f"{prefix}{PREFIX}version"] = torch.tensor(VERSION, device="cpu")
+    destination[prefix + VERSION_KEY] = _version()
     for name in TENSOR_NAMES:
         destination[prefix + PREFIX + name] = tensors[name]
 
@@ -79,10 +80,14 @@ def read(stored: dict[str, Any]) -> Fp8State:
     ours = {key.removeprefix(PREFIX): value for key, value in stored.items() if key.startswith(PREFIX)}
     if not ours:
         return _extra_state.read(stored.get("_extra_state"))
-    _check_version(ours.get("version", VERSION))
+    _check_version(ours.get("version", MODULE_STATE.version))
     if missing := [PREFIX + name for name in ("version", *TENSOR_NAMES) if name not in ours]:
         raise ValueError(f"the FP8 state lacks {', '.join(missing)}. Keep all fp8_meta entries of a module, or none.")
     return ours
+
+
+def _version() -> torch.Tensor:
+    return torch.tensor(MODULE_STATE.version, device="cpu")
 
 
 def _check_version(version: object) -> None:

@@ -1,13 +1,13 @@
 """A Hugging Face model's JSON files, read with checks."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 from narrowgauge.cli.errors import UserError, one_line
 
 _Value = TypeVar("_Value")
+_SMALLEST, _LARGEST = 1e-30, 1e30  # Numbers end up in FP32, as factors and as divisors.
 
 
 class Fields:
@@ -23,7 +23,7 @@ class Fields:
     def read(cls, path: Path) -> Self:
         try:
             values = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (RecursionError, ValueError) as error:
             raise UserError(f"{path} is not valid JSON ({one_line(error)}). Restore it.") from None
         if not isinstance(values, dict):
             raise UserError(f"{path} holds no JSON object. Restore it.")
@@ -38,16 +38,18 @@ class Fields:
     def section(self, name: str) -> "Fields":
         return Fields(self.path, self.typed(name, dict, {}), f"{self._prefix}{name}.")
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, most: int = 2**31 - 1) -> int:
         value = self.values.get(name, default)
-        if type(value) is not int or value < 1:
-            self.reject(name, "a whole number of 1 or more")
+        if type(value) is not int or not 1 <= value <= most:
+            self.reject(name, f"a whole number from 1 to {most:,}")
         return value
 
     def number(self, name: str, default: float | None = None, above: float = 0) -> float:
         value = self.values.get(name, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not above < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value > above:
             self.reject(name, f"a number above {above:g}")
+        if not _SMALLEST <= value <= _LARGEST:
+            self.reject(name, f"a number from {_SMALLEST:g} to {_LARGEST:g}")
         return float(value)
 
     def tokens(self, name: str) -> list[int]:

@@ -18,6 +18,8 @@ GENERATION_CONFIG = "generation_config.json"
 _ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu", "gelu_new": "geglu", "relu": "reglu"}
 _EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
+_MOST_LAYERS, _LARGEST_HEAD = 4096, 1 << 16  # Both decide how much is built before any weight is checked.
+
 _QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
 _OUT = ("self_attn.o_proj",)
 _MLP = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
@@ -67,7 +69,7 @@ class Architecture:
         kv_heads = config.count("num_key_value_heads", heads)
         if heads % kv_heads:
             config.reject("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
-        head_size = config.count("head_dim", 128 if family == "qwen3" else hidden // heads)
+        head_size = config.count("head_dim", 128 if family == "qwen3" else hidden // heads, _LARGEST_HEAD)
         if head_size % 2:
             config.reject("head_dim", "even, for the rotary embedding")
         biased: tuple[str, ...] = _QKV if family == "qwen2" else ()
@@ -76,7 +78,7 @@ class Architecture:
         slides = family == "mistral" and "sliding_window" not in config.nulls
         return cls(
             vocabulary=config.count("vocab_size"),
-            layers=config.count("num_hidden_layers"),
+            layers=config.count("num_hidden_layers", most=_MOST_LAYERS),
             hidden=hidden,
             ffn=config.count("intermediate_size"),
             heads=heads,

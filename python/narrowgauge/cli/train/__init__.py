@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from narrowgauge.cli import threads, values
-from narrowgauge.cli.train import layout, settings
+from narrowgauge.cli.train import flags, layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time between checkpoints (default: 60)",
     )
     layout.add_arguments(parser)
-    settings.add_arguments(parser)
+    flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -35,7 +35,7 @@ class Batches:
         self._scored_starts = range(self._split, end, size * max(1, math.ceil(corpus.held_out / MOST_SCORED)))
         self.scored_tokens = sum(min(size, end - start) for start in self._scored_starts)
         self._draw = -1
-        self._offsets = np.empty(0)
+        self._offsets = np.empty((0, 0), np.int64)
 
     def _read(self, starts: Sequence[int], size: int) -> torch.Tensor:
         tokens = torch.frombuffer(self._tokens.read(starts, size), dtype=torch.uint8)

@@ -18,7 +18,8 @@ from narrowgauge._formats import TRAIN_CHECKPOINT
 from narrowgauge.cli import devices
 from narrowgauge.cli.errors import UserError, one_line
 from narrowgauge.cli.train import folder
-from narrowgauge.cli.train.settings import FLAG_TYPES, Settings
+from narrowgauge.cli.train.flags import FLAG_TYPES
+from narrowgauge.cli.train.settings import Settings
 
 FORMAT = "narrowgauge-train"
 _RECORDS = "settings", "data", "timing"

@@ -11,12 +11,13 @@ import torch
 
 from narrowgauge.cli import devices
 from narrowgauge.cli.errors import UserError
-from narrowgauge.cli.train import checkpoint, folder, loop, messages, report, settings
+from narrowgauge.cli.train import checkpoint, flags, folder, loop, messages, report
 from narrowgauge.cli.train.checkpoint import Checkpoint, DataRecord, Timing
 from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.layout import Layout
 from narrowgauge.cli.train.mesh import Mesh
 from narrowgauge.cli.train.model import VOCABULARY
+from narrowgauge.cli.train.settings import Settings
 from narrowgauge.cli.train.trainer import Trainer
 from narrowgauge.cli.train.world import World, joined
 from narrowgauge.data import GENOME
@@ -42,8 +43,8 @@ def train(args: argparse.Namespace) -> int:
 def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch.device, out: Path) -> int:
     with world.together():
         saved = checkpoint.load(out / folder.CHECKPOINT) if args.resume else None
-        flags = settings.given(args)
-        chosen = settings.for_resumed_run(flags, saved.settings) if saved else settings.for_new_run(flags, device.type)
+        given = flags.given(args)
+        chosen = flags.for_resumed_run(given, saved.settings) if saved else flags.for_new_run(given, device.type)
         layout.check(chosen)
         _require_room(chosen, layout, device)
         corpus, data = _read_data(args.data, saved.data if saved else None)
@@ -75,6 +76,8 @@ def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch
             if world.leads:
                 messages.announce_stop(trainer, out)
             return 128 + stop
+        if world.leads:
+            messages.announce_scoring(trainer)
         bits = trainer.held_out_bits()
     with world.together():
         if world.leads:
@@ -82,7 +85,7 @@ def _train(args: argparse.Namespace, world: World, layout: Layout, device: torch
     return 0
 
 
-def _require_room(chosen: settings.Settings, layout: Layout, device: torch.device) -> None:
+def _require_room(chosen: Settings, layout: Layout, device: torch.device) -> None:
     """A host would swap for minutes, and then kill the process without a word."""
     weights = 4 * chosen.least_parameters()
     # A rank builds its layers before it shards them. Then it has a gradient and at least one state for each weight.

@@ -13,6 +13,8 @@ from narrowgauge.cli.train.report import Metrics
 from narrowgauge.cli.train.trainer import Trainer
 from narrowgauge.data import GENOME
 
+_QUICKLY_SCORED = 1_000_000
+
 
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
@@ -74,6 +76,11 @@ def announce_stop(trainer: Trainer, out: Path) -> None:
         f"Continue{where} with: narrowgauge train --resume --out {shlex.quote(str(out))}",
         file=sys.stderr,
     )
+
+
+def announce_scoring(trainer: Trainer) -> None:
+    if (count := trainer.batches.scored_tokens) > _QUICKLY_SCORED:
+        _say("Scoring", f"{count:,} held-out tokens")
 
 
 def announce_result(metrics: Metrics, out: Path) -> None:

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 import jax
 from flax import linen as nn
 
+from narrowgauge._delayed_scaling import VERSION_KEY
 from narrowgauge.jax._autocast import NVTE_FP8_COLLECTION_NAME, checked_recipe
 from narrowgauge.jax.dense import dense
 from narrowgauge.jax.quantize import AttentionQuantizerSet, QuantizerFactory, QuantizerSet
+from narrowgauge.jax.quantize._sets import refuse_version
 from narrowgauge.recipe import Recipe
 
 _ROUNDING_STREAM = "sr_rng"
@@ -19,6 +21,8 @@ Set = TypeVar("Set", QuantizerSet, AttentionQuantizerSet)
 def with_variables(module: nn.Module, quantizers: Set, postfix: str = "", collection: str | None = None) -> Set:
     """The quantizers with the state that `module` holds. It gains what it lacks, if the collection is mutable."""
     collection, state = collection or NVTE_FP8_COLLECTION_NAME, {}
+    if module.has_variable(collection, VERSION_KEY):
+        refuse_version(type(module).__name__, "/".join((collection, *module.path, VERSION_KEY)))
     for name, first in quantizers.state(postfix).items():
         if not (module.has_variable(collection, name) or module.is_mutable_collection(collection)):
             raise ValueError(

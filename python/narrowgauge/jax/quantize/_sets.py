@@ -3,18 +3,26 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._delayed_scaling import VERSION_KEY
 from narrowgauge.jax import _autocast
 from narrowgauge.jax.quantize import _custom
 from narrowgauge.jax.quantize._quantizers import Quantizer, ScalingMode
 from narrowgauge.recipe import CustomRecipe, DelayedScaling, Recipe
 
 _STATE = "scale", "amax_history"
+
+
+def refuse_version(op: str, name: str) -> NoReturn:
+    """Version 1 has Transformer Engine's tree, and so no such entry. Under `jit` a later one's value cannot be read."""
+    raise ValueError(
+        f"{op}: the state has {name}, so its version is newer than 1, which this release reads. Upgrade narrowgauge."
+    )
 
 
 class _Named:
@@ -35,6 +43,8 @@ class _Named:
 
     def with_state(self, state: Mapping[str, Any], postfix: str = "") -> Self:
         """The same quantizers with the arrays of `state`, which is named as by `state()`."""
+        if VERSION_KEY in state:
+            refuse_version("with_state", VERSION_KEY)
         if missing := [name for name in self.state(postfix) if name not in state]:
             raise ValueError(f"with_state: state has {sorted(state)}, and lacks {missing}. Start from state().")
         changed = {

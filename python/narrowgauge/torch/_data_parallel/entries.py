@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from narrowgauge._delayed_scaling import PREFIX, TENSOR_NAMES
+from narrowgauge.torch import _loading
 from narrowgauge.torch._data_parallel import pieces
 from narrowgauge.torch._data_parallel.layouts import Layout, Split, is_dtensor, splits_in
 from narrowgauge.torch._recipe_module import RecipeModule
@@ -96,16 +97,23 @@ class Training:
         read(wanted)
         read(masters)
         state = {key: wanted[f"model.{_name(key)}"] if value is None else value for key, value in state.items()}
+        for path, module in self._modules.items():
+            if isinstance(module, RecipeModule):
+                _loading.check(self._op, module, state, f"{_state_key(path)}.".lstrip("."))
+        if self._optimizer is not None:  # First, since it may still refuse.
+            self._optimizer.load_state_dict(self._optimizer_state_dict(states, wanted))
         self._model.load_state_dict(state)
-        if self._optimizer is None:
-            return
+
+    def _optimizer_state_dict(self, states: dict[int, Entries], wanted: Entries) -> Entries:
         groups: list[Entries] = [group | {"params": []} for group in self._groups]
         for number, row, _, name in self._numbered():
-            groups[row] |= wanted[f"optimizer.{name}.{_OPTIONS}"]
+            if not isinstance(options := wanted[f"optimizer.{name}.{_OPTIONS}"], dict):
+                raise ValueError(f"{self._op}: the options of {name} are damaged. Restore the checkpoint from a copy.")
+            groups[row] |= {key: value for key, value in options.items() if key != "params"}
             groups[row]["params"].append(number)
             for kind in [kind for kind, value in states.get(number, {}).items() if value is None]:
                 states[number][kind] = wanted[f"optimizer.{name}.{kind}"]
-        self._optimizer.load_state_dict({"state": states, "param_groups": groups})
+        return {"state": states, "param_groups": groups}
 
     def faults(self, stored: Mapping[str, STORAGE_TYPES]) -> Iterator[str]:
         for key, value in self._state.items():
@@ -117,6 +125,8 @@ class Training:
                 yield f"the checkpoint has no {name}. Load that of a model of the same kind."
             elif isinstance(value, torch.Tensor) and value.is_meta:
                 yield f"{name} is on the meta device. Call the model's to_empty() first."
+            elif isinstance(value, torch.Tensor) != isinstance(found, TensorStorageMetadata):
+                yield f"{name} is a tensor only in the checkpoint, or only in the model. Load that of the same kind."
             elif isinstance(found, TensorStorageMetadata) and found.size != (shape := Layout(value, split).whole_shape):
                 yield (
                     f"{name} has shape {list(found.size)} in the checkpoint, and {list(shape)} across the ranks. "

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments
-from narrowgauge.torch.optimizers import _states
+from narrowgauge import _arguments, _formats
+from narrowgauge._formats import OPTIMIZER_STATE
+from narrowgauge.torch.optimizers import _saved, _states
 from narrowgauge.torch.optimizers._rules import Method
 from narrowgauge.torch.optimizers._states import MASTER, REMAINDER, SCALES, State
-
-VERSION = 1
 
 Group = dict[str, Any]
 
@@ -58,9 +57,11 @@ class StatefulOptimizer(torch.optim.Optimizer):
         _arguments.refuse(self._op, amsgrad=group.get("amsgrad"), maximize=group.get("maximize"))
         counts_steps = self._method(group)[0].method == "adam"
         if counts_steps:
-            group["step"] = _arguments.count(self._op, "step", int(group.get("step", 0)))
+            group["step"] = _saved.step(self._op, group.get("step", 0))
         device = group["params"][0].device if group["params"] else "cpu"
-        if self.capturable or isinstance(group["lr"], torch.Tensor):
+        if isinstance(lr := group["lr"], torch.Tensor) and (lr.numel() != 1 or lr.is_complex()):
+            raise ValueError(f"{self._op}: lr is {_arguments.show(lr)}. Pass a number, or a tensor that holds one.")
+        if self.capturable or isinstance(lr, torch.Tensor):
             group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device)
         if self.capturable and counts_steps:
             group["step"] = torch.tensor([group["step"]], dtype=torch.int32, device=device)
@@ -75,7 +76,11 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """With the options that are attributes, and without what a scheduler has wrapped `step` in."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_") and name != "step"}
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_") and name != "step"}
+        return _formats.stamped(public)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_formats.unstamped(self, state))
 
     def _checked(self, owner: str, param: torch.Tensor, name: str, values: Any) -> torch.Tensor:
         shapes = param.shape, _states.local(param).shape
@@ -84,6 +89,8 @@ class StatefulOptimizer(torch.optim.Optimizer):
                 f"{self._op}: the {name} of {owner} is {_arguments.show(values)}. "
                 f"Pass values of the parameter's shape, {list(param.shape)}."
             )
+        if _states.local(values).layout != torch.strided:
+            raise ValueError(f"{self._op}: the {name} of {owner} has layout {values.layout}. Pass a dense tensor.")
         wants_remainders = self._dtype_of(param, name) == REMAINDER
         if values.dtype != REMAINDER if wants_remainders else not values.is_floating_point():
             raise ValueError(
@@ -97,7 +104,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
         """It has a "version", and holds the values of scaled states in FP32."""
 
         def unscale(_: Any, saved: dict[str, Any]) -> None:
-            saved["version"] = VERSION
+            saved["version"] = OPTIMIZER_STATE.version
             saved["state"] = {
                 index: {name: _states.read(self._op, state, name) for name in state if not name.endswith(SCALES)}
                 for index, state in saved["state"].items()
@@ -108,6 +115,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes those of Transformer Engine and torch.optim. If it raises, nothing has changed."""
+        _saved.check_type(self._op, state_dict)
         states: dict[torch.Tensor, State] = {}
 
         # PyTorch would round every state to its parameter's dtype, so it is shown none.
@@ -126,13 +134,7 @@ class StatefulOptimizer(torch.optim.Optimizer):
     def _read_saved(self, saved: dict[str, Any], states: dict[torch.Tensor, State]) -> list[Group]:
         """Fills `states`, and returns the groups."""
         op = self._op
-        if missing := [key for key in ("state", "param_groups") if key not in saved]:
-            raise ValueError(f"{op}: the state dict has no {missing[0]!r}. Pass what an optimizer's state_dict gave.")
-        if saved.get("version", VERSION) not in range(1, VERSION + 1):
-            raise ValueError(
-                f"{op}: the state dict has version {saved['version']!r}, and this release reads up to {VERSION}. "
-                "Upgrade narrowgauge."
-            )
+        _saved.check_layout(op, saved)
         ours, theirs = ([len(g["params"]) for g in groups] for groups in (self.param_groups, saved["param_groups"]))
         if ours != theirs:
             raise ValueError(
@@ -144,7 +146,8 @@ class StatefulOptimizer(torch.optim.Optimizer):
         for own, given in zip(self.param_groups, saved["param_groups"], strict=True):
             entries = [saved["state"].get(index, {}) for index in given["params"]]
             group = self.defaults | given | {"params": own["params"]}
-            if steps := [int(entry["step"]) for entry in entries if "step" in entry]:  # Where torch.optim keeps it.
+            # torch.optim keeps the step with each parameter.
+            if steps := [_saved.step(op, entry["step"]) for entry in entries if "step" in entry]:
                 group["step"] = max(steps)
             self._settle(group)
             decoupled = self._method(group)[0].decoupled_decay

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from narrowgauge import _arguments
+from narrowgauge import _arguments, _formats
 from narrowgauge.torch._compiler import not_compiled, only_inlined
 from narrowgauge.torch._module import DTYPES, Device, resolve_device
 from narrowgauge.torch.tensor._encoded import Encoded
@@ -83,6 +83,12 @@ class QuantizedTensor(Encoded):
             setattr(codes, name, value)
         else:
             super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _formats.stamped(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_formats.unstamped(self, state))
 
     def _read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         dtype = dtype or self.dtype

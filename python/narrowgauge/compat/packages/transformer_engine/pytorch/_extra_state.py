@@ -14,6 +14,7 @@ from narrowgauge.torch.attention._fp8 import Fp8AttentionModule
 from ..common import recipe as recipes
 
 _VARIABLE_TYPES = bool, int, float, str, tuple, list
+_LONGEST_FRESH = 1 << 16  # A damaged recipe may ask for any history. The next pass fits it to its own recipe.
 
 
 class ExtraState(CheckedLoading):
@@ -101,4 +102,4 @@ class RecipeState(ExtraState, RecipeModule):
         if recipe is not None and recipe.delayed() and "scaling_fwd" not in self.fp8_meta:
             device = self._state_device()
             place = torch.device("cpu") if device.type == "meta" else device
-            self._adopt_states(self._states_for_reduction(recipe.amax_history_len, place))
+            self._adopt_states(self._states_for_reduction(min(recipe.amax_history_len, _LONGEST_FRESH), place))

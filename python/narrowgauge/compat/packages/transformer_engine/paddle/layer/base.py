@@ -4,7 +4,6 @@ Paddle calls `state_dict` and `set_state_dict` only on the outermost layer. So i
 key only when it is saved alone, and inside a model its state is lost. Here it then has narrowgauge's own entries.
 """
 
-import io
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from narrowgauge._delayed_scaling import PREFIX
+from narrowgauge import _delayed_scaling, _pickles
+from narrowgauge._delayed_scaling import PREFIX, VERSION_KEY
 from narrowgauge.compat._missing import missing
 from narrowgauge.paddle import _stored_state
 from narrowgauge.paddle._layer import NATIVE, RecipeLayer
@@ -26,23 +26,46 @@ _WAYS = "fwd", "bwd"
 _FIELDS = "scale", "amax_history"
 
 
-class _ArraysOnly(pickle.Unpickler):
-    """A checkpoint cannot run code."""
+class _Dtype(_pickles.Record):
+    def __init__(self, code: str, *_: object) -> None:
+        self.code = code
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "numpy" and name in ("ndarray", "dtype"):
-            return getattr(np, name)
-        if module in ("numpy.core.multiarray", "numpy._core.multiarray") and name == "_reconstruct":
-            return np.empty(0).__reduce__()[0]
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of an array")
+    def take(self, state: Any) -> None:
+        self.code = state[1] + self.code  # Its byte order.
+
+
+class _Array(_pickles.Record):
+    """NumPy's own would trust the pickle, and take its bytes for pointers if it said so."""
+
+    def __init__(self, *_: object) -> None:
+        self.state: Any = None
+
+    def take(self, state: Any) -> None:
+        self.state = state
+
+    def values(self) -> Any:
+        _, shape, dtype, is_fortran, content = self.state
+        if dtype.code not in ("<f2", "<f4", "<f8"):
+            raise pickle.UnpicklingError(f"an array has dtype {dtype.code}")
+        return np.frombuffer(content, dtype.code).reshape(shape, order="F" if is_fortran else "C").copy()
+
+
+_ALLOWED = {("numpy", "dtype"): _Dtype, ("numpy", "ndarray"): _Array} | {
+    (f"numpy.{core}.multiarray", "_reconstruct"): _Array for core in ("core", "_core")
+}
 
 
 def _entries(op: str, stored: Any) -> dict[str, Any]:
     """narrowgauge's, from the pickle. That holds None if the layer never ran in FP8."""
     try:
-        state = _ArraysOnly(io.BytesIO(np.asarray(stored).tobytes())).load()
-        ways = () if state is None else _WAYS
-        return {f"{PREFIX}{field}_{way}": state[f"scaling_{way}"][field] for way in ways for field in _FIELDS}
+        if (state := _pickles.load(np.asarray(stored).tobytes(), _ALLOWED)) is None:
+            return {}
+        _delayed_scaling.check_borrowed_layout(state)
+        return {
+            f"{PREFIX}{field}_{way}": _Array.values(state[f"scaling_{way}"][field])
+            for way in _WAYS
+            for field in _FIELDS
+        }
     except Exception as error:  # Unpickling raises whatever its bytes lead to.
         raise ValueError(
             f"{op}: {_KEY} cannot be read ({error!r}), so nothing was loaded. Remove it to load the parameters alone."
@@ -52,7 +75,7 @@ def _entries(op: str, stored: Any) -> dict[str, Any]:
 class TransformerEngineBaseLayer(RecipeLayer):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         stored = super().state_dict(*args, **kwargs)
-        is_prefixed = self.backend == NATIVE and PREFIX + "version" not in stored
+        is_prefixed = self.backend == NATIVE and VERSION_KEY not in stored
         if is_prefixed or not kwargs.get("use_hook", True):  # Paddle's loader is the caller that leaves hooks out.
             return stored
         own = {key.removeprefix(PREFIX): stored.pop(key).numpy() for key in [*stored] if key.startswith(PREFIX)}
