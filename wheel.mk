@@ -6,7 +6,7 @@ TOOLS := $(abspath $(WHEEL_TOOLS))
 # PyTorch's own floor. GCC is from conda-forge, which builds it against a C library that old.
 GLIBC := 2.28
 PLATFORM := manylinux_$(subst .,_,$(GLIBC))_x86_64
-PACKAGE_ENV := PYTHONPATH= PATH="$(TOOLS)/python/bin:$(TOOLS)/compiler/bin:$$PATH" \
+PACKAGE_ENV := PYTHONPATH= CMAKE_ARGS= PATH="$(TOOLS)/python/bin:$(TOOLS)/compiler/bin:$$PATH" \
   CC=$(TOOLS)/compiler/bin/x86_64-conda-linux-gnu-gcc CXX=$(TOOLS)/compiler/bin/x86_64-conda-linux-gnu-g++ \
   CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
   $(if $(shell command -v ccache),CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR="$(CURDIR)")
