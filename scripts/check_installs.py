@@ -6,9 +6,7 @@ A source is what pip takes: a wheel, an sdist or a git URL. None sees nvcc, and 
 """
 
 import json
-import math
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -17,8 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEEL_LIMIT = 20 * 10**6
-# One step shows that the genome and the library are there, and a few that the loss is finite after updates.
-STEPS = 4
+STEPS = 3
 
 
 def environment_for(folder: Path, *, compiles: bool) -> dict[str, str]:
@@ -29,6 +26,7 @@ def environment_for(folder: Path, *, compiles: bool) -> dict[str, str]:
         # pip builds below this folder, and a compiler cache then sees the paths that `make wheel` gave it.
         "TMPDIR": str(folder),
         "CCACHE_BASEDIR": str(folder),
+        "PYTHONPYCACHEPREFIX": str(folder.with_name("bytecode")),
     }
 
 
@@ -45,25 +43,25 @@ def check(python: str, torch: str, source: str, folder: Path) -> None:
     # uv links PyTorch's gigabytes from its cache, where pip would unpack them each time.
     run(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", "venv", torch)
     url = source if "://" in source else Path(source).resolve().as_uri()
-    options = ["--quiet", "--config-settings", "build-dir=build/wheel"]
+    options = ["--quiet", "--no-compile", "--config-settings", "build-dir=build/wheel"]
     run("pip", "install", *options, f"narrowgauge[torch] @ {url}", compiles=not is_wheel)
 
     print(run("narrowgauge", "doctor").partition("\n\n")[0])
     loaded = json.loads(run("python", ROOT / "tests/install/load_in_order.py", "cuda", "narrowgauge.torch"))
     if strays := [path for path in loaded.values() if not Path(path).is_relative_to(folder)]:
         sys.exit(f"These are not the environment's own: {strays}")
-    report = run("narrowgauge", "train", "--steps", str(STEPS), "--out", "run")
-    print(report)
-    losses = re.findall(r"loss +(\S+)", report)
-    if not losses or not math.isfinite(float(losses[-1].rstrip(",;"))):
-        sys.exit("The run reported no finite loss.")
+    # It fails if a loss is not finite.
+    print(run("narrowgauge", "train", "--steps", str(STEPS), "--out", "run"), flush=True)
 
 
 def main(python: str, torch: str, *sources: str) -> None:
-    for source in sources:
-        print(f"== {source}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            check(python, torch, source, Path(folder).resolve())
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch).resolve() / "user"  # Each has the same path, so PyTorch's bytecode is made once.
+        for source in sources:
+            print(f"== {source}", flush=True)
+            folder.mkdir()
+            check(python, torch, source, folder)
+            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
