@@ -49,6 +49,8 @@ def upstream_for(inputs):
 
 
 def _convolve(a, b):
+    if not a.numel():
+        return torch.zeros_like(a)
     convolve = np.convolve if a.shape[-1] <= _LONGEST_DIRECT_SUM else scipy.signal.fftconvolve
     rows = zip(a.flatten(0, -2).numpy(), b.flatten(0, -2).numpy(), strict=True)
     return torch.from_numpy(np.stack([convolve(p, q)[: len(p)] for p, q in rows])).view(a.shape)
