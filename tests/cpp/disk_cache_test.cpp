@@ -1,9 +1,11 @@
 #include "runtime/cuda/disk_cache.h"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <future>
+#include <random>
 #include <thread>
 
 #include "support.h"
@@ -40,6 +42,110 @@ TEST(DiskCache, AnyChangedOrMissingByteIsAMiss) {
   }
   write_file(path, entry + '\0');
   EXPECT_EQ(cache.read("key"), std::nullopt);
+}
+
+std::string random_bytes(std::mt19937& random, size_t most) {
+  constexpr std::string_view kMeaningful("\n\0{} 0f", 7);
+  std::string bytes(random() % (most + 1), '\0');
+  for (char& byte : bytes)
+    byte = random() % 2 == 0 ? kMeaningful[random() % kMeaningful.size()] : static_cast<char>(random());
+  return bytes;
+}
+
+// Replaces a stretch with nothing, noise, or a stretch of `donor`.
+void mutate(std::mt19937& random, std::string& entry, const std::string& donor) {
+  const size_t first = random() % (entry.size() + 1);
+  const size_t length = random() % 4 == 0 ? std::string::npos : random() % 20;
+  const std::array<std::string, 4> patches{"", random_bytes(random, 20),
+                                           donor.substr(std::min(first, donor.size()), length),
+                                           entry.substr(random() % (entry.size() + 1), random() % 64)};
+  entry.replace(first, length, patches.at(random() % patches.size()));
+}
+
+TEST(DiskCache, AFuzzedEntryIsAMissOrAValueThatWasWritten) {
+  std::mt19937 random(1);
+  int misses = 0;
+  for (int round = 0; round < 100; ++round) {
+    const ScratchFolder scratch;
+    const DiskCache cache(scratch.path());
+    const std::string key = random_bytes(random, 40);
+    const std::array values{random_bytes(random, 100), random_bytes(random, 100)};
+    cache.write(key, values[1]);
+    const fs::path path = files_in(scratch.path()).at(0);
+    const std::string donor = read_file(path);
+    cache.write(key, values[0]);
+    const std::string sound = read_file(path);
+    for (int trial = 0; trial < 30; ++trial) {
+      std::string entry = sound;
+      for (auto count = 1 + random() % 3; count > 0; --count) mutate(random, entry, donor);
+      fs::remove(path);  // Some file systems flush a file that is overwritten.
+      write_file(path, entry);
+      std::optional<std::string> expected;
+      if (entry == sound || entry == donor) expected = values.at(entry == sound ? 0 : 1);
+      ASSERT_EQ(cache.read(key), expected) << testing::PrintToString(entry);
+      misses += expected ? 0 : 1;
+    }
+    write_file(path, random_bytes(random, 300));
+    EXPECT_EQ(cache.read_or_make(key, [&] { return values[0]; }), values[0]);
+    EXPECT_EQ(read_file(path), sound);
+  }
+  EXPECT_GT(misses, 2000);
+}
+
+TEST(DiskCache, AHugeFileOrAPipeInAnEntrysPlaceIsNotRead) {
+  const ScratchFolder scratch;
+  const DiskCache cache(scratch.path());
+  cache.write("key", "value");
+  const fs::path path = files_in(scratch.path()).at(0);
+  fs::resize_file(path, uintmax_t{1} << 38);  // A hole, which takes no room.
+  EXPECT_EQ(cache.read("key"), std::nullopt);
+  fs::remove(path);
+  ASSERT_EQ(mkfifo(path.c_str(), 0600), 0);
+  EXPECT_EQ(cache.read_or_make("key", [] { return "again"s; }), "again");
+  EXPECT_EQ(cache.read("key"), "again");
+}
+
+void age(const fs::path& folder) {
+  for (const fs::path& path : files_in(folder))
+    fs::last_write_time(path, fs::last_write_time(path) - std::chrono::hours(48));
+}
+
+TEST(DiskCache, StaysWithinItsCapacityAndKeepsWhatIsInUse) {
+  constexpr uintmax_t kCapacity = 160000;
+  const ScratchFolder scratch;
+  const DiskCache cache(scratch.path(), kCapacity);
+  const std::string value(1000, 'x');
+  cache.write("in use", value);
+  uintmax_t bytes = 0;
+  for (int day = 0; day < 20; ++day) {
+    age(scratch.path());
+    ASSERT_EQ(cache.read("in use"), value) << "on day " << day;
+    for (int i = 0; i < 30; ++i) {
+      const std::string key = format("kernel {} of day {}", i, day);
+      cache.write(key, value);
+      ASSERT_EQ(cache.read(key), value);
+    }
+    bytes = 0;
+    for (const fs::path& path : files_in(scratch.path())) bytes += fs::file_size(path);
+    ASSERT_LE(bytes, kCapacity);
+  }
+  EXPECT_GT(bytes, kCapacity / 2);
+}
+
+TEST(DiskCache, RemovesWhatDeadProcessesLeftAndNobodyElsesFiles) {
+  const ScratchFolder scratch;
+  const DiskCache cache(scratch.path(), 16000);
+  cache.write("key", "value");
+  const fs::path entry = files_in(scratch.path()).at(0);
+  const std::string stem = scratch.path() / entry.stem();
+  std::vector<fs::path> kept{stem + ".txt", stem + ".draft", stem + "0.kernel", stem + ".kernel.saved"};
+  for (const fs::path& path : kept) write_file(path, std::string(2000, 'x'));
+  for (const char* ending : {".lock", ".kernel.1-2.draft"}) write_file(stem + ending, "");
+  age(scratch.path());
+  write_file(kept.emplace_back(stem + ".kernel.3-4.draft"), "being written");
+  kept.push_back(entry);
+  cache.write("key", "value");
+  EXPECT_TRUE(std::ranges::is_permutation(files_in(scratch.path()), kept));
 }
 
 TEST(DiskCache, AnotherKeysEntryIsAMiss) {

@@ -4,12 +4,14 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
 #include <random>
 #include <thread>
+#include <vector>
 
 #include "core/error.h"
 
@@ -18,13 +20,19 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Entries whose names begin with one digit share a part of the capacity, so a write looks at those alone.
+constexpr std::string_view kDigits = "0123456789abcdef";
+constexpr size_t kNameLength = 16;
+// An entry's time is that of its last use, to within this. A draft or a lock so old has lost its process.
+constexpr std::chrono::hours kDay(24);
+
 // FNV-1a, in hexadecimal.
 std::string fingerprint(std::string_view bytes) {
   uint64_t hash = 0xCBF29CE484222325U;
   for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3U;
-  std::string text(16, '0');
+  std::string text(kNameLength, '0');
   for (char& digit : text) {
-    digit = "0123456789abcdef"[hash >> 60];
+    digit = kDigits[hash >> 60];
     hash <<= 4;
   }
   return text;
@@ -32,6 +40,46 @@ std::string fingerprint(std::string_view bytes) {
 
 std::string header(std::string_view key, std::string_view value) {
   return format("narrowgauge kernel cache 1\n{}\n{}\n", key, fingerprint(value));
+}
+
+bool is_stale(fs::file_time_type time) { return fs::file_time_type::clock::now() - kDay > time; }
+
+// Removes the least recently used of the entries that share `room` with `newest`. The folder may hold
+// others' files too, and other processes may be removing the same ones.
+void make_room(const fs::path& newest, uintmax_t room) {
+  struct Entry {
+    fs::file_time_type used;
+    uintmax_t bytes;
+    fs::path path;
+  };
+  std::vector<Entry> entries;
+  const char digit = newest.filename().native().front();
+  std::error_code listing;
+  std::error_code error;
+  for (fs::directory_iterator file(newest.parent_path(), listing), end; !listing && file != end;
+       file.increment(listing)) {
+    const std::string name = file->path().filename();
+    if (name.front() != digit || name.find_first_not_of(kDigits) != kNameLength) continue;
+    const std::string_view ending = std::string_view(name).substr(kNameLength);
+    const uintmax_t bytes = file->file_size(error);
+    if (error) continue;
+    const fs::file_time_type used = file->last_write_time(error);
+    if (error) continue;
+    if (ending == ".kernel") {
+      entries.push_back({file->path() == newest ? fs::file_time_type::max() : used, bytes, file->path()});
+    } else if (is_stale(used) &&
+               (ending == ".lock" || (ending.starts_with(".kernel.") && ending.ends_with(".draft")))) {
+      fs::remove(file->path(), error);
+    }
+  }
+  std::ranges::sort(entries, std::greater<>(), &Entry::used);
+  for (const Entry& entry : entries) {
+    if (entry.bytes <= room) {
+      room -= entry.bytes;
+    } else {
+      fs::remove(entry.path, error);
+    }
+  }
 }
 
 // A turn at making an entry. It only saves work, so it is given up wherever the folder cannot be locked.
@@ -74,7 +122,8 @@ fs::path DiskCache::path_of(std::string_view key) const { return folder_ / (fing
 std::optional<std::string> DiskCache::read(std::string_view key) const {
   const fs::path path = path_of(key);
   std::error_code ignored;
-  if (folder_.empty() || !fs::is_regular_file(path, ignored)) return std::nullopt;
+  // What is no regular file has the largest size there is.
+  if (folder_.empty() || fs::file_size(path, ignored) > capacity_ / kDigits.size()) return std::nullopt;
   std::ostringstream contents;
   contents << std::ifstream(path, std::ios::binary).rdbuf();
   const std::string entry = std::move(contents).str();
@@ -82,6 +131,8 @@ std::optional<std::string> DiskCache::read(std::string_view key) const {
   if (entry.size() < header_size) return std::nullopt;
   std::string value = entry.substr(header_size);
   if (!entry.starts_with(header(key, value))) return std::nullopt;
+  if (is_stale(fs::last_write_time(path, ignored)))
+    fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
   return value;
 }
 
@@ -98,6 +149,7 @@ void DiskCache::write(std::string_view key, std::string_view value) const {
   file.close();
   if (file) fs::rename(draft, path, error);
   fs::remove(draft, error);
+  make_room(path, capacity_ / kDigits.size());
 }
 
 std::string DiskCache::read_or_make(std::string_view key, const std::function<std::string()>& make,
