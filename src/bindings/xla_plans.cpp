@@ -134,7 +134,7 @@ Fields describe_or_explain(const char* request, int gpu) {
 
 std::shared_ptr<const XlaPlan> xla_plan(std::string_view request, const Target& target) {
   struct Entry {
-    std::mutex mutex;
+    Mutex mutex;
     std::shared_ptr<const XlaPlan> plan;
   };
   static auto& entries = immortal<Cache<Entry>>(kMostPlans);

@@ -8,6 +8,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "runtime/fork.h"
+
 namespace ng {
 
 template <class Value>
@@ -37,7 +39,7 @@ class Cache {
   using Entries = std::list<std::pair<std::string, std::shared_ptr<Value>>>;
 
   size_t capacity_;
-  std::mutex mutex_;
+  Mutex mutex_;
   Entries entries_;  // Most recently used first.
   std::unordered_map<std::string, typename Entries::iterator> index_;
 };

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "runtime/cuda/driver.h"
+#include "runtime/fork.h"
 
 namespace ng {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 constexpr int kOldestCapability = 80;
 constexpr int64_t kLeastSharedMemory = int64_t{99} << 10;
 
-std::mutex limits_mutex;
+Mutex limits_mutex;
 DeviceLimits current_limits;
 
 }  // namespace

@@ -323,6 +323,14 @@ TEST_F(CudnnRules, WhatCannotShareAGraphGoesToOurKernels) {
   EXPECT_EQ(reason(attention, kForward), "");
 }
 
+TEST(SteadySizes, RemembersSoManyPlacesAndNeverChangesAnAnswer) {
+  SteadySizes steady;
+  for (int round = 0; round < 2; ++round) {
+    for (size_t place = 0; place < SteadySizes::kMostPlaces + 10; ++place)
+      ASSERT_EQ(steady.admits(std::to_string(place), {100}), place < SteadySizes::kMostPlaces);
+  }
+}
+
 TEST(WithinWindow, KeepsJustTheRowsThatMeet) {
   constexpr int kNoBound = 100;
   for (int code = 0; code < 6 * 6 * 4 * 4 * 2; ++code) {

@@ -214,6 +214,7 @@ const char* excess(const Setting& setting, const AttentionPass& pass, const Form
 
 bool SteadySizes::admits(const std::string& place, const Dims& sizes) {
   const std::scoped_lock lock(mutex_);
+  if (admitted_.size() == kMostPlaces && !admitted_.contains(place)) return false;
   std::vector<Dims>& admitted = admitted_[place];
   if (std::ranges::find(admitted, sizes) != admitted.end()) return true;
   if (admitted.size() == kMost) return false;

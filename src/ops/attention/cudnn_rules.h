@@ -2,11 +2,11 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "ops/attention/cudnn_pass.h"
+#include "runtime/fork.h"
 
 namespace ng::ops::cudnn {
 
@@ -15,11 +15,12 @@ namespace ng::ops::cudnn {
 class SteadySizes {
  public:
   static constexpr size_t kMost = 4;
+  static constexpr size_t kMostPlaces = 4096;  // Later places have no steady sizes.
 
   bool admits(const std::string& place, const Dims& sizes);
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<std::string, std::vector<Dims>> admitted_;
 };
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "runtime/fork.h"
 
 namespace ng::cpu {
 namespace {
@@ -29,6 +30,7 @@ struct OpenBlas {
   OpenBlas() { library.function<void(int)>("scipy_openblas_set_num_threads")(1); }
 };
 
+// Loading it takes a lock, and so does each product, for its buffer. So callers hold a NoFork.
 const OpenBlas& openblas() {
   static const OpenBlas instance;
   return instance;
@@ -51,6 +53,7 @@ int stride_of(const BlasOperand& operand, int64_t rows, int64_t cols) {
 
 void sgemm(int64_t m, int64_t n, int64_t k, float alpha, BlasOperand a, BlasOperand b, float beta, float* c,
            int64_t c_stride) {
+  const NoFork no_fork;
   openblas().sgemm(kRowMajor, a.transposed ? kTransposed : kAsIs, b.transposed ? kTransposed : kAsIs,
                    narrow(m), narrow(n), narrow(k), alpha, a.data, stride_of(a, m, k), b.data,
                    stride_of(b, k, n), beta, c, stride_of({c, c_stride}, m, n));
@@ -58,12 +61,14 @@ void sgemm(int64_t m, int64_t n, int64_t k, float alpha, BlasOperand a, BlasOper
 
 void sgemv(int64_t n, int64_t k, float alpha, BlasOperand x, BlasOperand b, float* y) {
   std::fill_n(y, n, 0.0F);  // BLAS may scale what is there by 0, which would keep a NaN.
+  const NoFork no_fork;
   openblas().sgemv(kRowMajor, b.transposed ? kAsIs : kTransposed, narrow(b.transposed ? n : k),
                    narrow(b.transposed ? k : n), alpha, b.data, stride_of(b, k, n), x.data,
                    x.transposed ? stride_of(x, 1, k) : 1, 1.0F, y, 1);
 }
 
 LibraryInfo blas_info() {
+  const NoFork no_fork;
   const Library& library = openblas().library;
   std::istringstream config(library.function<const char*()>("scipy_openblas_get_config")());
   std::string name;

@@ -4,11 +4,11 @@
 #include <cuda.h>
 
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 
 #include "runtime/cuda/compiler.h"
+#include "runtime/fork.h"
 
 namespace ng::cuda {
 
@@ -41,7 +41,7 @@ class Kernel {
   std::string file_;
   std::string name_;
   Target target_;
-  std::mutex mutex_;  // Guards the two members below while they are being filled in.
+  Mutex mutex_;  // Guards the two members below while they are being filled in.
   Binary binary_;
   CUfunction function_ = nullptr;
 };
