@@ -20,10 +20,15 @@ endif()
 add_library(sample_library SHARED sample_library.cpp)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(cpp_tests ${test_sources})
-precompile(cpp_tests <gtest/gtest.h>)
-target_compile_definitions(cpp_tests PRIVATE NG_SAMPLE_LIBRARY="$<TARGET_FILE:sample_library>")
-target_compile_options(cpp_tests PRIVATE -O1 -ffp-contract=off)  # Builds in half the time of -O3.
-target_link_libraries(cpp_tests PRIVATE test_packages GTest::gtest_main ${CMAKE_DL_LIBS})
-add_dependencies(cpp_tests sample_library)
-add_custom_target(run_cpp_tests COMMAND cpp_tests --gtest_brief=1 USES_TERMINAL)
+add_library(test_objects OBJECT ${test_sources})
+precompile(test_objects <gtest/gtest.h>)
+target_compile_definitions(test_objects PRIVATE NG_SAMPLE_LIBRARY="$<TARGET_FILE:sample_library>")
+target_compile_options(test_objects PRIVATE -O0 -ffp-contract=off)  # They take longer to build than to run.
+target_link_libraries(test_objects PUBLIC narrowgauge GTest::gtest_main ${CMAKE_DL_LIBS})
+add_dependencies(test_objects sample_library)
+
+add_executable(cpp_tests)
+target_link_libraries(cpp_tests PRIVATE test_objects test_packages)
+set(runs COMMAND cpp_tests --gtest_brief=1)
+include(sanitizers.cmake)
+add_custom_target(run_cpp_tests ${runs} USES_TERMINAL)
