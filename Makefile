@@ -2,6 +2,7 @@
 # To use an environment of your own, pass VENV=folder: nothing is installed into it.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+CASES ?= 2000
 
 ifeq ($(origin VENV),undefined)
 VENV := .venv
@@ -13,26 +14,29 @@ export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 PIP_INSTALL := python -m pip install --disable-pip-version-check --no-compile
-COMPILE := cmake --build build -j $(JOBS)
+# CI runs several targets at once, and Ninja wants its folder to itself.
+COMPILE := flock build cmake --build build -j $(JOBS)
 C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\|h\)')
 
 # Racecheck itself faults in cuBLAS's Hopper kernels when it is told to skip them.
 CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shapes.py tests/torch/test_hyena_layer.py \
-  tests/torch/test_cached_layers.py tests/optimizers/test_muon.py
-KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py tests/optimizers/test_adam*.py)) \
-  $(wildcard tests/conv/test_*.py tests/attention/test_*.py) tests/torch/test_attention.py tests/torch/test_cross_entropy.py \
-  tests/torch/test_permutation.py tests/torch/test_router.py \
-  tests/optimizers/test_multi_tensor.py
+  tests/torch/test_cached_layers.py tests/optimizers/test_muon.py tests/torch/test_grouped_linear_weights.py \
+  tests/torch/test_ops_fusion.py tests/torch/test_debug.py tests/torch/test_fp8_mha.py \
+  tests/properties/test_products.py tests/properties/test_layers.py tests/properties/test_steps.py \
+  tests/distributed/test_context_parallel_attention.py tests/distributed/test_context_parallel_hyena.py
+KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py tests/conv/test_*.py \
+  tests/attention/test_*.py tests/properties/test_*.py tests/optimizers/test_adam*.py tests/optimizers/test_multi_tensor*.py \
+  $(patsubst %,tests/torch/test_%.py,attention cross_entropy padding permutation router)))
 # One process a file, since compute-sanitizer hangs on pytest's workers. PyTorch's allocator would hide overruns.
 sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 compute-sanitizer \
   --tool $(1) --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
 
-.PHONY: help demo bench test test-cpp test-python test-compat test-clients sanitize kernels lint format build clean
+.PHONY: help demo bench test test-cpp test-python test-properties test-compat test-clients sanitize kernels lint format build clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
 help: ## List the targets.
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: build ## Train a small model in FP8. ARGS go to `narrowgauge train`.
 	python -m narrowgauge train $(ARGS)
@@ -40,13 +44,16 @@ demo: build ## Train a small model in FP8. ARGS go to `narrowgauge train`.
 bench: build ## Time the kernels and layers. ARGS go to `narrowgauge bench`.
 	python -m narrowgauge bench $(ARGS)
 
-test: test-cpp test-python test-compat ## Run all tests, on the GPU too if there is one.
+test: test-python test-compat test-cpp ## Run all tests, on the GPU too if there is one.
 
-test-cpp: build ## Run the tests of the core and the runtime, which need GoogleTest.
+test-cpp: build ## Run the tests of the core and the runtime, also under ASan and UBSan. Needs GoogleTest.
 	$(COMPILE) --target run_cpp_tests
 
 test-python: build $(call installed,test) ## Run pytest, with ARGS.
 	python -m pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+test-properties: build $(call installed,test) ## Run the property tests at length, on CASES cases each.
+	NARROWGAUGE_TEST_CASES=$(CASES) python -m pytest -n $(JOBS) tests/properties --timeout=0 $(ARGS)
 
 test-compat: build $(call installed,test) ## Test the import paths of the libraries that narrowgauge replaces.
 	python -m pytest -n $(JOBS) tests/compat $(ARGS)
@@ -63,11 +70,13 @@ kernels: build ## Compile every CUDA kernel for every architecture. Needs no GPU
 	$(COMPILE) --target compile_kernels
 	NARROWGAUGE_CACHE_DIR=build/kernel-cache build/tests/cpp/compile_kernels
 
-lint: build/build.ninja $(call installed,lint) ## Check formatting, lint rules and types.
+lint: build/build.ninja $(call installed,lint) ## Check formatting, lint rules, types, and that dependencies point one way.
 	@echo clang-format && clang-format --dry-run --Werror $(C_FILES)
 	ruff format --check
 	ruff check
-	ninja -C build --quiet build.ninja  # Lists new files for clang-tidy.
+	python scripts/includes.py
+	lint-imports --no-cache
+	$(COMPILE) --target build.ninja  # Lists new files for clang-tidy.
 	mypy & python scripts/tidy.py build $(JOBS); tidied=$$?; wait $$! && exit $$tidied
 
 format: $(call installed,lint) ## Format all code.

@@ -17,7 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-MOST_FILES = 16
+MOST_FILES = 24
+WORD = re.compile(r"(?<![.>\w])\w+")
+COMMENT_OR_STRING = re.compile(r'//.*|"(?:\\.|[^"\\\n])*"')
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # Formatted code starts a declaration in the first column. Its name is the last word before a bracket or the like.
 DECLARATION = re.compile(
@@ -25,33 +27,44 @@ DECLARATION = re.compile(
 )
 
 
+def private_names(text: str) -> set[str]:
+    return {name for body in UNNAMED_NAMESPACE.findall(text) for name in DECLARATION.findall(body)}
+
+
 @dataclass
 class Batch:
     flags: list[str]
     files: list[Path] = field(default_factory=list)
     private_names: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)
+    other_words: set[str] = field(default_factory=set)
 
     def take(self, file: Path, flags: list[str]) -> bool:
-        """Adds `file`, unless it and another might mean different things by a name."""
+        """Adds `file`, unless a name is private to it or to another, and the second of them means something else."""
         text = file.read_text()
-        names = {name for body in UNNAMED_NAMESPACE.findall(text) for name in DECLARATION.findall(body)}
-        words = set(re.findall(r"(?<![.>\w])\w+", re.sub(r'//.*|"(?:\\.|[^"\\\n])*"', "", text)))
-        clashes = names & self.words or words & self.private_names or "main" in words & self.words
+        names = private_names(text)
+        words = set(WORD.findall(COMMENT_OR_STRING.sub("", text))) - names
+        clashes = names & self.other_words or words & self.private_names or "main" in words & self.other_words
         if flags != self.flags or len(self.files) == MOST_FILES or clashes:
             return False
         self.files.append(file)
         self.private_names |= names
-        self.words |= words
+        self.other_words |= words
         return True
 
 
+def numbered(text: str, names: set[str], number: int) -> str:
+    tokens = re.compile(f"{COMMENT_OR_STRING.pattern}|(?<!::){WORD.pattern}")
+    return tokens.sub(lambda token: f"{token[0]}{number}" if token[0] in names else token[0], text)
+
+
 def text_of(files: list[Path]) -> str:
-    """The files in turn, without the lines that include what an earlier one has."""
+    """The files in turn, without the lines that include what an earlier one has, and with no private name twice."""
     lines: list[str] = []
-    for file in files:
-        included = {line for line in lines if line.startswith("#include")}
-        lines += [line for line in file.read_text().splitlines(keepends=True) if line not in included]
+    taken: set[str] = set()
+    for number, text in enumerate(map(Path.read_text, files)):
+        included, names = {line for line in lines if line.startswith("#include")}, private_names(text)
+        lines += [line for line in numbered(text, names & taken, number).splitlines(True) if line not in included]
+        taken |= names
     return "".join(lines)
 
 
@@ -61,7 +74,9 @@ def batches_of(build: Path) -> list[Batch]:
         file = Path(entry["file"])
         if file.is_relative_to(build):
             continue
-        words = shlex.split(entry["command"])
+        words = [
+            word for word in shlex.split(entry["command"]) if not word.startswith(("-O", "-fsanitize", "-fno-sanitize"))
+        ]
         flags = [f"-I{file.parent}"] * file.is_relative_to(ROOT / "tests") + words[1 : words.index("-o")]
         if not any(batch.take(file, flags) for batch in batches):
             batches.append(Batch(flags))
