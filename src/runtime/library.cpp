@@ -9,13 +9,14 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "runtime/fork.h"
 
 namespace ng {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::mutex folders_mutex;
+Mutex folders_mutex;
 
 std::vector<fs::path>& package_folders() {
   static std::vector<fs::path> folders = [] {
