@@ -19,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 MOST_FILES = 24
 WORD = re.compile(r"(?<![.>\w])\w+")
+QUALIFIED = re.compile(r"(?:(?<=::)|(?<=namespace ))\w+|\w+(?=::)")
 COMMENT_OR_STRING = re.compile(r'//.*|"(?:\\.|[^"\\\n])*"')
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # Formatted code starts a declaration in the first column. Its name is the last word before a bracket or the like.
@@ -39,10 +40,11 @@ class Batch:
     other_words: set[str] = field(default_factory=set)
 
     def take(self, file: Path, flags: list[str]) -> bool:
-        """Adds `file`, unless a name is private to it or to another, and the second of them means something else."""
+        """Adds `file`, unless it and another might mean different things by a name, even after `text_of`."""
         text = file.read_text()
         names = private_names(text)
-        words = set(WORD.findall(COMMENT_OR_STRING.sub("", text))) - names
+        code = COMMENT_OR_STRING.sub("", text)
+        words = set(WORD.findall(code)) - names | set(QUALIFIED.findall(code))  # Those that cannot be renamed.
         clashes = names & self.other_words or words & self.private_names or "main" in words & self.other_words
         if flags != self.flags or len(self.files) == MOST_FILES or clashes:
             return False
@@ -53,7 +55,7 @@ class Batch:
 
 
 def numbered(text: str, names: set[str], number: int) -> str:
-    tokens = re.compile(f"{COMMENT_OR_STRING.pattern}|(?<!::){WORD.pattern}")
+    tokens = re.compile(f"{COMMENT_OR_STRING.pattern}|{WORD.pattern}")
     return tokens.sub(lambda token: f"{token[0]}{number}" if token[0] in names else token[0], text)
 
 
