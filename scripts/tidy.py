@@ -24,7 +24,7 @@ COMMENT_OR_STRING = re.compile(r'//.*|"(?:\\.|[^"\\\n])*"')
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # Formatted code starts a declaration in the first column. Its name is the last word before a bracket or the like.
 DECLARATION = re.compile(
-    r"^(?:template <.*>\s)?(?!template)[a-zA-Z\[][^(={\n]*?(\w+)(?: final)? ?(?:[(={;\[]|: )", re.M
+    r"^(?:template <.*>\s)?(?!template|using enum)[a-zA-Z\[][^(={\n]*?(\w+)(?: final)? ?(?:[(={;\[]|: )", re.M
 )
 
 
