@@ -3,6 +3,7 @@
 The functions that take tensors use only the methods that PyTorch's and Paddle's have in common.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ TENSOR_NAMES = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd"
 VERSION_KEY = PREFIX + "version"
 
 _LARGEST_FLOAT32 = (2 - 2.0**-23) * 2.0**127
+_Where = Callable[[Any, Any, Any], Any]
 
 
 def describe_update(
@@ -32,27 +34,29 @@ def has_callbacks(recipe: DelayedScaling) -> bool:
     return callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None
 
 
-def check_amax(amax: object, scale: Any) -> None:
+def scales_by_callbacks(
+    scale: Any, history: Any, recipe: DelayedScaling, fp8_max: float, where: _Where, largest: Callable[[Any], Any]
+) -> Any:
+    """The user's functions take and return a framework's tensors, so the steps between them are that framework's.
+
+    `largest` gives each column's maximum.
+    """
+    choose = recipe.amax_compute_algo
+    amax = choose(history) if callable(choose) else largest(history) if choose == "max" else history[0]
     if getattr(amax, "shape", None) != scale.shape:
         raise ValueError(
             f"DelayedScaling: amax_compute_algo returned {_arguments.show(amax)}. Return one amax for each "
             f"column of the history, a tensor of shape {list(scale.shape)}."
         )
-
-
-def update_by_callbacks(
-    scale: Any, history: Any, recipe: DelayedScaling, forward: bool, where: Callable[[Any, Any, Any], Any]
-) -> None:
-    """The user's functions take and return a framework's tensors, so the steps between them are that framework's."""
-    choose, fp8_max = recipe.amax_compute_algo, recipe.fp8_format.value[0 if forward else 1]
-    amax = choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
-    check_amax(amax, scale)
     if recipe.scaling_factor_compute_algo is not None:
-        new = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
-    else:
-        new = (fp8_max / amax / 2**recipe.margin).clamp(max=_LARGEST_FLOAT32)
-        new = where((amax > 0) & amax.isfinite(), new, scale)
-    scale.copy_(new)
+        return recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
+    new = (fp8_max / amax / 2**recipe.margin).clip(max=_LARGEST_FLOAT32)
+    return where((amax > 0) & (amax < math.inf), new, scale)
+
+
+def update_by_callbacks(scale: Any, history: Any, recipe: DelayedScaling, forward: bool, where: _Where) -> None:
+    fp8_max = recipe.fp8_format.value[0 if forward else 1]
+    scale.copy_(scales_by_callbacks(scale, history, recipe, fp8_max, where, lambda rows: rows.amax(0)))
     history.copy_(history.roll(-1, 0))
     history[0] = 0
 

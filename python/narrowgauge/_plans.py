@@ -39,6 +39,11 @@ class Allocation(NamedTuple):
     strides: tuple[int, ...] | None  # None if it is contiguous.
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of memory from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def _picker(slots: Sequence[int]) -> Callable[[Slots], Slots]:
     if len(slots) > 1:
         return itemgetter(*slots)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from narrowgauge._modes import checked_recipe as checked_recipe
+from narrowgauge._modes import checked_recipe
 from narrowgauge.jax.sharding import MeshResource, global_shard_guard
 from narrowgauge.recipe import DelayedScaling, Recipe
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from narrowgauge import _delayed_scaling, _specs
 from narrowgauge.jax._call import Call
@@ -89,13 +88,5 @@ def _update(recipe: DelayedScaling, dtype: str, scale: jax.Array, history: jax.A
 def _update_by_callbacks(
     recipe: DelayedScaling, fp8_max: float, scale: jax.Array, history: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The user's functions take and return JAX arrays, so the steps between them are JAX's too."""
-    choose = recipe.amax_compute_algo
-    amax = choose(history) if callable(choose) else history.max(0) if choose == "max" else history[0]
-    _delayed_scaling.check_amax(amax, scale)
-    if recipe.scaling_factor_compute_algo is not None:
-        new = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
-    else:
-        new = jnp.minimum(fp8_max / amax / 2**recipe.margin, np.finfo(np.float32).max)
-        new = jnp.where((amax > 0) & jnp.isfinite(amax), new, scale)
+    new = _delayed_scaling.scales_by_callbacks(scale, history, recipe, fp8_max, jnp.where, lambda rows: rows.max(0))
     return jnp.broadcast_to(new, scale.shape).astype(scale.dtype), jnp.roll(history, -1, 0).at[0].set(0)

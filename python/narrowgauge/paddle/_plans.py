@@ -23,11 +23,6 @@ def plain(op: str, name: str, tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor
 
 
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements of memory from a tensor's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
 class Plan(_plans.Plan[paddle.Tensor]):
     @staticmethod
     def _split(tensor: paddle.Tensor, sizes: list[int]) -> Sequence[paddle.Tensor]:
@@ -41,7 +36,7 @@ class Plan(_plans.Plan[paddle.Tensor]):
         def allocate() -> paddle.Tensor:
             if strides is None or 0 in shape:
                 return paddle.empty(shape, element, device=place)
-            return paddle.empty([span(shape, strides)], element, device=place).as_strided(shape, strides)
+            return paddle.empty([_plans.span(shape, strides)], element, device=place).as_strided(shape, strides)
 
         return allocate
 

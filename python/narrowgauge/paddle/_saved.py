@@ -5,8 +5,7 @@ from typing import Any
 
 import paddle
 
-from narrowgauge._plans import Slots
-from narrowgauge.paddle._plans import span
+from narrowgauge._plans import Slots, span
 
 
 class Saved:

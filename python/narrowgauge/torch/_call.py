@@ -9,7 +9,7 @@ import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 
-from narrowgauge import _specs
+from narrowgauge import _arguments, _specs
 from narrowgauge.torch._compiler import is_dynamo_compiling, not_compiled, only_inlined, runs_on_fakes
 from narrowgauge.torch._plans import Description, Plan, Slots, plain
 
@@ -141,7 +141,7 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor) -> Slots:
         op, plan, backward = ctx.record
         if is_grad_enabled():
-            raise NotImplementedError(f"{op}: create_graph is True, but there is no second derivative. Leave it out.")
+            raise _arguments.no_second_derivative(op)
         upstream = tuple([plain(op, "the incoming gradient", gradient) for gradient in upstream])
         return None, *backward(plan, ctx.saved_tensors, upstream)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from narrowgauge._plans import span
 from narrowgauge.torch.tensor import QuantizedTensor, QuantizedTensorStorage, restore_from_saved
 
 _LEAST_BYTES = 4096  # Of a range that is worth a copy.
@@ -152,8 +153,7 @@ class _Saved:
         """In bytes of its storage."""
         assert self.tensor is not None
         self._strides, self._begin = self.tensor.stride(), int(self.tensor.storage_offset()) * self._dtype.itemsize
-        last = sum((size - 1) * stride for size, stride in zip(self._shape, self._strides, strict=True))
-        return self._begin, self._begin + (last + 1) * self._dtype.itemsize
+        return self._begin, self._begin + span(self._shape, self._strides) * self._dtype.itemsize
 
     def release(self) -> None:
         if self.tensor is not None and self.range is not None:

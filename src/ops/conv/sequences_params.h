@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/conv/offsets_params.h"
+#include "ops/search_params.h"
 
 namespace ng {
 
@@ -32,16 +33,8 @@ NG_PORTABLE uint32_t sequence_number(const SequenceParams& p, int64_t batch, int
     return id < 0 ? 0 : static_cast<uint32_t>(id) + 1;
   }
   // The first offset past the token.
-  int64_t low = 1;
-  for (int64_t high = p.offsets.sequences; low < high;) {
-    const int64_t middle = (low + high) / 2;
-    if (p.offsets[middle] > time) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return static_cast<uint32_t>(low);
+  return static_cast<uint32_t>(
+      partition_index<int64_t>(1, p.offsets.sequences, [&](int64_t i) { return p.offsets[i] <= time; }));
 }
 
 }  // namespace ng

@@ -7,7 +7,8 @@ import jax
 from flax import linen as nn
 
 from narrowgauge._delayed_scaling import VERSION_KEY
-from narrowgauge.jax._autocast import NVTE_FP8_COLLECTION_NAME, checked_recipe
+from narrowgauge._modes import checked_recipe
+from narrowgauge.jax._autocast import NVTE_FP8_COLLECTION_NAME
 from narrowgauge.jax.dense import dense
 from narrowgauge.jax.quantize import AttentionQuantizerSet, QuantizerFactory, QuantizerSet
 from narrowgauge.jax.quantize._sets import refuse_version

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from narrowgauge import _arguments, _specs
 from narrowgauge._delayed_scaling import VERSION_KEY
+from narrowgauge._modes import checked_recipe
 from narrowgauge.jax import _autocast
 from narrowgauge.jax.quantize import _custom
 from narrowgauge.jax.quantize._quantizers import Quantizer, ScalingMode
@@ -93,7 +94,7 @@ class AttentionQuantizerSet(_Named):
 
 
 def _recipe_or_current(op: str, recipe: Recipe | None) -> Recipe | None:
-    return _autocast.current_recipe() if recipe is None else _autocast.checked_recipe(op, "fp8_recipe", recipe)
+    return _autocast.current_recipe() if recipe is None else checked_recipe(op, "fp8_recipe", recipe)
 
 
 class QuantizerFactory:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from narrowgauge._conv import TapOrder, is_correlation, is_silu
+from narrowgauge._plans import span
 from narrowgauge._specs.conv import B2bConvPass, ConvPass, ConvUpdatePass
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import is_tracing
@@ -25,8 +26,7 @@ _Results = torch.Tensor | Any
 
 def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     def end(tensor: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+        return tensor.data_ptr() + span(tensor.shape, tensor.stride()) * tensor.itemsize
 
     if a.layout != torch.strided or b.layout != torch.strided or a.is_meta:  # The pass refuses these by name.
         return False

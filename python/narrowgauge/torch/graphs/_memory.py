@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from narrowgauge._plans import span
+
 next_position = itertools.count().__next__
 FOREVER = math.inf
 
@@ -61,10 +63,8 @@ def _in_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tens
     return torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, 0, like.shape, like.stride())
 
 
-def _span(tensor: torch.Tensor) -> int:
-    """In bytes, from its first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+def _bytes_spanned(tensor: torch.Tensor) -> int:
+    return span(tensor.shape, tensor.stride()) * tensor.element_size() if tensor.numel() else 0
 
 
 def layout_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,12 +74,14 @@ def layout_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def allocate(layout: torch.Tensor, device: torch.device) -> torch.Tensor:
     """It launches nothing. In deterministic mode, `torch.empty` would capture a kernel that fills it."""
-    return _in_storage(torch.UntypedStorage(_span(layout), device=device), layout)
+    return _in_storage(torch.UntypedStorage(_bytes_spanned(layout), device=device), layout)
 
 
 def borrow(tensor: torch.Tensor) -> torch.Tensor:
     """A view that does not keep the memory from later captures. It is valid for as long as the pool has a graph."""
-    storage: Any = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, _span(tensor))
+    storage: Any = torch._C._construct_storage_from_data_pointer(
+        tensor.data_ptr(), tensor.device, _bytes_spanned(tensor)
+    )
     return _in_storage(storage, tensor)
 
 
