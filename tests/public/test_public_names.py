@@ -1,10 +1,12 @@
 """No public name goes, or changes so that a program could fail. `python tests/public/surface.py` records new ones."""
 
+import pkgutil
 import re
 
 import pytest
 import surface
 
+import narrowgauge
 from support.paddle_import import ON_ONE_WORKER, load
 
 
@@ -17,6 +19,11 @@ def test_the_recorded_names_still_serve(which):
 def test_paddles_recorded_names_still_serve():
     load("narrowgauge.paddle")
     assert surface.breaks("paddle", surface.recorded("paddle"), surface.current("paddle")) == []
+
+
+def test_every_package_at_the_top_is_recorded_or_private():
+    found = {each.name for each in pkgutil.iter_modules(narrowgauge.__path__, "narrowgauge.") if "._" not in each.name}
+    assert found - {"narrowgauge.cli"} <= {name for names in surface.MODULES.values() for name in names}
 
 
 def test_every_name_in_the_c_headers_is_read():
