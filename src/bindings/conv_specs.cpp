@@ -1,12 +1,8 @@
-#include "bindings/spec.h"
+#include "bindings/conv_specs.h"
 #include "layers/conv_passes.h"
 
 namespace ng::bindings {
 namespace {
-
-ops::TapOrder read_order(const Spec& spec) {
-  return spec.flag("correlation") ? ops::TapOrder::kCorrelation : ops::TapOrder::kFir;
-}
 
 void plan_conv(layers::Pass& pass, const Spec& spec) {
   layers::plan_conv(pass,

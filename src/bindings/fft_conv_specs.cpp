@@ -1,12 +1,8 @@
-#include "bindings/spec.h"
+#include "bindings/conv_specs.h"
 #include "layers/fft_conv_passes.h"
 
 namespace ng::bindings {
 namespace {
-
-ops::TapOrder read_order(const Spec& spec) {
-  return spec.flag("correlation") ? ops::TapOrder::kCorrelation : ops::TapOrder::kFir;
-}
 
 void plan_causal(layers::Pass& pass, const Spec& spec) {
   layers::plan_fft_conv(pass, {spec.tensor("x"), spec.tensor("weight")}, read_order(spec));

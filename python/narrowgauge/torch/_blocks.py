@@ -15,6 +15,7 @@ from narrowgauge.torch._call import (
     ForwardDescription,
     RandomStates,
     add_random_state,
+    allows_tf32,
     autocast_dtype,
     connect,
     describe_backward,
@@ -312,7 +313,7 @@ class BlocksModule(WatchedModule):
             return calls.run_module(self, inputs, is_first_microbatch, options, part)
         x = inputs.tensors[0]
         dtype, differentiable = autocast_dtype(x) if _is_any_autocast_enabled() else None, is_grad_enabled()
-        tf32 = dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tf32 = allows_tf32(x.dtype, dtype)
         if (place := _regions.find()) and (record := place.take(self)) and record.options == options:
             return _recompute.run_again(place, self, record, inputs.tensors)
         mode, device = _autocast.current.mode, x.device

@@ -28,6 +28,11 @@ def autocast_dtype(x: torch.Tensor) -> str | None:
     return _DTYPE_NAMES[torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else None
 
 
+def allows_tf32(dtype: torch.dtype, autocast: str | None) -> bool:
+    """Whether products of such operands may round them, under that dtype of PyTorch's autocast."""
+    return autocast is None and dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def goes_into_graph(op: str) -> bool:
     """Whether a pass is being compiled or exported.
 
@@ -76,10 +81,10 @@ class ForwardDescription(Description):
         return _specs.Dropout(float(probability), self.random_state(), float(path_probability))
 
 
-def describe_backward(op: str, results: int) -> Description:
-    """The caller adds what its linear stages need, if it has any."""
+def describe_backward(op: str, results: int, spec: _specs.BackwardPass | None = None) -> Description:
+    """Without a `spec`, the caller adds what its linear stages need, if it has any."""
     description = Description(op, ["the incoming gradient"] * results)
-    description.spec = _specs.BackwardPass(tuple(range(results)), ())
+    description.spec = spec or _specs.BackwardPass(tuple(range(results)), ())
     return description
 
 
@@ -104,11 +109,14 @@ class Call(ForwardDescription):
             return calls.run_pass(self, spec, self.written)
         self.spec = spec
         plan, slots = self.run(self.gather(), is_grad_enabled())
-        return connect(self.op, plan, slots, functools.partial(_backward, self.op))
+        return connect(self.op, plan, slots, functools.partial(run_backward, self.op, None))
 
 
-def _backward(op: str, earlier: Plan, kept: Slots, upstream: Slots) -> list[torch.Tensor | None]:
-    plan, slots = describe_backward(op, len(upstream)).run_after(earlier, kept, upstream)
+def run_backward(
+    op: str, spec: _specs.BackwardPass | None, earlier: Plan, kept: Slots, upstream: Slots
+) -> list[torch.Tensor | None]:
+    """For a pass that reads nothing but what was kept and the incoming gradients."""
+    plan, slots = describe_backward(op, len(upstream), spec).run_after(earlier, kept, upstream)
     return plan.gradients(slots)
 
 

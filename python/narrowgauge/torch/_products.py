@@ -96,6 +96,17 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         _rng.check_tracker(self._op, get_tracker, name)
         self.get_rng_state_tracker, self.rng_tracker_name = get_tracker, name
 
+    def _read_features(self, in_features: int, out_features: int, parallel_mode: str | None) -> None:
+        """For the modules that have one size of product. Those that it keeps are this rank's."""
+        _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
+        self.parallel_mode = parallel_mode
+        self.in_features = _arguments.count(self._op, "in_features", in_features)
+        self.out_features = _arguments.count(self._op, "out_features", out_features)
+        if parallel_mode == "row":
+            self.in_features = self._parallelism.share(self._op, "in_features", self.in_features)
+        elif parallel_mode == "column":
+            self.out_features = self._parallelism.share(self._op, "out_features", self.out_features)
+
     def _add_weight(self, name: str, shape: tuple[int, int], initializer: Initializer | None, product: int = 0) -> None:
         if get_tracker := self.get_rng_state_tracker:
             initializer = _rng.initializing(initializer or initialize_weight, get_tracker, self.rng_tracker_name)

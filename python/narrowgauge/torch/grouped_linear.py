@@ -154,22 +154,15 @@ class GroupedLinear(_Experts):
         parallelism = self._share_among_ranks(self._op, sharing)
         _arguments.refuse(self._op, ub_overlap_rs=ub_overlap_rs, ub_overlap_ag=ub_overlap_ag)
         self._track_rng(get_rng_state_tracker, rng_tracker_name)
-        _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
         _arguments.functions(self._op, init_method=init_method)
-        self.in_features = _arguments.count(self._op, "in_features", in_features)
-        self.out_features = _arguments.count(self._op, "out_features", out_features)
-        if parallel_mode == "column":
-            self.out_features = parallelism.share(self._op, "out_features", self.out_features)
-        elif parallel_mode == "row":
-            self.in_features = parallelism.share(self._op, "in_features", self.in_features)
-            if parallelism.size > 1 and bias and not return_bias:
-                raise ValueError(
-                    f"{self._op}: bias is True and parallel_mode is 'row', so the caller's sum over the ranks would "
-                    "repeat it. Pass return_bias=True and add it after the sum, or bias=False."
-                )
+        self._read_features(in_features, out_features, parallel_mode)
+        if parallel_mode == "row" and parallelism.size > 1 and bias and not return_bias:
+            raise ValueError(
+                f"{self._op}: bias is True and parallel_mode is 'row', so the caller's sum over the ranks would "
+                "repeat it. Pass return_bias=True and add it after the sum, or bias=False."
+            )
         self.use_bias = bias
         self.return_bias = return_bias
-        self.parallel_mode = parallel_mode
         self.save_original_input = save_original_input
         self.weight_names, self.bias_names = self._names("weight"), self._names("bias")
         self._looped = False

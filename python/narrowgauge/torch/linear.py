@@ -51,19 +51,13 @@ class _SingleProduct(ProductModule):
         parameters_split: Split,
         parallel_mode: str | None,
     ) -> None:
-        _arguments.choose(self._op, "parallel_mode", parallel_mode, (None, "column", "row"))
         _arguments.functions(self._op, init_method=init_method)
-        self.in_features = _arguments.count(self._op, "in_features", in_features)
-        self.out_features = _arguments.count(self._op, "out_features", out_features)
+        self._read_features(in_features, out_features, parallel_mode)
         self.use_bias = bias
         self.return_bias = return_bias
-        self.parallel_mode = parallel_mode
-        sizes = _split_sizes(self._op, parameters_split, self.out_features)
-        share = functools.partial(self._parallelism.share, self._op)
-        if parallel_mode == "row":
-            self.in_features = share("in_features", self.in_features)
-        elif parallel_mode == "column":
-            self.out_features = share("out_features", self.out_features)
+        sizes = _split_sizes(self._op, parameters_split, int(out_features))
+        if parallel_mode == "column":
+            share = functools.partial(self._parallelism.share, self._op)
             sizes = {prefix: share(f"parameters_split['{prefix[:-1]}']", size) for prefix, size in sizes.items()}
         self.weight_names = [f"{prefix}weight" for prefix in sizes]
         self.bias_names = [f"{prefix}bias" for prefix in sizes]

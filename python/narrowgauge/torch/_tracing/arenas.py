@@ -78,5 +78,5 @@ def run_backward(
     device = upstream[0].device
     planned = _planned(outline_text, numbers, device)
     outline, kept = planned.outline, tuple(map(layouts.aligned, kept, planned.strides))
-    found = running.run_backward(outline.op, outline.work.backward, planned, kept, tuple(upstream))
+    found = _call.run_backward(outline.op, outline.work.backward, planned, kept, tuple(upstream))
     return running.gradients_as_declared(outline, found, sizes, device)

@@ -10,7 +10,7 @@ from narrowgauge._specs import text
 from narrowgauge._specs.outline import Member, ModuleCall, Outline, WholePass
 from narrowgauge.torch import _inspection, _repeats, _weight_slots
 from narrowgauge.torch._blocks import Blocks, BlocksModule
-from narrowgauge.torch._call import RandomStates
+from narrowgauge.torch._call import RandomStates, allows_tf32
 from narrowgauge.torch._onnx_mode import keeping_state, refuse_writes
 from narrowgauge.torch._plans import Description
 from narrowgauge.torch._tracing import handles, running
@@ -127,10 +127,9 @@ class _Described:
     """A module's pass as it would be without a weight cache, which changes nothing that a graph can see."""
 
     def __init__(self, module: BlocksModule, names: Sequence[str], call: ModuleCall, x: torch.Tensor) -> None:
-        tf32 = call.dtype is None and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         with running.Conditions(call, x), keeping_state(module):
             self.blocks = blocks = Blocks(module._op, names, x.device, None)
-            blocks.spec = module._describe_pass(blocks, call.dtype, tf32, *call.options)
+            blocks.spec = module._describe_pass(blocks, call.dtype, allows_tf32(x.dtype, call.dtype), *call.options)
         # By the identity of each module's dictionary of parameters.
         self._paths = {
             id(each._parameters): tuple(filter(None, path.split("."))) for path, each in module.named_modules()

@@ -65,14 +65,7 @@ def _run_whole(
     for slot in work.scratch:
         tensors[slot] = torch.empty_like(tensors[slot])
     plan, slots = description.run(tuple(tensors), bool(wanted))
-    return _call.connect(outline.op, plan, slots, functools.partial(run_backward, outline.op, work.backward))
-
-
-def run_backward(op: str, spec: Any, earlier: Plan, kept: Slots, upstream: Slots) -> list[torch.Tensor | None]:
-    description = _call.describe_backward(op, len(upstream))
-    description.spec = spec
-    plan, slots = description.run_after(earlier, kept, upstream)
-    return plan.gradients(slots)
+    return _call.connect(outline.op, plan, slots, functools.partial(_call.run_backward, outline.op, work.backward))
 
 
 def _run_module(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from narrowgauge._attention import MaskNames
+from narrowgauge._attention import MaskNames, kv_head_count
 from narrowgauge.torch._blocks import BlocksModule
 from narrowgauge.torch.attention._context_parallel import ContextParallelism, read_context
 from narrowgauge.torch.attention._request import Request, read_request
@@ -42,6 +42,13 @@ class AttentionModule(BlocksModule):
             if not isinstance(other, AttentionModule) and hasattr(type(other), "set_context_parallel_group"):
                 replacement: Any = other
                 replacement.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def _read_heads(self, num_attention_heads: int, num_gqa_groups: int | None) -> None:
+        op, share = self._op, self._parallelism.share
+        self.num_gqa_groups = kv_head_count(op, num_attention_heads, num_gqa_groups)
+        self.num_attention_heads = int(num_attention_heads)
+        self.num_attention_heads_per_partition = share(op, "num_attention_heads", self.num_attention_heads)
+        self.num_gqa_groups_per_partition = share(op, "num_gqa_groups", self.num_gqa_groups)
 
     def _read_request(
         self, arguments: Mapping[str, Any], names: MaskNames, mask_type: str, window: tuple[int, int]

@@ -70,10 +70,7 @@ class DotProductAttention(_fp8.Fp8AttentionModule, AttentionModule):
         _arguments.choose(op, "attention_type", attention_type, ("self", "cross"))
         self.window_size = _attention.window_size(op, _NAMES, attn_mask_type, window_size)
         self.qkv_format = _attention.layout(op, "qkv_format", qkv_format)
-        self.num_gqa_groups = _attention.kv_head_count(op, num_attention_heads, num_gqa_groups)
-        self.num_attention_heads = int(num_attention_heads)
-        self.num_attention_heads_per_partition = parallelism.share(op, "num_attention_heads", self.num_attention_heads)
-        self.num_gqa_groups_per_partition = parallelism.share(op, "num_gqa_groups", self.num_gqa_groups)
+        self._read_heads(num_attention_heads, num_gqa_groups)
         sizes: Any = kv_channels
         key_size, value_size = sizes if isinstance(sizes, tuple | list) and len(sizes) == 2 else (sizes, sizes)
         self.hidden_size_per_attention_head_k = _arguments.count(op, "kv_channels", key_size, least=1)

@@ -124,10 +124,7 @@ class MultiheadAttention(AttentionModule):
         _arguments.choose(op, "normalization", normalization, ("LayerNorm", "RMSNorm"))
         if return_layernorm_output and not input_layernorm:
             raise ValueError(f"{op}: return_layernorm_output is True, but there is no norm. Pass input_layernorm=True.")
-        self.num_gqa_groups = _attention.kv_head_count(op, num_attention_heads, num_gqa_groups)
-        self.num_attention_heads = int(num_attention_heads)
-        self.num_attention_heads_per_partition = parallelism.share(op, "num_attention_heads", self.num_attention_heads)
-        self.num_gqa_groups_per_partition = parallelism.share(op, "num_gqa_groups", self.num_gqa_groups)
+        self._read_heads(num_attention_heads, num_gqa_groups)
         self.hidden_size = _arguments.count(op, "hidden_size", hidden_size, least=1)
         if kv_channels is None and hidden_size < num_attention_heads:
             raise ValueError(
