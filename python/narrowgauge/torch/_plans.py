@@ -69,8 +69,9 @@ class Plan(_plans.Plan[torch.Tensor]):
 
     def __init__(self, fields: Any, given: int, device: torch.device, differentiated: tuple[int, ...]) -> None:
         super().__init__(fields, given, device, differentiated)
-        self._gpu = device.index if device.type == "cuda" else None
-        empty = _guards._empty_strided_cpu if self._gpu is None else _guards._empty_strided_cuda
+        on_gpu = device.type == "cuda"
+        self._has_other_gpus = on_gpu and torch.cuda.device_count() > 1
+        empty = _guards._empty_strided_cuda if on_gpu else _guards._empty_strided_cpu
         self._direct_allocators = self._make_allocators(lambda allocation: partial(empty, *_layout_of(allocation)))
 
     def _allocator(self, allocation: _plans.Allocation) -> _plans.Allocator:
@@ -78,7 +79,7 @@ class Plan(_plans.Plan[torch.Tensor]):
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
 
     def _allocators(self) -> list[_plans.Allocator]:
-        is_elsewhere = self._gpu is not None and self._gpu != torch._C._cuda_getDevice()
+        is_elsewhere = self._has_other_gpus and self.device.index != torch._C._cuda_getDevice()
         if is_elsewhere or _len_torch_dispatch_stack() or _get_deterministic_algorithms():
             return self._usual_allocators
         return self._direct_allocators
