@@ -84,7 +84,7 @@ def _own_arguments_in_graph() -> dict[str, Any]:
 @compiled_as(_own_arguments_in_graph)
 def own_arguments() -> dict[str, Any]:
     """`locals()` for the first line of a method. The compiler cannot follow that builtin."""
-    return sys._getframe(1).f_locals
+    return dict(sys._getframe(1).f_locals)  # From Python 3.13 on, that is a view, which keeps the frame alive.
 
 
 def _count_in_graph(op: str, name: str, value: Any, least: int = 0) -> int:

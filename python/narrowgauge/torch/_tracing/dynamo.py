@@ -7,6 +7,7 @@ that reaches into Dynamo.
 import dataclasses
 import weakref
 from collections.abc import Callable
+from enum import Enum
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from torch._dynamo import variables
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.exc import raise_observed_exception
 from torch._dynamo.guards import _get_closure_vars, get_verbose_code_parts, install_guard
-from torch._dynamo.source import ConstantSource, is_constant_source
+from torch._dynamo.source import ConstantSource, LocalSource, is_constant_source
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
 from narrowgauge import _native
@@ -100,7 +101,14 @@ def _read_arguments(context: ComptimeContext) -> None:
         method = method.parent
     names = method.f_code.co_varnames[: method.f_code.co_argcount]
     own.symbolic_locals["names"] = variables.TupleVariable([*map(variables.ConstantVariable.create, names)])
-    own.symbolic_locals["values"] = variables.TupleVariable([method.symbolic_locals[name] for name in names])
+    own.symbolic_locals["values"] = variables.TupleVariable([_argument(method, name) for name in names])
+
+
+def _argument(method: Any, name: str) -> Any:
+    """In the frame where a graph begins, Dynamo may leave out those that no instruction reads."""
+    if name in method.symbolic_locals:
+        return method.symbolic_locals[name]
+    return variables.VariableTracker.build(method, method.f_locals[name], LocalSource(name, is_input=True))
 
 
 class _Bridge:
@@ -128,6 +136,8 @@ class _Bridge:
         if not isinstance(variable, variables.UserDefinedObjectVariable):
             return variable.as_python_constant()
         value: Any = variable.value
+        if isinstance(value, Enum):  # Dynamo guards it.
+            return value
         if isinstance(value, torch.nn.Module):
             settings = _settings(value)
             _guard(self._tracer, variable, "has the same settings", lambda module: _settings(module) == settings)

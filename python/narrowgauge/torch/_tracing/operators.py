@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 from torch.fx import traceback
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy
 
 from narrowgauge import _arguments
@@ -166,6 +167,13 @@ def _forward_by_ticket(
     return taken
 
 
+def _is_checkpointed() -> bool:
+    """Whether a region of the graph is being traced. Later releases keep its number in a mode, and not in the notes."""
+    modes = _get_current_dispatch_mode_stack()
+    numbered = any(getattr(mode, "ac_graph_id", None) is not None for mode in modes)
+    return numbered or "ac_graph_id" in traceback.get_current_meta()
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outline_text: str, handle: Any, numbers: Any, sizes: Any, *tensors: torch.Tensor) -> Any:
@@ -174,9 +182,8 @@ class _Node(torch.autograd.Function):
         if declared.arena:
             returned = ops.run_forward.default(outline_text, tensors, numbers, sizes)
         else:
-            is_checkpointed = "ac_graph_id" in traceback.get_current_meta()
             handle = tickets.blank() if handle is None else handle
-            returned = _forward_by_ticket(outline_text, handle, tensors, numbers, sizes, is_checkpointed)
+            returned = _forward_by_ticket(outline_text, handle, tensors, numbers, sizes, _is_checkpointed())
         visible, outputs = (*tensors, *returned), returned[: len(outline.outputs)]
         ctx.save_for_backward(None if declared.arena else returned[-1], *[visible[place] for place in declared.kept])
         ctx.mark_non_differentiable(*outputs[outline.results :])
