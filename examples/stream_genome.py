@@ -49,6 +49,8 @@ class Model(torch.nn.Module):
 
 def load(run: Path, device: torch.device) -> Model:
     with safetensors.safe_open(run / "checkpoint.safetensors", framework="pt") as file:
+        if (version := file.metadata()["format_version"]) != "4":
+            sys.exit(f"{run} has a checkpoint of version {version}, and this example reads version 4.")
         settings = json.loads(file.metadata()["settings"])
         tensors = file.get_tensors()
     weights = {key.removeprefix("model."): tensor for key, tensor in tensors.items() if key.startswith("model.")}

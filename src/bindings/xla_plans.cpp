@@ -18,6 +18,7 @@ namespace {
 using List = ffi::Array<ffi::Any>;
 
 constexpr size_t kMostPlans = 16384;
+constexpr int64_t kRequestVersion = 1;  // EXPORTED_PASS in python/narrowgauge/_formats.py.
 
 XlaPlan::Place read_place(const Spec& spec) { return {spec.integer("operand"), spec.integer("offset")}; }
 
@@ -74,6 +75,12 @@ XlaPlan plan_follower(const Fields& request, const Target& target) {
 XlaPlan make_plan(std::string_view text, const Target& target) {
   try {
     const auto request = ffi::json::Parse(std::string(text)).cast<Fields>();
+    if (const auto version = request.at("version").cast<int64_t>(); version != kRequestVersion) {
+      fail(Fault::kInvalidArgument,
+           "narrowgauge: the version of a pass in this program is {}, and this release reads version {}. {}.",
+           version, kRequestVersion,
+           version > kRequestVersion ? "Upgrade narrowgauge" : "Export the program again");
+    }
     XlaPlan plan =
         request.count("earlier") > 0 ? plan_follower(request, target) : plan_first(request, target);
     plan.pass.program.finish();

@@ -143,6 +143,12 @@ def exported():
     given = {f"p_{name}": parameter for name, parameter in model.named_parameters()}
     outline, tensors, numbers, sizes = call.args
     Path("pytorch.json").write_text(json.dumps({"outline": outline, "numbers": numbers, "sizes": sizes}) + "\n")
+
+    from narrowgauge.jax import _library, dense
+
+    with mock.patch.object(_library, "describe", wraps=_library.describe) as describe:
+        dense.dense(np.ones((5, 7), np.float32), np.ones((7, 3), np.float32))
+    Path("jax.json").write_text(describe.call_args.args[0] + "\n")
     return {"y": model(x)} | {f"tensor.{index}": given.get(node.name, x) for index, node in enumerate(tensors)}
 
 

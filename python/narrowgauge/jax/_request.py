@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowgauge import _specs
+from narrowgauge._formats import EXPORTED_PASS
 from narrowgauge.jax import _library, _manual
 from narrowgauge.jax._operands import Operand, Role, View
 
@@ -52,7 +53,9 @@ class Request:
 
     def __init__(self, gpu: int | None, spec: Any, views: Sequence[View], **fields: Any) -> None:
         fields |= {"spec": _specs.as_fields(spec), "arguments": [view._asdict() for view in views]}
-        self.text = json.dumps(fields, separators=(",", ":"), default=np.generic.item)
+        self.text = json.dumps(
+            {"version": EXPORTED_PASS.version} | fields, separators=(",", ":"), default=np.generic.item
+        )
         self.views = views
         plan = _library.describe(self.text, gpu)
         self.outputs = [Output(*output) for output in plan["outputs"]]

@@ -1,4 +1,6 @@
-"""Flax variables that this release wrote, and those of a later one."""
+"""Flax variables and an exported call that this release wrote, and those of a later one."""
+
+import json
 
 import flax.linen
 import flax.serialization
@@ -8,6 +10,7 @@ import pytest
 import stored_files as stored
 
 import narrowgauge.jax as ng
+from narrowgauge.jax import _library
 from support.jax_setup import device, on_the_cpu_unless_asked  # noqa: F401
 
 DELAYED = stored.RECIPES["delayed"]
@@ -38,3 +41,18 @@ def test_a_newer_version_is_refused(variables):
         jax.eval_shape(lambda variables: layer.apply(variables, x, deterministic=True), variables)
     with pytest.raises(ValueError, match=r"with_state: the state has fp8_meta_version, .* Upgrade"):
         ng.quantize.QuantizerFactory.create_set(fp8_recipe=DELAYED).with_state(later)
+
+
+def test_exported_1():
+    """The custom call that `dense` of [5, 7] and [7, 3] leaves in a program."""
+    request = (stored.STORED / "exported-1/jax.json").read_text()
+    x, kernel = np.arange(35, dtype=np.float32).reshape(5, 7), np.arange(21, dtype=np.float32).reshape(7, 3)
+    plan = _library.describe(request, None)
+    arenas = [jax.ShapeDtypeStruct([plan[name]], np.uint8) for name in ("saved_bytes", "workspace_bytes")]
+    call = jax.ffi.ffi_call("narrowgauge_pass", [jax.ShapeDtypeStruct([5, 3], np.float32), *arenas])
+    np.testing.assert_array_equal(call(x, kernel, request=request, aliases=np.zeros(0, np.int32))[0], x @ kernel)
+
+
+def test_a_newer_exported_call_is_refused():
+    with pytest.raises(ValueError, match=r"version of a pass .* is 2, and this release reads version 1\. Upgrade"):
+        _library.describe(json.dumps({"version": 2}), None)
