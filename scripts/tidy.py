@@ -19,12 +19,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 MOST_FILES = 24
 WORD = re.compile(r"(?<![.>\w])\w+")
-QUALIFIED = re.compile(r"(?:(?<=::)|(?<=namespace ))\w+|\w+(?=::)")
+QUALIFIED = re.compile(r"(?<=::)\w+|\w+(?=::)")
 COMMENT_OR_STRING = re.compile(r'//.*|"(?:\\.|[^"\\\n])*"')
 UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
 # Formatted code starts a declaration in the first column. Its name is the last word before a bracket or the like.
 DECLARATION = re.compile(
-    r"^(?:template <.*>\s)?(?!template|using enum)[a-zA-Z\[][^(={\n]*?(\w+)(?: final)? ?(?:[(={;\[]|: )", re.M
+    r"^(?:template <.*>\s)?(?!template|using (?:enum|namespace))[a-zA-Z\[][^(={\n]*?(\w+)(?: final)? ?(?:[(={;\[]|: )",
+    re.M,
 )
 
 
