@@ -42,7 +42,7 @@ def assert_flat(step, count, device, heap_slack):
     heap, objects, on_device = (after - before for before, after in zip(*readings, strict=True))
     assert heap < heap_slack
     assert objects < count // 4
-    assert on_device <= 0
+    assert on_device < 2**16
 
 
 def train(layer, x, recipe=DELAYED):

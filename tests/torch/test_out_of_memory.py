@@ -1,5 +1,6 @@
 """Running out of memory raises, and leaves the library as it was. As a script, this is the test on a GPU."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -42,6 +43,7 @@ def run_out_on_the_gpu():
         allow(room)
         with pytest.raises(torch.OutOfMemoryError), quantizing(DELAYED):
             layer(large)
+        gc.collect()
         assert torch.cuda.memory_allocated() <= held
     assert_same_bits(steps_of(layer, "cuda"), steps_of(twin, "cuda"))
 
