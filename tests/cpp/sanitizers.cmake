@@ -17,6 +17,7 @@ set(reached core/* runtime/* runtime/*/* ops/attention/cudnn_pass ops/attention/
   ops/activation/* ops/copy/* ops/gemm/* ops/grouped/group* ops/norm/* ops/quantize/* ops/reduce/*)
 list(TRANSFORM reached REPLACE .+ "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 file(GLOB reached CONFIGURE_DEPENDS ${reached})
+list(FILTER reached EXCLUDE REGEX "/(cublas|dlpack|replayer|scale_update|window)\\.cpp$")  # No test runs these.
 add_executable(sanitized_tests ${reached})
 precompile(sanitized_tests)
 set_target_properties(sanitized_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy has seen them.
