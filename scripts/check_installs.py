@@ -42,9 +42,10 @@ def check(python: str, torch: str, source: str, folder: Path) -> None:
     run(python, "-m", "venv", "venv")
     # uv links PyTorch's gigabytes from its cache, where pip would unpack them each time.
     run(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", "venv", torch)
-    url = source if "://" in source else Path(source).resolve().as_uri()
-    options = ["--quiet", "--no-compile", "--config-settings", "build-dir=build/wheel"]
-    run("pip", "install", *options, f"narrowgauge[torch] @ {url}", compiles=not is_wheel)
+    install = "pip", "install", "--quiet", "--no-compile"
+    place = source if "://" in source else Path(source).resolve()
+    run(*install, "--config-settings", "build-dir=build/wheel", place, compiles=not is_wheel)
+    run(*install, "narrowgauge[torch]")
 
     print(run("narrowgauge", "doctor").partition("\n\n")[0])
     loaded = json.loads(run("python", ROOT / "tests/install/load_in_order.py", "cuda", "narrowgauge.torch"))
