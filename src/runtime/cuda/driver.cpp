@@ -161,6 +161,7 @@ ContextGuard::ContextGuard(int ordinal) {
   displaced_ = current;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has opened the driver.
 ContextGuard::~ContextGuard() {
   if (displaced_ != nullptr) driver().cuCtxSetCurrent(displaced_);
 }
