@@ -36,11 +36,12 @@ test-orders: build $(call installed,test) ## Load the front ends and the CUDA li
 	python -c 'import itertools, sys; [print(*order) for order in itertools.permutations(sys.argv[1:])]' \
 	  cuda $(FRONT_ENDS) | xargs -t -L 1 -P $(JOBS) python tests/install/load_in_order.py >/dev/null
 
-# The oldest NVRTC that is supported, and the oldest that knows Blackwell.
-kernels-cuda12: build $(TOOLS)/.nvrtc-12.6 $(TOOLS)/.nvrtc-12.8 ## Compile every CUDA kernel with CUDA 12's NVRTC.
+# Each architecture under the oldest NVRTC that is accepted for it.
+kernels-cuda12: build $(addprefix $(TOOLS)/.nvrtc-,12.6 12.8 12.9) ## Compile every CUDA kernel with CUDA 12's NVRTC.
 	$(COMPILE) --target compile_kernels
 	$(call compile_under,12.6) sm_80 sm_89 sm_90
-	$(call compile_under,12.8) sm_100 sm_120
+	$(call compile_under,12.8) sm_100
+	$(call compile_under,12.9) sm_120
 
 compile_under = NARROWGAUGE_LIBRARY_PATH=$(TOOLS)/nvrtc-$(1)/nvidia/cuda_nvrtc/lib \
   NARROWGAUGE_CACHE_DIR=build/kernel-cache build/tests/cpp/compile_kernels

@@ -29,7 +29,7 @@ int nvrtcVersion(int* major, int* minor) {
   return give(major, setting("NVRTC") / 1000) + give(minor, setting("NVRTC") % 1000 / 10);
 }
 int nvrtcGetNumSupportedArchs(int* count) { return give(count, 1); }
-int nvrtcGetSupportedArchs(int* architectures) { return give(architectures, 90); }
+int nvrtcGetSupportedArchs(int* architectures) { return give(architectures, setting("TARGET")); }
 
 size_t cublasLtGetVersion(void) { return setting("CUBLAS"); }
 int cublasLtMatmulAlgoGetHeuristic(void) { return 0; }

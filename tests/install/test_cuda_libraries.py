@@ -50,7 +50,13 @@ def attempt(built, tmp_path):
         for file in files:
             (tmp_path / file).parent.mkdir(exist_ok=True)
             shutil.copy(built / "mock.so", tmp_path / file)
-        variables = {"NARROWGAUGE_LIBRARY_PATH": tmp_path, "NARROWGAUGE_CACHE_DIR": "", **VERSIONS, **settings}
+        variables = {
+            "NARROWGAUGE_LIBRARY_PATH": tmp_path,
+            "NARROWGAUGE_CACHE_DIR": "",
+            "TARGET": 90,
+            **VERSIONS,
+            **settings,
+        }
         environment = {name: str(value) for name, value in variables.items()}
         command = [LOADER, "--inhibit-cache", built / "consumer", call]
         status, _, text = subprocess.check_output(command, env=environment, text=True).partition(" ")
@@ -125,6 +131,11 @@ def test_of_two_releases_the_newest_that_the_driver_runs_is_taken(attempt, tmp_p
     outcome = attempt("kernel", [*CUDA_12, "libnvrtc.so.13"], DRIVER=driver, ARCHITECTURE=120)
     problem = f"({tmp_path / chosen}) is too old: it cannot compile for sm_120."
     assert_says(outcome, MISSING_LIBRARY, problem, "Mock GPU (compute capability 12.0)", "--upgrade")
+
+
+def test_the_compiler_that_crashes_for_sm_120_is_refused(attempt):
+    outcome = attempt("kernel", CUDA_12, NVRTC=12080, ARCHITECTURE=120, TARGET=120)
+    assert_says(outcome, MISSING_LIBRARY, "NVRTC 12.8", "sm_120, which needs 12.9", "--upgrade nvidia-cuda-nvrtc-cu12")
 
 
 def test_a_product_reaches_cuda_12s_cublas(attempt):

@@ -115,9 +115,14 @@ void check_compiler(int architecture) {
   check(nvrtc().nvrtcGetNumSupportedArchs(&count));
   std::vector<int> known(count);
   check(nvrtc().nvrtcGetSupportedArchs(known.data()));
-  if (std::ranges::find(known, architecture) != known.end()) return;
-  fail(Fault::kMissingLibrary, "{}",
-       nvrtc().library.too_old(format("it cannot compile for sm_{}", architecture)));
+  const ToolkitLibrary& library = nvrtc().library;
+  if (std::ranges::find(known, architecture) == known.end())
+    fail(Fault::kMissingLibrary, "{}", library.too_old(format("it cannot compile for sm_{}", architecture)));
+  // 12.8 takes the process down on the longest FP16 Toeplitz kernels.
+  if (architecture >= 120 && library.version() < Version{12, 9}) {
+    fail(Fault::kMissingLibrary, "{}",
+         library.too_old(format("it crashes on kernels for sm_{}, which needs 12.9", architecture)));
+  }
 }
 
 Binary compile(const std::string& file, const std::string& kernel, const Target& target) {
