@@ -21,7 +21,7 @@ C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\
 # Racecheck itself faults in cuBLAS's Hopper kernels when it is told to skip them.
 CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shapes.py tests/torch/test_hyena_layer.py \
   tests/torch/test_cached_layers.py tests/optimizers/test_muon.py tests/torch/test_grouped_linear_weights.py \
-  tests/torch/test_ops_fusion.py tests/torch/test_debug.py tests/torch/test_fp8_mha.py \
+  tests/torch/test_ops_fusion.py tests/torch/test_large_products.py tests/torch/test_debug.py tests/torch/test_fp8_mha.py \
   tests/properties/test_products.py tests/properties/test_layers.py tests/properties/test_steps.py \
   tests/distributed/test_context_parallel_attention.py tests/distributed/test_context_parallel_hyena.py
 KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py tests/conv/test_*.py \

@@ -75,6 +75,13 @@ def lesser_gpu(request):
     narrowgauge.limit_device(*CAPS.get(request.config.getoption("--cap"), ()))
 
 
+@pytest.fixture
+def hopper(request):
+    """For the tests of a kernel that needs all of an H100."""
+    if request.config.getoption("--cap") or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper has this kernel")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

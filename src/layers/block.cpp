@@ -62,6 +62,9 @@ class Block {
                        const std::optional<QuantizerTarget>& codes);
   // The middle stage's output, and whether a gradient has to reach it. It adds to the last linear's `extras`.
   std::pair<ops::Producer, bool> middle_forward(Pass& pass, Linear::Extras& extras);
+  // The same, after the first linear, which takes `extras` and leaves the last one's there.
+  std::pair<ops::Producer, bool> first_half(Pass& pass, const ops::Producer& x, bool wanted,
+                                            Linear::Extras& extras);
   // Has the linears keep no input, if any gradient needs what lies between them.
   bool plan_to_recompute(Pass& pass, const Tensor& x, bool wanted);
   // Computes again what forward() has dropped.
@@ -151,6 +154,17 @@ std::pair<ops::Producer, bool> Block::middle_forward(Pass& pass, Linear::Extras&
   return {ops::activate(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_), wanted};
 }
 
+std::pair<ops::Producer, bool> Block::first_half(Pass& pass, const ops::Producer& x, bool wanted,
+                                                 Linear::Extras& extras) {
+  std::optional<ops::PendingProduct> pending;
+  if (const auto* activation = std::get_if<ops::Activation>(&options_.middle))
+    extras.pending = &pending.emplace(*activation);
+  hidden_ = linears_.front().forward(pass, x, wanted, std::exchange(extras, {}));
+  auto [values, differentiates] = middle_forward(pass, extras);
+  if (pending) values = pending->feed(std::move(values), differentiates && !recomputes_);
+  return {std::move(values), differentiates};
+}
+
 bool Block::plan_to_recompute(Pass& pass, const Tensor& x, bool wanted) {
   if (!wanted && !linears_.front().differentiates() && !linears_.back().trains_weight()) return false;
   for (Linear& linear : linears_) linear.drop_input();
@@ -177,10 +191,12 @@ void Block::recompute(Pass& pass) {
   const ProfileStage stage(program, "recompute");
   const std::optional<ops::Norm>& norm = options_.norm;
   const ops::Producer x = norm ? normalize(pass, *norm, input_, false) : ops::identity(program, input_);
-  hidden_ = linears_.front().repeat(pass, x, norm_output_);
+  const auto& activation = std::get<ops::Activation>(options_.middle);
+  ops::PendingProduct pending(activation);
+  hidden_ = linears_.front().repeat(pass, x, {.plain_input = norm_output_, .pending = &pending});
   if (last.lacks_input())
-    last.restore_input(pass,
-                       ops::activate(program, pass.op, std::get<ops::Activation>(options_.middle), hidden_));
+    last.restore_input(pass, pending.feed(ops::activate(program, pass.op, activation, hidden_), true));
+  pending.settle(program);
 }
 
 Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Dims& shape) {
@@ -208,10 +224,7 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
   Linear::Extras extras{.plain_input = norm_output_, .transposed_output = mixer_.has_value()};
   if (options_.return_norm_output) further_results_.push_back(norm_output_.view(shape));
 
-  if (linears_.size() > 1) {
-    hidden_ = linears_.front().forward(pass, next, wanted, std::exchange(extras, {}));
-    std::tie(next, wanted) = middle_forward(pass, extras);
-  }
+  if (linears_.size() > 1) std::tie(next, wanted) = first_half(pass, next, wanted, extras);
 
   Tensor residual;
   if (options_.residual) residual = options_.residual_after_norm ? norm_output_ : previous.matrix;

@@ -119,10 +119,10 @@ class Chain {
   void record_addend(const Tensor& addend);
   DType compute_dtype(DType otherwise) const { return precision_.converts ? precision_.dtype : otherwise; }
 
-  // The next stage's options, if they are of this type.
+  // The options of the next stage, or of one `further` on, if they are of this type.
   template <class Options>
-  const Options* peek() const {
-    return rest_.empty() ? nullptr : std::get_if<Options>(&rest_.front().options);
+  const Options* peek(size_t further = 0) const {
+    return further < rest_.size() ? std::get_if<Options>(&rest_[further].options) : nullptr;
   }
   const Stage& next() { return std::exchange(rest_, rest_.subspan(1)).front(); }
 
@@ -143,6 +143,7 @@ class Chain {
   std::vector<Branch> branches_;  // Those whose gradients no record adds yet.
   Branch last_addend_ = kNoBranch;
   Tensor plain_input_;  // A result that the next linear stage is to write, along with its codes.
+  std::optional<ops::PendingProduct> pending_;  // The value, until the next stage's activation takes it.
   std::vector<Tensor> further_results_;
   size_t products_ = 0;
   std::vector<Record> records_;
@@ -205,9 +206,14 @@ void Chain::plan(LinearOptions options) {
     addend = add->addend;
     check_addend(next().op, addend, shape_);
   }
-  value_.set(linear.forward(
-      pass_, value_.producer(), wanted_,
-      {.plain_input = std::exchange(plain_input_, {}), .addend = ops::as_matrix(program_, addend)}));
+  // Another product is sure to hand the activation to a writer.
+  if (const auto* stage = peek<ActivationStage>();
+      stage != nullptr && !stage->keeps_codes && peek<LinearOptions>(1) != nullptr)
+    pending_.emplace(stage->activation);
+  value_.set(linear.forward(pass_, value_.producer(), wanted_,
+                            {.plain_input = std::exchange(plain_input_, {}),
+                             .addend = ops::as_matrix(program_, addend),
+                             .pending = pending_ ? &*pending_ : nullptr}));
   wanted_ = linear.differentiates();
   record([linear, index = products_++, branch = adopt_branch()](Backward& b) {
     Linear own = linear;  // One forward plan may be followed by several backward ones.
@@ -291,6 +297,8 @@ void Chain::plan(const ActivationStage& stage) {
   x.prepare(program_);
   value_.set(x);
   value_.apply([&](auto inputs) { return ops::activate(program_, pass_.op, activation, inputs[0]); });
+  if (const auto pending = std::exchange(pending_, std::nullopt))
+    value_.set(ops::Formula{pending->feed(value_.producer(), wanted_)});
   shape_ = shape_.with_last(value_.producer().cols);
   if (wanted_ && stage.keeps_codes) x = rounded(pass_, x.producer, {.scaling = ops::Scaling::kCurrent});
   if (wanted_) x.keep(program_);

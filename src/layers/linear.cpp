@@ -17,6 +17,7 @@ using ops::Scaling;
 
 constexpr int kInput = 0;
 constexpr int kWeight = 1;
+constexpr int64_t kLeastKeptWeight = 1 << 19;  // Elements. Smaller ones take next to no time to quantize.
 
 Tensor stack(Program& program, const std::vector<Tensor>& parts, DType dtype) {
   if (parts.size() <= 1) return parts.empty() ? Tensor{} : parts.front();
@@ -38,16 +39,6 @@ ops::Quantizer with_noise(std::string_view op, ops::Quantizer quantizer, const T
   quantizer.random_state = random_state;
   quantizer.noise_stream = static_cast<uint8_t>(stream);
   return quantizer;
-}
-
-// A new matrix that holds a * b^T.
-Tensor product(Pass& pass, DType dtype, const ops::Operand& a, const ops::Operand& b,
-               const ops::GemmOptions& options, bool transposed) {
-  if (transposed && !options.bias && !options.addend)
-    return product(pass, dtype, b, a, options, false).transposed();
-  Tensor out = pass.program.temporary(dtype, {a.data.rows(), b.data.rows()});
-  ops::gemm_mixed(pass.program, pass.op, a, b, out, options);
-  return out;
 }
 
 // A tap that is at work has to see the values of all rows.
@@ -156,27 +147,43 @@ Tap Linear::tap(Pass& pass, Role role, const LinearBackwardArguments* arguments)
           role == Role::kWeight || role == Role::kGradWeight ? weight_.groups() : groups_};
 }
 
-Tensor Linear::multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
-                        ops::GemmOptions options, bool transposed) const {
+// The codes then take at most twice the memory of those of x, so what a layer holds still follows its tokens.
+bool Linear::keeps_weight_codes(int64_t rows) const {
+  const bool saves_memory =
+      drops_input_ || options_.save_original_input || !weight_wants_gradient_ || sharding().ranks;
+  return input_wants_gradient_ && !saves_memory && weight_.shape().product() >= kLeastKeptWeight &&
+         products() * out_features() <= 2 * rows && precision_.recipe.weight.scaling != Scaling::kNone;
+}
+
+Tensor Linear::multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight,
+                        Multiplication how) const {
+  Program& program = pass.program;
+  ops::GemmOptions& options = how.options;
   if (!is_grouped()) {
-    if (biased) options.bias = stack(pass.program, options_.biases, precision_.dtype);
-    return product(pass, precision_.dtype, rows, weight.operand, options, transposed);
+    if (how.biased) options.bias = stack(program, options_.biases, precision_.dtype);
+    const bool swaps = how.transposed && !options.bias && !options.addend;
+    const ops::Operand& a = swaps ? weight.operand : rows;
+    const ops::Operand& b = swaps ? rows : weight.operand;
+    const Tensor out = program.temporary(precision_.dtype, {a.data.rows(), b.data.rows()});
+    if (swaps || how.pending == nullptr || !how.pending->accept(program, a, b, out, options))
+      ops::gemm_mixed(program, pass.op, a, b, out, options);
+    return swaps ? out.transposed() : out;
   }
   ensure(!options.addend, "a grouped product has no addend");
   Tensor out = pass.program.temporary(precision_.dtype,
                                       {groups_.rows, weight_.matrix_shape()[weight.columnwise ? 1 : 0]});
   ops::grouped_gemm(pass.program, pass.op, {rows, groups_}, weight, out,
-                    {.bias = biased ? ops::PerGroup{options_.biases} : ops::PerGroup{},
+                    {.bias = how.biased ? ops::PerGroup{options_.biases} : ops::PerGroup{},
                      .fast_accumulation = options.fast_accumulation});
   return out;
 }
 
-Tensor Linear::multiply(Pass& pass, Gathering& rows, const ops::GroupedOperand& weight, bool biased,
-                        ops::GemmOptions options, bool transposed) const {
+Tensor Linear::multiply(Pass& pass, Gathering& rows, const ops::GroupedOperand& weight,
+                        Multiplication how) const {
   Program& program = pass.program;
-  if (!rows.has_pieces())
-    return multiply(pass, rows.rowwise(program), weight, biased, std::move(options), transposed);
-  if (biased) options.bias = stack(program, options_.biases, precision_.dtype);
+  if (!rows.has_pieces()) return multiply(pass, rows.rowwise(program), weight, std::move(how));
+  ops::GemmOptions& options = how.options;
+  if (how.biased) options.bias = stack(program, options_.biases, precision_.dtype);
   const Tensor addend = options.addend;
   Tensor out = program.temporary(precision_.dtype, {rows.rows(), weight.operand.data.rows()});
   rows.for_each_piece(program, [&](const ops::Operand& piece, int64_t first) {
@@ -233,11 +240,11 @@ Tensor Linear::forward_product(Pass& pass, const Tap& input, const Tap& output,
                      sharding().forward_pieces);
   }
   const bool fast = precision_.recipe.fast_forward;
-  Tensor y = output.result(extras.addend, [&](const Tensor& addend) {
-    const ops::GemmOptions options{{}, addend, fast, precision_.tf32};
-    if (arriving) return multiply(pass, *arriving, weight, true, options, extras.transposed_output);
-    if (sharding().split != Split::kRows)
-      return multiply(pass, rows, weight, true, options, extras.transposed_output);
+  Tensor y = output.result(extras.addend, extras.pending, [&](const Tensor& addend) {
+    const Multiplication how{
+        {{}, addend, fast, precision_.tf32}, true, extras.transposed_output, extras.pending};
+    if (arriving) return multiply(pass, *arriving, weight, how);
+    if (sharding().split != Split::kRows) return multiply(pass, rows, weight, how);
     return sum_products(pass, rows, weight, fast, sharding().forward_pieces)
         .finish(program, pass.op, stack(program, options_.biases, precision_.dtype), addend);
   });
@@ -284,7 +291,7 @@ Tensor Linear::forward(Pass& pass, const ops::Producer& x, bool input_wants_grad
                            .plain = extras.plain_input});
   }
   const ops::GroupedOperand weight =
-      tap(pass, Role::kWeight).rowwise(weight_, forward_quantizer(pass, kWeight));
+      tap(pass, Role::kWeight).rowwise(weight_, forward_quantizer(pass, kWeight), keeps_weight_codes(x.rows));
   Tensor y = forward_product(pass, input, tap(pass, Role::kOutput), quantizer, weight, extras);
 
   if (weight_wants_gradient_ && (original_input_ || drops_input_)) {
@@ -325,14 +332,14 @@ void Linear::keep_product(Pass& pass) const {
   groups_.keep(program);
 }
 
-Tensor Linear::repeat(Pass& pass, const ops::Producer& x, const Tensor& plain_input) {
+Tensor Linear::repeat(Pass& pass, const ops::Producer& x, const Extras& extras) {
   const ops::Quantizer again = once_more(forward_quantizer(pass, kInput), input_);
   const Tap input = tap_again(pass, Role::kInput);
   input_ = encode_input(pass, input, x, again,
-                        {.rowwise = true, .columnwise = weight_wants_gradient_, .plain = plain_input});
+                        {.rowwise = true, .columnwise = weight_wants_gradient_, .plain = extras.plain_input});
   const ops::GroupedOperand weight =
       tap_again(pass, Role::kWeight).repeat(weight_, forward_quantizer(pass, kWeight), input_wants_gradient_);
-  return forward_product(pass, input, tap_again(pass, Role::kOutput), again, weight, {});
+  return forward_product(pass, input, tap_again(pass, Role::kOutput), again, weight, extras);
 }
 
 std::optional<Gathering> Linear::regather_input(Pass& pass) {
@@ -377,15 +384,20 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
     if (std::exchange(owes_weight, false)) differentiate_weight(pass, grad.columnwise, input, arguments);
   };
 
+  ops::ProductPair pair;
+  const bool in_a_row = input_wants_gradient_ && owes_weight && !options_.delay_weight_gradient &&
+                        !sharding().ranks && tap(pass, Role::kGradWeight, &arguments).is_idle() &&
+                        tap(pass, Role::kGradInput, &arguments).is_idle();
+  pair_ = in_a_row ? &pair : nullptr;
   Tensor grad_x;
   if (input_wants_gradient_) {
     const ops::GroupedOperand weight =
         tap(pass, Role::kWeight, &arguments).columnwise(weight_, forward_quantizer(pass, kWeight));
-    grad_x = tap(pass, Role::kGradInput, &arguments).result(addend, [&](const Tensor& added) {
-      const ops::GemmOptions options{{}, added, recipe.fast_input_gradient, precision_.tf32};
-      if (arriving) return multiply(pass, *arriving, weight, false, options, transposed_input_gradient_);
-      if (sharding().split != Split::kColumns)
-        return multiply(pass, grad.rowwise, weight, false, options, transposed_input_gradient_);
+    grad_x = tap(pass, Role::kGradInput, &arguments).result(addend, nullptr, [&](const Tensor& added) {
+      const Multiplication how{
+          {{}, added, recipe.fast_input_gradient, precision_.tf32, pair_}, false, transposed_input_gradient_};
+      if (arriving) return multiply(pass, *arriving, weight, how);
+      if (sharding().split != Split::kColumns) return multiply(pass, grad.rowwise, weight, how);
       Summation sum =
           sum_products(pass, grad.rowwise, weight, recipe.fast_input_gradient, sharding().backward_pieces);
       finish_weight();  // While the sum travels.
@@ -393,6 +405,7 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
     });
   }
   finish_weight();
+  pair_ = nullptr;
   return grad_x;
 }
 
@@ -464,9 +477,9 @@ Tensor Linear::whole_gradient(Pass& pass, DType dtype) const {
 void Linear::gradient_rows(Pass& pass, int64_t first_row, const Tensor& out, bool adds) const {
   const bool transposed = weight_.is_transposed();
   const ops::Operand grad = grad_columnwise_.rows(pass.program, first_row, out.size(transposed ? 1 : 0));
-  ops::gemm_mixed(pass.program, pass.op, transposed ? input_.columnwise : grad,
-                  transposed ? grad : input_.columnwise, out,
-                  {{}, adds ? out : Tensor{}, precision_.recipe.fast_weight_gradient, precision_.tf32});
+  ops::gemm_mixed(
+      pass.program, pass.op, transposed ? input_.columnwise : grad, transposed ? grad : input_.columnwise,
+      out, {{}, adds ? out : Tensor{}, precision_.recipe.fast_weight_gradient, precision_.tf32, pair_});
 }
 
 void Linear::experts_gradients(Pass& pass, const Tensor& whole, const std::vector<Tensor>& accumulators,

@@ -15,7 +15,7 @@
 #include "layers/row_counts.h"
 #include "layers/sharding.h"
 #include "layers/weight.h"
-#include "ops/gemm/gemm.h"
+#include "ops/fused_gemm/fused_gemm.h"
 
 namespace ng::layers {
 
@@ -86,7 +86,8 @@ class Linear {
     bool transposed_output = false;
     bool transposed_input_gradient = false;
     std::optional<QuantizerTarget>
-        quantized_input;  // An offer that was taken up. Of x, only the shape is read.
+        quantized_input;                     // An offer that was taken up. Of x, only the shape is read.
+    ops::PendingProduct* pending = nullptr;  // If it accepts the product, y is yet to be computed.
   };
   // Returns y as a matrix.
   Tensor forward(Pass& pass, const ops::Producer& x, bool input_wants_gradient, const Extras& extras);
@@ -101,8 +102,8 @@ class Linear {
   void restore_input(const ops::Quantized& codes) { input_ = codes; }
   // After forward(), preserves what repeat() needs.
   void keep_product(Pass& pass) const;
-  // Returns y again. `plain_input` is as in Extras, and changes how x is rounded.
-  Tensor repeat(Pass& pass, const ops::Producer& x, const Tensor& plain_input);
+  // Returns y again. The plain input changes how x is rounded.
+  Tensor repeat(Pass& pass, const ops::Producer& x, const Extras& extras);
 
   // Adds the parameters' gradients to the pass. Returns that of x, plus `addend`, if it is wanted.
   Tensor backward(Pass& pass, const ops::Producer& grad_y, const LinearBackwardArguments& arguments,
@@ -113,8 +114,18 @@ class Linear {
   void weight_gradient(Pass& pass, const LinearBackwardArguments& arguments) const;
 
  private:
+  // How a product is computed, and where it goes.
+  struct Multiplication {
+    ops::GemmOptions options;
+    bool biased = false;
+    bool transposed = false;
+    ops::PendingProduct* pending = nullptr;
+  };
+
   bool is_grouped() const { return weight_.experts() > 0; }
   int64_t products() const { return is_grouped() ? weight_.experts() : 1; }
+  // Whether forward() keeps the weight's codes for backward(), which otherwise quantizes it again.
+  bool keeps_weight_codes(int64_t rows) const;
   // That of the input (role 0) or of the weight (role 1), with its state.
   ops::Quantizer forward_quantizer(const Pass& pass, int role) const;
   // Every operand and result goes through one. A backward pass gives its `arguments`.
@@ -136,12 +147,11 @@ class Linear {
                             const LinearBackwardArguments& arguments);
   // Starts to gather what the weight gradient reads of x, if the ranks share its rows.
   std::optional<Gathering> regather_input(Pass& pass);
-  // A new matrix that holds rows * weight^T, plus the biases if `biased`.
-  Tensor multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight, bool biased,
-                  ops::GemmOptions options, bool transposed) const;
+  // A new matrix that holds rows * weight^T.
+  Tensor multiply(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight,
+                  Multiplication how) const;
   // The same, while the rows arrive.
-  Tensor multiply(Pass& pass, Gathering& rows, const ops::GroupedOperand& weight, bool biased,
-                  ops::GemmOptions options, bool transposed) const;
+  Tensor multiply(Pass& pass, Gathering& rows, const ops::GroupedOperand& weight, Multiplication how) const;
   // Starts to sum rows * weight^T over the ranks.
   Summation sum_products(Pass& pass, const ops::Operand& rows, const ops::GroupedOperand& weight,
                          bool fast_accumulation, int64_t pieces) const;
@@ -168,6 +178,7 @@ class Linear {
   Tensor original_input_;
   ops::Quantized input_;
   ops::Operand grad_columnwise_;
+  ops::ProductPair* pair_ = nullptr;  // The two gradients' products, while backward() plans them.
 };
 
 }  // namespace ng::layers

@@ -138,9 +138,11 @@ void Tap::observe_codes(const ops::Operand& rowwise) const {
   observe(ops::materialize(program(), values), {}, {});
 }
 
-ops::GroupedOperand Tap::rowwise(Weight& weight, const ops::Quantizer& quantizer) const {
+ops::GroupedOperand Tap::rowwise(Weight& weight, const ops::Quantizer& quantizer,
+                                 bool before_columnwise) const {
   const ProfileStage stage(program(), "quantize weight");
-  ops::GroupedOperand made = weight.rowwise(site_.pass, quantizer);  // Its cache and its amax stay current.
+  // Its cache and its amax stay current.
+  ops::GroupedOperand made = weight.rowwise(site_.pass, quantizer, before_columnwise && !replaces(true));
   if (probes_.empty() && !replaces(false)) return made;
   const Tensor values = weight.matrix(program());
   observe(values, quantizer, [&](bool columnwise) {
@@ -167,10 +169,12 @@ ops::GroupedOperand Tap::columnwise(const Weight& weight, const ops::Quantizer& 
   return {replaced(weight.matrix(program()), true), groups_, true};
 }
 
-Tensor Tap::result(const Tensor& addend, const std::function<Tensor(const Tensor&)>& multiply) const {
+Tensor Tap::result(const Tensor& addend, const ops::PendingProduct* pending,
+                   const std::function<Tensor(const Tensor&)>& multiply) const {
   const ProfileStage stage(program(), role_ == Role::kOutput ? "fprop" : "dgrad");
   if (is_idle()) return multiply(addend);
   Tensor product = multiply({});
+  if (pending != nullptr) pending->settle(program());
   finish(product);
   if (!addend) return product;
   // The product is rounded before a separate addition, and not before one that rides on it.

@@ -9,6 +9,7 @@
 #include "layers/inspection.h"
 #include "layers/pass.h"
 #include "layers/weight.h"
+#include "ops/fused_gemm/fused_gemm.h"
 #include "ops/statistics/strips.h"
 
 namespace ng::layers {
@@ -38,13 +39,15 @@ class Tap {
   void observe_codes(const ops::Operand& rowwise) const;
 
   // Weight::rowwise(), keep(), repeat() and columnwise(). Both orientations are measured by the first.
-  ops::GroupedOperand rowwise(Weight& weight, const ops::Quantizer& quantizer) const;
+  ops::GroupedOperand rowwise(Weight& weight, const ops::Quantizer& quantizer, bool before_columnwise) const;
   void keep(const Weight& weight) const;
   ops::GroupedOperand repeat(Weight& weight, const ops::Quantizer& quantizer, bool before_columnwise) const;
   ops::GroupedOperand columnwise(const Weight& weight, const ops::Quantizer& quantizer) const;
 
   // Returns multiply(addend), which is a new matrix. To see the product alone, it may also call multiply({}).
-  Tensor result(const Tensor& addend, const std::function<Tensor(const Tensor& addend)>& multiply) const;
+  // If that leaves it `pending`, a tap that is at work settles it.
+  Tensor result(const Tensor& addend, const ops::PendingProduct* pending,
+                const std::function<Tensor(const Tensor& addend)>& multiply) const;
   // Measures a result, after faking it in place if that is asked for.
   void finish(const Tensor& result) const;
   // Writes part of such a result to `out`, or adds it.

@@ -122,19 +122,19 @@ std::optional<ops::GroupedOperand> Weight::stored_rowwise(Program& program) cons
   return std::nullopt;
 }
 
-ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer) {
+ops::GroupedOperand Weight::rowwise(Pass& pass, const ops::Quantizer& quantizer, bool before_columnwise) {
   if (const auto stored = stored_rowwise(pass.program)) return *stored;
   if (options_.cache) {
     codes_ = cached(quantizer);
     return operand(codes_, false);
   }
-  ops::Usage usage{.rowwise = true};
+  ops::Usage usage{.rowwise = true, .columnwise = before_columnwise};
   if (options_.fill_cache) {
     usage.storage = pass.program.temporary(DType::kUInt8, {cache_bytes(quantizer)});
     pass.add_weight_cache(usage.storage);
   }
   codes_ = quantize(pass.program, quantizer, usage);
-  if (!options_.fill_cache) codes_.forms.columnwise = {};
+  if (!options_.fill_cache && !before_columnwise) codes_.forms.columnwise = {};
   return operand(codes_, false);
 }
 

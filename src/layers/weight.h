@@ -1,8 +1,8 @@
 // A linear stage's weight, [out_features, in_features], in the two orientations that its products read. Or
 // one such matrix for each expert, as a grouped tensor.
 //
-// For backward it keeps at most a scale, unless it is cached: quantizing it again is cheap, holds no memory,
-// and lets a sharded weight be freed in between.
+// For backward it keeps only a scale, unless it is cached or asked to keep its codes: quantizing it again
+// holds no memory, and lets a sharded weight be freed in between.
 #pragma once
 
 #include <optional>
@@ -44,8 +44,8 @@ class Weight {
   // That of one product's weight, as it lies.
   const Dims& matrix_shape() const { return experts() > 0 ? parts()[0].shape : shape_; }
 
-  // For the forward product. Without experts, there are no groups.
-  ops::GroupedOperand rowwise(Pass& pass, const ops::Quantizer& quantizer);
+  // For the forward product. Without experts, there are no groups. `before_columnwise` is as in repeat().
+  ops::GroupedOperand rowwise(Pass& pass, const ops::Quantizer& quantizer, bool before_columnwise);
   // Quantizes the weight into the cache that it was given.
   void refill_cache(Program& program, const ops::Quantizer& quantizer) const;
   // After rowwise(), preserves what columnwise() and repeat() need in a later pass.
@@ -79,7 +79,7 @@ class Weight {
   std::optional<StoredExperts> stored_experts_;
   bool flipped_;              // It is quantized as it lies, and its orientations then trade places.
   bool as_stored_;            // The stored codes are the operand.
-  ops::GroupedTensor codes_;  // It has both orientations only if they are cached.
+  ops::GroupedTensor codes_;  // It has both orientations only if they are cached or kept.
 };
 
 }  // namespace ng::layers

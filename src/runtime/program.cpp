@@ -70,7 +70,8 @@ void Program::launch(const Launch& launch, std::vector<ArgumentBytes> arguments)
   auto kernel = cuda::Kernel::get(launch.file, launch.kernel, target_);
   if (std::ranges::find(kernels_, kernel) == kernels_.end()) kernels_.push_back(kernel);
   const cuda::Geometry geometry{static_cast<unsigned>(launch.blocks), static_cast<unsigned>(launch.threads),
-                                static_cast<unsigned>(launch.shared_memory)};
+                                static_cast<unsigned>(launch.shared_memory),
+                                launch.early && target_.capability >= 90};
   add(std::move(arguments), [kernel = std::move(kernel), geometry](void** pointers, Stream stream) {
     kernel->launch(geometry, pointers, stream);
   });

@@ -29,6 +29,7 @@ struct Launch {
   int64_t blocks = 0;  // Grids have one dimension, the only one that is not limited to 65,535.
   int threads = 0;
   int64_t shared_memory = 0;  // Dynamic, in bytes.
+  bool early = false;         // It may start before the kernel ahead of it has ended: see cuda/overlap.cuh.
 };
 
 class Program {

@@ -201,3 +201,14 @@ def test_an_addend_that_is_another_view_of_out(ng):
     a, out = Operand(data=normal(8, 16)), state(normal(8, 8))
     with pytest.raises(ApiError, match=r"out and options\.addend share memory"):
         ng.gemm(a, a, GemmOptions(addend=out.T), out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", [(E5M2, E4M3), (BF16, BF16)], ids=str)
+def test_products_that_fill_the_gpu(ng, pair):
+    """Hopper's own kernel takes these. Each size ends inside a tile, and most of the terms are zero."""
+    a, b = (integers(lines, 528, dtype=FP32) * (torch.rand(lines, 528) < 0.25) for lines in (2040, 2040))
+    for dtype in (BF16, FP32):
+        check_exact(ng, a.to(pair[0]), b.to(pair[1]), blank([2040, 2040], dtype), integers(2040, dtype=dtype))
+    if pair[0] == BF16:
+        check_exact(ng, *(laid_out(x.bfloat16(), "transposed") for x in (a, b)), blank([2040, 2040], BF16))

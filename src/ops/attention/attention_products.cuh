@@ -9,7 +9,7 @@
 namespace ng::tiled {
 
 // c[16x8] += a[16x8] * b[8x8], of which the hardware reads 11 significant bits.
-__device__ inline void mma_tf32(Floats<4>& c, const Blocks<4>& a, uint32_t b0, uint32_t b1) {
+__device__ inline void mma_tf32(Floats<4>& c, const Words<4>& a, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
@@ -19,13 +19,13 @@ __device__ inline void mma_tf32(Floats<4>& c, const Blocks<4>& a, uint32_t b0, u
 // mma() over 32 bytes of each row, for FP32 too. That takes three TF32 products of the operands' high and low
 // parts. Tensor cores truncate their sums, so the running one is kept out of them.
 template <class T>
-__device__ void multiply_add(Floats<4>& c, const Blocks<4>& a, uint32_t b0, uint32_t b1) {
+__device__ void multiply_add(Floats<4>& c, const Words<4>& a, uint32_t b0, uint32_t b1) {
   if constexpr (sizeof(T) == 2) {
     mma<T>(c, a, b0, b1);
   } else {
     const auto high = [](uint32_t x) { return (x + 0x1000U) & 0xFFFFE000U; };
     const auto low = [&](uint32_t x) { return bits_of(float_of(x) - float_of(high(x))); };
-    const Blocks<4> high_a{high(a[0]), high(a[1]), high(a[2]), high(a[3])};
+    const Words<4> high_a{high(a[0]), high(a[1]), high(a[2]), high(a[3])};
     Floats<4> product{};
     mma_tf32(product, {low(a[0]), low(a[1]), low(a[2]), low(a[3])}, high(b0), high(b1));
     mma_tf32(product, high_a, low(b0), low(b1));
@@ -41,7 +41,7 @@ struct Weights {
   static constexpr int kDepth = 2 * C::kChunk;  // The columns that one instruction takes.
   static constexpr int kSteps = C::kColumns / kDepth;
 
-  Blocks<4> blocks[C::kStrips][kSteps];
+  Words<4> blocks[C::kStrips][kSteps];
 
   __device__ explicit Weights(const Scores<C>& scores) {
 #pragma unroll
@@ -112,14 +112,14 @@ __device__ void dots(Scores<C>& scores, Tile<C, C::kRows, kWidth> own, Tile<C, C
     scores = {};
 #pragma unroll
     for (int chunk = 0; chunk < own.kChunks; chunk += 2) {
-      Blocks<4> a[C::kStrips];
+      Words<4> a[C::kStrips];
 #pragma unroll
       for (int strip = 0; strip < C::kStrips; ++strip) {
         a[strip] = load_blocks(own.at(own_start, strip * C::kWarps * kStripRows, chunk));
       }
 #pragma unroll
       for (int n = 0; n < scores.kBlocks; n += 2) {
-        const Blocks<4> b = load_blocks(other.at(other_start, 8 * n, chunk));
+        const Words<4> b = load_blocks(other.at(other_start, 8 * n, chunk));
 #pragma unroll
         for (int strip = 0; strip < C::kStrips; ++strip) {
           multiply_add<T>(scores.blocks[strip][n], a[strip], b[0], b[1]);
@@ -190,7 +190,7 @@ __device__ void accumulate(Fragment<C, kWidth>& sums, const Weights<C>& weights,
     for (int k = 0; k < weights.kSteps; ++k) {
 #pragma unroll
       for (int n = 0; n < sums.kBlocks; n += 2) {
-        Blocks<4> b;
+        Words<4> b;
         if constexpr (sizeof(T) == 2) {
           b = load_blocks<true>(other.at(start, 16 * k, n));
         } else {  // ldmatrix cannot transpose words.

@@ -5,8 +5,6 @@
 
 namespace ng::tiled {
 
-__device__ inline float infinity() { return float_of(kInfinityBits); }
-
 // Bit k says whether dropout keeps key `first` + k, of up to 32, for the query whose row_of() is `row`.
 __device__ inline uint32_t kept_keys(const AttentionParams& p, int64_t row, int first, int count) {
   const int aligned = first & -kKeysPerDraw;

@@ -12,7 +12,6 @@ inline constexpr int kChunkBytes = 16;
 inline constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
 inline constexpr int kQuad = 4;  // The lanes that share a row of a fragment.
 
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp() { return threadIdx.x / kWarpSize; }
 __device__ inline int quad_lane() { return threadIdx.x % kQuad; }
 

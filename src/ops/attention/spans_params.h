@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/attention/attention_params.h"
+#include "ops/search_params.h"
 
 namespace ng {
 
@@ -45,10 +46,8 @@ NG_PORTABLE bool is_in_span(const Side& side, int64_t sequences, int64_t batch, 
   if (side.packed) {
     if (sequences == 0) return false;
     // The last sequence that does not start after the row.
-    for (int64_t end = sequences; end - sequence > 1;) {
-      const int64_t middle = (sequence + end) / 2;
-      (side.spans[middle].first <= row ? sequence : end) = middle;
-    }
+    sequence =
+        partition_index(sequence + 1, sequences, [&](int64_t i) { return side.spans[i].first <= row; }) - 1;
   }
   const Span span = side.span(sequence);
   return row >= span.first && row < span.first + span.length;

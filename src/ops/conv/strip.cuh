@@ -69,8 +69,6 @@ __device__ Packed<T, N> narrow(const Values<Real<T>, N>& x) {
   }
 }
 
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
-
 // The start of the tile that holds the sample before `end`.
 template <class T>
 __device__ int64_t last_tile(int64_t end) {

@@ -76,12 +76,12 @@ class Toeplitz {
   // sums[t] += the sum over j of w[j] * x[t - j], or of w[j] * x[t + j] if kFuture.
   template <bool kFuture, class Source>
   __device__ void add(Sums& sums, Source& x, none) const {
-    Blocks<kReach + 2> blocks{};
+    Words<kReach + 2> blocks{};
 #pragma unroll
     for (int i = 0; i <= kReach; ++i) {
       blocks[i] = kFuture == kHeldForFuture ? blocks_[i] : transpose_block(blocks_[kReach - i]);
     }
-    sweep<false>(x, kFuture ? 0 : -kReach, [&](const Blocks<4>& samples, int n, int distance) {
+    sweep<false>(x, kFuture ? 0 : -kReach, [&](const Words<4>& samples, int n, int distance) {
       mma<T>(sums.columns[n], samples, blocks[distance], blocks[distance + 1]);
     });
   }
@@ -103,10 +103,10 @@ class Toeplitz {
   template <class Own, class Later>
   __device__ void correlate(Gradient& gradient, Own& own, Later& later, none) const {
     const int row = padded(2 * kSegment) / 2 * (lane() % 16) + 8 * (lane() / 16);
-    Blocks<4> owns[kColumns / 2];
+    Words<4> owns[kColumns / 2];
 #pragma unroll
     for (int n = 0; n < kColumns; n += 2) owns[n / 2] = load_blocks<true>(own.at(8 * n) + row);
-    sweep<true>(later, 0, [&](const Blocks<4>& samples, int n, int distance) {
+    sweep<true>(later, 0, [&](const Words<4>& samples, int n, int distance) {
       mma<T>(gradient.rows[distance / 2], samples, owns[n / 2][n % 2 * 2], owns[n / 2][n % 2 * 2 + 1]);
     });
   }
@@ -152,7 +152,7 @@ class Toeplitz {
 
   // Two columns of blocks: with the segments as rows, or transposed.
   template <bool kTransposed, class Source>
-  __device__ static Blocks<4> load_columns(Source& x, int left, int right) {
+  __device__ static Words<4> load_columns(Source& x, int left, int right) {
     const int segment = kTransposed ? lane() % 8 + lane() / 16 * 8 : lane() % 16;
     const int is_right = kTransposed ? lane() / 8 % 2 : lane() / 16;
     const auto apart = static_cast<int>(x.at(8 * right) - x.at(8 * left));
@@ -167,7 +167,7 @@ class Toeplitz {
 #pragma unroll
     for (int i = 0; i < kReach + kColumns; ++i) {
       // The column past the strip meets no tap, so any will do.
-      const Blocks<4> samples =
+      const Words<4> samples =
           load_columns<kTransposed>(x, first + i, first + min(i + 1, kReach + kColumns - 1));
 #pragma unroll
       for (int n = i % 2; n < kColumns; n += 2) {
@@ -178,7 +178,7 @@ class Toeplitz {
 
   Shared& shared_;
   Scale<T> scale_;
-  Blocks<kReach + 1> blocks_;  // Those that a column of results has for its inputs, the earliest first.
+  Words<kReach + 1> blocks_;  // Those that a column of results has for its inputs, the earliest first.
 };
 
 }  // namespace ng

@@ -72,7 +72,7 @@ void multiply_in_kernel(Program& program, const Product& product) {
         name_of(args->form), shape.in_parts, shape.threads, shape.blocks, early ? "kEarly" : "kInTurn");
     program.launch(
         {"ops/fft_conv/product.cu", kernel, std::min(resident, ceil_div(args->tasks(), teams_per_block)),
-         shape.threads, shape.shared_memory},
+         shape.threads, shape.shared_memory, early},
         {args});
   });
 }

@@ -30,7 +30,7 @@ __device__ void write_transpose(Matrix<kWidth> rows, uint8_t* tiles, int offset)
   const bool odd = lane() % 2 != 0;
 #pragma unroll
   for (int chunk = 0; chunk < rows.kChunks; chunk += 2) {
-    const Blocks<4> pairs =
+    const Words<4> pairs =
         load_blocks<true>(rows.data + rows.offset(first + lane() % 16, chunk + lane() / 16));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -4,10 +4,11 @@
 #include "ops/attention/attention_schedule.cuh"
 #include "ops/attention/attention_softmax.cuh"
 #include "ops/fp8_attention/sm90_params.h"
+#include "ops/search_params.h"
 
 namespace ng::fp8 {
 
-using tiled::column_step, tiled::infinity, tiled::kQuad, tiled::lane, tiled::quad_lane, tiled::warp;
+using tiled::column_step, tiled::kQuad, tiled::quad_lane, tiled::warp;
 
 // A weight of 1 has the code 2^8.
 inline constexpr float kWeightBits = 8;
@@ -65,12 +66,7 @@ __device__ inline int64_t padded_origin(const Side& side, int sequence) {
 // The last sequence whose start(sequence) is not after `place`, or else the first.
 template <class Start>
 __device__ int find_sequence(const AttentionParams& p, int64_t place, Start start) {
-  int sequence = 0;
-  for (int end = static_cast<int>(p.sequences); end - sequence > 1;) {
-    const int middle = (sequence + end) / 2;
-    (start(middle) <= place ? sequence : end) = middle;
-  }
-  return sequence;
+  return partition_index(1, static_cast<int>(p.sequences), [&](int i) { return start(i) <= place; }) - 1;
 }
 
 // A matrix whose rows have kWidth bytes, with their chunks of 16 swizzled. It is aligned to 1024 bytes.
@@ -126,7 +122,7 @@ template <class T, class C>
 struct Weights {
   static constexpr int kSteps = C::kColumns / 32;
 
-  Blocks<4> codes[kSteps] = {};
+  Words<4> codes[kSteps] = {};
 
   __device__ Weights& take(Fragment<C, C::kColumns>& x) {
 #pragma unroll

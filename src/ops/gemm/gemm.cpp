@@ -6,6 +6,7 @@
 #include "ops/copy/copy.h"
 #include "ops/dropout/dropout.h"
 #include "ops/gemm/gemm_backends.h"
+#include "ops/gemm/gemm_sm90.h"
 #include "ops/quantize/dequantize.h"
 
 namespace ng::ops {
@@ -78,6 +79,7 @@ void plan(Program& program, const GemmProblem& problem) {
     fill_zero(program, zeros);
     return add_terms(program, zeros, problem);
   }
+  if (gemm_on_hopper(program, problem.a, problem.b, problem.out, problem.options)) return;
   const TensorCores cores = tensor_cores_for(program.target(), problem.a, problem.b);
   if (cores == TensorCores::kNone || !gemm_on_cores(program, problem, cores)) gemm_portable(program, problem);
 }

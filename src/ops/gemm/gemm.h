@@ -13,6 +13,12 @@
 
 namespace ng::ops {
 
+// Two products in a row, of which the second depends on nothing that the first does, and writes memory that
+// no temporary shares. Where a kernel allows it, the second starts in the first one's last wave.
+struct ProductPair {
+  size_t after_first = 0;  // The program's step count, if the first lets it.
+};
+
 struct GemmOptions {
   Tensor bias;    // [n]; it is first rounded to the type of out.
   Tensor addend;  // Like out, and may be out itself.
@@ -20,6 +26,7 @@ struct GemmOptions {
   // and not only for a stretch.
   bool fast_accumulation = false;
   bool tf32 = false;  // A GPU may round FP32 operands to TF32.
+  ProductPair* pair = nullptr;
 };
 
 // a is [m, k], b is [n, k] and out is [..., n] with m rows. The operands are both quantized, in any ways, or

@@ -48,10 +48,6 @@ void check_operand(std::string_view op, std::string_view name, const GroupedOper
                                      : grouped_scales_shape(blocks, x.groups, width_of(x), x.columnwise));
 }
 
-bool has_fp32_blocks(const Operand& x) {
-  return x.blocks == Blocks::kFp8Runs || x.blocks == Blocks::kFp8Squares;
-}
-
 void check_operands(std::string_view op, const GroupedOperand& a, const GroupedOperand& b) {
   check_operand(op, "a", a);
   check_operand(op, "b", b);
@@ -59,7 +55,7 @@ void check_operands(std::string_view op, const GroupedOperand& a, const GroupedO
   const Operand& right = b.operand;
   if (!left.is_quantized()) Check(op, "b", right.data).dtype(left.data.dtype);
   require(left.is_quantized() == right.is_quantized() &&
-              (left.blocks == right.blocks || (has_fp32_blocks(left) && has_fp32_blocks(right))),
+              (left.blocks == right.blocks || (left.has_fp32_blocks() && right.has_fp32_blocks())),
           "{}: a and b have different scalings. Quantize both in one way, or neither.", op);
   require(a.groups.count == b.groups.count, "{}: a has {} groups and b {}. Give them equally many.", op,
           a.groups.count, b.groups.count);
@@ -74,13 +70,9 @@ void bind_side(Program& program, GroupedProblem& problem, GroupedSide& side, con
     problem.args.bind(side.factors, factors);
     side.factor_stride = factors.stride(0);
   }
-  if (has_fp32_blocks(operand)) {
-    problem.scaled = true;
-    problem.args.bind(side.scales, operand.scale_inv);
+  if (operand.has_fp32_blocks()) {
+    problem.bind_scales(side, operand);
     side.scale_steps = steps_of_scales(operand, x.columnwise);
-    side.line_stride = operand.scale_inv.stride(0);
-    side.block_stride = operand.scale_inv.stride(1);
-    side.height_bits = std::countr_zero(static_cast<unsigned>(block_height(operand.blocks)));
   } else if (operand.blocks != Blocks::kNone) {
     const Tensor rows =
         program.temporary(DType::kBFloat16, {operand.data.rows(), round_up(operand.length(), 8)});
@@ -122,16 +114,6 @@ GroupedProblem problem_of(Program& program, const GroupedOperand& a, const Group
   return problem;
 }
 
-// `out` is the whole result, or one group's. Its rows are contiguous.
-void describe_out(GroupedProblem& problem, const Tensor& out) {
-  GroupedGemmParams& p = *problem.args;
-  p.n = static_cast<int>(out.cols());
-  p.out_dtype = out.dtype;
-  p.out_stride = out.stride(-2) * size_of(out.dtype);
-  problem.aligned_out = out.has_aligned_rows() && p.out_stride % kVectorBytes == 0 &&
-                        out.cols() * size_of(out.dtype) % kVectorBytes == 0;
-}
-
 void plan(Program& program, const GroupedProblem& problem) {
   if (program.target().cuda) return grouped_gemm_cuda(program, problem);
   grouped_gemm_cpu(program, problem);
@@ -168,6 +150,23 @@ void write_per_group(Program& program, const PerGroup& out, bool reads, Write wr
 
 }  // namespace
 
+void GroupedProblem::bind_scales(GroupedSide& side, const Operand& operand) {
+  scaled = true;
+  args.bind(side.scales, operand.scale_inv);
+  side.line_stride = operand.scale_inv.stride(0);
+  side.block_stride = operand.scale_inv.stride(1);
+  side.height_bits = std::countr_zero(static_cast<unsigned>(block_height(operand.blocks)));
+}
+
+void GroupedProblem::describe_out(const Tensor& out) {
+  GroupedGemmParams& p = *args;
+  p.n = static_cast<int>(out.cols());
+  p.out_dtype = out.dtype;
+  p.out_stride = out.stride(-2) * size_of(out.dtype);
+  aligned_out = out.has_aligned_rows() && p.out_stride % kVectorBytes == 0 &&
+                out.cols() * size_of(out.dtype) % kVectorBytes == 0;
+}
+
 void grouped_gemm(Program& program, std::string_view op, const GroupedOperand& a, const GroupedOperand& b,
                   const Tensor& out, const GroupedGemmOptions& options) {
   ensure(!a.columnwise && b.groups.is_even() && !options.accumulate, "a product by rows has their operands");
@@ -194,7 +193,7 @@ void grouped_gemm(Program& program, std::string_view op, const GroupedOperand& a
   problem.has_bias = static_cast<bool>(options.bias);
   problem.args.bind(p.bias, stacked_bias(program, options.bias, out.dtype));
   write_matrix(program, out, [&](const Tensor& matrix) {
-    describe_out(problem, matrix);
+    problem.describe_out(matrix);
     p.out_steps = {.row = p.out_stride};
     problem.args.bind(p.out, matrix);
     plan(program, problem);
@@ -221,7 +220,7 @@ void grouped_gemm_over_rows(Program& program, std::string_view op, const Grouped
     p.k = a.operand.padded ? kGroupTile : 1;  // A Hadamard transform spreads values into the padding.
     problem.length = a.operand.padded ? a.groups.padded_rows() : a.groups.rows;
     problem.row_tiles = a.groups.count * ceil_div(p.m, kGroupTile);
-    describe_out(problem, first);
+    problem.describe_out(first);
     p.out_listed = !matrices.stacked;
     if (matrices.stacked) p.out_steps = {.group = first.stride(0) * size_of(first.dtype)};
     problem.args.bind(p.out, matrices.stacked);

@@ -76,7 +76,7 @@ class Slab {
   }
 
   // Blocks of 16 lines and 16 positions, in the order of mma()'s `a`.
-  __device__ static Blocks<4> blocks(const Buffer& buffer, int line, int position) {
+  __device__ static Words<4> blocks(const Buffer& buffer, int line, int position) {
     const int lane = threadIdx.x % kWarpSize;
     const int in_block = lane % 8;
     return load_blocks<kTransposed>(buffer.at(line + lane / 8 % 2 * 8 + (kTransposed ? 0 : in_block),
@@ -130,11 +130,11 @@ struct WarpSums {
     } else {
 #pragma unroll
       for (int position = 0; position < SlabA::kStep; position += 16) {
-        const Blocks<4> right[2] = {SlabB::blocks(b, first_col(), position),
-                                    SlabB::blocks(b, first_col() + 16, position)};
+        const Words<4> right[2] = {SlabB::blocks(b, first_col(), position),
+                                   SlabB::blocks(b, first_col() + 16, position)};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const Blocks<4> left = SlabA::blocks(a, first_row() + 16 * i, position);
+          const Words<4> left = SlabA::blocks(a, first_row() + 16 * i, position);
 #pragma unroll
           for (int j = 0; j < 4; ++j)
             mma<Wide>(blocks[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "ops/grouped/grouped_gemm_params.h"
-#include "runtime/program.h"
+#include "ops/grouped/grouped_gemm_sm90_params.h"
+#include "ops/quantize/operand.h"
 
 namespace ng::ops {
 
@@ -17,12 +18,25 @@ struct GroupedProblem {
   bool scaled = false;       // The operands have blocks.
   bool has_bias = false;
   bool fast_accumulation = false;
+  grouped::Overlap overlap = grouped::Overlap::kNone;
+
+  // Of an operand with FP32 scales for its blocks.
+  void bind_scales(GroupedSide& side, const Operand& operand);
+  // `out` is the whole result, or one group's. Its rows are contiguous.
+  void describe_out(const Tensor& out);
 
   bool is_listed() const { return args->b.listed || args->out_listed; }
   // The kernels' last template argument, and their last parameter.
   const char* list_type() const { return is_listed() ? "ng::MatrixList" : "ng::none"; }
   ArgumentBytes list_argument() const { return is_listed() ? ArgumentBytes(list) : Arguments<none>(); }
 };
+
+bool suits_hopper(const Target& target, const GroupedProblem& problem);
+// The name of its ng::grouped::Config.
+std::string hopper_config(const GroupedProblem& problem, bool paired = false);
+// Launches a kernel that calls take_roles(). Its parameters are HopperParams, the problem's, and `further`.
+void launch_on_hopper(Program& program, const GroupedProblem& problem, const char* file, std::string kernel,
+                      std::vector<ArgumentBytes> further);
 
 void grouped_gemm_cpu(Program& program, const GroupedProblem& problem);
 void grouped_gemm_cuda(Program& program, const GroupedProblem& problem);

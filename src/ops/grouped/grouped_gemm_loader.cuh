@@ -1,8 +1,8 @@
-// The warp of Hopper's grouped product that finds the tiles and fills the stages.
+// The warp of Hopper's grouped product that fills the stages.
 #pragma once
 
-#include "ops/grouped/grouped_gemm_schedule.cuh"
 #include "ops/grouped/grouped_gemm_stages.cuh"
+#include "runtime/cuda/wgmma.cuh"
 
 namespace ng::grouped {
 
@@ -38,98 +38,44 @@ struct LineLoader {
   }
 };
 
-// Copies the scales of kCount lines that are kApart apart, one block after another, with zeros from `lines`
-// on.
-template <int kCount, int kApart>
+// Copies the scales of kCount lines that are `apart`, one block after another, with zeros from `lines` on.
+template <int kCount>
 class ScaleLoader {
  public:
-  __device__ ScaleLoader(const GroupedSide& side, const float* first, int lines)
-      : side_(side), own_(first + (lane() * kApart >> side.height_bits) * side.line_stride), lines_(lines) {}
+  __device__ ScaleLoader(const GroupedSide& side, const float* first, int lines, int apart)
+      : side_(side), own_(first + offset_of(lane() * apart)), left_(lines - lane() * apart), apart_(apart) {}
 
   __device__ void load_next(float* own_place) {
-    const float* scale = own_;
 #pragma unroll
     for (int base = 0; base < kCount; base += kWarpSize) {
       if (kCount >= kWarpSize || lane() < kCount)
-        copy_async<4>(own_place + base, scale, (base + lane()) * kApart < lines_);
-      scale +=
-          side_.height_bits > 0 ? 0 : kWarpSize * side_.line_stride;  // Several rounds stay in one square.
+        copy_async<4>(own_place + base, own_ + offset_of(base * apart_), base * apart_ < left_);
     }
     own_ += side_.block_stride;
   }
 
  private:
+  __device__ int64_t offset_of(int line) const { return (line >> side_.height_bits) * side_.line_stride; }
+
   const GroupedSide& side_;
   const float* own_;
-  int lines_;
-};
-
-// All that the loads of a tile need.
-struct Job {
-  Work work;  // Without steps if there is nothing to multiply.
-  const char* a;
-  const char* b;
-  const float* a_scales;
-  const float* b_scales;
-  int row;
-  int k;
-  int shares_b;
-
-  template <class C, class List>
-  __device__ static Job of(const GroupedGemmParams& p, const List& list,
-                           const Schedule<C::kOverRows>& schedule, uint32_t index) {
-    if (!schedule.reaches(index)) return {};
-    const Tile tile = schedule[index];
-    const Tile other = schedule[index ^ 1];
-    const Group& g = tile.group;
-    char* out = p.out_of(g, list);
-    if (C::kOverRows && out == nullptr) return {};
-    const int k = C::kOverRows ? p.k_of(g) : p.k;
-    return {{out + tile.row * p.out_stride, g.index, tile.col, tile.rows, (k + C::kStep - 1) / C::kStep,
-             p.factor(g)},
-            p.a.steps.into(p.a.data, g),
-            p.b_of(g, list),
-            p.a.scales_of(g, tile.row),
-            p.b.scales_of(g, tile.col),
-            tile.row,
-            k,
-            g.index == other.group.index && tile.col == other.col};
-  }
-
-  __device__ Job in_lane(int source) const {
-    const auto from = [&]<class T>(T value) {
-      if constexpr (sizeof(T) == 8) {
-        return reinterpret_cast<T>(__shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(value), source));
-      } else {
-        return __shfl_sync(kWholeWarp, value, source);
-      }
-    };
-    return {{from(work.out), from(work.group), from(work.col), from(work.rows), from(work.steps),
-             from(work.factor)},
-            from(a),
-            from(b),
-            from(a_scales),
-            from(b_scales),
-            from(row),
-            from(k),
-            from(shares_b)};
-  }
+  int left_;  // The lines from this lane's first on.
+  int apart_;
 };
 
 template <class C>
 class Loader {
  public:
-  __device__ Loader(const GroupedGemmParams& p, const Windows& windows, Shared<C>& shared)
-      : p_(p), windows_(windows), shared_(shared) {}
+  __device__ Loader(const GroupedGemmParams& p, const HopperParams& hopper, Shared<C>& shared)
+      : p_(p), hopper_(hopper), shared_(shared) {}
 
-  // Finding a tile takes about as long as the ring lasts, so the lanes find 32 at once.
-  template <class List>
-  __device__ void run(const List& list) {
-    const Schedule<C::kOverRows> schedule(p_);
-    for (uint32_t first = blockIdx.x; schedule.reaches(first); first += kWarpSize * gridDim.x) {
-      const Job own = Job::of<C>(p_, list, schedule, first + lane() * gridDim.x);
-      for (uint32_t left = __ballot_sync(kWholeWarp, own.work.steps > 0); left != 0; left &= left - 1)
-        load(own.in_lane(__ffs(left) - 1));
+  __device__ void run() {
+    for (;;) {
+      if (lane() == 0) shared_.job_sent.arrive_and_expect(sizeof(Job));
+      shared_.job_sent.wait(taken_ % 2);
+      const Job job = shared_.job;
+      if (job.work.steps == 0) break;
+      load(job);
     }
     announce({});
     Gate& filled = claim_stage();
@@ -138,6 +84,8 @@ class Loader {
   }
 
  private:
+  static constexpr int kFindingSteps = 8;  // They outlast the finding of a job.
+
   // The next stage's gate makes it visible.
   __device__ void announce(const Work& work) {
     if (lane() == 0) shared_.work[taken_ % (2 * kStages)] = work;
@@ -152,14 +100,16 @@ class Loader {
   __device__ void load(const Job& job) {
     announce(job.work);
     const int rank = blockIdx.x % kCluster;
-    const int cols = p_.n - job.work.col;
-    const LineLoader<C, C::kTransposedA> a{windows_.a, job.a, p_.a.stride, job.row, job.work.rows, job.k};
+    const auto col = [&](int half) { return C::col_of_half(job.work.col, half, p_.n); };
+    const LineLoader<C, C::kTransposedA> a{hopper_.a, job.a, p_.a.stride, job.work.row, job.work.rows, job.k};
     const auto b = [&](int half) {
-      return LineLoader<C, C::kTransposedB>{
-          windows_.b, job.b, p_.b.stride, job.work.col + half * kHalf, cols - half * kHalf, job.k};
+      return LineLoader<C, C::kTransposedB>{hopper_.b,        job.b, p_.b.stride, col(half),
+                                            p_.n - col(half), job.k};
     };
-    ScaleLoader<kTileRows, 1> a_scales(p_.a, job.a_scales, job.work.rows);
-    ScaleLoader<C::kScalesOfB, kTileCols / C::kScalesOfB> b_scales(p_.b, job.b_scales, cols);
+    ScaleLoader<kTileRows> a_scales(p_.a, job.a_scales, job.work.rows, 1);
+    ScaleLoader<C::kScalesOfB> b_scales(p_.b, job.b_scales, p_.n - col(0),
+                                        C::kByColumn ? 1 : col(1) - col(0));
+    __syncwarp();
     const int bytes = a.bytes() + b(0).bytes() + b(1).bytes();
 #pragma unroll 1
     for (int step = 0; step < job.work.steps; ++step, ++turn_.count) {
@@ -174,15 +124,17 @@ class Loader {
       if constexpr (C::kScaled) {
         auto& scales = shared_.scales[turn_.stage()];
         a_scales.load_next(scales.a + lane());
-        b_scales.load_next(scales.b + place_of_scale(lane()));
+        b_scales.load_next(scales.b + place_of_column(lane()));
         filled.arrive_after_copies();
       }
+      // Late, since a tile that is taken cannot go to a cluster that finishes sooner.
+      if (step == max(job.work.steps - kFindingSteps, 0) && lane() == 0) shared_.job_taken.arrive_in(0);
       __syncwarp();
     }
   }
 
   const GroupedGemmParams& p_;
-  const Windows& windows_;
+  const HopperParams& hopper_;
   Shared<C>& shared_;
   Turn turn_;
   uint32_t taken_ = 0;

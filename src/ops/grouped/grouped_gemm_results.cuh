@@ -6,7 +6,7 @@
 
 namespace ng::grouped {
 
-inline constexpr int kClearingWarps = 3;
+inline constexpr int kClearingWarps = 2;
 
 // Zeroes what no product reaches: the rows that belong to no group, or the results of empty groups.
 template <class C, class List>
@@ -30,71 +30,71 @@ __device__ void clear_the_rest(const GroupedGemmParams& p, const List& list, int
   }
 }
 
-// Sends a warp's 16 rows of sums through its own panels to the copy engine.
 template <class C>
-class ResultWriter {
- public:
-  __device__ ResultWriter(const GroupedGemmParams& p, const Window& window, Shared<C>& shared, int warp)
-      : p_(p), window_(window), shared_(shared), warp_(warp) {}
+inline constexpr int kPanelCols = kWindowBytes / sizeof(typename C::Out);
 
-  // Scales the sums, adds the bias, and starts to store them.
-  __device__ void write(const Work& work, const Floats<4>* sums) const {
-    const int rows = work.rows - warp_ * kOutBox;
+// Scales a warp's sums from column `col` on, adds the bias, and rounds them into a panel of 16 rows.
+template <class C>
+__device__ void fill_panel(const GroupedGemmParams& p, char* panel, const Floats<4>* sums, float factor,
+                           int group, int col) {
+  using Out = C::Out;
+  // This thread's two of the 8 columns of `block`, in its upper row or in its lower one.
+  const auto pair = [&](int block, int lower) {
+    Floats<2> bias{};
+    if constexpr (C::kBias)
+      bias = unpack(load<Out, 2>(p.bias, group, min(col + 8 * block + lane() % 4 * 2, p.n - 2)));
+    const float* own = sums[block].values + 2 * lower;
+    return pack<Out>(Floats<2>{fmaf(own[0], factor, bias[0]), fmaf(own[1], factor, bias[1])});
+  };
+  if constexpr (sizeof(Out) == 2) {
+    store_panel(panel, [&](int j) {
+      return Words<4>{pair(2 * j, 0).words[0], pair(2 * j, 1).words[0], pair(2 * j + 1, 0).words[0],
+                      pair(2 * j + 1, 1).words[0]};
+    });
+  } else {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        store(chunk_at(panel, 8 * i + lane() / 4, 2 * j + lane() % 4 / 2), lane() % 2 * 2, pair(j, i));
+    }
+  }
+}
+
+// The plain ending: each warp sends its 16 rows through its own panels to the copy engine.
+template <class C>
+struct StoredResults {
+  static constexpr int kHeldStages = 0;
+
+  const GroupedGemmParams& p;
+  const Window& window;
+  Shared<C>& shared;
+
+  __device__ void begin() const {}
+  __device__ void end() const {}
+
+  __device__ void take(const Work& work, const Floats<4>* sums, int warp, Turn) const {
+    const int rows = work.rows - warp * kOutBox;
     if (rows <= 0) return;
-    const Box<kOutBox> box(work.out + warp_ * kOutBox * p_.out_stride, p_.out_stride, rows);
+    const Box<kOutBox> box(work.out + warp * kOutBox * p.out_stride, p.out_stride, rows);
     const int first_col = work.col;
     const float factor = work.factor;
     const int group = work.group;
 #pragma unroll
-    for (int n = 0; n < kTileCols / kPanelCols; ++n) {
-      const int col = first_col + n * kPanelCols;
-      char* panel = shared_.results[warp_][n % C::kOutPanels];
+    for (int n = 0; n < kTileCols / kPanelCols<C>; ++n) {
+      const int col = first_col + n * kPanelCols<C>;
+      char* panel = shared.results[warp][n % C::kOutPanels];
       if (lane() == 0) wait_for_stores<C::kOutPanels - 1>();
       __syncwarp();
-      fill(panel, sums + n * kPanelCols / 8, factor, group, col);
+      fill_panel<C>(p, panel, sums + n * kPanelCols<C> / 8, factor, group, col);
       publish_to_products();
       __syncwarp();
       if (lane() == 0) {
-        if (col < p_.n) box.store(window_, col, panel, C::kOverRows && p_.accumulate);
+        if (col < p.n) box.store(window, col, panel, C::kOverRows && p.accumulate);
         commit_stores();
       }
     }
   }
-
- private:
-  using Out = C::Out;
-  static constexpr int kPanelCols = kWindowBytes / sizeof(Out);
-
-  __device__ void fill(char* panel, const Floats<4>* sums, float factor, int group, int col) const {
-    // This thread's two of the 8 columns of `block`, in its upper row or in its lower one.
-    const auto pair = [&](int block, int lower) {
-      Floats<2> bias{};
-      if constexpr (C::kBias)
-        bias = unpack(load<Out, 2>(p_.bias, group, min(col + 8 * block + lane() % 4 * 2, p_.n - 2)));
-      const float* own = sums[block].values + 2 * lower;
-      return pack<Out>(Floats<2>{fmaf(own[0], factor, bias[0]), fmaf(own[1], factor, bias[1])});
-    };
-    const auto chunk_at = [&](int row, int chunk) {
-      return panel + row * kWindowBytes + (chunk ^ row % 8) * 16;
-    };
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if constexpr (sizeof(Out) == 2) {
-        store_blocks(chunk_at(lane() % 16, 2 * j + lane() / 16),
-                     {pair(2 * j, 0).words[0], pair(2 * j, 1).words[0], pair(2 * j + 1, 0).words[0],
-                      pair(2 * j + 1, 1).words[0]});
-      } else {
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-          store(chunk_at(8 * i + lane() / 4, 2 * j + lane() % 4 / 2), lane() % 2 * 2, pair(j, i));
-      }
-    }
-  }
-
-  const GroupedGemmParams& p_;
-  const Window& window_;
-  Shared<C>& shared_;
-  int warp_;
 };
 
 }  // namespace ng::grouped

@@ -1,10 +1,11 @@
-// The order in which Hopper's grouped product takes the tiles of all groups' results.
+// The order in which Hopper's grouped product takes the tiles of all groups' results, and the warp that finds
+// them.
 //
 // Tiles are numbered group by group. Within a group they run down bands of kBand row tiles, so that those in
 // flight cover a near square and share their operands in L2, and a cluster's two mostly share their columns.
 #pragma once
 
-#include "ops/grouped/grouped_gemm_sm90_params.h"
+#include "ops/grouped/grouped_gemm_stages.cuh"
 
 namespace ng::grouped {
 
@@ -50,5 +51,48 @@ class Schedule {
   uint32_t per_group_;
   uint32_t count_;
 };
+
+// Without steps if there is nothing to multiply.
+template <class C, class List>
+__device__ Job job_of(const GroupedGemmParams& p, const List& list, const Schedule<C::kOverRows>& schedule,
+                      uint32_t index) {
+  const Tile tile = schedule[index];
+  const Tile other = schedule[index ^ 1];
+  const Group& g = tile.group;
+  char* out = p.out_of(g, list);
+  if (C::kOverRows && out == nullptr) return {};
+  const int k = C::kOverRows ? p.k_of(g) : p.k;
+  return {{out + tile.row * p.out_stride, g.index, tile.row, tile.col, tile.rows,
+           (k + C::kStep - 1) / C::kStep, p.factor(g)},
+          p.a.steps.into(p.a.data, g),
+          p.b_of(g, list),
+          p.a.scales_of(g, tile.row),
+          p.b.scales_of(g, C::col_of_half(tile.col, 0, p.n)),
+          k,
+          g.index == other.group.index && tile.col == other.col};
+}
+
+// A warp of the cluster's first block takes the next pair of tiles while the present one loads, and sends
+// each block its job. No tile is promised to a block, so multiprocessors that other work holds, such as a
+// collective's, delay nothing.
+template <class C, class List>
+__device__ void find_jobs(const HopperParams& hopper, const GroupedGemmParams& p, const List& list,
+                          Shared<C>& shared) {
+  const Schedule<C::kOverRows> schedule(p);
+  const int rank = lane() % kCluster;
+  for (uint32_t sent = 0;; ++sent) {
+    shared.job_taken.wait(sent % 2 ^ 1);
+    Job job{};
+    bool reached = true;
+    while (reached && job.work.steps == 0) {  // A pair's two tiles have equally many.
+      const uint32_t index =
+          __shfl_sync(kWholeWarp, lane() == 0 ? atomicAdd(hopper.taken, 1) : 0, 0) * kCluster + rank;
+      reached = schedule.reaches(index);
+      if (reached) job = job_of<C>(p, list, schedule, index);
+    }
+    if (lane() < kCluster) shared.job_sent.send(rank, shared.job, job);
+    if (!reached) return;
+  }
+}
 
 }  // namespace ng::grouped

@@ -25,10 +25,17 @@ enum class Sums : uint8_t {
   kRuns,      // or one for each line of both.
 };
 
-struct Windows {
+// A product that follows another takes over its multiprocessors as they fall idle, and waits for it only at
+// the end.
+enum class Overlap : uint8_t { kNone, kLeads, kFollows };
+
+struct HopperParams {
   Window a;
   Window b;
   Window out;
+  uint32_t* taken;  // How many pairs of tiles the clusters have taken. It starts at zero.
+  Overlap overlap;
+  char padding[55];  // NOLINT(*-c-arrays): to the size that a kernel's alignment of windows gives it.
 };
 
 }  // namespace ng::grouped

@@ -12,7 +12,7 @@ inline constexpr int kMultiplyingWarps = 8;
 inline constexpr int kHalf = kTileCols / 2;
 
 template <class AType, class BType, class OutType, Sums sums, bool transposed_a, bool transposed_b,
-          bool over_rows, bool bias>
+          bool over_rows, bool bias, bool paired = false>
 struct Config {
   using A = AType;
   using B = BType;
@@ -22,28 +22,41 @@ struct Config {
   static constexpr bool kTransposedB = transposed_b;
   static constexpr bool kOverRows = over_rows;
   static constexpr bool kBias = bias;
-  static constexpr bool kScaled = sums == Sums::kSquares || sums == Sums::kRuns;
+  // A tile's halves are the same columns of the result's two halves, which are multiples of kHalf wide.
+  static constexpr bool kPaired = paired;
+  static constexpr bool kByColumn = sums == Sums::kRuns;  // Each has its own scale.
+  static constexpr bool kScaled = sums == Sums::kSquares || kByColumn;
   static constexpr int kStep = kWindowBytes / sizeof(A);  // Elements of the sum in a stage.
-  static constexpr int kScalesOfB = sums == Sums::kRuns ? kTileCols : kTileCols / kScaleBlock;
-  static constexpr int kOutPanels = sums == Sums::kRuns ? 1 : 2;  // A warp's; b's scales take the room.
-};
+  static constexpr int kScalesOfB = kByColumn ? kTileCols : kTileCols / kScaleBlock;
+  static constexpr int kOutPanels = kByColumn ? 1 : 2;  // A warp's; b's scales take the room.
 
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+  // Where a half of the tile at `col` begins in a result that has `n` columns.
+  __device__ static int col_of_half(int col, int half, int n) {
+    return kPaired ? col / 2 + half * (n / 2) : col + half * kHalf;
+  }
+};
 
 // What the loading warp tells the others of a tile.
 struct Work {
   char* out;  // The tile's first row.
   int group;
+  int row;
   int col;
   int rows;
   int steps;  // Zero ends the kernel.
   float factor;
 };
 
-// Where the scale of a column lies. A thread holds pairs of columns that are 8 apart, and reads two at once.
-__device__ inline int place_of_scale(int col) {
-  return col / 16 * 16 + col % 8 / 2 * 4 + col % 16 / 8 * 2 + col % 2;
-}
+// All that the loads of a tile need.
+struct alignas(16) Job {
+  Work work;
+  const char* a;
+  const char* b;
+  const float* a_scales;
+  const float* b_scales;
+  int k;
+  int shares_b;
+};
 
 template <class C>
 struct Shared {
@@ -60,8 +73,16 @@ struct Shared {
   char results[kMultiplyingWarps][C::kOutPanels][kOutBox * kWindowBytes];
   Scales scales[kStages];
   Work work[2 * kStages];  // A tile takes at least one stage, which bounds how far the loads run ahead.
+  Job job;
+  Gate job_sent;
+  Gate job_taken;  // By both blocks. That of the first is used.
   Gate filled[kStages];
   Gate emptied[kStages];  // In both blocks of the cluster, since either may write the stage.
+
+  __device__ static Shared& of_block() {
+    extern __shared__ __align__(1024) char memory[];
+    return *reinterpret_cast<Shared*>(memory);
+  }
 };
 
 // A place in the ring.

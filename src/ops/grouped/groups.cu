@@ -3,6 +3,7 @@
 // Algorithm: one block sums rows and then tiles along the groups, and searches those for each tile's owner.
 // Limits: any counts give groups that lie inside the matrix, and at most most_tiles tiles.
 #include "ops/grouped/groups_params.h"
+#include "ops/search_params.h"
 #include "runtime/cuda/scan.cuh"
 
 namespace ng {
@@ -25,11 +26,9 @@ __global__ void __launch_bounds__(kGroupTableThreads)
   }
   __syncthreads();
   for (int tile = threadIdx.x; tile < p.most_tiles; tile += kGroupTableThreads) {
-    int owner = 0;  // The last that starts at or before the tile, which passes over empty ones.
-    for (int end = p.count + 1; end - owner > 1;) {
-      const int middle = (owner + end) / 2;
-      (p.table[middle].first_tile <= tile ? owner : end) = middle;
-    }
+    // The last that starts at or before the tile, which passes over empty ones.
+    const int owner =
+        partition_index(1, p.count + 1, [&](int i) { return p.table[i].first_tile <= tile; }) - 1;
     p.table[p.count + 1 + tile] = p.table[owner];
   }
 }

@@ -35,7 +35,7 @@ struct Terms {
 
 // The chunks' samples as a left operand, in two steps of 16.
 struct ChunkSamples {
-  Blocks<4> steps[kTerms][2];
+  Words<4> steps[kTerms][2];
 
   __device__ explicit ChunkSamples(const Samples<float>& x) {
 #pragma unroll
@@ -96,7 +96,7 @@ class ModeTable {
     ChunkModes result;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Blocks<4> table[kTerms];
+      Words<4> table[kTerms];
 #pragma unroll
       for (int t = 0; t < kTerms; ++t) table[t] = load_blocks<true>(&row<kReversed>(t, half, lane()));
       Floats<4> sums{};
@@ -113,7 +113,7 @@ class ModeTable {
   // Adds to each sample j the sum over the modes of their values times table[j], or table[31 - j].
   template <bool kReversed>
   __device__ void scatter(const ChunkModes& modes, ChunkSums& sums) const {
-    Blocks<4> left[kTerms];
+    Words<4> left[kTerms];
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       const Terms terms(modes.at[k % 2][k / 2 * 2], modes.at[k % 2][k / 2 * 2 + 1]);
@@ -122,7 +122,7 @@ class ModeTable {
     }
 #pragma unroll
     for (int block = 0; block < 4; block += 2) {
-      Blocks<4> table[kTerms];
+      Words<4> table[kTerms];
 #pragma unroll
       for (int t = 0; t < kTerms; ++t)
         table[t] = load_blocks(&row<kReversed>(t, lane() / 8 % 2, 8 * (block + lane() / 16) + lane() % 8));
@@ -164,7 +164,7 @@ class ToeplitzTable {
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       const int distance = kTransposed ? lane() / 8 - block : block - lane() / 8;
-      Blocks<4> table[kTerms];
+      Words<4> table[kTerms];
 #pragma unroll
       for (int t = 0; t < kTerms; ++t)
         table[t] = load_blocks<kTransposed>(&words_[t][distance + 3][4 * (lane() % 8)]);
@@ -194,8 +194,8 @@ class LagSums {
     for_each_term_pair([&](int i, int j) {
 #pragma unroll
       for (int top = 0; top < 4; top += 2) {
-        const Blocks<4> left{a.block(i, 0, top), a.block(i, 0, top + 1), a.block(i, 1, top),
-                             a.block(i, 1, top + 1)};
+        const Words<4> left{a.block(i, 0, top), a.block(i, 0, top + 1), a.block(i, 1, top),
+                            a.block(i, 1, top + 1)};
 #pragma unroll
         for (int block = 0; block < 4; ++block)
           mma<bf16>(sums_[top - block + 3], left, b.block(j, 0, block), b.block(j, 1, block));

@@ -7,7 +7,6 @@ namespace ng {
 
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
 __device__ inline bool is_aligned(const void* data) { return reinterpret_cast<uint64_t>(data) % 16 == 0; }
 
 template <class R, int N>

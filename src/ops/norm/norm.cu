@@ -33,6 +33,7 @@ struct Affine {
 
 template <class T, class Gamma, bool kRms, bool kBeta, bool kWriteY, bool kAmax, class Layout>
 __global__ void __launch_bounds__(Layout::kThreads) norm_rows(const __grid_constant__ NormParams p) {
+  wait_for_earlier_kernels();
   constexpr int V = Layout::kWidth;
   using Reducer = TeamReducer<Layout::kThreads, Layout::kTeam>;
   __shared__ typename Reducer::Storage storage;

@@ -7,6 +7,7 @@
 // Traffic: x, grad_y and grad_residual are read once and grad_x is written once.
 // Limits: none on width; rows too wide for registers are read twice, and add to their partials in L2.
 #include "ops/norm/norm_rows.cuh"
+#include "runtime/cuda/overlap.cuh"
 
 namespace ng {
 
@@ -48,6 +49,7 @@ class PartialSums {
 template <class T, class Gamma, bool kRms, bool kResidual, class Layout, int kResidentBlocks>
 __global__ void __launch_bounds__(Layout::kThreads, kResidentBlocks)
     norm_backward(const __grid_constant__ NormParams p) {
+  wait_for_earlier_kernels();
   constexpr int V = Layout::kWidth;
   constexpr int kMeans = kRms ? 1 : 2;
   using Reducer = TeamReducer<Layout::kThreads, Layout::kTeam, kMeans>;

@@ -43,7 +43,10 @@ Launch norm_rows_launch(const Target& target, const NormParams& p, const NormSha
       "ops/norm/norm.cu",
       format("ng::norm_rows<{}, {}, {}, {}, {}, {}, {}>", kernel_type(p.x.dtype), kernel_type(p.gamma.dtype),
              shape.rms, shape.has_beta, shape.has_y, shape.has_amax, layout.name()),
-      std::min(ceil_div(p.rows, layout.teams), most_blocks), layout.threads()};
+      std::min(ceil_div(p.rows, layout.teams), most_blocks),
+      layout.threads(),
+      0,
+      true};
 }
 
 Launch norm_backward_launch(const Target& target, NormParams& p, const NormShape& shape) {
@@ -57,7 +60,10 @@ Launch norm_backward_launch(const Target& target, NormParams& p, const NormShape
   return {"ops/norm/norm_backward.cu",
           format("ng::norm_backward<{}, {}, {}, {}, {}, {}>", kernel_type(p.x.dtype),
                  kernel_type(p.gamma.dtype), shape.rms, shape.has_residual, layout.name(), resident_blocks),
-          blocks, layout.threads()};
+          blocks,
+          layout.threads(),
+          0,
+          true};
 }
 
 }  // namespace ng::ops

@@ -26,7 +26,6 @@ class Piece {
     left_ = static_cast<int>(min(p.width - first_, int64_t{kPieceRuns * kStep}));
   }
 
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ bool exists() const { return token < p_.map.tokens; }
 
   __device__ Runs load(const MatrixRef& matrix, int row) const {
@@ -116,8 +115,7 @@ __global__ void __launch_bounds__(kPermuteThreads) scatter_rows(const __grid_con
   });
   for (int64_t row = first_spare + piece.token; row < p.map.rows; row += p.map.tokens) {
     piece.store(p.rows, row, [](int) { return Packed<T, N>{}; });
-    if (piece.index == 0 && piece.lane() == 0 && p.probs.data != nullptr)
-      store_any(p.row_probs, row, 0, 0.0F);
+    if (piece.index == 0 && lane() == 0 && p.probs.data != nullptr) store_any(p.row_probs, row, 0, 0.0F);
   }
 }
 
@@ -136,7 +134,7 @@ __global__ void __launch_bounds__(kPermuteThreads)
         for (int j = 0; j < N; ++j) values[j] *= weight;
         return pack<T>(values);
       });
-      if (piece.index == 0 && piece.lane() == 0) p.reached[row] = 1;
+      if (piece.index == 0 && lane() == 0) p.reached[row] = 1;
     }
     if (p.row_probs.data == nullptr) return;
     float dot = 0.0F;
@@ -148,7 +146,7 @@ __global__ void __launch_bounds__(kPermuteThreads)
       for (int j = 0; j < N; ++j) dot = fmaf(a[j], b[j], dot);
     }
     dot = warp_reduce<Sum>(dot);
-    if (piece.lane() == 0) store_one<float>(p.row_probs.data, row * p.row_probs.stride + piece.index, dot);
+    if (lane() == 0) store_one<float>(p.row_probs.data, row * p.row_probs.stride + piece.index, dot);
   });
 }
 
@@ -187,7 +185,7 @@ __global__ void __launch_bounds__(kPermuteThreads) combine_rows(const __grid_con
 __global__ void __launch_bounds__(kPermuteThreads) gather_probs(const __grid_constant__ PermuteParams p) {
   const Piece<float, 1> piece(p);
   if (!piece.exists()) return;
-  for (int column = piece.lane(); column < p.map.columns; column += kWarpSize)
+  for (int column = lane(); column < p.map.columns; column += kWarpSize)
     store_any(p.probs, piece.token, column, 0.0F);
   __syncwarp();
   piece.share_routes([&](Route route, uint32_t lanes) {

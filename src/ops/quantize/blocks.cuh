@@ -89,15 +89,13 @@ class StagedTile {
 };
 
 // Fills a tile for each half, with zeros past the matrix's edges, and writes what needs no scale.
-template <class Producer, class T, bool kPlain, bool kSums>
-__device__ const StagedTile<T>* stage(const typename Producer::Params& inputs, const BlockParams& p,
-                                      const TilePlace& place) {
+template <class Producer, class T, bool kPlain, bool kSums, class Crew>
+__device__ void stage(const Crew& crew, const typename Producer::Params& inputs, const BlockParams& p,
+                      const TilePlace& place) {
   constexpr int V = Producer::kWidth;
   constexpr int kHalves = Producer::kHalves;
   constexpr int kRowThreads = kTileThreads * V / kTileSize;
   constexpr int kRowsInFlight = sizeof(typename Producer::Loaded) <= 24 ? 8 : 4;
-  extern __shared__ uint4 staging_memory[];
-  auto* tiles = reinterpret_cast<StagedTile<T>*>(staging_memory);
 
   // Past an edge, a thread loads the last row or run again and drops it, so that no load waits on a branch.
   const int tile_col = threadIdx.x % (kTileSize / V) * V;
@@ -125,7 +123,7 @@ __device__ const StagedTile<T>* stage(const typename Producer::Params& inputs, c
           if constexpr (kSums) sums[h] += y[h];
           if constexpr (kPlain) store(p.plain, row, h * p.cols + col, values);
         }
-        store(tiles[h].at(first, tile_col), i * kTileSize, values);
+        store(crew.template room<StagedTile<T>>(h).at(first, tile_col), i * kTileSize, values);
       }
     }
   }
@@ -137,9 +135,8 @@ __device__ const StagedTile<T>* stage(const typename Producer::Params& inputs, c
       write_column_sums(sums[h], p.column_sums + first, place.cols);
     }
   } else {
-    __syncthreads();
+    crew.sync();
   }
-  return tiles;
 }
 
 // The amax of each 16x16 patch of a tile, and from those that of the square block around a thread's strips.
@@ -208,16 +205,17 @@ __device__ void write_lines(const BlockParams& p, const StagedTile<T>& tile, con
   });
 }
 
-template <class Producer, class T, class W>
-__device__ __forceinline__ void write_block_tile(const typename Producer::Params& inputs,
+template <class Producer, class T, class W, class Crew>
+__device__ __forceinline__ void write_block_tile(const Crew& crew, const typename Producer::Params& inputs,
                                                  const BlockParams& p, TilePlace place) {
   __shared__ SquareAmax<W::kBlocks> squares[Producer::kHalves];
-  const StagedTile<T>* tiles = stage<Producer, T, W::kPlain, W::kSums>(inputs, p, place);
+  stage<Producer, T, W::kPlain, W::kSums>(crew, inputs, p, place);
 #pragma unroll 1
   for (int h = 0; h < Producer::kHalves; ++h, place.first_col += p.cols) {
-    if constexpr (W::kSquare) squares[h].measure(tiles[h]);
-    if constexpr (W::kRowwise) write_lines<W, false>(p, tiles[h], place, squares[h]);
-    if constexpr (W::kColumnwise) write_lines<W, true>(p, tiles[h], place, squares[h]);
+    const auto& tile = crew.template room<StagedTile<T>>(h);
+    if constexpr (W::kSquare) squares[h].measure(tile);
+    if constexpr (W::kRowwise) write_lines<W, false>(p, tile, place, squares[h]);
+    if constexpr (W::kColumnwise) write_lines<W, true>(p, tile, place, squares[h]);
   }
 }
 
@@ -225,28 +223,31 @@ template <class Producer, class T, class W>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     write_blocks(const __grid_constant__ typename Producer::Params inputs,
                  const __grid_constant__ BlockParams p) {
-  write_block_tile<Producer, T, W>(inputs, p, TilePlace::of(blockIdx.x, p.rows, p.cols));
+  wait_for_earlier_kernels();
+  write_block_tile<Producer, T, W>(WholeBlock{}, inputs, p, TilePlace::of(blockIdx.x, p.rows, p.cols));
 }
 
 template <class Producer, class T, class W>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     grouped_write_blocks(const __grid_constant__ typename Producer::Params inputs,
                          const __grid_constant__ BlockParams p, const __grid_constant__ Grouping grouping) {
+  wait_for_earlier_kernels();
   const auto [group, place] = GroupedPlace::of(blockIdx.x, grouping.groups, p.cols);
   if (group.index < grouping.groups.count)
-    write_block_tile<Producer, T, W>(inputs, grouping.of_group(p, group, W::kBlocks), place);
+    write_block_tile<Producer, T, W>(WholeBlock{}, inputs, grouping.of_group(p, group, W::kBlocks), place);
 }
 
 // Raises NVFP4's amaxes of the values and of their transform.
 template <class Producer, class T, bool kTransposed>
 __device__ __forceinline__ void measure_tile(const typename Producer::Params& inputs, const BlockParams& p,
                                              const TilePlace& place) {
-  const StagedTile<T>* tiles = stage<Producer, T, false, false>(inputs, p, place);
+  const WholeBlock crew;
+  stage<Producer, T, false, false>(crew, inputs, p, place);
   float plain = 0.0F;
   float transformed = 0.0F;
 #pragma unroll 1
   for (int h = 0; h < Producer::kHalves; ++h) {
-    tiles[h].template each_strip<!kTransposed>([&](int, Strip x) {
+    crew.room<StagedTile<T>>(h).template each_strip<!kTransposed>([&](int, Strip x) {
       plain = fmaxf(plain, strip_amax<Max>(x));
       random_hadamard(x.values);
       transformed = fmaxf(transformed, strip_amax<Max>(x));
@@ -264,6 +265,7 @@ template <class Producer, class T, bool kTransposed>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     measure_hadamard(const __grid_constant__ typename Producer::Params inputs,
                      const __grid_constant__ BlockParams p) {
+  wait_for_earlier_kernels();
   measure_tile<Producer, T, kTransposed>(inputs, p,
                                          TilePlace::of(gridDim.x - 1 - blockIdx.x, p.rows, p.cols));
 }
@@ -273,6 +275,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     grouped_measure_hadamard(const __grid_constant__ typename Producer::Params inputs,
                              const __grid_constant__ BlockParams p,
                              const __grid_constant__ Grouping grouping) {
+  wait_for_earlier_kernels();
   const auto [group, place] = GroupedPlace::of(gridDim.x - 1 - blockIdx.x, grouping.groups, p.cols);
   if (group.index < grouping.groups.count)
     measure_tile<Producer, T, kTransposed>(inputs, grouping.of_group(p, group, Blocks::kNone), place);

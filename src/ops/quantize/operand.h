@@ -19,6 +19,7 @@ struct Operand {
 
   explicit operator bool() const { return static_cast<bool>(data); }
   bool is_quantized() const { return blocks != Blocks::kNone || is_fp8(data.dtype); }
+  bool has_fp32_blocks() const { return blocks == Blocks::kFp8Runs || blocks == Blocks::kFp8Squares; }
   // The elements in a row. NVFP4's are whole blocks.
   int64_t length() const { return data.cols() * codes_per_byte(blocks); }
   // Checks its tensors against each other. `op` and `name` are for messages.

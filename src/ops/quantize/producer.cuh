@@ -10,6 +10,7 @@
 #pragma once
 
 #include "ops/quantize/grouping_params.h"
+#include "runtime/cuda/overlap.cuh"
 #include "runtime/cuda/reduce.cuh"
 
 namespace ng {
@@ -51,6 +52,19 @@ struct GroupedPlace {
     TilePlace place = TilePlace::of(index - group.first_tile * col_tiles, group.rows, all_cols);
     place.origin = group.first_row;
     return {group, place};
+  }
+};
+
+// A crew is the kTileThreads threads that write a tile, with their shared memory. This one is a whole block,
+// which column sums and square blocks need.
+struct WholeBlock {
+  __device__ void sync() const { __syncthreads(); }
+  __device__ void sync_and_raise(float* amax, float value) const { raise_amax<kTileThreads>(amax, value); }
+
+  template <class Tile>
+  __device__ Tile& room(int half) const {
+    extern __shared__ uint4 tile_memory[];
+    return reinterpret_cast<Tile*>(tile_memory)[half];
   }
 };
 

@@ -20,6 +20,17 @@ struct Run {
   std::array<float*, 2> values;  // One for each half.
 };
 
+// One pass of a writer over a producer's tiles, in the terms of tile.cuh and blocks.cuh.
+struct TileWork {
+  std::string producer;
+  std::string writer;
+  ArgumentBytes arguments;  // The writer's.
+  bool in_blocks = false;
+  bool only_measures = false;  // Another pass will follow.
+  // Its runs are wide, and any crew can do it.
+  bool is_portable = false;
+};
+
 struct Producer {
   int64_t rows = 0;
   int64_t cols = 0;
@@ -45,6 +56,9 @@ struct Producer {
   // Set if the values depend on whole rows. It runs first, and since it then holds each row, it also writes
   // the plain values and raises amax, where those tensors are present.
   std::function<void(Program& program, const Tensor& plain, const Tensor& amax)> row_pass;
+  // Set if one of its inputs may be yet to come from a product: see ops/fused_gemm. It is called before each
+  // pass. It returns true if it has planned that pass too, in the product's kernel.
+  std::function<bool(Program& program, const TileWork& work)> feed;
 
   // The shape that a writer cuts into tiles: that of one half, as it is yielded.
   int64_t yielded_rows() const { return transposed ? cols : rows; }

@@ -109,16 +109,16 @@ __device__ auto write_run(const WriterParams& p, int64_t row, int64_t col, Float
   }
 }
 
-template <class Producer, class W>
-__device__ __forceinline__ void write_tile(const typename Producer::Params& inputs, const WriterParams& p,
-                                           const TilePlace& place) {
+template <class Producer, class W, class Crew>
+__device__ __forceinline__ void write_tile(const Crew& crew, const typename Producer::Params& inputs,
+                                           const WriterParams& p, const TilePlace& place) {
   constexpr int V = Producer::kWidth;
   constexpr int kHalves = Producer::kHalves;
   constexpr int kColThreads = kTileSize / V;
   constexpr int kRowThreads = kTileThreads / kColThreads;
   constexpr int kQuadsPerThread = kTileSize / 4 / kRowThreads;
   constexpr int kQuadsInFlight = sizeof(typename Producer::Loaded) <= 24 ? 2 : 1;
-  __shared__ TransposedTile transposed[kHalves];
+  const auto transposed = [&](int half) -> auto& { return crew.template room<TransposedTile>(half); };
 
   const auto [first_row, first_col, rows, cols, origin] = place;
   // Past an edge, a thread loads the last row or run again and drops it, so that no load waits on a branch.
@@ -159,19 +159,19 @@ __device__ __forceinline__ void write_tile(const typename Producer::Params& inpu
       }
       if constexpr (W::kColumnwise) {
 #pragma unroll
-        for (int h = 0; h < kHalves; ++h) transposed[h].put(tile_col, quad(q), codes[h]);
+        for (int h = 0; h < kHalves; ++h) transposed(h).put(tile_col, quad(q), codes[h]);
       }
     }
   }
 
   if constexpr (W::kAmax) {
-    raise_amax<kTileThreads>(p.amax, amax);  // Its barrier also completes the transposed tiles.
+    crew.sync_and_raise(p.amax, amax);  // Its barrier also completes the transposed tiles.
   } else if constexpr (W::kColumnwise) {
-    __syncthreads();
+    crew.sync();
   }
 #pragma unroll
   for (int h = 0; h < kHalves; ++h) {
-    if constexpr (W::kColumnwise) transposed[h].flush(p, first_row, h * p.cols + first_col, cols);
+    if constexpr (W::kColumnwise) transposed(h).flush(p, first_row, h * p.cols + first_col, cols);
     if constexpr (W::kSums) {
       write_column_sums(sums[h], p.column_sums + (first_row / kTileSize * kHalves + h) * p.cols + first_col,
                         cols);
@@ -183,17 +183,19 @@ template <class Producer, class W>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     write_tiles(const __grid_constant__ typename Producer::Params inputs,
                 const __grid_constant__ WriterParams p) {
+  wait_for_earlier_kernels();
   if constexpr (kPresent<typename W::Fp8>) {
     if (blockIdx.x == 0 && threadIdx.x == 0) record_scale(p, writer_scale(p));
     if (p.rows == 0 || p.cols == 0) return;
   }
-  write_tile<Producer, W>(inputs, p, TilePlace::of(blockIdx.x, p.rows, p.cols));
+  write_tile<Producer, W>(WholeBlock{}, inputs, p, TilePlace::of(blockIdx.x, p.rows, p.cols));
 }
 
 template <class Producer, class W>
 __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     grouped_write_tiles(const __grid_constant__ typename Producer::Params inputs,
                         const __grid_constant__ WriterParams p, const __grid_constant__ Grouping grouping) {
+  wait_for_earlier_kernels();
   if constexpr (kPresent<typename W::Fp8>) {
     for (int index = threadIdx.x; blockIdx.x == 0 && index < grouping.groups.count; index += kTileThreads) {
       const WriterParams own = grouping.of_group(p, {index});
@@ -203,7 +205,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
   }
   const auto [group, place] = GroupedPlace::of(blockIdx.x, grouping.groups, p.cols);
   if (group.index < grouping.groups.count)
-    write_tile<Producer, W>(inputs, grouping.of_group(p, group), place);
+    write_tile<Producer, W>(WholeBlock{}, inputs, grouping.of_group(p, group), place);
 }
 
 }  // namespace ng

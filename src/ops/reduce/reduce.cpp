@@ -32,11 +32,11 @@ void sum_partials(Program& program, const Tensor& partials, const Tensor& sums) 
     if (!program.target().cuda) return program.call(args, sum_partials_cpu);
     if (args->rows <= kFewRows) {
       return program.launch({"ops/reduce/reduce.cu", format("ng::sum_few_partials<{}>", kernel_type(row)),
-                             ceil_div(args->cols, kFewRowsThreads), kFewRowsThreads},
+                             ceil_div(args->cols, kFewRowsThreads), kFewRowsThreads, 0, true},
                             {args});
     }
     program.launch({"ops/reduce/reduce.cu", format("ng::sum_partials<{}>", kernel_type(row)),
-                    ceil_div(args->cols, kReduceCols), kReduceThreads},
+                    ceil_div(args->cols, kReduceCols), kReduceThreads, 0, true},
                    {args});
   });
 }

@@ -3,12 +3,14 @@
 // Algorithm: a block takes 16 columns and spreads the rows over 64 threads each, since latency is the limit:
 //   the partials were just written and are still in L2. Shared memory joins the threads in a fixed order.
 #include "ops/reduce/reduce_params.h"
+#include "runtime/cuda/overlap.cuh"
 #include "runtime/cuda/reduce.cuh"
 
 namespace ng {
 
 template <class T>
 __global__ void __launch_bounds__(kReduceThreads) sum_partials(const __grid_constant__ ReduceParams p) {
+  wait_for_earlier_kernels();
   constexpr int kLanes = kReduceThreads / kReduceCols;
   static_assert(kLanes == 2 * kWarpSize);
   __shared__ Real<T> shares[kReduceCols][kLanes + 2];
@@ -33,6 +35,7 @@ __global__ void __launch_bounds__(kReduceThreads) sum_partials(const __grid_cons
 // For few rows, a thread to a column.
 template <class T>
 __global__ void __launch_bounds__(kFewRowsThreads) sum_few_partials(const __grid_constant__ ReduceParams p) {
+  wait_for_earlier_kernels();
   const int64_t col = int64_t{blockIdx.x} * kFewRowsThreads + threadIdx.x;
   if (col >= p.cols) return;
   Real<T> sum = 0;

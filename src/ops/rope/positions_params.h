@@ -2,6 +2,7 @@
 
 #include "core/divisor.h"
 #include "ops/conv/offsets_params.h"
+#include "ops/search_params.h"
 
 namespace ng {
 
@@ -92,14 +93,9 @@ struct PositionParams {
     int64_t sequence = grid.sequence(row);
     int64_t index = grid.time(row);
     if (offsets.data != nullptr) {
-      for (int64_t past = sequences; sequence < past;) {  // Finds the first that ends after the token.
-        const int64_t middle = (sequence + past) / 2;
-        if (offsets[middle + 1] > row * cp_size) {
-          past = middle;
-        } else {
-          sequence = middle + 1;
-        }
-      }
+      // The first that ends after the token.
+      sequence =
+          partition_index(sequence, sequences, [&](int64_t i) { return offsets[i + 1] <= row * cp_size; });
       if (sequence == sequences) return {-1, 0};
       index -= offsets[sequence] / cp_size;
     }

@@ -14,12 +14,12 @@ namespace ng::cuda {
 namespace {
 
 // See overlap.cuh. Older drivers cannot put such a launch into a graph.
-bool starts_early(const std::string& name) {
+bool can_start_early() {
   static const bool kSupported = [] {
     int version = 0;
     return driver().cuDriverGetVersion(&version) == CUDA_SUCCESS && version >= 12030;
   }();
-  return kSupported && name.ends_with("ng::Start::kEarly>");
+  return kSupported;
 }
 
 CUresult launch_early(CUfunction function, const Geometry& geometry, void** arguments, CUstream stream) {
@@ -83,7 +83,7 @@ void Kernel::load() {
 }
 
 void Kernel::launch(const Geometry& geometry, void** arguments, void* stream) const {
-  const CUresult result = starts_early(name_)
+  const CUresult result = geometry.early && can_start_early()
                               ? launch_early(function_, geometry, arguments, static_cast<CUstream>(stream))
                               : driver().cuLaunchKernel(function_, geometry.blocks, 1, 1, geometry.threads, 1,
                                                         1, geometry.shared_memory,

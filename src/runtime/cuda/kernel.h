@@ -16,6 +16,7 @@ struct Geometry {
   unsigned blocks;
   unsigned threads;
   unsigned shared_memory;
+  bool early;
 };
 
 class Kernel {

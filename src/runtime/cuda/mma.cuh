@@ -9,7 +9,7 @@ namespace ng {
 
 // Registers that each hold an 8x8 block.
 template <int N>
-struct Blocks {
+struct Words {
   uint32_t words[N];
 
   __device__ uint32_t& operator[](int i) { return words[i]; }
@@ -19,7 +19,7 @@ struct Blocks {
 // c[16x8] += a[16x16] * b[16x8]. a is {top left, bottom left, top right, bottom right}. b0 and b1 are the
 // transposes of b's top and bottom. c is the top block's pair, then the bottom one's.
 template <class T>
-__device__ void mma(Floats<4>& c, const Blocks<4>& a, uint32_t b0, uint32_t b1) {
+__device__ void mma(Floats<4>& c, const Words<4>& a, uint32_t b0, uint32_t b1) {
 #define NG_MMA(type)                                                         \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -40,8 +40,8 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 // Reads four blocks from shared memory. Lane 8 * i + r gives the address of the 16 bytes of block i's row r.
 template <bool kTransposed = false>
-__device__ Blocks<4> load_blocks(const void* row) {
-  Blocks<4> b;
+__device__ Words<4> load_blocks(const void* row) {
+  Words<4> b;
 #define NG_LDMATRIX(suffix)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])                             \

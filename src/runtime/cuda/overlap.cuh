@@ -5,17 +5,18 @@
 
 namespace ng {
 
-// A kernel whose last template argument is ng::Start::kEarly is launched that way. Each of its threads must
-// call wait_for_earlier_kernels() before it touches what those may still write or read, and before it ends.
+// Each thread of a kernel whose Launch is `early` must call wait_for_earlier_kernels() before it touches what
+// those may still write or read, and before it ends.
 enum class Start : uint8_t { kInTurn, kEarly };
 
 __device__ inline void let_next_kernel_start() {
   if constexpr (NG_CAPABILITY >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
-template <Start kStart>
+template <Start kStart = Start::kEarly>
 __device__ void wait_for_earlier_kernels() {
-  if constexpr (kStart == Start::kEarly) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kStart == Start::kEarly && NG_CAPABILITY >= 90)
+    asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 }  // namespace ng

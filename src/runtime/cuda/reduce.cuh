@@ -8,12 +8,16 @@ namespace ng {
 inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kWholeWarp = 0xFFFFFFFFU;
 
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+
 struct Sum {
   template <class Value>
   __device__ Value operator()(Value a, Value b) const {
     return a + b;
   }
 };
+
+__device__ inline float infinity() { return float_of(kInfinityBits); }
 
 // Ignores NaN.
 struct Max {

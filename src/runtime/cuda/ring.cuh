@@ -31,6 +31,24 @@ class Gate {
         "r"(rank)
         : "memory");
   }
+  // Writes `value` to `place` in the cluster's block `rank`, whose gate counts it as bytes that were
+  // announced.
+  template <class T>
+  __device__ void send(int rank, T& place, const T& value) {
+    static_assert(alignof(T) == sizeof(uint4));
+    uint4 vectors[sizeof(T) / sizeof(uint4)];
+    memcpy(vectors, &value, sizeof(T));
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / sizeof(uint4); ++i) {
+      asm volatile(
+          "{ .reg .b32 to, gate; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 gate, %1, %2;"
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [gate]; }" ::
+              "r"(shared_address(&place) + i * 16),
+          "r"(address()), "r"(rank), "r"(vectors[i].x), "r"(vectors[i].y), "r"(vectors[i].z),
+          "r"(vectors[i].w)
+          : "memory");
+    }
+  }
   // Has the copy engine bring bytes that were announced. Their count and both addresses are multiples of 16.
   __device__ void copy(void* shared, const void* global, uint32_t bytes) {
     asm volatile(

@@ -91,6 +91,26 @@ __device__ uint32_t pack_pair(float low, float high) {
   return word;
 }
 
+// Four FP8 values. Spelled as one statement, the second conversion merges with the first at no cost.
+template <class T>
+__device__ uint32_t pack_four(const float* x) {
+  uint32_t word;
+#define NG_PACK_FOUR(type)                                                                         \
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite." type "x2.f32 low, %2, %1; cvt.rn.satfinite." type \
+      "x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"                                            \
+      : "=r"(word)                                                                                 \
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]))
+  if constexpr (NG_CAPABILITY < 89) {
+    word = __byte_perm(pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3]), 0x5410);
+  } else if constexpr (kSame<T, e4m3>) {
+    NG_PACK_FOUR("e4m3");
+  } else {
+    NG_PACK_FOUR("e5m2");
+  }
+#undef NG_PACK_FOUR
+  return word;
+}
+
 template <class T, int N>
 __device__ Packed<T, N> pack(const Floats<N>& x) {
   Packed<T, N> packed;
@@ -106,8 +126,7 @@ __device__ Packed<T, N> pack(const Floats<N>& x) {
       } else if constexpr (sizeof(T) == 2) {
         packed.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
       } else {
-        packed.words[i] = __byte_perm(pack_pair<T>(x[4 * i], x[4 * i + 1]),
-                                      pack_pair<T>(x[4 * i + 2], x[4 * i + 3]), 0x5410);
+        packed.words[i] = pack_four<T>(x.values + 4 * i);
       }
     }
   }

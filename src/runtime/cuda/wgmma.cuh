@@ -23,6 +23,12 @@ struct Panels {
   }
 };
 
+// Where to keep a value for each column of the sums. A thread holds pairs of columns that are 8 apart, and
+// can then read two pairs' values at once.
+__device__ inline int place_of_column(int col) {
+  return col / 16 * 16 + col % 8 / 2 * 4 + col % 16 / 8 * 2 + col % 2;
+}
+
 // Lets products read what this thread has written to shared memory. A barrier must follow.
 __device__ inline void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // Comes before products whose registers other instructions have touched.
@@ -35,9 +41,23 @@ __device__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+// Reads shared memory here, among the functions above, and not where the values are used.
+__device__ inline Floats<4> read_now(const float* shared) {
+  Floats<4> x;
+  asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+               : "r"(shared_address(shared)));
+  return x;
+}
+
 // Keeps the compiler from moving a register's uses across the functions above.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <int N>
+__device__ void pin_all(Floats<4> (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) pin(sums[i / 4][i % 4]);
+}
 
 #define NG_SUMS_8(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define NG_SUMS_32(i) NG_SUMS_8(i), NG_SUMS_8(i + 1), NG_SUMS_8(i + 2), NG_SUMS_8(i + 3)
@@ -64,18 +84,19 @@ __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"me
     }                                      \
   }
 
-// Starts c[64 x kColumns] = a[64 x 16] * b[kColumns x 16]^T, plus c if kAdds.
-template <class T, int kColumns, bool kAdds>
+// Starts c[64 x kColumns] = a[64 x 16] * b[kColumns x 16]^T, plus c if kAdds. With kTransposed, the rows of
+// both operands' panels run along the sum.
+template <class T, int kColumns, bool kAdds, bool kTransposed = false>
 __device__ void wgmma(Floats<4>* c, uint64_t a, uint64_t b) {
   static_assert(sizeof(T) == 2 && (kColumns == 32 || kColumns == 64 || kColumns == 128));
-  NG_WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAdds}))
-  NG_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAdds}))
-  NG_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAdds}))
+  NG_WGMMA(32, "%16, %17, %18, 1, 1, %19, %19", "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kTransposed}))
+  NG_WGMMA(64, "%32, %33, %34, 1, 1, %35, %35", "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kTransposed}))
+  NG_WGMMA(128, "%64, %65, %66, 1, 1, %67, %67", "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kTransposed}))
 }
 
 // Starts c[64 x kColumns] += a[64 x 16] * b[16 x kColumns], with `a` in registers.
 template <class T, int kColumns>
-__device__ void wgmma(Floats<4>* c, const Blocks<4>& a, uint64_t b) {
+__device__ void wgmma(Floats<4>* c, const Words<4>& a, uint64_t b) {
   static_assert(sizeof(T) == 2 && (kColumns == 64 || kColumns == 128));
   NG_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
   NG_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
@@ -109,7 +130,7 @@ __device__ void wgmma_fp8(Floats<4>* c, uint64_t a, uint64_t b) {
 
 // The same with `a` in registers, each of which holds four neighbours.
 template <class A, class B, int kColumns, bool kAdds>
-__device__ void wgmma_fp8(Floats<4>* c, const Blocks<4>& a, uint64_t b) {
+__device__ void wgmma_fp8(Floats<4>* c, const Words<4>& a, uint64_t b) {
   static_assert(kColumns == 64 || kColumns == 128);
   NG_FP8_WGMMA(64, "{%32, %33, %34, %35}, %36, %37", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
                "n"(int{kAdds}))

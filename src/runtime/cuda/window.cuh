@@ -1,6 +1,7 @@
 // Copies through a Window. They need sm_90.
 #pragma once
 
+#include "runtime/cuda/reduce.cuh"
 #include "runtime/cuda/ring.cuh"
 #include "runtime/cuda/window_params.h"
 
@@ -68,10 +69,21 @@ __device__ void wait_for_stores() {
 }
 
 // The inverse of load_blocks().
-__device__ inline void store_blocks(void* row, const Blocks<4>& b) {
+__device__ inline void store_blocks(void* row, const Words<4>& b) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
                "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
                : "memory");
+}
+
+__device__ inline char* chunk_at(char* panel, int row, int chunk) {
+  return panel + row * kWindowBytes + (chunk ^ row % 8) * 16;
+}
+
+// Fills a warp's 16 rows of a panel of 16-bit values. sixteen(j) gives columns 16 * j on, as mma()'s `a`.
+template <class Sixteen>
+__device__ void store_panel(char* rows, Sixteen sixteen) {
+#pragma unroll
+  for (int j = 0; j < 4; ++j) store_blocks(chunk_at(rows, lane() % 16, 2 * j + lane() / 16), sixteen(j));
 }
 
 }  // namespace ng

@@ -1,0 +1,36 @@
+// A product that is computed by the kernel which applies an activation to it, and writes the result in any of
+// the writers' ways.
+//
+// The product is planned first and the writer later, by different stages. So it is left pending, and the
+// activation's producer has it computed when a writer first asks for values.
+#pragma once
+
+#include <memory>
+
+#include "ops/activation/activation.h"
+#include "ops/gemm/gemm.h"
+
+namespace ng::ops {
+
+class PendingProduct {
+ public:
+  explicit PendingProduct(const Activation& activation) : pairs_(activation.gated) {}
+
+  // Takes the place of gemm() and returns true, if the fused kernel suits the product and gains by it. `out`
+  // is a new matrix.
+  bool accept(Program& program, const Operand& a, const Operand& b, const Tensor& out,
+              const GemmOptions& options);
+  // Writes `out` now, unless that has been done. The bits are the same either way.
+  void settle(Program& program) const;
+  // Joins the product to the activation's producer, whose x is `out`. Unless it `stores`, `out` is
+  // written only if a writer needs it twice.
+  Producer feed(Producer activation, bool stores) const;
+
+ private:
+  class Product;
+
+  bool pairs_;
+  std::shared_ptr<Product> product_;  // Null until one is accepted.
+};
+
+}  // namespace ng::ops

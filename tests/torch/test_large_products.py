@@ -1,0 +1,141 @@
+"""What only large products get: activations in their kernels, and weights' codes that are kept."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from layer_harness import (
+    CLIPPING,
+    CURRENT,
+    DELAYED,
+    RECIPES,
+    Subject,
+    assert_same_bits,
+    assert_within,
+    build,
+    noise,
+    quantizing,
+    scaling_states,
+    step,
+)
+from memory_harness import saved_bytes
+from ops_harness import planned_steps
+
+import narrowgauge
+from narrowgauge.recipe import Float8BlockScaling, MXFP8BlockScaling
+from narrowgauge.torch import ops
+
+BF16 = torch.bfloat16
+RECIPES = RECIPES | {"block": Float8BlockScaling()}
+ANY_SCALE = Float8BlockScaling(use_f32_scales=True)
+# Fifteen tiles of rows, the last with a single warp's; an odd count of half tiles; and a sum that ends inside a stage.
+ROWS, HIDDEN, FFN = 1801, 528, 1920 + 2048
+STYLES = {
+    "llama": {"normalization": "RMSNorm", "activation": "swiglu", "bias": False},
+    "gpt": {"activation": "gelu"},
+    "biased-gate": {"activation": "geglu"},
+}
+
+
+def mlp(style, dtype=BF16, **options):
+    return build("LayerNormMLP", "cuda", dtype, hidden_size=HIDDEN, ffn_hidden_size=FFN, **STYLES[style] | options)
+
+
+def rows(dtype=BF16):
+    return noise((ROWS, HIDDEN), 1, dtype, "cuda")
+
+
+@contextlib.contextmanager
+def unfused():
+    """Without room for the fused kernel's stages, cuBLASLt and the writers' own kernels run."""
+    narrowgauge.limit_device(shared_memory=200 << 10)
+    try:
+        yield
+    finally:
+        narrowgauge.limit_device()
+
+
+def settled(module, recipe, x):
+    """A step's results and the scaling state after it, once delayed scaling has scales."""
+    for _ in range(3 if recipe is DELAYED else 1):
+        results = step(module, x, recipe)
+    return results | {str(key): history for key, (_, history) in scaling_states(module).items()}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+class TestFusedActivations:
+    @pytest.mark.parametrize("recipe", [None, CLIPPING, CURRENT], ids=["plain", "clipping", "current"])
+    def test_against_float64(self, recipe):
+        subject = Subject("LayerNormMLP", "cuda", BF16, hidden_size=HIDDEN, ffn_hidden_size=FFN, **STYLES["llama"])
+        subject.check_steps(recipe, rows())
+
+    @pytest.mark.parametrize("recipe", RECIPES)
+    @pytest.mark.parametrize(("style", "dtype"), [("llama", BF16), ("gpt", BF16), ("biased-gate", torch.float16)])
+    def test_against_separate_kernels(self, style, dtype, recipe, monkeypatch):
+        module, x, recipe = mlp(style, dtype), rows(dtype), RECIPES[recipe]
+        twin = copy.deepcopy(module)
+        actual = settled(module, recipe, x)
+        fused_steps = planned_steps(module, x, recipe, monkeypatch)
+        with unfused():
+            expected = settled(twin, recipe, x)
+            separate_steps = planned_steps(twin, x, recipe, monkeypatch)
+        assert fused_steps[0] < separate_steps[0]
+        if style == "llama":
+            assert_same_bits(actual, expected)
+        else:  # cuBLASLt may round before it adds a bias.
+            assert_within(actual, expected, 4e-3 if recipe is None else 3e-2)
+
+    @pytest.mark.parametrize("recipe", RECIPES)
+    @pytest.mark.parametrize("style", ["llama", "gpt"])
+    def test_recomputation_and_inference_keep_the_bits(self, style, recipe):
+        module, x, recipe = mlp(style), rows(), RECIPES[recipe]
+        assert_same_bits(settled(mlp(style, checkpoint=True), recipe, x), settled(module, recipe, x))
+        twin = copy.deepcopy(module)
+        with torch.no_grad(), quantizing(recipe):
+            inferred = twin(x)
+        assert torch.equal(inferred, step(module, x, recipe)["output 0"])
+
+    @pytest.mark.parametrize("recipe", RECIPES)
+    def test_fusible_operations_fuse_alike(self, recipe, monkeypatch):
+        module, x, recipe = mlp("llama"), rows(), RECIPES[recipe]
+        model = ops.Sequential(
+            ops.RMSNorm(HIDDEN, device="meta"),
+            ops.BasicLinear(HIDDEN, 2 * FFN, device="meta"),
+            ops.SwiGLU(),
+            ops.BasicLinear(FFN, HIDDEN, device="meta"),
+        )
+        model[0].weight, model[1].weight, model[3].weight = (
+            module.layer_norm_weight,
+            module.fc1_weight,
+            module.fc2_weight,
+        )
+        assert planned_steps(model, x, recipe, monkeypatch) == planned_steps(module, x, recipe, monkeypatch)
+        assert_same_bits(step(module, x, recipe, through=model), step(module, x, recipe))
+
+    def test_a_writer_that_cannot_be_fused_follows_the_product(self):
+        recipe = Float8BlockScaling(grad_block_scaling_dim=2, x_block_scaling_dim=1, w_block_scaling_dim=1)
+        for other in (recipe, MXFP8BlockScaling()):
+            actual = step(mlp("llama"), rows(), other)
+            with unfused():
+                assert_same_bits(actual, step(mlp("llama"), rows(), other))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [*RECIPES.values(), ANY_SCALE], ids=[*RECIPES, "any-scale"])
+def test_both_gradients_of_a_product_that_fills_the_gpu(recipe):
+    """On Hopper the second starts beside the first. Each size ends inside a tile."""
+    subject = Subject("Linear", "cuda", BF16, in_features=2040, out_features=2040)
+    subject.check_steps(recipe, subject.input((2035, 2040)))
+
+
+@pytest.mark.parametrize(("tokens", "keeps"), [(1024, True), (1023, False)])
+def test_a_weights_codes_are_kept_if_they_are_at_most_twice_the_inputs(tokens, keeps, device):
+    in_features, out_features = 528, 2048
+    subject = Subject("Linear", device, BF16, in_features=in_features, out_features=out_features)
+    x = subject.input((tokens, in_features))
+    subject.check(CURRENT, x)
+    with saved_bytes(x) as sizes, quantizing(CURRENT):
+        subject.module(x.requires_grad_())
+    assert sum(sizes.values()) // 4096 == (1024 + keeps * out_features) * in_features // 4096
