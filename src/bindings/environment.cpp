@@ -42,12 +42,12 @@ void check_compiler(int ordinal) {
   translating_errors([&] { cuda::check_compiler(Target::gpu(ordinal).architecture); });
 }
 
-// The back end that a typical training shape takes.
+// The back end of the forward pass at a typical training shape.
 std::string attention_path(int ordinal) {
   return translating_errors([&] {
     Program program(Target::gpu(ordinal));
     const Tensor heads = program.temporary(DType::kBFloat16, {2, 4096, 8, 128});
-    return ops::attention_backend(program.target(), "attention", {heads, heads, heads}, true);
+    return ops::attention_backend(program.target(), "attention", {heads, heads, heads}, false);
   });
 }
 

@@ -94,6 +94,8 @@ void plan(Program& program, std::string_view op, const AttentionPass& given, con
     if (choice.graph) {
       cudnn::plan(program, pass, args, choice.form,
                   [&](const cudnn::Problem& problem) { cudnn::append(program, choice.graph, problem); });
+    } else if (choice.sm90_backward) {
+      attention_sm90_backward(program, pass, args);
     } else if (program.target().cuda) {
       attention_cuda(program, pass, args);
     } else {
@@ -155,6 +157,7 @@ std::string attention_backend(const Target& target, std::string_view op, const A
   if (backward && bias_gradient) model.gradients.bias = attention.bias;
   const AttentionChoice choice = choose_attention(target, op, model);
   if (!target.cuda) return "tiled CPU kernel";
+  if (choice.sm90_backward) return "pipelined CUDA kernel";
   return choice.graph ? "cuDNN" : format("tiled CUDA kernel ({})", choice.reason);
 }
 

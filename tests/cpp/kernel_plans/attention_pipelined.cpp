@@ -1,0 +1,22 @@
+// Hopper's own backward pass, for both head sizes.
+#include "ops/attention/attention.h"
+#include "plans.h"
+
+namespace ng {
+namespace {
+
+void plan(Program& program) {
+  if (program.target().architecture != 90) return;
+  for (const auto& [dtype, size] : {std::pair{DType::kBFloat16, 128}, std::pair{DType::kFloat16, 64}}) {
+    const int64_t batch = program.target().multiprocessors;
+    const Tensor heads = program.temporary(dtype, {batch, 2048, 1, size});
+    const Tensor statistics = program.temporary(DType::kFloat32, {batch, 1, 2048});
+    ops::attention_backward(program, "compile_kernels", {heads, heads, heads}, {heads, statistics}, heads,
+                            {heads, heads, heads});
+  }
+}
+
+const KernelPlans kPlans("attention_pipelined", plan);
+
+}  // namespace
+}  // namespace ng
