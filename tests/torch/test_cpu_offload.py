@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import weakref
 
 import pytest
@@ -291,6 +292,7 @@ def test_copies_that_are_slower_than_the_layers(retains):
     )
     (expected,) = torch.autograd.grad(plainly(layers, x).sum(), x)
     for _ in range(2):
+        gc.collect()  # Or an earlier test's tensors may go during the run.
         before = torch.cuda.memory_allocated()
         y = run(layers, x)
         assert torch.cuda.memory_allocated() - before == 3 * x.nbytes

@@ -80,6 +80,9 @@ def test_ten_thousand_shapes():
 def test_ten_thousand_shapes_on_a_gpu():
     """cuBLASLt's and cuDNN's plans, loaded kernels and CUDA graphs all take memory from malloc too."""
     shapes = shuffled(itertools.product(range(1, 1251), range(1, 9)))
+    # The first four lengths have cuDNN graphs of their own, for each batch size. That cache has to fill early too.
+    steady = {length for length, _ in shapes[:4]}
+    shapes.sort(key=lambda shape: shape[0] not in steady)
     layer = build("TransformerLayer", "cuda", torch.bfloat16)
 
     def step(index):
