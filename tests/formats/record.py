@@ -7,8 +7,10 @@ A folder that has been released is never changed or removed. A new version gets 
 
 import contextlib
 import gzip
+import importlib
 import json
 import pickle
+import pkgutil
 import random
 import signal
 import tempfile
@@ -23,7 +25,7 @@ from stored_files import DELAYED, RECIPES, WIDTH
 
 import narrowgauge.compat
 import narrowgauge.torch as ng
-from narrowgauge import _formats
+from narrowgauge import _formats, _specs
 from narrowgauge.cli import main
 from narrowgauge.cli.train.trainer import Trainer
 
@@ -135,6 +137,17 @@ def pickles():
     return values | {"stepped": model["linear"].weight} | {name: weight.float() for name, weight in weights.items()}
 
 
+def descriptions():
+    """The fields of every description, by the name that an exported program has for it."""
+    modules = ["_specs", *(f"_specs.{module.name}" for module in pkgutil.iter_modules(_specs.__path__))]
+    return {
+        f"{module}.{name}": kind._fields
+        for module in modules
+        for name, kind in vars(importlib.import_module(f"narrowgauge.{module}")).items()
+        if isinstance(kind, type) and hasattr(kind, "_fields") and kind.__module__ == f"narrowgauge.{module}"
+    }
+
+
 def exported():
     """The operator's call alone, since the rest of a saved program is in PyTorch's format or JAX's."""
     model, x = randomized(ng.LayerNormMLP(WIDTH, WIDTH, device="cpu")), torch.randn(16, WIDTH)
@@ -143,6 +156,8 @@ def exported():
     given = {f"p_{name}": parameter for name, parameter in model.named_parameters()}
     outline, tensors, numbers, sizes = call.args
     Path("pytorch.json").write_text(json.dumps({"outline": outline, "numbers": numbers, "sizes": sizes}) + "\n")
+    lines = (" ".join([name, *fields]) for name, fields in descriptions().items())
+    Path("descriptions.txt").write_text("\n".join(lines) + "\n")
 
     from narrowgauge.jax import _library, dense
 

@@ -12,6 +12,7 @@ from stored_files import DELAYED, RECIPES, STORED, WIDTH, expected, under
 
 import narrowgauge.torch as ng
 from narrowgauge import _formats
+from narrowgauge._specs import text
 from narrowgauge.cli.train import checkpoint
 from narrowgauge.cli.train.data import Corpus
 from narrowgauge.cli.train.trainer import Trainer
@@ -131,3 +132,11 @@ def test_exported_1():
     tensors = [values[f"tensor.{index}"] for index in range(len(values) - 1)]
     y = torch.ops.narrowgauge.run(call["outline"], tensors, call["numbers"], call["sizes"])[0]
     assert_near({"y": y}, {"y": values["y"]}, FP32)
+
+
+def test_every_description_of_exported_1_is_still_read():
+    """A program names each by its module, class and fields. So none may move or go, and a new field needs a default."""
+    for name, *fields in map(str.split, (STORED / "exported-1/descriptions.txt").read_text().splitlines()):
+        values = {field: index for index, field in enumerate(fields)}
+        read = text.from_text(json.dumps({"version": 1, "outline": {"": name} | values}))
+        assert {field: getattr(read, field) for field in fields} == values

@@ -119,7 +119,17 @@ def test_what_a_program_cannot_hold_is_refused(device):
         torch.export.export(Decoder(), (x,))
 
 
-@pytest.mark.parametrize("kind", ["_specs.FuturePass", "torch._blocks.Product", "_specs.Callable"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "_specs.FuturePass",
+        "_specs.future.Pass",
+        "_specs.Norm",
+        "_specs.UNQUANTIZED",
+        "torch._blocks.Product",
+        "_specs.Callable",
+    ],
+)
 def test_an_outline_can_name_only_known_descriptions(kind):
     with pytest.raises(ValueError, match=r"which this version does not know. Export the program again"):
         torch.ops.narrowgauge.run(f'{{"version": 1, "outline": {{"": "{kind}"}}}}', [torch.zeros(1)], [], [])

@@ -1,7 +1,8 @@
 """Descriptions as JSON, for graphs that outlive the objects which described their passes."""
 
-import importlib
+import importlib.util
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,14 +38,19 @@ def _decode(value: Any) -> Any:
         return value
     module, _, name = value.pop("").rpartition(".")
     # The text may come from a file, so it can name only our own named tuples.
-    is_ours = module.startswith("_specs")
+    is_ours = re.fullmatch(r"_specs(\.\w+)?", module) and importlib.util.find_spec(_PACKAGE + module)
     kind: Any = getattr(importlib.import_module(_PACKAGE + module), name, None) if is_ours else None
-    if not hasattr(kind, "_fields") or not value.keys() <= {*kind._fields}:
+    if not _takes(kind, {*value}):
         raise ValueError(
             f"narrowgauge: a graph describes a {name} with the fields {list(value)}, which this version does not "
             "know. Export the program again."
         )
     return kind(**{field: _decode(item) for field, item in value.items()})
+
+
+def _takes(kind: Any, given: set[str]) -> bool:
+    is_description = hasattr(kind, "_fields") and callable(kind)
+    return is_description and {*kind._fields} - {*kind._field_defaults} <= given <= {*kind._fields}
 
 
 def mapped(spec: Any, function: Callable[[Any], Any]) -> Any:
