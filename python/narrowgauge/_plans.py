@@ -29,8 +29,21 @@ Allocator = Callable[[], Any]
 
 Tensor = TypeVar("Tensor")
 
-# Python code that a pass calls leaves its `error` here, since only a message can cross the native code.
-callback = threading.local()
+_raised = threading.local()  # Has the `error` of a `Callback`, until its pass has returned.
+
+
+class Callback:
+    """A function that a pass calls. Only a message can cross the native code, so an error waits for the caller."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        try:
+            self.function(*arguments)
+        except BaseException as error:
+            _raised.error = error
+            raise RuntimeError("A quantizer or a collective failed.") from error
 
 
 class Allocation(NamedTuple):
@@ -116,7 +129,7 @@ class Plan(Generic[Tensor]):
         try:
             outcome = self._run(*slots)
         except RuntimeError as error:
-            raise vars(callback).pop("error", error) from None
+            raise vars(_raised).pop("error", error) from None
         if outcome == _TIME_TO_RECORD:
             self.record(slots)
         return slots if outcome else None

@@ -1,5 +1,6 @@
 """Turns a `CustomRecipe` into the recipe of one product. Under Paddle, a quantizer is a function of tensors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,33 +10,27 @@ from narrowgauge import _arguments, _plans, _specs
 from narrowgauge.paddle._settings import without_amp
 from narrowgauge.recipe import CustomRecipe
 
+Rounding = Callable[[paddle.Tensor], paddle.Tensor]
 
-class _Callback:
-    """Runs a quantizer in the middle of a native pass, on memory that the pass lends it."""
 
-    def __init__(self, role: str, quantizer: Callable[[paddle.Tensor], paddle.Tensor]) -> None:
-        self._role, self._quantizer = role, quantizer
+def _quantize(role: str, quantizer: Rounding, values: Any, rowwise: Any, columnwise: Any) -> None:
+    """Runs in the middle of a native pass, on memory that the pass lends it."""
+    with paddle.no_grad(), without_amp():
+        matrix = paddle.from_dlpack(values)
+        if rowwise is not None:
+            paddle.from_dlpack(rowwise)[:] = _round(role, quantizer, matrix)
+        if columnwise is not None:
+            paddle.from_dlpack(columnwise)[:] = _round(role, quantizer, matrix.T).T
 
-    def __call__(self, values: Any, rowwise: Any, columnwise: Any) -> None:
-        try:
-            with paddle.no_grad(), without_amp():
-                matrix = paddle.from_dlpack(values)
-                if rowwise is not None:
-                    paddle.from_dlpack(rowwise)[:] = self._round(matrix)
-                if columnwise is not None:
-                    paddle.from_dlpack(columnwise)[:] = self._round(matrix.T).T
-        except BaseException as error:
-            _plans.callback.error = error
-            raise RuntimeError("A quantizer failed.") from error
 
-    def _round(self, matrix: paddle.Tensor) -> paddle.Tensor:
-        rounded = self._quantizer(matrix.contiguous().clone())  # The quantizer may keep it, or change it.
-        if not isinstance(rounded, paddle.Tensor) or rounded.shape != matrix.shape:
-            raise ValueError(
-                f"CustomRecipe: the quantizer of '{self._role}' returned {_arguments.show(rounded)}. Return the "
-                f"rounded values, a tensor of shape {list(matrix.shape)}."
-            )
-        return rounded.astype(paddle.float32)
+def _round(role: str, quantizer: Rounding, matrix: paddle.Tensor) -> paddle.Tensor:
+    rounded = quantizer(matrix.contiguous().clone())  # The quantizer may keep it, or change it.
+    if not isinstance(rounded, paddle.Tensor) or rounded.shape != matrix.shape:
+        raise ValueError(
+            f"CustomRecipe: the quantizer of '{role}' returned {_arguments.show(rounded)}. Return the "
+            f"rounded values, a tensor of shape {list(matrix.shape)}."
+        )
+    return rounded.astype(paddle.float32)
 
 
 def _spec(recipe: CustomRecipe, role: str) -> _specs.Quantizer:
@@ -45,7 +40,8 @@ def _spec(recipe: CustomRecipe, role: str) -> _specs.Quantizer:
             f"CustomRecipe: qfactory('{role}') returned {quantizer!r}. Return a function that rounds a matrix, or None "
             "to leave that operand unquantized."
         )
-    return _specs.UNQUANTIZED._replace(custom=None if quantizer is None else _Callback(role, quantizer))
+    custom = None if quantizer is None else _plans.Callback(functools.partial(_quantize, role, quantizer))
+    return _specs.UNQUANTIZED._replace(custom=custom)
 
 
 def describe(recipe: CustomRecipe) -> _specs.Recipe:

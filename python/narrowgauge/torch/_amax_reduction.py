@@ -183,6 +183,12 @@ def group_named(name: Any) -> dist.ProcessGroup:
     return torch._C._distributed_c10d._resolve_process_group(name)
 
 
+def covers(mode: Mode, groups: Sequence[dist.ProcessGroup]) -> bool:
+    """Whether amax is reduced across all ranks of these groups, whose histories are then the same."""
+    reducing = set() if mode.amax_group is None else {*dist.get_process_group_ranks(group_named(mode.amax_group))}
+    return all({*dist.get_process_group_ranks(group)} <= reducing for group in groups)
+
+
 @not_compiled
 def reduce_and_update(mode: Mode) -> None:
     """Ends a region that has had a context in this mode."""

@@ -10,6 +10,7 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge.torch._context import read_groups
+from narrowgauge.torch._plans import require_tensor
 
 
 def context_parallel_share(
@@ -22,8 +23,7 @@ def context_parallel_share(
     """
     op = "context_parallel_share"
     size, rank = read_groups(op, cp_group)
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{op}: tensor is of type {type(tensor).__name__}. Pass a torch.Tensor.")
+    require_tensor(op, "tensor", tensor)
     if not -tensor.ndim <= dim < tensor.ndim:
         raise ValueError(f"{op}: dim is {dim}, but tensor has shape {list(tensor.shape)}. Pass the axis of its tokens.")
     if size == 1:

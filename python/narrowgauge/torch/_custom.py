@@ -8,39 +8,28 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from narrowgauge import _specs
+from narrowgauge._plans import Callback
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _plans, custom_recipes, tensor
+from narrowgauge.torch import custom_recipes, tensor
 from narrowgauge.torch.tensor.quantized_tensor import Quantizer, as_storage, checked_values
 
 # A layer's own kernels can do the work of these. A subclass may do anything.
 _FUSED = tensor.Float8CurrentScalingQuantizer, tensor.Float8BlockQuantizer, tensor.MXFP8Quantizer, tensor.NVFP4Quantizer
 
 
-class _Callback:
-    """Runs a quantizer in the middle of a native pass, on memory that the pass lends it."""
-
-    def __init__(self, quantizer: Quantizer) -> None:
-        self._quantizer = quantizer
-
-    def __call__(self, values: Any, rowwise: Any, columnwise: Any) -> None:
-        try:
-            self._quantize(values, rowwise, columnwise)
-        except BaseException as error:
-            _plans.callback.error = error
-            raise RuntimeError("A quantizer failed.") from error
-
-    @torch.no_grad()
-    def _quantize(self, values: Any, rowwise: Any, columnwise: Any) -> None:
-        matrix = from_dlpack(values).clone()  # The quantizer may keep it, or change it.
-        self._quantizer.set_usage(rowwise=rowwise is not None, columnwise=columnwise is not None)
-        with torch.autocast(matrix.device.type, enabled=False):
-            codes = as_storage(self._quantizer, self._quantizer.quantize(matrix))
-            read_columnwise: Any = codes.dequantize_columnwise
-            if isinstance(codes, tensor.NVFP4TensorStorage) and codes._spec.hadamard:
-                read_columnwise = functools.partial(_untransformed_columns, codes)
-            for result, dequantize in ((rowwise, codes.dequantize), (columnwise, read_columnwise)):
-                if result is not None:
-                    from_dlpack(result).copy_(checked_values(codes, dequantize(dtype=torch.float32), matrix.shape))
+@torch.no_grad()
+def _quantize(quantizer: Quantizer, values: Any, rowwise: Any, columnwise: Any) -> None:
+    """Runs in the middle of a native pass, on memory that the pass lends it."""
+    matrix = from_dlpack(values).clone()  # The quantizer may keep it, or change it.
+    quantizer.set_usage(rowwise=rowwise is not None, columnwise=columnwise is not None)
+    with torch.autocast(matrix.device.type, enabled=False):
+        codes = as_storage(quantizer, quantizer.quantize(matrix))
+        read_columnwise: Any = codes.dequantize_columnwise
+        if isinstance(codes, tensor.NVFP4TensorStorage) and codes._spec.hadamard:
+            read_columnwise = functools.partial(_untransformed_columns, codes)
+        for result, dequantize in ((rowwise, codes.dequantize), (columnwise, read_columnwise)):
+            if result is not None:
+                from_dlpack(result).copy_(checked_values(codes, dequantize(dtype=torch.float32), matrix.shape))
 
 
 def _untransformed_columns(codes: tensor.NVFP4TensorStorage, *, dtype: torch.dtype) -> torch.Tensor:
@@ -72,7 +61,8 @@ def _spec(quantizer: Any) -> _specs.Quantizer:
     if type(quantizer) in _FUSED and quantizer._is_stateless():
         spec: _specs.Quantizer = quantizer._spec()
         return spec
-    return _specs.UNQUANTIZED._replace(custom=None if quantizer is None else _Callback(quantizer))
+    custom = None if quantizer is None else Callback(functools.partial(_quantize, quantizer))
+    return _specs.UNQUANTIZED._replace(custom=custom)
 
 
 def describe(recipe: CustomRecipe) -> _specs.Recipe:

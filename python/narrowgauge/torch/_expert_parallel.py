@@ -17,7 +17,7 @@ from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._data_parallel.layouts import has_others_among, replicating_ranks
 from narrowgauge.torch._module import DTYPES
-from narrowgauge.torch._plans import plain
+from narrowgauge.torch._plans import plain, require_tensor
 from narrowgauge.torch.grouped_linear import GroupedLinear, GroupedMLP
 from narrowgauge.torch.permutation import moe_permute, moe_sort_chunks_by_index, moe_unpermute
 
@@ -181,8 +181,7 @@ def _count(inp: Any, routing_map: Any, experts: Any, row_multiple: Any) -> torch
     """Raises whatever a later step would, since by then the other ranks would be waiting."""
     _arguments.count(_OP, "row_multiple", row_multiple, least=1)
     for name, tensor in (("inp", inp), ("routing_map", routing_map)):
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{_OP}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
+        require_tensor(_OP, name, tensor)
     _arguments.choose(_OP, "the dtype of inp", inp.dtype, DTYPES)
     if inp.ndim < 2:
         raise ValueError(f"{_OP}: inp has shape {list(inp.shape)}. Pass [tokens, width], or more leading axes.")

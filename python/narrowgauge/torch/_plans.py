@@ -10,20 +10,19 @@ from torch._C import _get_deterministic_algorithms, _len_torch_dispatch_stack
 
 from narrowgauge import _plans
 from narrowgauge._plans import Slots as Slots
-from narrowgauge._plans import callback as callback
 from narrowgauge.torch._compiler import compiled_as
 
 _guards: Any = torch._C._dynamo.guards
 
 
-def _require_tensor(op: str, name: str, tensor: object) -> None:
+def require_tensor(op: str, name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{op}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
 
 
 def _plain_in_graph(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """PyTorch resolves lazy signs and zeros before it calls an operator, and a quantized tensor decodes itself."""
-    _require_tensor(op, name, tensor)
+    require_tensor(op, name, tensor)
     return tensor * 1 if hasattr(type(tensor), "_is_encoded") else tensor
 
 
@@ -43,7 +42,7 @@ class _Arrived(torch.autograd.Function):
 def plain(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """A caller's tensor with its values in memory: not quantized, not on its way, and without a lazy sign or zeros."""
     if type(tensor) is not torch.Tensor:
-        _require_tensor(op, name, tensor)
+        require_tensor(op, name, tensor)
         if hasattr(tensor, "_is_encoded"):
             return tensor.dequantize()
         if hasattr(tensor, "trigger_wait"):

@@ -12,7 +12,8 @@ import torch
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import CustomRecipe
 from narrowgauge.torch import _custom, _inspection, _recorder, _regions, _repeats, _rng, _stored_state, _weight_slots
-from narrowgauge.torch._blocks import Blocks, BlocksModule, OwedGradients, Product
+from narrowgauge.torch._blocks import Blocks, OwedGradients, Product
+from narrowgauge.torch._blocks_module import BlocksModule
 from narrowgauge.torch._compiler import not_compiled
 from narrowgauge.torch._data_parallel.layouts import refuse_as_copies, replicating_ranks
 from narrowgauge.torch._module import Device, Initializer, initialize_weight

@@ -1,15 +1,16 @@
 """Carries the messages of a native pass (src/ops/collective) over torch.distributed."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.dlpack import from_dlpack
 
+from narrowgauge._plans import Callback
 from narrowgauge._specs.parallel import Ranks
-from narrowgauge.torch import _plans, _symmetric
+from narrowgauge.torch import _symmetric
 from narrowgauge.torch._compiler import constant_in_graph
 
 # A smaller group has nothing to tell, and its passes are those of one process.
@@ -27,20 +28,6 @@ def group_or_world(op: str, name: str, group: Any) -> Any:
     """For an argument whose None stands for all ranks. The result is None in a process that is alone."""
     check_group(op, name, group)
     return dist.group.WORLD if group is None and dist.is_available() and dist.is_initialized() else group
-
-
-class _Step:
-    """A function that a pass calls. Only a message can cross the native code, so an error waits for the caller."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
-
-    def __call__(self, *arguments: Any) -> None:
-        try:
-            self.function(*arguments)
-        except BaseException as error:
-            _plans.callback.error = error
-            raise RuntimeError("A collective failed.") from error
 
 
 class _Exchange:
@@ -139,7 +126,7 @@ class _Carrier:
         self._has_compared = True
 
 
-_Steps = tuple[_Step, _Step, _Step]
+_Steps = tuple[Callback, Callback, Callback]
 _steps: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, dict[str | None, _Steps]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -151,7 +138,7 @@ def _steps_of(group: Any, outer: Any, symmetric: str | None = None) -> _Steps:
     known = _steps.setdefault(group, weakref.WeakKeyDictionary()).setdefault(group if outer is None else outer, {})
     if symmetric not in known:
         carrier = _Carrier(group, outer, symmetric)
-        known[symmetric] = _Step(carrier.start), _Step(carrier.wait), _Step(carrier.compare)
+        known[symmetric] = Callback(carrier.start), Callback(carrier.wait), Callback(carrier.compare)
     return known[symmetric]
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from narrowgauge.torch import _ranks
-from narrowgauge.torch._blocks import main_grad_of
+from narrowgauge.torch._main_grad import main_grad_of
 
 
 @torch.no_grad()

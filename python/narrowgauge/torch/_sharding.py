@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from narrowgauge import _arguments, _specs
 from narrowgauge._modes import Mode
 from narrowgauge._specs.parallel import Sharding
@@ -94,12 +92,7 @@ class Parallelism(NamedTuple):
         """Codes that are gathered have one scale, so the ranks' histories must be the same."""
         if mode.spec is None or mode.delayed is None or self.size == 1:
             return
-        reducing = (
-            []
-            if mode.amax_group is None
-            else dist.get_process_group_ranks(_amax_reduction.group_named(mode.amax_group))
-        )
-        if not {*dist.get_process_group_ranks(self.group)} <= {*reducing}:
+        if not _amax_reduction.covers(mode, [self.group]):
             raise ValueError(
                 f"{op}: sequence_parallel is True, but DelayedScaling does not reduce amax across all of tp_group. "
                 "Pass reduce_amax=True, and an amax_reduction_group that has those ranks."

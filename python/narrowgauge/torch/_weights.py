@@ -13,6 +13,7 @@ from narrowgauge import _arguments
 from narrowgauge.torch import _model_init
 from narrowgauge.torch._data_parallel import layouts
 from narrowgauge.torch._data_parallel.gathering import Gathering, WeightShard
+from narrowgauge.torch._main_grad import fuse_into_grad
 from narrowgauge.torch._module import DTYPES, Device, Initializer, Module
 from narrowgauge.torch.tensor import Float8Quantizer, Float8Tensor, QuantizedTensor
 from narrowgauge.torch.tensor.quantizers import NativeQuantizer
@@ -230,18 +231,6 @@ def _pass_initial_value(weight: Any, shard: Any) -> None:
     own = layouts.local(shard)  # On the host, if FSDP2 offloads it.
     if torch.equal(layouts.local_part(weight.dequantize(), shard).to(own.device), own):
         own.copy_(layouts.local_part(unrounded(weight), shard))
-
-
-def fuse_into_grad(weight: Any) -> None:
-    """Makes a weight's `.grad` its `main_grad`, unless it has one."""
-    if not (hasattr(weight, "main_grad") or hasattr(weight, "get_main_grad")):
-        weight.get_main_grad = functools.partial(_own_grad, weight)
-
-
-def _own_grad(weight: torch.Tensor) -> torch.Tensor | None:
-    if weight.grad is None and weight.requires_grad:
-        weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
-    return weight.grad
 
 
 def is_held(weight: Any) -> bool:

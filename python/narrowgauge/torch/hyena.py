@@ -8,7 +8,8 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge._attention import is_sequence_first
-from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._blocks_module import BlocksModule
 from narrowgauge.torch._inspection import child_name
 from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._plans import plain

@@ -11,6 +11,7 @@ from narrowgauge import _arguments
 from narrowgauge._specs.routing import CheckChunksPass, Codes, CountRoutesPass, PermutePass, UnpermutePass
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import is_tracing, not_compiled, run_eagerly
+from narrowgauge.torch._plans import require_tensor
 from narrowgauge.torch.tensor.formats import NativeStorage
 from narrowgauge.torch.tensor.quantized_tensor import QuantizedTensor
 
@@ -56,7 +57,7 @@ def moe_permute_with_probs(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`moe_permute` by a mask, with each row's value of `probs` [tokens, experts] between its two results."""
     op = "moe_permute_with_probs"
-    _require_tensor(op, "probs", probs)
+    require_tensor(op, "probs", probs)
     rows = _rows(op, num_out_tokens, routing_map, "mask")
     permuted, permuted_probs, row_id_map = _permute(op, inp, probs, "mask", ("routing_map", routing_map), None, rows)
     return permuted, permuted_probs, row_id_map
@@ -79,7 +80,7 @@ def moe_unpermute(
     _arguments.choose(op, "map_type", map_type, _MAP_RANKS)
     if probs is not None and merging_probs is not None:
         raise ValueError(f"{op}: probs is {_arguments.show(probs)}, and merging_probs is given too. Pass only that.")
-    _require_tensor(op, "row_id_map", row_id_map)
+    require_tensor(op, "row_id_map", row_id_map)
     if row_id_map.dim() != _MAP_RANKS[map_type]:
         raise ValueError(
             f"{op}: row_id_map is {_arguments.show(row_id_map)}, and map_type {map_type!r}. Pass the map that "
@@ -105,18 +106,13 @@ def moe_sort_chunks_by_index_with_probs(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`moe_sort_chunks_by_index`, of `inp` and of a probability for each of its rows."""
     op = "moe_sort_chunks_by_index_with_probs"
-    _require_tensor(op, "probs", probs)
+    require_tensor(op, "probs", probs)
     permuted, permuted_probs, _ = _sort_chunks(op, inp, probs, split_sizes, sorted_index)
     return permuted, permuted_probs
 
 
-def _require_tensor(op: str, name: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{op}: {name} is of type {type(value).__name__}. Pass a torch.Tensor.")
-
-
 def _tokens(op: str, inp: torch.Tensor) -> int:
-    _require_tensor(op, "inp", inp)
+    require_tensor(op, "inp", inp)
     return math.prod(inp.shape[:-1])
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from narrowgauge.torch._weights import WeightsModule, fuse_into_grad
+from narrowgauge.torch._main_grad import fuse_into_grad
+from narrowgauge.torch._weights import WeightsModule
 
 
 def accumulate_into_grad(model: torch.nn.Module) -> None:

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from narrowgauge._specs.outline import ModuleCall
 from narrowgauge.torch import _autocast, _recompute, _recorder, _regions
-from narrowgauge.torch._blocks import BlocksModule
+from narrowgauge.torch._blocks_module import BlocksModule
 from narrowgauge.torch._call import RandomStates, autocast_dtype
 from narrowgauge.torch._plans import Description, Inputs, Slots
 from narrowgauge.torch._tracing import handles, outlining

@@ -9,8 +9,10 @@ from narrowgauge import _specs
 from narrowgauge._specs import text
 from narrowgauge._specs.outline import Member, ModuleCall, Outline, WholePass
 from narrowgauge.torch import _inspection, _repeats, _weight_slots
-from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._blocks_module import BlocksModule
 from narrowgauge.torch._call import RandomStates, allows_tf32
+from narrowgauge.torch._main_grad import ADDED_TO_MAIN_GRAD
 from narrowgauge.torch._onnx_mode import keeping_state, refuse_writes
 from narrowgauge.torch._plans import Description
 from narrowgauge.torch._tracing import handles, running
@@ -166,7 +168,7 @@ class _Described:
         """The weights that get no gradient. Those that Megatron has marked get one that only wakes its hooks."""
         slots = [slot for product in self.blocks.products if product.to_main_grad for slot in product.weights]
         weights = {slot: owner.get(name) for slot, (owner, name) in self.blocks.parameters.items()}
-        return [slot for slot in slots if not hasattr(weights[slot], "grad_added_to_main_grad")]
+        return [slot for slot in slots if not hasattr(weights[slot], ADDED_TO_MAIN_GRAD)]
 
     def delays_gradients(self) -> bool:
         return any(product.owed_gradients is not None for product in self.blocks.products)

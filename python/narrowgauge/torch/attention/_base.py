@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from narrowgauge._attention import MaskNames, kv_head_count
-from narrowgauge.torch._blocks import BlocksModule
+from narrowgauge.torch._blocks_module import BlocksModule
 from narrowgauge.torch.attention._context_parallel import ContextParallelism, read_context
 from narrowgauge.torch.attention._request import Request, read_request
 

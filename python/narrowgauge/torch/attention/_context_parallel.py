@@ -123,9 +123,7 @@ class ContextParallelism(NamedTuple):
 
     def _check_scales(self, op: str, mode: Mode) -> None:
         """Codes that travel have one scale, so the ranks' histories must be the same."""
-        group = mode.amax_group
-        reducing = [] if group is None else dist.get_process_group_ranks(_amax_reduction.group_named(group))
-        if not _members(self._groups()) <= {*reducing}:
+        if not _amax_reduction.covers(mode, self._groups()):
             raise ValueError(
                 f"{op}: attention is in FP8, but DelayedScaling does not reduce amax across all of cp_group. Pass "
                 "reduce_amax=True, and an amax_reduction_group that has those ranks."

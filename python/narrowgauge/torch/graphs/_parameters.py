@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from narrowgauge.torch._blocks import main_grad_of
+from narrowgauge.torch._main_grad import ADDED_TO_MAIN_GRAD, main_grad_of
 from narrowgauge.torch._weights import WeightsModule
-
-ADDED_TO_MAIN_GRAD = "grad_added_to_main_grad"
 
 Getter = Callable[[], torch.Tensor | None]
 

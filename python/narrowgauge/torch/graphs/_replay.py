@@ -10,13 +10,14 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge.torch import _amax_reduction, _autocast, _scaling
-from narrowgauge.torch._blocks import OwedGradients, _versions, main_grad_of
+from narrowgauge.torch._blocks import OwedGradients, _versions
 from narrowgauge.torch._call import refuse_transforms
 from narrowgauge.torch._compiler import not_compiled
+from narrowgauge.torch._main_grad import ADDED_TO_MAIN_GRAD, main_grad_of
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch.graphs import _memory
 from narrowgauge.torch.graphs._memory import FOREVER, Lease
-from narrowgauge.torch.graphs._parameters import ADDED_TO_MAIN_GRAD, Addresses
+from narrowgauge.torch.graphs._parameters import Addresses
 from narrowgauge.torch.graphs._sample import Sample
 from narrowgauge.torch.graphs._schedule import Work
 from narrowgauge.torch.graphs._signature import MICROBATCH

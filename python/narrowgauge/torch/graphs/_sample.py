@@ -10,10 +10,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils import _pytree
 
 from narrowgauge.torch import _autocast
+from narrowgauge.torch._main_grad import ADDED_TO_MAIN_GRAD
 from narrowgauge.torch.graphs import _memory
 from narrowgauge.torch.graphs._caches import WeightCache
 from narrowgauge.torch.graphs._effects import CacheKey, Effects, Snapshot
-from narrowgauge.torch.graphs._parameters import ADDED_TO_MAIN_GRAD, Parameters
+from narrowgauge.torch.graphs._parameters import Parameters
 from narrowgauge.torch.graphs._randomness import RefusingRedraws
 from narrowgauge.torch.graphs._schedule import OP
 from narrowgauge.torch.graphs._signature import Signature

@@ -7,7 +7,8 @@ import torch
 
 from narrowgauge._specs import chain
 from narrowgauge.torch import _recompute
-from narrowgauge.torch._blocks import Blocks, BlocksModule
+from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._blocks_module import BlocksModule
 from narrowgauge.torch._compiler import is_dynamo_compiling
 from narrowgauge.torch._plans import plain
 from narrowgauge.torch.ops._layout import Layout, extra_inputs, extra_outputs

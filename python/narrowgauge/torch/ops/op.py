@@ -8,6 +8,7 @@ import torch
 from narrowgauge import _arguments
 from narrowgauge._specs import chain
 from narrowgauge.torch._blocks import Blocks
+from narrowgauge.torch._plans import require_tensor
 from narrowgauge.torch.ops._fuser import Fuser, Tensors
 
 __all__ = ["BasicOperation", "FusedOperation", "FusibleOperation", "OperationContext"]
@@ -179,8 +180,7 @@ class NativeOperation(BasicOperation):
         return None
 
     def _view(self, x: torch.Tensor) -> torch.Tensor:
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"{self._op}: the input is of type {type(x).__name__}. Pass a torch.Tensor.")
+        require_tensor(self._op, "the input", x)
         return x
 
 

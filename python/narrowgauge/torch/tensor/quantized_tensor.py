@@ -8,6 +8,7 @@ import torch
 from narrowgauge import _arguments, _formats
 from narrowgauge.torch._compiler import not_compiled, only_inlined
 from narrowgauge.torch._module import DTYPES, Device, resolve_device
+from narrowgauge.torch._plans import require_tensor
 from narrowgauge.torch.tensor._encoded import Encoded
 from narrowgauge.torch.tensor.storage import QuantizedTensorStorage
 
@@ -242,9 +243,8 @@ class Quantizer:
         if not (self.rowwise_usage or self.columnwise_usage):
             raise ValueError(f"{type(self).__name__}: rowwise and columnwise are both False. Set one of them.")
 
-    def _check_input(self, name: str, tensor: object) -> None:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{type(self).__name__}: {name} is of type {type(tensor).__name__}. Pass a torch.Tensor.")
+    def _check_input(self, name: str, tensor: torch.Tensor) -> None:
+        require_tensor(type(self).__name__, name, tensor)
         _arguments.choose(type(self).__name__, f"{name}'s dtype", tensor.dtype, DTYPES)
 
     @torch.no_grad()
