@@ -14,10 +14,10 @@ endif()
 
 # These take the place of the library's own copies, and the library supplies whatever is not listed.
 set(reached core/* runtime/* runtime/*/* ops/attention/cudnn_pass ops/attention/cudnn_rules ops/attention/cudnn_speed
-  ops/activation/* ops/copy/* ops/gemm/* ops/grouped/group* ops/norm/* ops/quantize/* ops/reduce/*)
+  ops/activation/* ops/copy/* ops/fused_gemm/* ops/gemm/* ops/grouped/group* ops/norm/* ops/quantize/* ops/reduce/*)
 list(TRANSFORM reached REPLACE .+ "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 file(GLOB reached CONFIGURE_DEPENDS ${reached})
-list(FILTER reached EXCLUDE REGEX "/(cublas|dlpack|replayer|scale_update|window)\\.cpp$")  # No test runs these.
+list(FILTER reached EXCLUDE REGEX "/(cublas|dlpack|replayer|scale_update)\\.cpp$")  # No test runs these.
 add_executable(sanitized_tests ${reached})
 precompile(sanitized_tests)
 set_target_properties(sanitized_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy has seen them.

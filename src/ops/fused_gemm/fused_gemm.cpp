@@ -49,9 +49,10 @@ bool PendingProduct::accept(Program& program, const Operand& a, const Operand& b
   const bool in_whole_tiles = out.cols() % (pairs_ ? 2 * kGroupTile : kGroupTile) == 0;
   if (!in_whole_tiles || size_of(out.dtype) != 2 || b.blocks == Blocks::kFp8Runs) return false;
   constexpr double kLeastUse = 0.75;
-  if (std::optional<GroupedProblem> problem = as_hopper_problem(program, a, b, out, options, kLeastUse))
-    product_ = std::make_shared<Product>(std::move(*problem), out, pairs_);
-  return product_ != nullptr;
+  std::optional<GroupedProblem> problem = as_hopper_problem(program, a, b, out, options, kLeastUse);
+  if (!problem) return false;
+  product_ = std::make_shared<Product>(std::move(*problem), out, pairs_);
+  return true;
 }
 
 void PendingProduct::settle(Program& program) const {
