@@ -143,9 +143,15 @@ void Weight::refill_cache(Program& program, const ops::Quantizer& quantizer) con
   quantize(program, quantizer, {.rowwise = true, .storage = options_.cache});
 }
 
+// Whether codes are kept depends on the input's rows, and which of its caller's tensors a pass keeps must
+// not: a compiled graph serves many sizes, and a write to the weight has to be noticed at all of them.
 void Weight::keep(Program& program) const {
-  if (codes_.forms.columnwise) return operand(codes_, true).keep(program);
-  codes_.forms.keep_scale(program);
+  if (codes_.forms.columnwise) {
+    operand(codes_, true).keep(program);
+    if (options_.cache || options_.fill_cache) return;
+  } else {
+    codes_.forms.keep_scale(program);
+  }
   keep_values(program);
 }
 

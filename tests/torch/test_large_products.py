@@ -139,3 +139,14 @@ def test_a_weights_codes_are_kept_if_they_are_at_most_twice_the_inputs(tokens, k
     with saved_bytes(x) as sizes, quantizing(CURRENT):
         subject.module(x.requires_grad_())
     assert sum(sizes.values()) // 4096 == (1024 + keeps * out_features) * in_features // 4096
+
+
+@pytest.mark.parametrize("tokens", [8, 512])
+def test_a_write_to_the_weight_is_noticed_whether_its_codes_are_kept_or_not(tokens, device):
+    module = build("Linear", device, BF16, in_features=512, out_features=1024)
+    with quantizing(CURRENT):
+        out = module(noise((tokens, 512), 1, BF16, device).requires_grad_())
+    with torch.no_grad():
+        module.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

@@ -24,7 +24,8 @@ def accumulate_into_grad(model: torch.nn.Module) -> None:
 def prepare_te_modules_for_fsdp(fsdp_root: Any) -> None:
     """Checks that FullyShardedDataParallel can train the modules in `fsdp_root`.
 
-    Transformer Engine needs it to shard the FP8 weights that it keeps for backward. Our passes keep none.
+    Transformer Engine needs it to shard the FP8 weights that it keeps for backward. Our passes keep such codes only
+    where they are small beside the input's, and those are not sharded.
     """
     from torch.distributed.fsdp import FullyShardedDataParallel
 
