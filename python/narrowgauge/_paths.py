@@ -44,7 +44,7 @@ def _find(quantizer: _specs.Quantizer, gpu: int | None, capability: int | None) 
         return Path(name, False, "emulated: the same bits, multiplied in FP32 by OpenBLAS")
     cores = _native.library.tensor_cores(gpu, _specs.as_fields(quantizer))
     if cores["kind"] and not cores["fault"]:
-        return Path(name, True, f"native, on {_CORES[cores['kind']]} tensor cores through cuBLASLt")
+        return Path(name, True, f"native, on {_CORES[cores['kind']]} tensor cores")
     where = "in FP32" if quantizer.scaling == "block" and not quantizer.power_of_two else "on 16-bit tensor cores"
     text = f"emulated: the same bits, multiplied {where} through cuBLASLt"
     return Path(name, False, f"{text}, since {cores['fault'].rstrip('.')}" if cores["fault"] else text)

@@ -52,6 +52,14 @@ def test_keys_past_the_end_stay_out_where_every_score_is_far_below_zero():
     check(problem)
 
 
+def test_a_nan_query_reaches_all_gradients_of_its_own_head_alone():
+    problem = Problem.random(shape_of(64), torch.bfloat16)
+    problem.query[1, 7, 2, 0] = torch.nan
+    results = run(problem, "cuda")
+    for gradient in (results.query, results.key, results.value):
+        assert gradient.isnan().any(3).any(1).nonzero().tolist() == [[1, 2]]
+
+
 def test_it_leaves_repeatable_gradients_and_few_heads_to_the_others():
     problem = Problem.random(shape_of(64), torch.bfloat16)
     assert backend_of(problem.but(deterministic=True), "cuda", backward=True) != PIPELINED

@@ -58,10 +58,10 @@ __global__ void __launch_bounds__(kAroundThreads)
     for (int i = 0; i < 8; ++i) delta = fmaf(unpack(out[round])[i], unpack(grad_out[round])[i], delta);
     delta = warp_reduce<Sum, kLanes>(delta);
     if (threadIdx.x % kLanes != 0) continue;
-    // The log-sum-exp of a query that sees no key can be anything, and its weights must come out as zeros.
+    // The level of a query that sees no key can be anything, since the mask replaces all its weights.
     const bool real = tile.first_row + row_of(round) < p.queries.rows;
     float* own_place = own.statistics + index * 2 * kQueries + place_of_column(row_of(round));
-    own_place[0] = real && levels[round] > -infinity() ? levels[round] : infinity();
+    own_place[0] = real ? levels[round] : infinity();
     own_place[kQueries] = real ? delta : 0.0F;
   }
 }

@@ -1,8 +1,7 @@
 // The warps of Hopper's grouped product that multiply, and the roles of all.
 //
 // An ending says what becomes of a tile's sums. It has:
-//   kHeldStages                    the tile's last stages, which take() may use as memory of its own. If
-//   there
+//   kHeldStages                    the tile's last stages, which take() may use as its own memory. If there
 //                                  are any, all multiplying warps call it, even those without rows
 //   begin(), end()                 the multiplying warps call before their first tile and after their last
 //   take(work, sums, warp, next)   `next` is the turn after the tile's last
