@@ -202,9 +202,10 @@ def test_packed_sequences(device, dtype, taps, order):
     check_rows(ng.causal_conv1d, exact_conv, device, make(dtype, taps, 1100, order), seq_idx=ids, activation="silu")
 
 
-def test_sequence_ids_of_64_bits(device):
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_sequence_ids_of_64_bits(device, order):
     ids = torch.tensor([[2**31 - 1, 0, -(2**40), 7], [3, 2, 1, 0]]).repeat_interleave(10, 1)
-    inputs = make(F32, 4, 40, "first")
+    inputs = make(F32, 4, 40, order)
     check_rows(ng.causal_conv1d, exact_conv, device, inputs, seq_idx=ids)
 
     ids[1, 5] += 2**32  # Cut to 32 bits, it would pass for its neighbours' id.

@@ -5,12 +5,14 @@
 #include <string>
 
 #include "core/checks.h"
+#include "ops/conv/signal.h"
 #include "ops/copy/copy.h"
 
 namespace ng::ops {
 namespace {
 
 void fill_if(Program& program, const Tensor& flag, bool if_set, float value, const Tensor& result) {
+  ensure(result.rank() == 2, "one stride leads from row to row");
   Arguments<FillIfParams> args;
   *args = {.if_set = if_set,
            .value = value,
@@ -73,7 +75,8 @@ void measure_sequences(Program& program, std::string_view op, const Tensor& offs
 
 void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result) {
   if (!refused || !result || !program.target().cuda) return;
-  fill_if(program, refused, true, std::numeric_limits<float>::quiet_NaN(), result);
+  for (const Tensor& matrix : matrices_of(result))
+    fill_if(program, refused, true, std::numeric_limits<float>::quiet_NaN(), matrix);
 }
 
 void zero_if_none(Program& program, const Tensor& count, const Tensor& result) {

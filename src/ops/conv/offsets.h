@@ -27,7 +27,7 @@ void measure_sequences(Program& program, std::string_view op, const Tensor& offs
                        int64_t most_length, const Tensor& longest);
 
 // A GPU is not waited for, so invalid offsets cannot throw there. A kernel sets `refused`, which is one
-// int32, and this then makes `result` NaN: a matrix, or a batch of one. Either may be absent.
+// int32, and this then makes `result` NaN: a matrix, or a signal. Either may be absent.
 void poison_if_refused(Program& program, const Tensor& refused, const Tensor& result);
 
 // Precedes steps that write all of `result`, unless the int32 `count` of their sequences is zero. Then it is

@@ -13,7 +13,7 @@ void check_packing(std::string_view op, const Tensor& x, const Tensor& seq_idx, 
 // Both are absent without packing.
 struct Sequences {
   Tensor numbers;  // [batch, length], with aligned rows. See ConvParams::sequences.
-  Tensor refused;  // With offsets, for poison_if_refused(). Invalid ones throw on the CPU.
+  Tensor refused;  // With offsets or 64-bit ids, for poison_if_refused(). Invalid ones throw on the CPU.
 };
 
 Sequences number_sequences(Program& program, std::string_view op, const Tensor& x, const Tensor& seq_idx,

@@ -25,6 +25,17 @@ Tensor laid_out_like(Program& program, const Tensor& model, const Dims& shape) {
   return result;
 }
 
+std::vector<Tensor> matrices_of(const Tensor& signal) {
+  if (signal.numel() == 0) return {};
+  if (signal.rank() == 2) return {signal};
+  for (const Tensor& turned : {signal, signal.transposed(1, 2), signal.transposed(0, 1)}) {
+    if (const auto matrix = turned.try_view({turned.rows(), turned.cols()})) return {*matrix};
+  }
+  std::vector<Tensor> samples(signal.size(0));
+  for (int64_t i = 0; i < signal.size(0); ++i) samples[i] = signal.select(0, i);
+  return samples;
+}
+
 void copy_tail(Program& program, const Tensor& before, const Tensor& x, const Tensor& after) {
   if (!after) return;
   const int64_t fresh = std::min(x.size(-1), after.size(-1));
