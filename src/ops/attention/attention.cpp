@@ -5,6 +5,7 @@
 
 #include "ops/attention/attention_backends.h"
 #include "ops/attention/attention_checks.h"
+#include "ops/attention/heads.h"
 #include "ops/attention/per_head.h"
 #include "ops/attention/spans.h"
 #include "ops/attention/swamped_rows.h"
@@ -24,19 +25,18 @@ Arguments<AttentionParams> arguments(const AttentionPass& pass) {
   bind_side(args, args->queries, pass, SideOf::kQueries);
   bind_side(args, args->keys, pass, SideOf::kKeys);
 
-  const auto bind_heads = [&](HeadsRef& field, const Tensor& tensor, const Side& side) {
-    if (!tensor) return;
-    field = {{nullptr, tensor.stride(1), tensor.dtype}, side.packed ? 0 : tensor.stride(0), tensor.stride(2)};
-    args.bind(field.first.data, tensor);
+  const auto bind_rows = [&](HeadsRef& field, const Tensor& tensor, const Side& side) {
+    bind_heads(args, field, tensor);
+    if (side.packed) field.batch_stride = 0;
   };
-  bind_heads(args->query, pass.query, args->queries);
-  bind_heads(args->key, pass.key, args->keys);
-  bind_heads(args->value, pass.value, args->keys);
-  bind_heads(args->out, pass.out, args->queries);
-  bind_heads(args->grad_out, pass.grad_out, args->queries);
-  bind_heads(args->grad_query, pass.gradients.query, args->queries);
-  bind_heads(args->grad_key, pass.gradients.key, args->keys);
-  bind_heads(args->grad_value, pass.gradients.value, args->keys);
+  bind_rows(args->query, pass.query, args->queries);
+  bind_rows(args->key, pass.key, args->keys);
+  bind_rows(args->value, pass.value, args->keys);
+  bind_rows(args->out, pass.out, args->queries);
+  bind_rows(args->grad_out, pass.grad_out, args->queries);
+  bind_rows(args->grad_query, pass.gradients.query, args->queries);
+  bind_rows(args->grad_key, pass.gradients.key, args->keys);
+  bind_rows(args->grad_value, pass.gradients.value, args->keys);
   args.bind(args->log_sum_exp, pass.log_sum_exp);
   args.bind(args->row_max, pass.row_max);
 

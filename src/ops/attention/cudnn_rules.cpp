@@ -180,8 +180,7 @@ const char* fault(const Setting& setting, const AttentionPass& pass, const Form&
   if (version >= 91100 && generation == 9 && key_size != value_size &&
       std::min(key_size, value_size) >= 128 && (key_size != 192 || value_size != 128)) {
     return "from cuDNN 9.11, backward on Hopper is unreliable for unequal head sizes from 128, but for 192 "
-           "and "
-           "128";
+           "and 128";
   }
   if (generation == 10 && pass.bias && (pass.dropout != 0 || pass.deterministic)) {
     return "on Blackwell, cuDNN's backward with a bias has neither dropout nor a fixed order";

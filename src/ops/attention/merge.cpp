@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/checks.h"
+#include "ops/attention/heads.h"
 #include "ops/attention/merge_params.h"
 #include "ops/copy/copy.h"
 #include "runtime/cpu/convert.h"
@@ -58,21 +59,16 @@ void merge_attention(Program& program, std::string_view op, const AttentionResul
   const Tensor out = is_in_place ? total.out : dense(program, total.out);
   const int64_t run = added.has_aligned_rows() && out.has_aligned_rows() && out.cols() % kRun == 0 ? kRun : 1;
 
-  const auto heads_of = [](const Tensor& tensor) {
-    return HeadsRef{{nullptr, tensor.stride(1), tensor.dtype}, tensor.stride(0), tensor.stride(2)};
-  };
   Arguments<MergeParams> args;
   *args = {.count = total.log_sum_exp.numel(),
            .heads = out.size(2),
            .queries = out.size(1),
            .size = out.cols(),
-           .lanes = static_cast<int>(std::min(std::bit_ceil<uint64_t>(out.cols() / run), kMostLanes)),
-           .part = heads_of(added),
-           .out = heads_of(out)};
-  args.bind(args->part.first.data, added);
+           .lanes = static_cast<int>(std::min(std::bit_ceil<uint64_t>(out.cols() / run), kMostLanes))};
+  bind_heads(args, args->part, added);
   args.bind(args->part_log_sum_exp, part.log_sum_exp);
   args.bind(args->skipped, skipped.is_contiguous() ? skipped : dense(program, skipped));
-  args.bind(args->out.first.data, out);
+  bind_heads(args, args->out, out);
   args.bind(args->log_sum_exp, total.log_sum_exp);
   if (program.target().cuda) {
     const std::string kernel =

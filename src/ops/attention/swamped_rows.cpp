@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/attention/heads.h"
 #include "ops/attention/swamped_rows_params.h"
 
 namespace ng::ops {
@@ -27,12 +28,11 @@ void clear_swamped_rows(Program& program, const AttentionPass& pass) {
   *args = {.count = pass.log_sum_exp.numel(),
            .heads = out.size(2),
            .queries = out.size(1),
-           .out = {{nullptr, out.stride(1), out.dtype}, out.stride(0), out.stride(2)},
            .words = out.cols() * words_per_element,
            .words_per_element = words_per_element,
            .cleared = pass.is_part ? -std::numeric_limits<float>::infinity() : 0};
   args.bind(args->log_sum_exp, pass.log_sum_exp);
-  args.bind(args->out.first.data, out);
+  bind_heads(args, args->out, out);
   if (!program.target().cuda) return program.call(args, clear_on_cpu);
   program.launch({"ops/attention/swamped_rows.cu", "ng::clear_swamped_rows",
                   ceil_div(args->count, kSwampedRowThreads), kSwampedRowThreads},

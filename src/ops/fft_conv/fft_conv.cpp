@@ -33,8 +33,7 @@ void check(std::string_view op, const FftConv& problem) {
   const int64_t groups = weight.size(-1 - axes);
   require(groups == x.size(1) || (groups > 0 && x.size(1) % groups == 0),
           "{}: weight has shape {}, but there are {} channels. Pass a filter for each channel, or for each "
-          "of some "
-          "equal groups of them.",
+          "of some equal groups of them.",
           op, weight.shape, x.size(1));
   require(weight.size(-1) > 0 && weight.size(-axes) > 0,
           "{}: weight has shape {}. Pass a filter with one tap or more.", op, weight.shape);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/attention/heads.h"
 #include "ops/copy/copy.h"
 #include "ops/fp8_attention/tokens_params.h"
 #include "runtime/cpu/convert.h"
@@ -41,10 +42,9 @@ Producer tokens(Program& program, const Tensor& heads, DType dtype, const Tokens
           "FP8 attention: a tensor has {} tokens, and the limit is 2^31 - 1. Split the batch.", shape[0]);
   const Tensor x = heads.has_contiguous_rows() ? heads : dense(program, heads);
   Arguments<TokensParams> args;
-  args->heads = {{nullptr, x.stride(1), x.dtype}, x.stride(0), x.stride(2)};
   args->length = Divisor::of(shape[0] == 0 ? 0 : x.size(1));
   args->head_size = x.cols();
-  args.bind(args->heads.first.data, x);
+  bind_heads(args, args->heads, x);
   args.bind(args->real_rows, options.real_rows);
   args.bind(args->factor, options.factor);
   Producer producer{

@@ -54,8 +54,7 @@ void plan_seams(Program& program, Args& args, const Launch& summarise, bool back
   if (args->extent.spans.value == 1) return;
   program.launch(summarise, {args});
   program.launch({"ops/modal/seams.cu",
-                  format("ng::chain_seams<{}, {}>", kernel_type(accumulator_of(args->dtype)),
-                         backward ? "true" : "false"),
+                  format("ng::chain_seams<{}, {}>", kernel_type(accumulator_of(args->dtype)), backward),
                   args->rows() * args->modes.count(), kWarp},
                  {args});
 }
@@ -111,10 +110,8 @@ void modal_mixer_backward_cuda(Program& program, const Team& team, Args args, bo
   plan_seams(program, args,
              backward_sweep(*args, team, format("ng::modal_mixer_backward_summary<{}>", mover)), true);
   args.bind(args->scratch, modes_of_spans(program, *args, 2));
-  program.launch(
-      backward_sweep(*args, team,
-                     format("ng::modal_mixer_backward<{}, {}>", mover, with_final ? "true" : "false")),
-      {args});
+  program.launch(backward_sweep(*args, team, format("ng::modal_mixer_backward<{}, {}>", mover, with_final)),
+                 {args});
 }
 
 }  // namespace ng::ops

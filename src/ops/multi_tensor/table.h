@@ -18,7 +18,7 @@ struct ListEntry {
 // One entry for each list, all of one shape.
 using ListRow = std::vector<ListEntry>;
 
-// Checks the tensor's type, its scales and, if `shape` is given, its shape. Bytes come back as E4M3.
+// Checks the tensor's type, its shape and its scales. Bytes come back as E4M3.
 Scaled checked_scaled(std::string_view op, const std::string& name, Scaled tensor, const Dims& shape);
 
 class TablePlanner {

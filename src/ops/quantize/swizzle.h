@@ -5,8 +5,8 @@
 
 namespace ng::ops {
 
-// The scales of `rows` lines of `length` elements become bytes in tiles of 128 lines by 4 blocks, padded with
-// zeros. With C blocks to a padded line, that of line m and block k is at
+// The scales of `rows` lines become bytes in tiles of 128 lines by 4 blocks, padded with zeros. With C blocks
+// to a padded line, that of line m and block k is at
 //
 //   m / 128 * 128 * C + k / 4 * 512 + m % 32 * 16 + m % 128 / 32 * 4 + k % 4.
 //

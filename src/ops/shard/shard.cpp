@@ -35,8 +35,7 @@ void check_shard(std::string_view op, const Shard& shard, Blocks blocks) {
       op);
   require(blocks != Blocks::kNvfp4 || (shard.cols % kStrip == 0 && shard.start % 2 == 0 && count % 2 == 0),
           "{}: the shard has {} elements from offset {} of rows of {}, but NVFP4 packs two to a byte in "
-          "blocks of "
-          "16. Make the first two even, and the last a multiple of 16.",
+          "blocks of 16. Make the first two even, and the last a multiple of 16.",
           op, count, shard.start, shard.cols);
 }
 
@@ -45,8 +44,7 @@ void check(std::string_view op, const Shard& shard, const Quantizer& quantizer, 
   require(quantizer.scaling != Scaling::kNone, "{}: the quantizer has no scaling. Give it one.", op);
   require(!quantizer.hadamard && !quantizer.stochastic,
           "{}: the quantizer has a Hadamard transform or stochastic rounding, which weights do not take. "
-          "Turn them "
-          "off.",
+          "Turn them off.",
           op);
   check_shard(op, shard, blocks);
   Check(op, "the quantizer's amax", quantizer.amax).scalar();
