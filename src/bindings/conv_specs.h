@@ -1,4 +1,4 @@
-// What the descriptions of direct and FFT convolutions have in common.
+// What the descriptions of direct, FFT and modal convolutions have in common.
 #pragma once
 
 #include "bindings/spec.h"

@@ -1,3 +1,4 @@
+#include "bindings/conv_specs.h"
 #include "bindings/spec.h"
 #include "layers/modal_passes.h"
 
@@ -13,8 +14,7 @@ void plan_modal_mixer(layers::Pass& pass, const Spec& spec) {
                             read_modes(spec),
                             spec.tensor("skip"),
                             {spec.tensor("initial_history"), spec.tensor("initial_modes")}},
-                           spec.flag("correlation") ? ops::TapOrder::kCorrelation : ops::TapOrder::kFir,
-                           spec.flag("return_state"));
+                           read_order(spec), spec.flag("return_state"));
 }
 
 void plan_implicit_filter(layers::Pass& pass, const Spec& spec) {

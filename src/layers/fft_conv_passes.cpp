@@ -1,5 +1,7 @@
 #include "layers/fft_conv_passes.h"
 
+#include "layers/signal_pass.h"
+
 namespace ng::layers {
 namespace {
 
@@ -12,20 +14,11 @@ void plan(Pass& pass, Problem problem, ops::TapOrder order, auto* forward, auto*
   forward(pass.program, pass.op, problem, y);
   pass.add_result(y);
 
-  if (!pass.wants_gradient(x) && !pass.wants_gradient(weight)) return;
-  pass.program.keep(x);
-  pass.program.keep(weight);
+  if (!keep_for_backward(pass, {x, weight})) return;
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
-    const auto room_for = [&](const Tensor& argument) {
-      return later.wants_gradient(argument) ? later.program.temporary(argument.dtype, argument.shape)
-                                            : Tensor{};
-    };
-    const Tensor grad_x = room_for(x);
-    const Tensor grad_weight = room_for(weight);
+    const Tensor grad_x = later.new_gradient(x);
     backward(later.program, later.op, problem, given.gradients.at(0), grad_x,
-             ops::in_fir_order(grad_weight, order));
-    later.add_gradient(x, grad_x);
-    later.add_gradient(weight, grad_weight);
+             ops::in_fir_order(later.new_gradient(weight), order));
   };
 }
 

@@ -6,16 +6,10 @@
 namespace ng::layers {
 namespace {
 
-// Keeps `kept` for backward, and says so, if any of `arguments` wants a gradient.
-bool keep_for(Pass& pass, const std::vector<Tensor>& arguments, const std::vector<Tensor>& kept) {
-  if (!pass.wants_gradient(arguments)) return false;
+// Keeps `kept` for backward, if any of `arguments` wants a gradient.
+void keep_for(Pass& pass, const std::vector<Tensor>& arguments, const std::vector<Tensor>& kept) {
+  if (!pass.wants_gradient(arguments)) return;
   for (const Tensor& tensor : kept) pass.program.keep(tensor);
-  return true;
-}
-
-// Room for the gradient of `argument`, shaped like `stand_in`, if that is wanted.
-Tensor gradient_for(Pass& pass, const Tensor& argument, const Tensor& stand_in) {
-  return pass.wants_gradient(argument) ? pass.program.temporary(stand_in.dtype, stand_in.shape) : Tensor{};
 }
 
 }  // namespace
@@ -30,10 +24,9 @@ void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem) {
   pass.add_result(loss);
   keep_for(pass, {problem.logits}, {problem.logits, problem.targets, statistics});
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
-    const Tensor gradient = gradient_for(later, problem.logits, problem.logits);
+    const Tensor gradient = later.new_gradient(problem.logits);
     ops::cross_entropy_backward(later.program, later.op, problem, statistics, given.gradients.at(0),
                                 gradient);
-    later.add_gradient(problem.logits, gradient);
   };
 }
 
@@ -44,16 +37,10 @@ void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, cons
   keep_for(pass, {x, bias, residual}, {dropout.random_state, dropout.starts});
   pass.follower = [=](Pass& later, const BackwardArguments& given) {
     const Tensor& grad = given.gradients.at(0);
-    const ops::Outputs gradients{.plain = gradient_for(later, x, x),
-                                 .column_sums = gradient_for(later, bias, bias)};
+    const ops::Outputs gradients{.plain = later.new_gradient(x), .column_sums = later.new_gradient(bias)};
     ops::write(later.program, ops::bias_dropout_add(later.program, later.op, grad, {}, dropout, {}), {},
                gradients);
-    later.add_gradient(x, gradients.plain);
-    later.add_gradient(bias, gradients.column_sums);
-    if (const Tensor passed_on = gradient_for(later, residual, residual)) {
-      ops::copy(later.program, grad, passed_on);
-      later.add_gradient(residual, passed_on);
-    }
+    if (const Tensor passed_on = later.new_gradient(residual)) ops::copy(later.program, grad, passed_on);
   };
 }
 
