@@ -7,11 +7,13 @@ import threading
 import onnx
 import pytest
 import torch
+import torch.distributed as dist
 from layer_harness import CURRENT, DELAYED, HIDDEN, SHAPE, assert_same_bits, build, noise, relative_error
 from onnx_harness import Call, export, in_onnxruntime
 
 import narrowgauge.torch as ng
 from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, NVFP4BlockScaling
+from narrowgauge.torch import _ranks
 from narrowgauge.torch.export import is_in_onnx_export_mode, te_translation_table
 
 
@@ -113,6 +115,24 @@ REFUSED = {
 def test_what_cannot_be_exported_is_refused_by_name(message):
     with pytest.raises(NotImplementedError, match=f"^{message}"):
         export(REFUSED[message](), {"x": noise(SHAPE, 0)})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda group: ng.Linear(HIDDEN, 16, parallel_mode="row", tp_group=group, device="cpu"),
+        lambda group: ng.ops.Sequential(ng.ops.AllReduce(group)),
+    ],
+    ids=["tp_group", "collective"],
+)
+def test_communication_is_refused_by_name(make, monkeypatch):
+    monkeypatch.setattr(_ranks, "LEAST_RANKS", 1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(NotImplementedError, match=r"^\w+: it communicates with other ranks"):
+            export(Call(make(dist.group.WORLD)).eval(), {"x": noise(SHAPE, 0)})
+    finally:
+        dist.destroy_process_group()
 
 
 def test_mistakes_in_the_call_are_named():

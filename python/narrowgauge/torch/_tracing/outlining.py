@@ -8,6 +8,7 @@ import torch
 from narrowgauge import _specs
 from narrowgauge._specs import text
 from narrowgauge._specs.outline import Member, ModuleCall, Outline, WholePass
+from narrowgauge._specs.parallel import Ranks
 from narrowgauge.torch import _inspection, _repeats, _weight_slots
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._blocks_module import BlocksModule
@@ -117,6 +118,11 @@ def outline_frozen(module: BlocksModule, names: Sequence[str], call: ModuleCall,
     work = WholePass(blocks.spec, None if needs_state else backward.spec, described.records())
 
     def refuse(_: Any) -> Any:
+        if any(isinstance(part, Ranks) for part in text.parts(work)):
+            raise NotImplementedError(
+                f"{blocks.op}: it communicates with other ranks, which an exported program cannot do. Export a model "
+                "that has no tp_group, cp_group or collective."
+            )
         raise NotImplementedError(
             f"{blocks.op}: the recipe has a quantizer that is written in Python, which an exported program cannot "
             "hold. Use a built-in recipe, or built-in quantizers."
