@@ -9,9 +9,15 @@ from functools import partial
 import torch
 
 import narrowgauge.torch as ng
-from narrowgauge.cli.bench.harness import BF16_DISTANCE, Forward, Workload, check_agreement, random_leaf, training_step
-
-_FP32_DISTANCE = 1e-5
+from narrowgauge.cli.bench.harness import (
+    BF16_DISTANCE,
+    FP32_DISTANCE,
+    Forward,
+    Workload,
+    check_agreement,
+    random_leaf,
+    training_step,
+)
 
 
 def _random_filter(device: torch.device, channels: int, *taps: int) -> torch.Tensor:
@@ -65,7 +71,7 @@ def images(batch: int, channels: int, side: int, device: torch.device) -> Worklo
         y: torch.Tensor = torch.fft.irfft2(torch.fft.rfft2(x, size) * torch.fft.rfft2(weight, size), size)
         return y[..., kept, kept]
 
-    return _compared(partial(ng.fft_conv2d, x, weight), baseline, x, weight, _FP32_DISTANCE)
+    return _compared(partial(ng.fft_conv2d, x, weight), baseline, x, weight, FP32_DISTANCE)
 
 
 ROWS: dict[str, Callable[[torch.device], Workload]] = {

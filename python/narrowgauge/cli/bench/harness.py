@@ -53,5 +53,6 @@ def check_agreement(ours: Forward, baseline: Forward, leaves: dict[str, tuple[An
         distance = ((actual - expected).norm() / expected.norm()).item()
         if not distance <= limit:
             raise UserError(
-                f"{name} is {distance:.1%} from the baseline's, and the limit is {limit:.0%}. This is a bug."
+                f"{name} is {100 * distance:.3g}% from the baseline's, and the limit is {100 * limit:g}%. "
+                "This is a bug."
             )
