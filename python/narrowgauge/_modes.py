@@ -1,10 +1,11 @@
 """What an autocast context means for the layers inside it."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from narrowgauge import _specs
-from narrowgauge.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
+from narrowgauge.recipe import CustomRecipe, DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
 
 _DELAYED = DelayedScaling()
 _CURRENT = Float8CurrentScaling()
@@ -54,6 +55,18 @@ def checked_recipe(op: str, name: str, recipe: object) -> Recipe:
     if not isinstance(recipe, Recipe) or type(recipe)._spec is Recipe._spec:
         raise TypeError(f"{op}: {name} is {recipe!r}. Pass one of the recipes in narrowgauge.recipe.")
     return recipe
+
+
+def kept_custom_spec(
+    kept: dict[int, tuple[CustomRecipe, _specs.Recipe]],
+    product: int,
+    recipe: CustomRecipe,
+    describe: Callable[[CustomRecipe], _specs.Recipe],
+) -> _specs.Recipe:
+    """A product keeps its quantizers, which may have state, for as long as the recipe is the same."""
+    if product not in kept or kept[product][0] != recipe:
+        kept[product] = recipe, describe(recipe)
+    return kept[product][1]
 
 
 def default_recipe(major: int) -> Recipe:

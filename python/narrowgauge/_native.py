@@ -1,19 +1,16 @@
 """Loads the C++ library."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import tvm_ffi
 
-_PATH = Path(__file__).with_name("lib") / "libnarrowgauge_python.so"
-if not _PATH.exists():
-    raise ImportError(f"narrowgauge's native library, {_PATH}, is not built. Run `make build` or `pip install .`.")
+from narrowgauge._library_file import LIBRARY_FILE
 
 # The binding raises this kind, which would otherwise arrive as a RuntimeError.
 tvm_ffi.register_error("NotImplementedError", NotImplementedError)
 
-library: Any = tvm_ffi.load_module(_PATH)
+library: Any = tvm_ffi.load_module(LIBRARY_FILE)
 for _folder in filter(None, sys.path):
     library.add_package_folder(str(_folder))
 

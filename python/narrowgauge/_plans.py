@@ -57,6 +57,11 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def next_power_of_two(size: int) -> int:
+    """The least that is not below `size`. Nearby sizes then share a plan or a buffer."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def _picker(slots: Sequence[int]) -> Callable[[Slots], Slots]:
     if len(slots) > 1:
         return itemgetter(*slots)

@@ -10,22 +10,19 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from narrowgauge._library_file import LIBRARY_FILE
+
 TARGET = "narrowgauge_pass"
 TRITON_TARGET = "narrowgauge_triton"
 
-_PATH = Path(__file__).parents[1] / "lib" / "libnarrowgauge_python.so"
-if not _PATH.exists():
-    raise ImportError(f"narrowgauge's native library, {_PATH}, is not built. Run `make build` or `pip install .`.")
-
 _tvm_ffi = importlib.metadata.distribution("apache-tvm-ffi").locate_file("tvm_ffi/lib/libtvm_ffi.so")
 ctypes.CDLL(str(_tvm_ffi), ctypes.RTLD_GLOBAL)
-_library = ctypes.CDLL(str(_PATH))
+_library = ctypes.CDLL(str(LIBRARY_FILE))
 _library.ng_xla_describe.restype = ctypes.c_char_p
 for _folder in filter(None, sys.path):
     _library.ng_xla_add_package_folder(os.fsencode(_folder))

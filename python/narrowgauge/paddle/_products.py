@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from narrowgauge import _arguments, _paths, _specs
+from narrowgauge import _arguments, _modes, _paths, _specs
 from narrowgauge.paddle import _custom, _parallel, _settings
 from narrowgauge.paddle._blocks import Blocks, Product
 from narrowgauge.paddle._call import Call, add_random_state
@@ -87,7 +87,7 @@ class ProductLayer(RecipeLayer):
         self._check_recomputation(mode)
         own_recipe = None
         if mode.spec and isinstance(mode.recipe, CustomRecipe):
-            own_recipe = self._describe_custom(index, mode.recipe)
+            own_recipe = _modes.kept_custom_spec(self._custom_recipes, index, mode.recipe, _custom.describe)
         elif mode.spec:
             _paths.log(mode.spec, _settings.gpu_index(blocks.place), str(blocks.place))
         recipe = own_recipe or mode.spec
@@ -114,12 +114,6 @@ class ProductLayer(RecipeLayer):
                 f"Set weight.main_grad to a tensor of shape {list(weight.shape)}."
             )
         return weight
-
-    def _describe_custom(self, index: int, recipe: CustomRecipe) -> _specs.Recipe:
-        """A product keeps its quantizers, which may have state, for as long as the recipe is the same."""
-        if index not in self._custom_recipes or self._custom_recipes[index][0] != recipe:
-            self._custom_recipes[index] = recipe, _custom.describe(recipe)
-        return self._custom_recipes[index][1]
 
     def _describe_cache(
         self, blocks: Blocks, index: int, quantizer: _specs.Quantizer

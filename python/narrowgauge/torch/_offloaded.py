@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from narrowgauge._plans import span
+from narrowgauge._plans import next_power_of_two, span
 from narrowgauge.torch.tensor import QuantizedTensor, QuantizedTensorStorage, restore_from_saved
 
 _LEAST_BYTES = 4096  # Of a range that is worth a copy.
@@ -73,7 +73,7 @@ class Link:
 
     def take(self, device: torch.device, size: int) -> torch.Tensor:
         """A buffer of at least that size. Each serves one device, whose side stream orders its uses."""
-        size = 1 << (size - 1).bit_length()
+        size = next_power_of_two(size)
         if self.retains(device) and (free := self._free[device, size]):
             return free.pop()
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from narrowgauge import _arguments, _specs
+from narrowgauge import _arguments, _modes, _specs
 from narrowgauge.recipe import CustomRecipe
 from narrowgauge.torch import _custom, _inspection, _recorder, _regions, _repeats, _rng, _stored_state, _weight_slots
 from narrowgauge.torch._blocks import Blocks, OwedGradients, Product
@@ -200,10 +200,7 @@ class ProductModule(RecipeModule, WeightsModule, BlocksModule):
         )
 
     def _describe_custom(self, index: int, recipe: CustomRecipe) -> _specs.Recipe:
-        """A product keeps its quantizers, which may have state, for as long as the recipe is the same."""
-        if index not in self._custom_recipes or self._custom_recipes[index][0] != recipe:
-            self._custom_recipes[index] = recipe, _custom.describe(recipe)
-        return self._custom_recipes[index][1]
+        return _modes.kept_custom_spec(self._custom_recipes, index, recipe, _custom.describe)
 
     def _describe_cache(
         self, blocks: Blocks, index: int, quantizer: _specs.Quantizer | None

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from narrowgauge import _native, _specs
+from narrowgauge._plans import next_power_of_two
 from narrowgauge._specs import text
 from narrowgauge._specs.outline import Arena, Differentiation, Fixed, Gradient, Layout, Number, Part, PowerOfTwo
 from narrowgauge.torch._tracing import layouts, shapes
@@ -44,7 +45,7 @@ def with_integers(spec: Any, numbers: Sequence[int] = (), value: Valuation = int
 
     def resolved(part: Any) -> Any:
         if isinstance(part, PowerOfTwo):
-            return part.least and 1 << (part.least - 1).bit_length()
+            return part.least and next_power_of_two(part.least)
         if isinstance(part, Number):
             part = numbers[part.position]
         return value(part) if isinstance(part, torch.SymInt) else part

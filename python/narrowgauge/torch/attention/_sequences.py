@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowgauge import _arguments, _specs
+from narrowgauge._plans import next_power_of_two
 from narrowgauge._specs.outline import PowerOfTwo
 from narrowgauge.torch._call import Call
 from narrowgauge.torch._compiler import is_tracing
@@ -96,7 +97,7 @@ class Sequences(NamedTuple):
         if (padded := self._starts_after_gaps()) is not None:
             starts = inputs.add(f"{name}_padded", _on_device(op, f"{name}_padded", padded, device))
         # A plan depends on this hint, so nearby lengths share one.
-        hint: Any = PowerOfTwo(longest) if is_tracing() else longest and 1 << (longest - 1).bit_length()
+        hint: Any = PowerOfTwo(longest) if is_tracing() else longest and next_power_of_two(longest)
         return _specs.Extents(cumulative=cumulative, starts=starts, longest=hint)
 
     def starts_on(self, op: str, device: torch.device) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _arguments, _attention, _specs
+from narrowgauge._plans import next_power_of_two
 from narrowgauge.torch._plans import Inputs, plain
 from narrowgauge.torch.attention._request import Request
 from narrowgauge.torch.attention.inference import InferenceParams, Step
@@ -54,7 +55,7 @@ def describe_attention(request: Request, inputs: Inputs, layout: str, core: Any)
     sequences, hint = params.max_batch_size, 0
     if layout == "thd":
         sequences = _packed_sequences(inputs, attention, step, sequences)
-        hint = 1 << max(step.most_new_tokens - 1, 0).bit_length()  # A plan depends on it, so nearby lengths share one.
+        hint = next_power_of_two(step.most_new_tokens)  # A plan depends on it, so nearby lengths share one.
     lengths = inputs.add("inference_params", params._lengths)
     return _with_cache(attention, layout, _specs.CachedStep(cache, lengths, sequences, hint, appends))
 

@@ -8,6 +8,7 @@ import torch
 
 from narrowgauge import _arguments
 from narrowgauge._conv import TapOrder, is_correlation
+from narrowgauge._plans import next_power_of_two
 from narrowgauge._specs.fft_conv import CausalFftConvPass, CentredFftConvPass, PackedFftConvPass
 from narrowgauge.torch._call import Call, goes_into_graph
 from narrowgauge.torch.conv._offsets import checked_offsets, checking_offsets
@@ -53,7 +54,7 @@ def packed_fft_causal_conv1d(
     if max_seqlen is None:
         offsets, longest = checked_offsets(op, cu_seqlens, x)
         # Rounded up to a power of two, so that batches share a plan.
-        return run(offsets, None if longest is None else 1 << max(longest - 1, 0).bit_length())
+        return run(offsets, None if longest is None else next_power_of_two(longest))
     most_length = _arguments.count(op, "max_seqlen", max_seqlen)
     with checking_offsets(op, cu_seqlens, x, most_length) as offsets:
         return run(offsets, most_length)
