@@ -86,8 +86,9 @@ TEST_F(Compiler, KeysAnEntryByTheSourcesThatItIncludesAndNoOthers) {
   for (const Source& source : embedded_sources()) {
     if (entry.find(source.digest) != std::string::npos) keyed.insert(source.path);
   }
-  EXPECT_EQ(keyed, (std::set<std::string>{kFile, "ops/reduce/reduce_params.h", "runtime/cuda/reduce.cuh",
-                                          "runtime/cuda/vectors.cuh", "core/formats.h", "core/portable.h"}));
+  EXPECT_EQ(keyed, (std::set<std::string>{kFile, "ops/reduce/reduce_params.h", "runtime/cuda/overlap.cuh",
+                                          "runtime/cuda/reduce.cuh", "runtime/cuda/vectors.cuh",
+                                          "core/formats.h", "core/portable.h"}));
 }
 
 TEST_F(Compiler, ManyProcessesStartAtOnceOnAColdFolder) {
