@@ -11,6 +11,7 @@ import narrowgauge.torch as ng
 from narrowgauge.cli.bench import timing
 from narrowgauge.cli.bench.baselines import LayerSize
 from narrowgauge.cli.bench.harness import random_leaf, training_step
+from narrowgauge.cli.bench.layer_rows import our_layer
 
 SIZES = {
     "Hidden 768, 8×1024 tokens": LayerSize(hidden=768, ffn=2048, heads=12, kv_heads=12, batch=8, length=1024),
@@ -21,25 +22,8 @@ LAYERS, ROUNDS, CALLS = 4, 5, 20
 RECIPE = ng.recipe.DelayedScaling()
 
 
-def layer(size: LayerSize) -> ng.TransformerLayer:
-    return ng.TransformerLayer(
-        size.hidden,
-        size.ffn,
-        size.heads,
-        size.kv_heads,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        params_dtype=torch.bfloat16,
-        fuse_qkv_params=True,
-        bias=False,
-        activation="swiglu",
-        normalization="RMSNorm",
-        attn_input_format="bshd",
-    )
-
-
 def step_of(size: LayerSize, way: str, device: torch.device) -> timing.Step:
-    layers = torch.nn.ModuleList(layer(size) for _ in range(LAYERS))
+    layers = torch.nn.ModuleList(our_layer(size, device) for _ in range(LAYERS))
     x = random_leaf(device, size.batch, size.length, size.hidden)
     keywords = {"rotary_pos_emb": ng.RotaryPositionEmbedding(size.head_size).to(device)(size.length)}
 
