@@ -24,7 +24,7 @@ find_package(OpenMP COMPONENTS CXX)
 file(GLOB_RECURSE kernel_sources RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS
   src/*.cu src/*.cuh src/*_params.h)
 list(APPEND kernel_sources
-  core/any_element.h core/divisor.h core/formats.h core/math.h core/philox.h core/portable.h)
+  core/any_element.h core/divisor.h core/formats.h core/math.h core/philox.h core/portable.h core/traits.h)
 list(TRANSFORM kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE kernel_paths)
 add_custom_command(
   OUTPUT embedded_sources.cpp

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "bindings/errors.h"
+#include "bindings/lists.h"
 #include "bindings/specs.h"
 #include "runtime/dlpack.h"
 #include "runtime/profiler.h"
@@ -16,8 +17,6 @@
 
 namespace ng::bindings {
 namespace {
-
-using List = ffi::Array<ffi::Any>;
 
 struct Plan {
   layers::Pass pass;
@@ -123,11 +122,6 @@ ffi::Function bind(const std::shared_ptr<const Plan>& plan,
   });
 }
 
-template <class Values>
-List list_of(const Values& values) {
-  return {values.begin(), values.end()};
-}
-
 Fields describe(Plan planned) {
   Program& program = planned.pass.program;
   program.finish();
@@ -146,15 +140,11 @@ Fields describe(Plan planned) {
 
   const auto plan = std::make_shared<const Plan>(std::move(planned));
   const layers::Pass& pass = plan->pass;
-  List gradients;
-  for (const auto& [argument, output, first_row, rows] : pass.gradients) {
-    gradients.push_back(List{argument, output, first_row, rows});
-  }
   return {{"allocations", allocations},
           {"results", list_of(pass.results)},
           {"reports", list_of(pass.reports)},
           {"weight_caches", list_of(pass.weight_caches)},
-          {"gradients", gradients},
+          {"gradients", list_of_gradients(pass)},
           {"kept_slots", list_of(pass.program.kept_slots())},
           {"steps", static_cast<int64_t>(pass.program.step_count())},
           {"run", bind(plan, run)},

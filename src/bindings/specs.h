@@ -1,4 +1,4 @@
-// Hands the descriptions of the Transformer's passes to the layers.
+// Reads the parts that the descriptions of many passes share, and those of backward passes.
 #pragma once
 
 #include "bindings/spec.h"

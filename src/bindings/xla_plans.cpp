@@ -7,15 +7,15 @@
 #include <numeric>
 
 #include "bindings/errors.h"
+#include "bindings/lists.h"
 #include "bindings/specs.h"
 #include "runtime/cache.h"
 #include "runtime/dlpack.h"
+#include "runtime/immortal.h"
 #include "runtime/library.h"
 
 namespace ng::bindings {
 namespace {
-
-using List = ffi::Array<ffi::Any>;
 
 constexpr size_t kMostPlans = 16384;
 constexpr int64_t kRequestVersion = 1;  // EXPORTED_PASS in python/narrowgauge/_formats.py.
@@ -102,11 +102,6 @@ Dims memory_order(const Tensor& output) {
   return axes;
 }
 
-template <class Values>
-List list_of(const Values& values) {
-  return {values.begin(), values.end()};
-}
-
 Fields describe(const layers::Pass& pass) {
   const Program& program = pass.program;
   List outputs;
@@ -114,15 +109,12 @@ Fields describe(const layers::Pass& pass) {
     outputs.push_back(List{format("{}", output.dtype), list_of(output.shape), list_of(stored_shape(output)),
                            list_of(memory_order(output))});
   }
-  List gradients;
-  for (const auto& [argument, output, first_row, rows] : pass.gradients)
-    gradients.push_back(List{argument, output, first_row, rows});
   return {{"outputs", outputs},
           {"saved_bytes", program.saved_bytes()},
           {"workspace_bytes", program.workspace_bytes()},
           {"results", list_of(pass.results)},
           {"reports", list_of(pass.reports)},
-          {"gradients", gradients},
+          {"gradients", list_of_gradients(pass)},
           {"kept_slots", list_of(program.kept_slots())}};
 }
 

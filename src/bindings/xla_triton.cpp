@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "runtime/cache.h"
 #include "runtime/cuda/driver.h"
+#include "runtime/immortal.h"
 
 namespace ng::bindings {
 namespace {

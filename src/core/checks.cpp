@@ -34,6 +34,12 @@ const Check& Check::fp8() const {
   return *this;
 }
 
+const Check& Check::integer() const {
+  require(!tensor_ || is_integer(tensor_.dtype), "{}: {} has dtype {}. Convert it to int32 or int64.", op_,
+          name_, given(tensor_.dtype));
+  return *this;
+}
+
 const Check& Check::dtype(DType expected) const {
   require(!tensor_ || tensor_.dtype == expected, "{}: {} has dtype {}. Convert it to {}.", op_, name_,
           given(tensor_.dtype), expected);
@@ -73,10 +79,10 @@ const Check& Check::writable() const {
   return *this;
 }
 
-const Check& Check::scalar() const {
+const Check& Check::scalar(DType expected) const {
   require(!tensor_ || tensor_.numel() == 1, "{}: {} has shape {}. Pass a tensor with one element.", op_,
           name_, tensor_.shape);
-  return dtype(DType::kFloat32);
+  return dtype(expected);
 }
 
 void check_probability(std::string_view op, std::string_view name, float probability) {

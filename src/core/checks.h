@@ -19,6 +19,8 @@ class Check {
   // Wide, or FP64.
   const Check& real() const;
   const Check& fp8() const;
+  // int32 or int64.
+  const Check& integer() const;
   const Check& dtype(DType expected) const;
   const Check& rank(int expected) const;
   const Check& min_rank(int least) const;
@@ -28,8 +30,8 @@ class Check {
   const Check& contiguous() const;
   // Each element has an address of its own.
   const Check& writable() const;
-  // One FP32 number.
-  const Check& scalar() const;
+  // One number.
+  const Check& scalar(DType expected = DType::kFloat32) const;
   // The {seed, offset} pair that philox() reads.
   const Check& random_state() const { return dtype(DType::kInt64).shape({2}).contiguous(); }
 

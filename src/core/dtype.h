@@ -14,6 +14,8 @@ const char* kernel_type(DType dtype);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
+// The types of indices, offsets and counts.
+constexpr bool is_integer(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
 // FP32, FP16 or BF16: the types that ops take and return.
 constexpr bool is_wide(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/portable.h"
+#include "core/traits.h"
 
 namespace ng {
 
@@ -54,16 +55,6 @@ struct bf16 : Minifloat<uint16_t, 8, 7, 0x7F80, true> {};
 struct e4m3 : Minifloat<uint8_t, 4, 3, 0x7E, false> {};
 struct e5m2 : Minifloat<uint8_t, 5, 2, 0x7B, true> {};
 
-// Stands for the element type of an absent tensor in a kernel's template arguments.
-struct none {};
-
-template <class A, class B>
-inline constexpr bool kSame = false;
-template <class A>
-inline constexpr bool kSame<A, A> = true;
-template <class T>
-inline constexpr bool kPresent = !kSame<T, none>;
-
 template <class T>
 NG_PORTABLE float to_float(T value) {
   if constexpr (kSame<T, float>) {
@@ -81,18 +72,6 @@ NG_PORTABLE T from_float(float value) {
     return {T::encode(value)};
   }
 }
-
-template <class T>
-struct Arithmetic {
-  using Type = float;
-};
-template <>
-struct Arithmetic<double> {
-  using Type = double;
-};
-// The type that arithmetic on T is done in.
-template <class T>
-using Real = Arithmetic<T>::Type;
 
 template <class T>
 NG_PORTABLE Real<T> to_real(T value) {

@@ -28,6 +28,8 @@ NG_PORTABLE float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 NG_PORTABLE constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 NG_PORTABLE constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
+inline constexpr int kWarpSize = 32;
+
 // Element types. The floating-point ones have storage types in formats.h.
 enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kE4M3, kE5M2, kUInt8, kInt32, kInt64, kFloat64 };
 

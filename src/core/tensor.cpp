@@ -31,6 +31,10 @@ Dims contiguous_strides(const Dims& shape) {
   return strides;
 }
 
+Tensor Tensor::stand_in(DType dtype, const Dims& shape, int buffer) {
+  return {.buffer = buffer, .dtype = dtype, .shape = shape, .strides = contiguous_strides(shape)};
+}
+
 bool Tensor::is_contiguous() const {
   const Dims dense = contiguous_strides(shape);
   for (size_t i = 0; i < shape.size(); ++i) {
@@ -90,6 +94,13 @@ Tensor Tensor::flipped(int axis) const {
   Tensor result = *this;
   result.offset += (size(axis) - 1) * stride(axis) * size_of(dtype);
   result.strides[wrap(axis)] = -stride(axis);
+  return result;
+}
+
+Tensor Tensor::repeated(const Dims& new_shape) const {
+  Tensor result = *this;
+  result.shape = new_shape;
+  result.strides = Dims(new_shape.size(), 0);
   return result;
 }
 

@@ -33,6 +33,9 @@ struct Tensor {
   Dims shape;
   Dims strides;  // In elements.
 
+  // A contiguous tensor at the start of `buffer`, which need not hold it: it can be looked at, but not bound.
+  static Tensor stand_in(DType dtype, const Dims& shape, int buffer = 0);
+
   explicit operator bool() const { return buffer >= 0; }
   int rank() const { return static_cast<int>(shape.size()); }
   int64_t numel() const { return shape.product(); }
@@ -60,6 +63,8 @@ struct Tensor {
   Tensor transposed(int first = -2, int second = -1) const;
   // Runs backwards along `axis`.
   Tensor flipped(int axis) const;
+  // Its first element, at every index of `new_shape`.
+  Tensor repeated(const Dims& new_shape) const;
   // The same elements in another shape, if the strides allow that without a copy.
   std::optional<Tensor> try_view(const Dims& new_shape) const;
   Tensor view(const Dims& new_shape) const;

@@ -248,12 +248,9 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
 Tensor Block::normalize_backward(Pass& pass, const ops::Norm& norm, const Tensor& grad_y,
                                  const Tensor& grad_residual) const {
   const ProfileStage stage(pass.program, "norm");
-  const auto gradient_of = [&](const Tensor& tensor, bool wanted) {
-    return wanted ? pass.program.temporary(tensor.dtype, tensor.shape) : Tensor{};
-  };
-  const ops::NormGradients gradients{gradient_of(input_, input_wants_gradient_),
-                                     gradient_of(norm.gamma, pass.wants_gradient(norm.gamma)),
-                                     gradient_of(norm.beta, pass.wants_gradient(norm.beta))};
+  const ops::NormGradients gradients{pass.room_for_gradient(input_, input_wants_gradient_),
+                                     pass.room_for_gradient(norm.gamma, pass.wants_gradient(norm.gamma)),
+                                     pass.room_for_gradient(norm.beta, pass.wants_gradient(norm.beta))};
   ops::Norm backward = norm;
   backward.sm_margin = options_.backward_sm_margin;
   ops::normalize_backward(pass.program, pass.op, backward, input_, statistics_, grad_y, grad_residual,

@@ -32,10 +32,6 @@ struct Backward {
     return branch < 0 ? from_addends.at(branch)
                       : ops::as_matrix(pass.program, arguments.gradients.at(branch));
   }
-  // Room for the gradient of a tensor like `like`, if it is wanted.
-  Tensor room(const Tensor& like, bool wanted) const {
-    return wanted ? pass.program.temporary(like.dtype, like.shape) : Tensor{};
-  }
 };
 
 // Turns the gradient of a stage's result into that of its input, and adds its parameters' to the pass.
@@ -73,10 +69,6 @@ ops::Formula rounded(Pass& pass, const ops::Producer& x, const ops::Quantizer& q
   ops::Producer values = ops::dequantize(pass.program, pass.op, codes, x.dtype);
   values.cols = x.cols;  // NVFP4's rows are whole blocks.
   return {values};
-}
-
-bool quantizes(const ops::Quantizer& quantizer) {
-  return quantizer.scaling != ops::Scaling::kNone || quantizer.custom;
 }
 
 class Chain {
@@ -250,9 +242,10 @@ void Chain::plan(const NormStage& stage) {
   }
   norm.sm_margin = stage.backward_sm_margin;
   record([=, branch = adopt_branch()](Backward& b) {
-    const ops::NormGradients gradients{b.room(x, to_input),
-                                       b.room(norm.gamma, b.pass.wants_gradient(given.gamma)),
-                                       b.room(norm.beta, b.pass.wants_gradient(given.beta))};
+    const ops::NormGradients gradients{
+        b.pass.room_for_gradient(x, to_input),
+        b.pass.room_for_gradient(norm.gamma, b.pass.wants_gradient(given.gamma)),
+        b.pass.room_for_gradient(norm.beta, b.pass.wants_gradient(given.beta))};
     ops::normalize_backward(b.pass.program, b.pass.op, norm, x, statistics, b.grad.matrix(),
                             b.gradient_of(branch), gradients);
     b.pass.add_gradient(given.gamma, gradients.gamma);
@@ -269,7 +262,7 @@ void Chain::plan(const L2NormStage& stage) {
   value_.set(y);
   if (wanted_) program_.keep(x);
   record([x, stage](Backward& b) {
-    const Tensor grad_x = b.room(x, true);
+    const Tensor grad_x = b.pass.room_for_gradient(x, true);
     ops::l2_normalize_backward(b.pass.program, b.pass.op, stage.epsilon, x, b.grad.matrix(), grad_x);
     b.grad.set(grad_x);
   });
@@ -330,12 +323,12 @@ void Chain::plan(const ops::Dropout& dropout) {
 void Chain::plan(const QuantizeStage& stage) {
   const size_t index = products_++;
   if (stage.forward.custom || stage.backward.custom) pass_.calls_back = true;
-  if (quantizes(stage.forward) && peek<LinearOptions>() == nullptr) {
+  if (stage.forward.quantizes() && peek<LinearOptions>() == nullptr) {
     ops::Quantizer quantizer = with_state(pass_.op, stage.forward, stage.state, 0);
     quantizer.random_state = stage.random_state;
     value_.set(rounded(pass_, value_.producer(), quantizer));
   }
-  if (!quantizes(stage.backward) || is_product_) return;
+  if (!stage.backward.quantizes() || is_product_) return;
   record([index, bare = stage.backward](Backward& b) {
     const LinearBackwardArguments& arguments = b.arguments.linears.at(index);
     ops::Quantizer quantizer = with_state(b.pass.op, bare, arguments.state, 0);
@@ -373,9 +366,7 @@ void Chain::plan(const OutputStage& stage) {
   const auto* linear = peek<LinearOptions>();
   Tensor result;
   if (stage.hollow) {
-    result = program_.temporary(value_.dtype(), {1});
-    result.shape = shape_;
-    result.strides = Dims(shape_.size(), 0);
+    result = program_.temporary(value_.dtype(), {1}).repeated(shape_);
   } else if (!value_.is_spare() && linear != nullptr &&
              value_.dtype() == compute_dtype(linear->weight.parts.at(0).dtype)) {
     plain_input_ = program_.temporary(value_.dtype(), matrix_shape(shape_));

@@ -90,10 +90,7 @@ Tensor attend_to_codes(Pass& pass, DotProductAttention& attention, const Heads& 
   for (const Tensor& tensor : {retyped(out.rowwise.data, DType::kUInt8), out.rowwise.scale_inv, out.scale}) {
     pass.add_report(tensor);
   }
-  Tensor stand_in = program.temporary(merged.dtype, {1});
-  stand_in.shape = merged.shape;
-  stand_in.strides = Dims(merged.rank(), 0);
-  return stand_in;
+  return program.temporary(merged.dtype, {1}).repeated(merged.shape);
 }
 
 }  // namespace

@@ -85,8 +85,8 @@ class Linear {
     // the operands only trade places; a product with a bias or an addend is written row by row all the same.
     bool transposed_output = false;
     bool transposed_input_gradient = false;
-    std::optional<QuantizerTarget>
-        quantized_input;                     // An offer that was taken up. Of x, only the shape is read.
+    // An offer that was taken up. Of x, only the shape is read.
+    std::optional<QuantizerTarget> quantized_input;
     ops::PendingProduct* pending = nullptr;  // If it accepts the product, y is yet to be computed.
   };
   // Returns y as a matrix.

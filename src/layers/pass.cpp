@@ -29,9 +29,12 @@ void Pass::add_gradient(const Tensor& argument, const Tensor& value) {
   gradients.push_back({argument.buffer, output, 0, -1});
 }
 
+Tensor Pass::room_for_gradient(const Tensor& like, bool wanted) {
+  return wanted ? program.temporary(like.dtype, like.shape) : Tensor{};
+}
+
 Tensor Pass::new_gradient(const Tensor& argument) {
-  if (!wants_gradient(argument)) return {};
-  Tensor gradient = program.temporary(argument.dtype, argument.shape);
+  Tensor gradient = room_for_gradient(argument, wants_gradient(argument));
   add_gradient(argument, gradient);
   return gradient;
 }

@@ -16,8 +16,8 @@ namespace ng::layers {
 // hold them.
 struct LinearBackwardArguments {
   ops::ScaleState state;  // Delayed scaling's, for gradients.
-  std::vector<Tensor>
-      accumulators;          // If any, one for each weight: its gradient goes there, and is not an output.
+  // If any, one for each weight: its gradient goes there, and is not an output.
+  std::vector<Tensor> accumulators;
   bool overwrite = false;    // Replace the accumulators' contents, and do not add to them.
   Tensor random_state;       // If the gradient is rounded stochastically.
   std::vector<Tensor> logs;  // As in Inspection.
@@ -57,6 +57,8 @@ class Pass {
   void add_weight_cache(const Tensor& storage) { weight_caches.push_back(program.publish(storage)); }
   // Does nothing unless the gradient is wanted; converts it to the argument's type and shape.
   void add_gradient(const Tensor& argument, const Tensor& value);
+  // Room for the gradient of a tensor like `like`, if it is wanted.
+  Tensor room_for_gradient(const Tensor& like, bool wanted);
   // Room for the gradient of `argument`, already connected to it, if that is wanted.
   Tensor new_gradient(const Tensor& argument);
   // For arguments that were stacked along their first axis.

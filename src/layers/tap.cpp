@@ -95,7 +95,7 @@ void Tap::observe(const Tensor& values, const ops::Quantizer& quantizer, const C
     }
     const Override* change = override_of(columnwise);
     const ops::Quantizer& used = change != nullptr ? change->quantizer : quantizer;
-    if (used.scaling == ops::Scaling::kNone && !used.custom) return {};
+    if (!used.quantizes()) return {};
     if (change != nullptr) return encode(values, used, columnwise, site_.random_state);
     return {in_use(columnwise), columnwise, columnwise && used.hadamard};
   };

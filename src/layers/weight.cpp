@@ -60,8 +60,7 @@ Weight::Weight(std::string_view op, const Precision& precision, WeightOptions op
 
 ops::Producer Weight::values(Program& program, const ops::Quantizer& quantizer) const {
   const auto& parts = options_.parts;
-  const bool quantized = quantizer.scaling != ops::Scaling::kNone || quantizer.custom;
-  const DType dtype = quantized ? parts.front().dtype : dtype_;
+  const DType dtype = quantizer.quantizes() ? parts.front().dtype : dtype_;
   if (stored_experts_) return stored_experts_->values(program, dtype);
   const auto producer = [&](const Tensor& matrix) {
     return ops::identity(program, is_transposed() && !flipped_ ? matrix.transposed() : matrix, dtype_);

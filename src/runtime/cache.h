@@ -1,4 +1,4 @@
-// A thread-safe cache of plans, which forgets the least recently used.
+// A thread-safe cache, of plans, kernels, streams or graphs, which forgets the least recently used.
 #pragma once
 
 #include <list>
@@ -43,11 +43,5 @@ class Cache {
   Entries entries_;  // Most recently used first.
   std::unordered_map<std::string, typename Entries::iterator> index_;
 };
-
-// Holds a static that must outlive exit handlers, because its destructor would call an unloaded CUDA library.
-template <class Value, class... Arguments>
-Value& immortal(Arguments&&... arguments) {
-  return *new Value(std::forward<Arguments>(arguments)...);
-}
 
 }  // namespace ng

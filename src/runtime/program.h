@@ -50,7 +50,8 @@ class Program {
   Tensor temporary(DType dtype, const Dims& shape);
   // A temporary that is zero when the program starts. One fill serves them all.
   Tensor zeros(DType dtype, const Dims& shape);
-  // Makes a whole, contiguous temporary an output for the caller to allocate, and returns its index.
+  // Makes a temporary an output for the caller to allocate, and returns its index. `tensor` covers all of it,
+  // with its axes in any order, or repeats its one element.
   int publish(const Tensor& tensor);
   // Preserves a tensor for a later program: a temporary moves to the saved arena. Absent tensors are ignored.
   void keep(const Tensor& tensor);

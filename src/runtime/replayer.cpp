@@ -8,6 +8,7 @@
 
 #include "runtime/cache.h"
 #include "runtime/cuda/driver.h"
+#include "runtime/immortal.h"
 
 namespace ng {
 namespace {

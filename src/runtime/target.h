@@ -18,6 +18,11 @@ struct Target {
 
   bool has_device() const { return device >= 0; }
   bool has_fp8_tensor_cores() const { return capability >= 89; }
+  // How many blocks with `bytes` of shared memory each fit on a multiprocessor.
+  int64_t blocks_that_fit(int64_t bytes) const {
+    constexpr int64_t kReserved = 1024;  // By the driver, for each block.
+    return (shared_memory + kReserved) / (bytes + kReserved);
+  }
   bool operator==(const Target&) const = default;
   // This target under the caps of set_device_limits().
   Target limited() const;

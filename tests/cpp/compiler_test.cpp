@@ -88,7 +88,7 @@ TEST_F(Compiler, KeysAnEntryByTheSourcesThatItIncludesAndNoOthers) {
   }
   EXPECT_EQ(keyed, (std::set<std::string>{kFile, "ops/reduce/reduce_params.h", "runtime/cuda/overlap.cuh",
                                           "runtime/cuda/reduce.cuh", "runtime/cuda/vectors.cuh",
-                                          "core/formats.h", "core/portable.h"}));
+                                          "core/formats.h", "core/portable.h", "core/traits.h"}));
 }
 
 TEST_F(Compiler, ManyProcessesStartAtOnceOnAColdFolder) {

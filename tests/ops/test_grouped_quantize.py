@@ -124,7 +124,7 @@ def test_the_cpu_refuses_a_tensor_of_wrong_counts():
         ({"host_counts": on_host([1, 2])}, r"groups.host_counts adds up to 3, but there are 4 rows"),
         ({"host_counts": on_host([-1, 5])}, r"groups.host_counts\[0\] is -1, but there are 4 rows"),
         ({"host_counts": on_host([2, 2]), "counts": torch.tensor([2, 2])}, "both host_counts and counts"),
-        ({"counts": torch.tensor([2.0, 2.0])}, "groups.counts has dtype float32. Pass int32 or int64"),
+        ({"counts": torch.tensor([2.0, 2.0])}, "groups.counts has dtype float32. Convert it to int32 or int64"),
         ({"counts": torch.tensor([4])}, r"groups.counts has shape \[1\]"),
         ({"count": 3}, "4 rows, which 3 groups cannot share equally"),
         ({"count": 0}, "groups has count 0"),

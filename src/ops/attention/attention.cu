@@ -5,7 +5,7 @@
 //   queries, several blocks each take a part of the keys, and attention_merge.cu adds their sums.
 // Traffic: nothing of the size of the scores leaves the registers. Decoding reads each key and value once.
 // Limits: contiguous rows. Weights are rounded to the inputs' type. No atomics, so results repeat bit for
-// bit.
+//   bit.
 #include "ops/attention/attention_products.cuh"
 #include "ops/attention/attention_softmax.cuh"
 

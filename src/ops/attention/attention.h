@@ -108,7 +108,7 @@ void attention_backward(Program& program, std::string_view op, const Attention& 
                         const AttentionGradients& gradients);
 
 // The back end that forward or backward takes when the other tensors are contiguous, and why if it is not the
-// fastest: "cuDNN", or "tiled CUDA kernel (cuDNN has no float32 attention)".
+// fastest: "cuDNN", "pipelined CUDA kernel", or "tiled CUDA kernel (cuDNN has no float32 attention)".
 std::string attention_backend(const Target& target, std::string_view op, const Attention& attention,
                               bool backward, bool bias_gradient = false);
 

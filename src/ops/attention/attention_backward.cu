@@ -6,8 +6,7 @@
 //   return results repeat bit for bit.
 // Traffic: nothing of the size of the scores leaves the registers.
 // Limits: contiguous rows. The kernel of the queries runs first, as it leaves their RowStatistics. Weights
-// and
-//   the gradients of scores are rounded to the inputs' type.
+//   and the gradients of scores are rounded to the inputs' type.
 #include "ops/attention/attention_products.cuh"
 #include "ops/attention/attention_softmax.cuh"
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "ops/attention/attention_backends.h"
-#include "runtime/cache.h"
+#include "runtime/immortal.h"
 
 namespace ng::ops {
 namespace {

@@ -22,8 +22,7 @@ struct AttentionPass : Attention {
   static AttentionPass model(const Attention& attention, bool backward) {
     const Tensor& query = attention.query;
     const auto tensor = [&](DType dtype, const Dims& shape) {
-      return Tensor{
-          .buffer = query.buffer, .dtype = dtype, .shape = shape, .strides = contiguous_strides(shape)};
+      return Tensor::stand_in(dtype, shape, query.buffer);
     };
     AttentionPass pass{attention, tensor(query.dtype, query.shape.with_last(attention.value.cols())),
                        tensor(DType::kFloat32, {query.size(0), query.size(2), query.size(1)})};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/attention/attention_tiles.cuh"
+#include "runtime/cuda/scan.cuh"
 
 namespace ng::tiled {
 
@@ -156,12 +157,7 @@ class Work {
     for (int first = 0; first < sequences; first += kWarpSize) {
       const Load load = load_of(first + lane());
       const int own_parts = max((load.keys + most_keys - 1) / most_keys, 1U);
-      int end = load.tiles * own_parts;
-#pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const int before = __shfl_up_sync(kWholeWarp, end, distance);
-        if (lane() >= distance) end += before;
-      }
+      const int end = warp_prefix_sum(load.tiles * own_parts);
       const int passed = __popc(__ballot_sync(kWholeWarp, end <= slot));
       if (passed < kWarpSize) {
         slot -= __shfl_sync(kWholeWarp, end - load.tiles * own_parts, passed);

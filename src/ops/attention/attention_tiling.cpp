@@ -13,8 +13,7 @@ constexpr int64_t kWidestBytes = 512;  // Of a head in a tile.
 constexpr int64_t kRegisters = 65536;  // Of a multiprocessor.
 constexpr int64_t kMostRegisters = 256;
 constexpr int64_t kMostHeldRegisters = 192;
-constexpr int64_t kReservedBytes = 1024;  // The shared memory that the driver takes for each block.
-constexpr int kEnoughWarps = 8;           // With fewer on a multiprocessor, its tensor cores idle.
+constexpr int kEnoughWarps = 8;  // With fewer on a multiprocessor, its tensor cores idle.
 
 struct Candidate {
   int warps;
@@ -102,8 +101,7 @@ std::optional<AttentionTiling> fit(const Target& target, AttentionTiling tiling,
     return std::nullopt;
   const int64_t registers = std::min(wanted, kMostRegisters);
   const int64_t blocks =
-      std::min((target.shared_memory + kReservedBytes) / (tiling.shared_memory + kReservedBytes),
-               kRegisters / (registers * shape.threads()));
+      std::min(target.blocks_that_fit(tiling.shared_memory), kRegisters / (registers * shape.threads()));
   shape.least_blocks = static_cast<int>(blocks);
   tiling.resident_blocks = blocks * target.multiprocessors;
   return tiling;

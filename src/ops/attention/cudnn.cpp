@@ -17,6 +17,7 @@
 #include "runtime/cache.h"
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/toolkit.h"
+#include "runtime/immortal.h"
 
 // Where the frontend looks up cuDNN's functions.
 void* cudnn_frontend::cudnn_dlhandle = nullptr;

@@ -28,7 +28,7 @@ Tensor with_plausible_strides(Tensor tensor) {
 
 // A contiguous tensor that a problem can be built with, and that plan() gives memory.
 Tensor stand_in(const AttentionPass& pass, DType dtype, const Dims& shape) {
-  return {.buffer = pass.query.buffer, .dtype = dtype, .shape = shape, .strides = contiguous_strides(shape)};
+  return Tensor::stand_in(dtype, shape, pass.query.buffer);
 }
 
 // With packed sequences, backward takes the query's offsets for those of its gradient, which is contiguous.

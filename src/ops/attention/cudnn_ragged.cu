@@ -2,8 +2,7 @@
 // with the heads innermost.
 //
 // Algorithm: a block takes a sequence. One with a hole in its padding mask gets a length of 0 there, and goes
-// to the
-//   tiled kernels. Of the others, cuDNN gets only queries that see a key and keys that are seen.
+//   to the tiled kernels. Of the others, cuDNN gets only queries that see a key and keys that are seen.
 // Traffic: the padding masks, and log_sum_exp.
 // Limits: the spans lie inside the tensors.
 #include "core/math.h"

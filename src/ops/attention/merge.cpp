@@ -15,7 +15,6 @@ namespace ng::ops {
 namespace {
 
 constexpr int64_t kRun = 8;
-constexpr uint64_t kMostLanes = 32;
 
 void merge_cpu(const MergeParams& p) {
   cpu::parallel_rows(p.count, p.size, [&](int64_t begin, int64_t end) {
@@ -60,11 +59,12 @@ void merge_attention(Program& program, std::string_view op, const AttentionResul
   const int64_t run = added.has_aligned_rows() && out.has_aligned_rows() && out.cols() % kRun == 0 ? kRun : 1;
 
   Arguments<MergeParams> args;
-  *args = {.count = total.log_sum_exp.numel(),
-           .heads = out.size(2),
-           .queries = out.size(1),
-           .size = out.cols(),
-           .lanes = static_cast<int>(std::min(std::bit_ceil<uint64_t>(out.cols() / run), kMostLanes))};
+  *args = {
+      .count = total.log_sum_exp.numel(),
+      .heads = out.size(2),
+      .queries = out.size(1),
+      .size = out.cols(),
+      .lanes = static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(out.cols() / run), kWarpSize))};
   bind_heads(args, args->part, added);
   args.bind(args->part_log_sum_exp, part.log_sum_exp);
   args.bind(args->skipped, skipped.is_contiguous() ? skipped : dense(program, skipped));

@@ -8,7 +8,7 @@ namespace ng {
 inline constexpr int kContextThreads = 256;
 inline constexpr int kRowLanes = 32;
 
-// The first three are jobs: `run` is called for each index below `count`, on either device.
+// A job's `run` is called for each index below `count`, on either device.
 
 struct PlacedSide {
   const int32_t* cumulative;  // Null, or the running sum of the real lengths.

@@ -9,7 +9,6 @@
 namespace ng::ops {
 namespace {
 
-constexpr int kWarp = 32;
 // These fill a sector with each time, and have 128 registers each.
 constexpr int kTeamWarps = 16;
 
@@ -76,7 +75,7 @@ void launch_short(Program& program, const ConvMethod& method, const char* kernel
   program.launch(
       {"ops/conv/short_conv.cu",
        format("ng::{}<{}, {}, {}>", kernel, kernel_type(method.dtype), method.taps, name_of(args->finish)),
-       span_count(args->extent), kWarp},
+       span_count(args->extent), kWarpSize},
       {args});
 }
 
@@ -164,8 +163,9 @@ ConvExtent ConvMethod::divide(const Target& target, std::initializer_list<Tensor
   width = std::min(static_cast<int>(bytes / size_of(dtype)), vector_width(signals));
   const SpanRule& few = backward ? kFewTapsBackwardGroups : kFewTapsForwardGroups;
   const SpanRule& many = backward ? kBackwardGroups : kForwardGroups;
-  const int64_t groups = units_per_span(target, taps <= kFewTaps ? few : many,
-                                        ceil_div(x.rows() / width, kWarp), ceil_div(x.size(2), kColumnGroup));
+  const int64_t groups =
+      units_per_span(target, taps <= kFewTaps ? few : many, ceil_div(x.rows() / width, kWarpSize),
+                     ceil_div(x.size(2), kColumnGroup));
   return extent_of(x, taps - 1, 0, kColumnGroup * groups);
 }
 

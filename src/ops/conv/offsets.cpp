@@ -30,9 +30,7 @@ void fill_if(Program& program, const Tensor& flag, bool if_set, float value, con
 }  // namespace
 
 void check_offsets(std::string_view op, const Tensor& offsets) {
-  Check(op, "cu_seqlens", offsets).present().rank(1);
-  require(offsets.dtype == DType::kInt32 || offsets.dtype == DType::kInt64,
-          "{}: cu_seqlens has dtype {}. Convert it to int32 or int64.", op, offsets.dtype);
+  Check(op, "cu_seqlens", offsets).present().rank(1).integer();
   require(offsets.numel() > 0, "{}: cu_seqlens has shape {}. Pass 0, and then the end of each sequence.", op,
           offsets.shape);
 }

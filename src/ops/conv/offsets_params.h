@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/portable.h"
+#include "ops/integers_params.h"
 
 namespace ng {
 
@@ -13,10 +13,7 @@ struct Offsets {
   int64_t most_length;
   bool is_int32;
 
-  NG_PORTABLE int64_t operator[](int64_t i) const {
-    return is_int32 ? static_cast<const int32_t*>(data)[i * stride]
-                    : static_cast<const int64_t*>(data)[i * stride];
-  }
+  NG_PORTABLE int64_t operator[](int64_t i) const { return integer_at(data, is_int32, i * stride); }
 
   // The offsets are valid if this holds from 0 to `sequences`.
   NG_PORTABLE bool is_valid_at(int64_t i) const {

@@ -10,9 +10,7 @@ namespace ng::ops {
 
 void check_packing(std::string_view op, const Tensor& x, const Tensor& seq_idx, const Tensor& cu_seqlens) {
   require(!seq_idx || !cu_seqlens, "{}: seq_idx and cu_seqlens are both given. Pass one of them.", op);
-  require(!seq_idx || seq_idx.dtype == DType::kInt32 || seq_idx.dtype == DType::kInt64,
-          "{}: seq_idx has dtype {}. Convert it to int32 or int64.", op, seq_idx.dtype);
-  Check(op, "seq_idx", seq_idx).shape({x.size(0), x.size(2)});
+  Check(op, "seq_idx", seq_idx).integer().shape({x.size(0), x.size(2)});
   if (!cu_seqlens) return;
   check_offsets(op, cu_seqlens);
   require(x.size(0) == 1,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/conv/offsets_params.h"
+#include "ops/integers_params.h"
 #include "ops/search_params.h"
 
 namespace ng {
@@ -23,8 +24,7 @@ struct SequenceParams {
 };
 
 NG_PORTABLE int64_t sequence_id(const SequenceParams& p, int64_t batch, int64_t time) {
-  const int64_t at = batch * p.ids_batch_stride + time * p.ids_time_stride;
-  return p.ids_are_int32 ? static_cast<const int32_t*>(p.ids)[at] : static_cast<const int64_t*>(p.ids)[at];
+  return integer_at(p.ids, p.ids_are_int32, batch * p.ids_batch_stride + time * p.ids_time_stride);
 }
 
 NG_PORTABLE uint32_t sequence_number(const SequenceParams& p, int64_t batch, int64_t time) {

@@ -134,10 +134,6 @@ __device__ constexpr int padded(int byte) {
   return kPadded ? byte + (byte >> 7 << 4) : byte;
 }
 
-__device__ inline bool is_aligned(const void* address, int bytes = 16) {
-  return reinterpret_cast<uint64_t>(address) % bytes == 0;
-}
-
 // The three functions below take the rare cases, out of line so that a kernel's loop stays small.
 
 // Fills a strip with `count` samples from time `first` on, whatever the row's alignment and wherever it ends.

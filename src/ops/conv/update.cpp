@@ -18,9 +18,7 @@ Tensor with_time(const Tensor& tensor) {
 void bind_indices(Arguments<ConvUpdateParams>& args, IndicesRef& field, std::string_view op,
                   std::string_view name, const Tensor& indices) {
   if (!indices) return;
-  Check(op, name, indices).shape({args->batch});
-  require(indices.dtype == DType::kInt32 || indices.dtype == DType::kInt64,
-          "{}: {} has dtype {}. Convert it to int32 or int64.", op, name, indices.dtype);
+  Check(op, name, indices).shape({args->batch}).integer();
   field = {nullptr, indices.stride(0), indices.dtype == DType::kInt32};
   args.bind(field.data, indices);
 }

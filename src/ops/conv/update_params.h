@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/conv/conv_params.h"
+#include "ops/integers_params.h"
 
 namespace ng {
 
@@ -11,10 +12,7 @@ struct IndicesRef {
   int64_t stride;
   bool is_int32;
 
-  NG_PORTABLE int64_t operator[](int64_t i) const {
-    return is_int32 ? static_cast<const int32_t*>(data)[i * stride]
-                    : static_cast<const int64_t*>(data)[i * stride];
-  }
+  NG_PORTABLE int64_t operator[](int64_t i) const { return integer_at(data, is_int32, i * stride); }
 };
 
 struct ConvUpdateParams {

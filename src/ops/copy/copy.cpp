@@ -114,10 +114,7 @@ void fill_zero(Program& program, const Tensor& tensor) {
   const std::optional<Tensor> matrix =
       tensor.is_contiguous() ? tensor.view({1, tensor.numel()}) : matrix_view(tensor);
   if (!matrix || matrix->stride(0) < 0) {
-    Tensor zero = program.zeros(tensor.dtype, {1});
-    zero.shape = tensor.shape;
-    zero.strides = Dims(tensor.shape.size(), 0);
-    return copy(program, zero, tensor);
+    return copy(program, program.zeros(tensor.dtype, {1}).repeated(tensor.shape), tensor);
   }
   Arguments<Params> args;
   args.bind(args->matrix, *matrix);

@@ -4,7 +4,7 @@
 //   runs before they store the first.
 // Traffic: each element is read once and written once.
 // Limits: reads coalesce only where the two tensors share their innermost axis. transpose.cu takes the
-// others.
+//   others.
 #include "ops/copy/copy_params.h"
 #include "runtime/cuda/vectors.cuh"
 

@@ -1,10 +1,9 @@
 // The outer passes of a transform that is too long for one block.
 //
 // Algorithm: a window of N points is a matrix of N1 rows and N2 columns. Transforming the columns leaves row
-// k
-//   as the remainder modulo z^N2 - c_k, and multiplying its entries by powers of a root changes that modulus
-//   to z^N2 - i. Each row is then a window like any other, which product.cu multiplies. The way back mirrors
-//   this. A block takes 32 or more neighbouring columns, one to a lane.
+//   k as the remainder modulo z^N2 - c_k, and multiplying its entries by powers of a root changes that
+//   modulus to z^N2 - i. Each row is then a window like any other, which product.cu multiplies. The way back
+//   mirrors this. A block takes 32 or more neighbouring columns, one to a lane.
 // Traffic: the operand once, and the rows once, as complex numbers of the arithmetic type.
 #include "ops/fft_conv/comb.cuh"
 

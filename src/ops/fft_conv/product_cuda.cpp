@@ -6,7 +6,6 @@
 namespace ng::ops {
 namespace {
 
-constexpr int64_t kReservedSharedMemory = 1024;  // By the driver, for each block.
 constexpr int kMostThreadsLog = 9;
 // On a multiprocessor. More would not have the registers to keep their spectra in.
 constexpr int kResidentThreads = 256;
@@ -29,8 +28,7 @@ Shape shape_of(const Target& target, int log_size, DType dtype, bool has_gradien
   const int64_t one_part = int64_t{threads} * (radix + 1) * real_bytes;
   const bool in_parts = stash + 2 * one_part > target.shared_memory;
   const int64_t shared_memory = stash + one_part * (in_parts ? 1 : 2);
-  const int64_t by_memory =
-      (target.shared_memory + kReservedSharedMemory) / (shared_memory + kReservedSharedMemory);
+  const int64_t by_memory = target.blocks_that_fit(shared_memory);
   const int64_t by_registers = kResidentThreads / threads;
   return {team, threads, in_parts, shared_memory, std::max<int64_t>(std::min(by_memory, by_registers), 1)};
 }

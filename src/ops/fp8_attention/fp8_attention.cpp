@@ -42,12 +42,8 @@ void check_input(std::string_view op, std::string_view name, const Fp8Heads& hea
 }
 
 // What a tensor looks like once it is widened. It has no memory.
-Tensor as_if_widened(Tensor tensor, DType dtype) {
-  tensor.dtype = dtype;
-  tensor.offset = 0;
-  tensor.buffer_alignment = kVectorBytes;
-  tensor.strides = contiguous_strides(tensor.shape);
-  return tensor;
+Tensor as_if_widened(const Tensor& tensor, DType dtype) {
+  return Tensor::stand_in(dtype, tensor.shape, tensor.buffer);
 }
 
 // Checks the inputs' forms, and returns the ordinary attention that they stand for.

@@ -53,8 +53,8 @@ struct Shape {
 // Backward's two numbers for each of 16 queries, which lie in the order of place_in_run().
 struct alignas(16) Statistics {
   float levels[16];  // A weight's code is 2^(its score in bits - level). +inf where a query sees no key.
-  float
-      deltas[16];  // The dot product of out and grad_out, in the units of their codes' product with value's.
+  // The dot product of out and grad_out, in the units of their codes' product with value's.
+  float deltas[16];
 };
 
 // The largest squared lengths of the rows of codes that meet in one sequence's key head.

@@ -8,6 +8,7 @@
 #include "ops/gemm/gemm.h"
 #include "runtime/cache.h"
 #include "runtime/cuda/toolkit.h"
+#include "runtime/immortal.h"
 
 namespace ng::ops {
 namespace cublas {

@@ -73,10 +73,8 @@ void check_counts(std::string_view op, std::string_view name, std::span<const in
 
 Groups ragged_groups(Program& program, std::string_view op, std::string_view name, const Tensor& counts,
                      int64_t rows) {
-  Check(op, name, counts).present().rank(1);
+  Check(op, name, counts).present().rank(1).integer();
   const bool narrow = counts.dtype == DType::kInt32;
-  require(narrow || counts.dtype == DType::kInt64, "{}: {} has dtype {}. Pass int32 or int64.", op, name,
-          counts.dtype);
   const int64_t count = counts.numel();
   check_size(op, count, rows);
   const int64_t tiles = most_tiles(count, rows);

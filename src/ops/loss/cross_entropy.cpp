@@ -18,9 +18,10 @@ void check(std::string_view op, const CrossEntropy& problem, const Tensor& stati
   Check(op, "the input", logits).present().wide().min_rank(1);
   require(logits.cols() > 0 || logits.rows() == 0,
           "{}: the input has shape {}. Pass one or more classes in its last dimension.", op, logits.shape);
-  Check(op, "the target", targets).present().shape(Dims(logits.shape.begin(), logits.shape.end() - 1));
-  require(targets.dtype == DType::kInt32 || targets.dtype == DType::kInt64,
-          "{}: the target has dtype {}. Pass class indices as int32 or int64.", op, targets.dtype);
+  Check(op, "the target", targets)
+      .present()
+      .shape(Dims(logits.shape.begin(), logits.shape.end() - 1))
+      .integer();
   check_probability(op, "label_smoothing", problem.label_smoothing);
   Check(op, "statistics", statistics)
       .present()

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/math.h"
+#include "ops/integers_params.h"
 
 namespace ng {
 
@@ -41,9 +42,7 @@ struct CrossEntropyParams {
   MatrixRef grad_logits;
 
   NG_PORTABLE int64_t target(int64_t row) const {
-    if (targets.dtype == DType::kInt32)
-      return static_cast<const int32_t*>(targets.data)[row * targets.stride];
-    return static_cast<const int64_t*>(targets.data)[row * targets.stride];
+    return integer_at(targets.data, targets.dtype == DType::kInt32, row * targets.stride);
   }
 
   NG_PORTABLE bool is_class(int64_t target) const { return target >= 0 && target < all_classes; }

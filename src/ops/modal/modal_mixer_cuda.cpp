@@ -7,7 +7,6 @@ namespace {
 
 using Args = Arguments<ModalMixerParams>;
 
-constexpr int kWarp = 32;
 constexpr int kMostModesOnTensorCores = 4 * kModalSet;
 
 // The class that scans a tile.
@@ -55,7 +54,7 @@ void plan_seams(Program& program, Args& args, const Launch& summarise, bool back
   program.launch(summarise, {args});
   program.launch({"ops/modal/seams.cu",
                   format("ng::chain_seams<{}, {}>", kernel_type(accumulator_of(args->dtype)), backward),
-                  args->rows() * args->modes.count(), kWarp},
+                  args->rows() * args->modes.count(), kWarpSize},
                  {args});
 }
 

@@ -7,8 +7,6 @@ namespace ng {
 
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
-__device__ inline bool is_aligned(const void* data) { return reinterpret_cast<uint64_t>(data) % 16 == 0; }
-
 template <class R, int N>
 struct alignas(sizeof(R) * N % 16 == 0  ? 16
                : sizeof(R) * N % 8 == 0 ? 8

@@ -12,9 +12,7 @@ constexpr const char* kFile = "ops/multi_tensor/multi_tensor.cu";
 template <class Params>
 Arguments<Params> with_factor(std::string_view op, const ListScaling& scaling) {
   Check(op, "the scale", scaling.factor_tensor).scalar();
-  Check(op, "the flag", scaling.not_finite).dtype(DType::kInt32);
-  require(!scaling.not_finite || scaling.not_finite.numel() == 1,
-          "{}: the flag has shape {}. Pass one element.", op, scaling.not_finite.shape);
+  Check(op, "the flag", scaling.not_finite).scalar(DType::kInt32);
   Arguments<Params> args;
   args->factor.constant = scaling.factor;
   args.bind(args->factor.tensor, scaling.factor_tensor);

@@ -5,7 +5,6 @@
 namespace ng::ops {
 namespace {
 
-constexpr int64_t kWarp = 32;
 constexpr int64_t kWidestResidentRow = 16384;
 
 // How threads share the rows: ng::RowLayout in norm_rows.cuh.
@@ -23,7 +22,7 @@ RowLayout choose_layout(int64_t cols, bool aligned, int64_t runs_wanted) {
   const int64_t width = aligned && cols % 8 == 0 ? 8 : 1;
   const int64_t runs_in_row = std::max<int64_t>(cols / width, 1);
   if (runs_in_row > kWidestResidentRow / 8) return {width, 0, 512, 1};
-  const int64_t team = std::min<int64_t>(round_up(ceil_div(runs_in_row, runs_wanted), kWarp), 512);
+  const int64_t team = std::min<int64_t>(round_up(ceil_div(runs_in_row, runs_wanted), kWarpSize), 512);
   return {width, ceil_div(runs_in_row, team), team, std::max<int64_t>(256 / team, 1)};
 }
 

@@ -38,11 +38,6 @@ void check_numbers(std::string_view op, const StepOptions& options) {
           n.step);
 }
 
-void check_integer(std::string_view op, const char* name, const Tensor& tensor) {
-  Check(op, name, tensor).dtype(DType::kInt32);
-  require(!tensor || tensor.numel() == 1, "{}: {} has shape {}. Pass one element.", op, name, tensor.shape);
-}
-
 }  // namespace
 
 std::vector<Weights> checked_weights(std::string_view op, std::span<const Weights> weights) {
@@ -74,13 +69,10 @@ Tensor begin_step(Program& program, std::string_view op, const StepOptions& opti
   Check(op, "inv_scale", options.inverse_loss_scale).scalar();
   Check(op, "grad_scale", options.loss_scale).scalar();
   Check(op, "the gradients' norm", options.gradient_norm).scalar();
-  check_integer(op, "step", options.step);
+  Check(op, "step", options.step).scalar(DType::kInt32);
   if (options.advances_step) Check(op, "step", options.step).present();
-  if (options.skip.dtype == DType::kFloat32) {
-    Check(op, "the flag that skips the step", options.skip).scalar();
-  } else {
-    check_integer(op, "the flag that skips the step", options.skip);
-  }
+  Check(op, "the flag that skips the step", options.skip)
+      .scalar(options.skip.dtype == DType::kFloat32 ? DType::kFloat32 : DType::kInt32);
   Tensor coefficients = program.temporary(DType::kUInt8, {sizeof(StepCoefficients)});
   Arguments<BeginStepParams> args;
   *args = {.numbers = options.numbers,

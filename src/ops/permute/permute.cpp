@@ -12,7 +12,6 @@ namespace ng::ops {
 namespace {
 
 constexpr const char* kFile = "ops/permute/permute.cu";
-constexpr int64_t kLanes = 32;
 constexpr int64_t kMostCount = std::numeric_limits<int>::max() - kPermuteThreads;
 
 // The widest access, in bytes, that fits every row of these matrices.
@@ -141,7 +140,8 @@ class Mover {
   Arguments<PermuteParams> over(const Tensor& tokens, const Tensor& rows, const Tensor& probs,
                                 int64_t run_bytes) const {
     Arguments<PermuteParams> args = base_;
-    const int64_t pieces = ceil_div(tokens.cols() * size_of(tokens.dtype), kLanes * kPieceRuns * run_bytes);
+    const int64_t pieces =
+        ceil_div(tokens.cols() * size_of(tokens.dtype), kWarpSize * kPieceRuns * run_bytes);
     require(pieces * tokens.rows() <= kMostCount,
             "{}: the tokens have shape {}, which is too large. Split the call.", op_, tokens.shape);
     args->width = tokens.cols();
@@ -159,7 +159,7 @@ class Mover {
   }
 
   void over_pieces(const Arguments<PermuteParams>& args, Twin twin, const std::string& kernel) const {
-    append(args, twin, kernel, kLanes * args->map.tokens * args->pieces.value);
+    append(args, twin, kernel, int64_t{kWarpSize} * args->map.tokens * args->pieces.value);
   }
 
   void clear_unreached(const Tensor& rows, const Tensor& row_probs, const Tensor& reached) const {

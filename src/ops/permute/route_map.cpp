@@ -22,10 +22,7 @@ void check_entries(std::string_view op, std::string_view name, const Tensor& ten
 Tensor integers(Program& program, std::string_view op, std::string_view name, const Tensor& tensor,
                 int rank) {
   if (!tensor) return tensor;
-  Check(op, name, tensor).rank(rank);
-  require(tensor.dtype == DType::kInt32 || tensor.dtype == DType::kInt64,
-          "{}: {} has dtype {}. Pass int32 or int64.", op, name,
-          tensor.dtype == DType::kUInt8 ? "uint8 or bool" : format("{}", tensor.dtype));
+  Check(op, name, tensor).rank(rank).integer();
   check_entries(op, name, tensor);
   return reshape(program, tensor, {tensor.numel(), 1});
 }
@@ -59,7 +56,7 @@ void call_chunks_cpu(Program& program, std::string_view op, const Arguments<Chun
 Tensor map_from_mask(Program& program, std::string_view op, const Tensor& mask, int64_t capacity,
                      const Tensor& map, const Tensor& counts) {
   Check(op, "routing_map", mask).present().rank(2);
-  require(mask.dtype == DType::kUInt8 || mask.dtype == DType::kInt32 || mask.dtype == DType::kInt64,
+  require(mask.dtype == DType::kUInt8 || is_integer(mask.dtype),
           "{}: routing_map has dtype {}. Pass bool, uint8, int32 or int64.", op, mask.dtype);
   check_entries(op, "routing_map", mask);
   const int64_t experts = mask.size(1);

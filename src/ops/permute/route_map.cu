@@ -12,7 +12,6 @@
 
 namespace ng {
 
-__device__ int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ int warp_index() { return blockIdx.x * (kMapThreads / kWarpSize) + threadIdx.x / kWarpSize; }
 __device__ int count_below(uint32_t bits, int bit) { return __popc(bits & ((1U << bit) - 1)); }
 
@@ -32,7 +31,7 @@ __global__ void __launch_bounds__(kScanThreads) scan_tiles(const __grid_constant
   int sum = 0;
   for (int tile = begin; tile < end; ++tile) sum += p.at(tile, bin);
   const int in_warp = warp_prefix_sum<kScanBins>(sum);
-  if (lane_index() >= kWarpSize - kScanBins) of_warps[warp][column] = in_warp;
+  if (lane() >= kWarpSize - kScanBins) of_warps[warp][column] = in_warp;
   __syncthreads();
   int before = in_warp - sum;
   for (int earlier = 0; earlier < warp; ++earlier) before += of_warps[earlier][column];
@@ -67,7 +66,7 @@ __global__ void __launch_bounds__(kMapThreads) count_mask(const __grid_constant_
 __global__ void __launch_bounds__(kMapThreads) list_routes(const __grid_constant__ MaskMapParams p) {
   const int token = warp_index();
   if (token >= p.tokens) return;
-  const int lane = lane_index();
+  const int lane = ng::lane();
   const int64_t tile_start = int64_t{token / kMaskTile} * p.experts;
   int* list = p.map + token * (2 * int64_t{p.experts} + 1);
   int count = 0;
@@ -118,7 +117,7 @@ __global__ void __launch_bounds__(kMapThreads) rank_ids(const __grid_constant__ 
   __shared__ int4 histograms[kMapThreads / kWarpSize][kIdBins / 4];
   const int tile = warp_index();
   if (tile >= p.tally.tiles || p.tally.is_skipped()) return;
-  const int lane = lane_index();
+  const int lane = ng::lane();
   const int first = tile * kIdTile + lane;
   SortItem items[kSteps];
 #pragma unroll

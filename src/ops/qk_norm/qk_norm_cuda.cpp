@@ -8,7 +8,6 @@
 namespace ng::ops {
 namespace {
 
-constexpr int64_t kWarp = 32;
 constexpr int64_t kRunsInFlight = 4;
 constexpr int kResidentBlocks = 2;  // Of the backward kernel, on a multiprocessor.
 
@@ -27,7 +26,7 @@ HeadLayout choose_layout(const RopeParams& rope, const HeadShape& shape) {
   // A run rotates whole or not at all, and its partners are in it or form another run.
   const int64_t stretch = std::gcd(head_size, rope.interleaved ? rope.rotated : rope.rotated / 2);
   const int64_t width = shape.aligned ? std::gcd(stretch, kVectorBytes / size_of(shape.dtype)) : 1;
-  const int64_t lanes = std::min<int64_t>(std::bit_ceil(static_cast<uint32_t>(head_size / width)), kWarp);
+  const int64_t lanes = std::min<int64_t>(std::bit_ceil(static_cast<uint32_t>(head_size / width)), kWarpSize);
   const int64_t runs = ceil_div(head_size / width, lanes);
   return {width, lanes, runs, std::max<int64_t>(kRunsInFlight / runs, 1)};
 }
@@ -40,9 +39,9 @@ Launch normalize_heads_launch(const Target& target, const RopeParams& rope, QkNo
   int64_t tasks = 0;
   for (const int kind : {0, 1, 2}) {
     p.bundles[kind] = Divisor::of(ceil_div(p.heads[kind], layout.bundle));
-    const int64_t warps = ceil_div(p.tokens, kWarp / layout.lanes) * p.bundles[kind].value;
-    tasks += ceil_div(warps, kQkNormThreads / kWarp);
-    if (tasks > std::numeric_limits<int32_t>::max() / (kQkNormThreads / kWarp)) {
+    const int64_t warps = ceil_div(p.tokens, kWarpSize / layout.lanes) * p.bundles[kind].value;
+    tasks += ceil_div(warps, kQkNormThreads / kWarpSize);
+    if (tasks > std::numeric_limits<int32_t>::max() / (kQkNormThreads / kWarpSize)) {
       fail(Fault::kUnsupported, "QK norm: the input has {} tokens of {} heads. Split it.", p.tokens,
            p.heads[kind]);
     }

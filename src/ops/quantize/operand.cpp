@@ -170,7 +170,7 @@ int64_t bytes_taken_by(const std::function<void(const Allocator&)>& place) {
   int64_t bytes = 0;
   place([&](DType dtype, const Dims& shape) {
     bytes += room_for(dtype, shape);
-    return Tensor{.buffer = 0, .dtype = dtype, .shape = shape, .strides = contiguous_strides(shape)};
+    return Tensor::stand_in(dtype, shape);
   });
   return bytes;
 }

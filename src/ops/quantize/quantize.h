@@ -31,13 +31,14 @@ struct Quantizer {
   bool square = false;      // kBlock, kNvfp4: a scale serves as many rows as it does columns.
   bool hadamard = false;    // kNvfp4: transform each 16 of a column, for the columnwise codes.
   Tensor hadamard_amax;     // Is then to those what `amax` is to the rowwise ones.
-  bool knows_amax = false;  // kNvfp4: read both amaxes, and do not measure them.
+  bool knows_amax = false;  // kCurrent, kNvfp4: read the amaxes, and do not measure them.
   bool stochastic = false;  // kNvfp4: round by the noise of `random_state`.
   Tensor random_state;
   uint8_t noise_stream = 0;  // Quantizers that share a state differ in this.
 
   CustomQuantizer custom;  // kNone: the caller's own format, for the functions of operand.h.
 
+  bool quantizes() const { return scaling != Scaling::kNone || custom; }
   Blocks blocks() const;
   // That of the tensors which hold its codes.
   DType code_dtype() const { return scaling == Scaling::kNvfp4 ? DType::kUInt8 : format; }

@@ -14,9 +14,7 @@ namespace {
 constexpr int64_t kLargestInt = std::numeric_limits<int32_t>::max();
 
 void check_integers(std::string_view op, const char* name, const Tensor& tensor, int64_t count) {
-  Check(op, name, tensor).shape({count});
-  require(!tensor || tensor.dtype == DType::kInt32 || tensor.dtype == DType::kInt64,
-          "{}: {} has dtype {}. Convert it to int32 or int64.", op, name, tensor.dtype);
+  Check(op, name, tensor).shape({count}).integer();
 }
 
 // Returns the number of sequences.

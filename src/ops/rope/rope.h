@@ -10,7 +10,7 @@
 namespace ng::ops {
 
 struct Rope {
-  // FP32 [positions, channels] or [positions, 1, 1, channels]. If they are absent, heads only move.
+  // Wide [positions, channels] or [positions, 1, 1, channels]. If they are absent, heads only move.
   Tensor query_angles;
   Tensor key_angles;
   bool interleaved = false;     // Pairs are (2i, 2i + 1), and otherwise (i, i + channels / 2).

@@ -43,7 +43,7 @@ Arguments<BalanceLossParams> arguments(Program& program, std::string_view op, co
   const Tensor& counts = problem.counts;
   Check(op, "tokens_per_expert", counts).present();
   require(
-      is_real(counts.dtype) || counts.dtype == DType::kInt32 || counts.dtype == DType::kInt64,
+      is_real(counts.dtype) || is_integer(counts.dtype),
       "{}: tokens_per_expert has dtype {}. Pass int32, int64, or a floating-point type of 16 bits or more.",
       op, counts.dtype);
   require(counts.numel() == probs.cols() && probs.cols() <= kMostColumns,

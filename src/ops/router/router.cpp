@@ -12,8 +12,7 @@ namespace ng::ops {
 namespace {
 
 constexpr const char* kFile = "ops/router/router.cu";
-constexpr int64_t kLanes = 32;
-constexpr int64_t kTokensInBlock = kRouterThreads / kLanes;
+constexpr int64_t kTokensInBlock = kRouterThreads / kWarpSize;
 constexpr int64_t kMostSharedBytes = 48 << 10;
 constexpr uint64_t kMostSlots = 16;
 constexpr int64_t kMostLogits = 1 << 29;
@@ -68,7 +67,7 @@ void add_groups(std::string_view op, const Router& router, int64_t team, RouterP
 
 // TokenRouter's kSlots.
 uint64_t slots_for(const Tensor& logits) {
-  const uint64_t slots = std::bit_ceil<uint64_t>(ceil_div(logits.cols(), kLanes));
+  const uint64_t slots = std::bit_ceil<uint64_t>(ceil_div(logits.cols(), kWarpSize));
   return slots <= kMostSlots ? slots : 0;
 }
 
@@ -87,7 +86,7 @@ void launch_route(Program& program, Arguments<RouterParams> args, const Tensor& 
 void route(Program& program, std::string_view op, const Router& router, const Tensor& logits,
            const Tensor& probs, const Tensor& mask) {
   Arguments<RouterParams> args = arguments(program, op, router, logits, mask);
-  add_groups(op, router, program.target().cuda ? kLanes : 1, *args);
+  add_groups(op, router, program.target().cuda ? kWarpSize : 1, *args);
   require(
       !router.bias || args->sigmoid,
       "{}: expert_bias is given, but the score function is the softmax. Use the sigmoid, or pass no bias.",

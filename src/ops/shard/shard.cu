@@ -1,8 +1,7 @@
 // The amaxes and the codes of one rank's range of a matrix.
 //
 // Algorithm: a thread takes one strip. Amaxes rise by atomic maxima of their bits, which do not depend on
-// order;
-//   most are skipped after a read. The cast's last blocks write the scales.
+//   order; most are skipped after a read. The cast's last blocks write the scales.
 // Traffic: each kernel reads the shard once, by vectors wherever a whole strip is aligned.
 #include "ops/shard/shard_params.h"
 

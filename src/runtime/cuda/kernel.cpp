@@ -9,16 +9,14 @@
 #include "core/error.h"
 #include "runtime/cache.h"
 #include "runtime/cuda/driver.h"
+#include "runtime/immortal.h"
 
 namespace ng::cuda {
 namespace {
 
 // See overlap.cuh. Older drivers cannot put such a launch into a graph.
 bool can_start_early() {
-  static const bool kSupported = [] {
-    int version = 0;
-    return driver().cuDriverGetVersion(&version) == CUDA_SUCCESS && version >= 12030;
-  }();
+  static const bool kSupported = driver_version() >= 12030;
   return kSupported;
 }
 

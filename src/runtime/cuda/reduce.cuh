@@ -5,7 +5,6 @@
 
 namespace ng {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kWholeWarp = 0xFFFFFFFFU;
 
 __device__ inline int lane() { return threadIdx.x % kWarpSize; }
@@ -51,7 +50,7 @@ class TeamReducer {
     for (int i = 0; i < N; ++i) x[i] = warp_reduce<Op>(x[i]);
     if constexpr (kTeam > kWarpSize) {
       auto& partials = storage_[turn_ ^= 1];
-      if (threadIdx.x % kWarpSize == 0) {
+      if (lane() == 0) {
 #pragma unroll
         for (int i = 0; i < N; ++i) partials[i][threadIdx.x / kWarpSize] = x[i];
       }
@@ -78,7 +77,7 @@ template <int kThreads>
 __device__ void raise_amax(float* amax, float value) {
   __shared__ uint32_t partials[kThreads / kWarpSize];
   const uint32_t of_warp = __reduce_max_sync(kWholeWarp, bits_of(value));
-  if (threadIdx.x % kWarpSize == 0) partials[threadIdx.x / kWarpSize] = of_warp;
+  if (lane() == 0) partials[threadIdx.x / kWarpSize] = of_warp;
   __syncthreads();
   if (threadIdx.x < kWarpSize) {
     const uint32_t of_block = __reduce_max_sync(kWholeWarp, partials[threadIdx.x % (kThreads / kWarpSize)]);

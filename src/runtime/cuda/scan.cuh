@@ -11,7 +11,7 @@ __device__ Value warp_prefix_sum(Value value) {
 #pragma unroll
   for (int distance = kStep; distance < kWarpSize; distance *= 2) {
     const Value earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+    if (lane() >= distance) value += earlier;
   }
   return value;
 }
@@ -21,13 +21,12 @@ __device__ Value warp_prefix_sum(Value value) {
 template <class Value>
 __device__ Value block_sum_before(Value value, Value& total) {
   __shared__ Value of_warps[kWarpSize];
-  const int lane = threadIdx.x % kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
   const Value in_warp = warp_prefix_sum(value);
   __syncthreads();
-  if (lane == kWarpSize - 1) of_warps[warp] = in_warp;
+  if (lane() == kWarpSize - 1) of_warps[warp] = in_warp;
   __syncthreads();
-  const Value through_warp = warp_prefix_sum(of_warps[lane]);
+  const Value through_warp = warp_prefix_sum(of_warps[lane()]);
   const Value before = total + __shfl_sync(kWholeWarp, through_warp, warp) - of_warps[warp] + in_warp - value;
   total += __shfl_sync(kWholeWarp, through_warp, kWarpSize - 1);
   return before;

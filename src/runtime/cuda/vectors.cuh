@@ -31,6 +31,10 @@ struct Packed<T, 1> {
   T element;
 };
 
+__device__ inline bool is_aligned(const void* address, int bytes = 16) {
+  return reinterpret_cast<uint64_t>(address) % bytes == 0;
+}
+
 // The address must be aligned to the size of the run, or to 16 bytes.
 template <class T, int N>
 __device__ Packed<T, N> load(const void* data, int64_t index) {
