@@ -18,7 +18,8 @@ PIP_INSTALL := python -m pip install --disable-pip-version-check --no-compile
 COMPILE := flock build cmake --build build -j $(JOBS)
 C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\|h\)')
 
-# Racecheck itself faults in cuBLAS's Hopper kernels when it is told to skip them.
+# Racecheck itself faults in cuBLAS's Hopper kernels when it is told to skip them, and otherwise reports hazards in
+# them. Our fused products only run beside those, so for these it checks all kernels, and ours must not be named.
 CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shapes.py tests/torch/test_hyena_layer.py \
   tests/torch/test_cached_layers.py tests/optimizers/test_muon.py tests/torch/test_grouped_linear_weights.py \
   tests/torch/test_ops_fusion.py tests/torch/test_large_products.py tests/torch/test_debug.py tests/torch/test_fp8_mha.py \
@@ -65,6 +66,9 @@ sanitize: build $(call installed,test) ## Run the kernel tests under compute-san
 	$(call sanitize,memcheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))
 	$(call sanitize,synccheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))
 	$(call sanitize,racecheck,$(KERNEL_TESTS))
+	compute-sanitizer --tool racecheck --print-limit 0 --log-file build/racecheck.log \
+	  python -m pytest -q -m gpu tests/torch/test_large_products.py
+	! grep 'ng::' build/racecheck.log
 
 kernels: build ## Compile every CUDA kernel for every architecture. Needs no GPU.
 	$(COMPILE) --target compile_kernels

@@ -38,6 +38,11 @@ def test_fast_accumulation(ng, recipe):
     check_by_rows(ng, recipe, Split(SIZES), 264, 656, bias="apart", fast=True)
 
 
+@pytest.mark.parametrize("recipe", ["block", "block-any-scale"])
+def test_scales_of_a_sum_that_goes_round_the_stages_twice(ng, recipe):
+    check_by_rows(ng, recipe, Split([130, 70]), 264, 1168)
+
+
 @main_recipes
 def test_accumulation_into_separate_gradients(ng, recipe):
     split = Split([130, 0, 5, 64])

@@ -88,7 +88,8 @@ class Loader {
 
   // The next stage's gate makes it visible.
   __device__ void announce(const Work& work) {
-    if (lane() == 0) shared_.work[taken_ % (2 * kStages)] = work;
+    shared_.work_read[taken_ % kWorks].wait(taken_ / kWorks % 2 ^ 1);
+    if (lane() == 0) shared_.work[taken_ % kWorks] = work;
     ++taken_;
   }
 

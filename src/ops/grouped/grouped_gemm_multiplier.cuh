@@ -27,9 +27,9 @@ class Multiplier {
 
   __device__ void run() {
     ending_.begin();
-    for (uint32_t taken = 0;; ++taken) {
+    for (uint32_t taken = 0;; shared_.work_read[taken++ % kWorks].arrive()) {
       wait_for(turn_);
-      const Work& work = shared_.work[taken % (2 * kStages)];
+      const Work& work = shared_.work[taken % kWorks];
       // Shuffles tell the compiler that these are uniform.
       const int steps = __shfl_sync(kWholeWarp, work.steps, 0);
       if (steps == 0) break;
@@ -59,8 +59,13 @@ class Multiplier {
   __device__ int first_row() const { return warp_ / 4 * kTeamRows; }  // Of the warpgroup.
   __device__ void wait_for(Turn turn) { shared_.filled[turn.stage()].wait(turn.parity()); }
   __device__ void release(Turn turn) {
-    if constexpr (C::kScaled) __syncwarp();  // Every lane has read its scales.
-    if (lane() < kCluster) shared_.emptied[turn.stage()].arrive_in(lane());
+    Gate& emptied = shared_.emptied[turn.stage()];
+    if constexpr (C::kScaled) {  // Each thread has loaded scales, and so speaks for itself in its own block.
+      emptied.arrive();
+      if (lane() == 0) emptied.arrive_in(1 - blockIdx.x % kCluster);
+    } else if (lane() < kCluster) {
+      emptied.arrive_in(lane());
+    }
   }
 
   // Releases the stage of a tile's `step`, unless the ending is to have it.
@@ -154,8 +159,9 @@ __device__ __forceinline__ void take_roles(const HopperParams& hopper, const Gro
   static_assert(kThreads == (kMultiplyingWarps + 2 + kClearingWarps) * kWarpSize);
   if (threadIdx.x < kStages) {
     shared.filled[threadIdx.x].reset(C::kScaled ? 1 + kWarpSize : 1);
-    shared.emptied[threadIdx.x].reset(kCluster * kMultiplyingWarps);
+    shared.emptied[threadIdx.x].reset((C::kScaled ? 1 + kWarpSize : kCluster) * kMultiplyingWarps);
   }
+  if (threadIdx.x < kWorks) shared.work_read[threadIdx.x].reset(kMultiplyingWarps * kWarpSize);
   if (threadIdx.x == 0) {
     shared.job_sent.reset(1);
     shared.job_taken.reset(kCluster);

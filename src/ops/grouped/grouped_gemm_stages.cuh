@@ -8,6 +8,8 @@
 namespace ng::grouped {
 
 inline constexpr int kStages = 4;
+inline constexpr int kWorks =
+    2 * kStages;  // A tile takes at least one stage, so the loads never wait for these.
 inline constexpr int kMultiplyingWarps = 8;
 inline constexpr int kHalf = kTileCols / 2;
 
@@ -72,10 +74,11 @@ struct Shared {
   Stage stages[kStages];
   char results[kMultiplyingWarps][C::kOutPanels][kOutBox * kWindowBytes];
   Scales scales[kStages];
-  Work work[2 * kStages];  // A tile takes at least one stage, which bounds how far the loads run ahead.
+  Work work[kWorks];
   Job job;
   Gate job_sent;
   Gate job_taken;  // By both blocks. That of the first is used.
+  Gate work_read[kWorks];
   Gate filled[kStages];
   Gate emptied[kStages];  // In both blocks of the cluster, since either may write the stage.
 
