@@ -393,6 +393,9 @@ Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBac
   if (input_wants_gradient_) {
     const ops::GroupedOperand weight =
         tap(pass, Role::kWeight, &arguments).columnwise(weight_, forward_quantizer(pass, kWeight));
+    // The shorter sum goes last, to leave the shorter tail. If that is the input's, L2 then holds its
+    // gradient.
+    if (in_a_row && !is_grouped() && grad_y.rows > out_features()) finish_weight();
     grad_x = tap(pass, Role::kGradInput, &arguments).result(addend, nullptr, [&](const Tensor& added) {
       const Multiplication how{
           {{}, added, recipe.fast_input_gradient, precision_.tf32, pair_}, false, transposed_input_gradient_};

@@ -63,8 +63,7 @@ void Program::keep(const Tensor& tensor) {
   buffer.kept = true;
 }
 
-void Program::launch(const Launch& launch, std::vector<ArgumentBytes> arguments) {
-  if (launch.blocks == 0) return;
+Program::Body Program::body_of(const Launch& launch) {
   ensure(launch.blocks <= std::numeric_limits<int>::max(), "a grid has fewer than 2^31 blocks");
   ensure(launch.shared_memory <= target_.shared_memory, "a kernel fits the device's shared memory");
   auto kernel = cuda::Kernel::get(launch.file, launch.kernel, target_);
@@ -72,9 +71,13 @@ void Program::launch(const Launch& launch, std::vector<ArgumentBytes> arguments)
   const cuda::Geometry geometry{static_cast<unsigned>(launch.blocks), static_cast<unsigned>(launch.threads),
                                 static_cast<unsigned>(launch.shared_memory),
                                 launch.early && target_.capability >= 90};
-  add(std::move(arguments), [kernel = std::move(kernel), geometry](void** pointers, Stream stream) {
+  return [kernel = std::move(kernel), geometry](void** pointers, Stream stream) {
     kernel->launch(geometry, pointers, stream);
-  });
+  };
+}
+
+void Program::launch(const Launch& launch, std::vector<ArgumentBytes> arguments) {
+  if (launch.blocks > 0) add(std::move(arguments), body_of(launch));
 }
 
 void Program::add(std::vector<ArgumentBytes> arguments, Body body) {
@@ -94,9 +97,30 @@ void Program::add(std::vector<ArgumentBytes> arguments, Body body) {
   steps_.push_back({std::move(arguments), std::move(body)});
 }
 
+void Program::overlap_last_steps() {
+  const int last = static_cast<int>(steps_.size()) - 1;
+  ensure(last > 0, "there are two steps to overlap");
+  for (Buffer& buffer : buffers_) {
+    if (buffer.last_step == last - 1) buffer.last_step = last;
+  }
+}
+
 void Program::finish() {
   place_buffers();
+  if (target_.cuda && zero_bytes_ > 0) plan_clearing();
   cuda::Kernel::prepare(kernels_);
+}
+
+void Program::plan_clearing() {
+  constexpr int kThreads = 256;
+  const int64_t vectors = zero_bytes_ / kVectorBytes;
+  const Launch launch{
+      "runtime/cuda/zero.cu", "ng::clear_vectors", ceil_div(vectors, kThreads), kThreads, 0, true};
+  clear_ = [body = body_of(launch), vectors](void** workspace, Stream stream) {
+    int64_t count = vectors;
+    std::array<void*, 2> arguments{static_cast<void*>(workspace), &count};
+    body(arguments.data(), stream);
+  };
 }
 
 void Program::place_buffers() {
@@ -149,7 +173,7 @@ void Program::run(std::span<void* const> slots, Stream stream) const {
     return run_steps(slots, stream);
   }
   const cuda::ContextGuard context(target_.device);
-  if (zero_bytes_ > 0) cuda::fill_zero(slots.back(), 1, zero_bytes_, zero_bytes_, stream);
+  if (void* workspace = slots.back(); clear_) clear_(&workspace, stream);
   run_steps(slots, stream);
 }
 

@@ -71,6 +71,8 @@ class Program {
     });
   }
   void add(std::vector<ArgumentBytes> arguments, Body body);
+  // Says that the last two steps may run at the same time, so that their temporaries share no memory.
+  void overlap_last_steps();
 
   // Ends planning: places the temporaries, and compiles the kernels side by side.
   void finish();
@@ -110,6 +112,8 @@ class Program {
   Tensor allocate(Home home, DType dtype, const Dims& shape);
   void place_buffers();
   void place_in_workspace(std::vector<Buffer*> buffers);
+  Body body_of(const Launch& launch);
+  void plan_clearing();
   void run_steps(std::span<void* const> slots, Stream stream) const;
 
   Target target_;
@@ -118,6 +122,7 @@ class Program {
   std::vector<Tensor> outputs_;
   std::vector<int> kept_slots_;
   std::vector<std::shared_ptr<cuda::Kernel>> kernels_;
+  Body clear_;  // Fills in the zeros on a GPU. Its argument is the workspace.
   int given_slots_ = 0;
   int64_t zero_bytes_ = 0;  // At the start of the workspace.
   int64_t saved_bytes_ = 0;

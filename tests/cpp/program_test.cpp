@@ -168,6 +168,18 @@ TEST(Program, KeptTensorsReachTheNextProgram) {
   EXPECT_EQ(gradient, (Bytes{5, 5}));
 }
 
+TEST(Program, StepsThatOverlapShareNoMemory) {
+  for (const bool overlap : {false, true}) {
+    Program program(Target::cpu());
+    fill(program, bytes(program, 8), 1);
+    fill(program, bytes(program, 8), 2);
+    if (overlap) program.overlap_last_steps();
+    fill(program, bytes(program, 8), 3);
+    program.finish();
+    EXPECT_EQ(program.workspace_bytes(), (overlap ? 2 : 1) * Program::kArenaAlignment);
+  }
+}
+
 TEST(Program, RefusesATensorThatWasNotKept) {
   Program forward(Target::cpu());
   const Tensor lost = bytes(forward, 8);

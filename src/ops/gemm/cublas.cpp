@@ -96,6 +96,15 @@ std::string describe(const Product& p) {
                        p.device_factors, p.fast_accumulation, p.tf32);
 }
 
+// A workspace of a few bytes is a counter of tiles. It balances the load, but the memset that clears it costs
+// 4 us in a graph, which a short product does not win back.
+bool is_better_without_counter(const Product& p, size_t workspace_bytes) {
+  constexpr size_t kMostCounterBytes = 16;
+  constexpr double kMostTerms = 5e10;
+  const double terms = static_cast<double>(p.m * p.n) * static_cast<double>(p.k);
+  return workspace_bytes > 0 && workspace_bytes <= kMostCounterBytes && terms <= kMostTerms;
+}
+
 // cuBLASLt is column-major, so it computes out^T = b * a^T: its A is our b, and its B our a.
 class Plan {
  public:
@@ -115,7 +124,7 @@ class Plan {
     check(
         api().cublasLtMatmul(handle_, &operation_, product_.device_factors ? p.alpha : &one, p.b, &b_, p.a,
                              &a_, product_.device_factors ? p.beta : &beta, p.addend, &addend_, p.out, &out_,
-                             &algorithm_, p.workspace, kWorkspaceBytes, static_cast<cudaStream_t>(stream)),
+                             &algorithm_, p.workspace, workspace_bytes_, static_cast<cudaStream_t>(stream)),
         "multiply");
   }
 
@@ -164,7 +173,6 @@ class Plan {
       check(api().cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)),
             "describe a search");
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
     // A split sum is joined in FP32, never in the type of the result.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, static_cast<uint32_t>(product_.b.alignment));
@@ -173,17 +181,26 @@ class Plan {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, static_cast<uint32_t>(product_.out.alignment));
 
     cublasLtHandle_t handle = handle_of(product_.device);
+    const auto search = [&](uint64_t workspace_bytes, cublasLtMatmulHeuristicResult_t& result) {
+      prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+      int found = 0;
+      const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(
+          handle, &operation_, &b_, &a_, &addend_, &out_, &preference, 1, &result, &found);
+      return status == CUBLAS_STATUS_SUCCESS && found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : status;
+    };
     cublasLtMatmulHeuristicResult_t best{};
-    int found = 0;
-    const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(
-        handle, &operation_, &b_, &a_, &addend_, &out_, &preference, 1, &best, &found);
-    check(status == CUBLAS_STATUS_SUCCESS && found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : status,
-          "find an algorithm for " + describe(product_));
+    check(search(workspace_bytes_, best), "find an algorithm for " + describe(product_));
+    if (cublasLtMatmulHeuristicResult_t plain{}; is_better_without_counter(product_, best.workspaceSize) &&
+                                                 search(0, plain) == CUBLAS_STATUS_SUCCESS) {
+      best = plain;
+      workspace_bytes_ = 0;
+    }
     algorithm_ = best.algo;
     handle_ = handle;
   }
 
   Product product_;
+  uint64_t workspace_bytes_ = kWorkspaceBytes;
   std::mutex mutex_;
   cublasLtHandle_t handle_ = nullptr;  // Null until an algorithm is chosen.
   cublasLtMatmulDescOpaque_t operation_{};

@@ -13,8 +13,8 @@
 
 namespace ng::ops {
 
-// Two products in a row, of which the second depends on nothing that the first does, and writes memory that
-// no temporary shares. Where a kernel allows it, the second starts in the first one's last wave.
+// Two products in a row, of which the second depends on nothing that the first does. Where a kernel
+// allows it, the second starts in the first one's last wave.
 struct ProductPair {
   size_t after_first = 0;  // The program's step count, if the first lets it.
 };

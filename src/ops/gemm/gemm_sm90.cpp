@@ -83,6 +83,7 @@ bool gemm_on_hopper(Program& program, const Operand& a, const Operand& b, const 
     problem->overlap = grouped::Overlap::kFollows;
   }
   grouped_gemm_cuda(program, *problem);
+  if (problem->overlap == grouped::Overlap::kFollows) program.overlap_last_steps();
   if (leads) pair->after_first = program.step_count();
   return true;
 }
