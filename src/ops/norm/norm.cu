@@ -42,8 +42,10 @@ __global__ void __launch_bounds__(Layout::kThreads) norm_rows(const __grid_const
   float amax = 0.0F;
   for (int64_t first = int64_t{blockIdx.x} * Layout::kTeams; first < p.rows;
        first += int64_t{gridDim.x} * Layout::kTeams) {
-    // A team without a row sweeps no columns, but still meets the barriers.
-    const int64_t row = first + threadIdx.x / Layout::kTeam;
+    // The last rows come first, as in tile_index(). A team without one sweeps no columns, but meets the
+    // barriers.
+    const int64_t turn = first + threadIdx.x / Layout::kTeam;
+    const int64_t row = turn < p.rows ? p.rows - 1 - turn : turn;
     const int64_t cols = row < p.rows ? p.cols : 0;
     const RowPart<T, Layout> x(p.x, row, cols);
     const auto mean_of = [&](auto term) {

@@ -266,8 +266,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     measure_hadamard(const __grid_constant__ typename Producer::Params inputs,
                      const __grid_constant__ BlockParams p) {
   wait_for_earlier_kernels();
-  measure_tile<Producer, T, kTransposed>(inputs, p,
-                                         TilePlace::of(gridDim.x - 1 - blockIdx.x, p.rows, p.cols));
+  measure_tile<Producer, T, kTransposed>(inputs, p, TilePlace::of(tile_index(true), p.rows, p.cols));
 }
 
 template <class Producer, class T, bool kTransposed>
@@ -276,7 +275,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
                              const __grid_constant__ BlockParams p,
                              const __grid_constant__ Grouping grouping) {
   wait_for_earlier_kernels();
-  const auto [group, place] = GroupedPlace::of(gridDim.x - 1 - blockIdx.x, grouping.groups, p.cols);
+  const auto [group, place] = GroupedPlace::of(tile_index(true), grouping.groups, p.cols);
   if (group.index < grouping.groups.count)
     measure_tile<Producer, T, kTransposed>(inputs, grouping.of_group(p, group, Blocks::kNone), place);
 }

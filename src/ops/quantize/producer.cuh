@@ -24,6 +24,12 @@ template <class Producer>
   requires requires { Producer::kLeastBlocks; }
 inline constexpr int kLeastBlocks<Producer> = Producer::kLeastBlocks;
 
+// A tensor's first pass takes the last tiles first, since L2 still holds what the kernel before wrote last.
+// A second pass turns round, for the same reason.
+__device__ inline uint32_t tile_index(bool descends) {
+  return descends ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
 struct TilePlace {
   int64_t first_row;
   int64_t first_col;

@@ -17,6 +17,7 @@ struct TilePass {
   Tensor raised_amax;
   Tensor measured_amax;
   bool rounded = false;
+  bool is_second = false;
 };
 
 void zero_padding(Program& program, const Tensor& matrix) {
@@ -53,6 +54,7 @@ void write_tiles(Program& program, const Producer& producer, const Quantizer& qu
   args.bind(args->amax, pass.raised_amax);
   Arguments<Grouping> grouping = grouping_of(producer, out);
   grouping->amax_stride = group_stride(pass.raised_amax);
+  args->descends = !pass.is_second;
   args->rounding = pass.rounded ? producer.dtype : DType::kFloat32;
   if (parts.fp8) {
     const Tensor given = quantizer.scaling == Scaling::kDelayed ? quantizer.scale : Tensor{};
@@ -103,6 +105,7 @@ void write_matrices(Program& program, const Producer& producer, const Quantizer&
   } else if (!by_rows && measured) {
     pass.raised_amax = measured;
   }
+  pass.is_second = producer.row_pass || (current && measured);
   if (current && measured) pass.measured_amax = std::move(measured);
   write_tiles(program, producer, quantizer, pass);
 }

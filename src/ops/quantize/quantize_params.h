@@ -18,6 +18,7 @@ struct WriterParams {
   int64_t columnwise_vector_length;  // How many of them can be written as aligned vectors.
   float* column_sums;                // [row tiles, halves * cols]
   float* amax;
+  bool descends;   // See tile_index() in producer.cuh.
   DType rounding;  // Values are rounded to this type before they are measured or quantized.
 
   // The scale is *given_scale, or else comes from *measured_amax.

@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     if (blockIdx.x == 0 && threadIdx.x == 0) record_scale(p, writer_scale(p));
     if (p.rows == 0 || p.cols == 0) return;
   }
-  write_tile<Producer, W>(WholeBlock{}, inputs, p, TilePlace::of(blockIdx.x, p.rows, p.cols));
+  write_tile<Producer, W>(WholeBlock{}, inputs, p, TilePlace::of(tile_index(p.descends), p.rows, p.cols));
 }
 
 template <class Producer, class W>
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kTileThreads, kLeastBlocks<Producer>)
     }
     if (p.rows == 0 || p.cols == 0) return;
   }
-  const auto [group, place] = GroupedPlace::of(blockIdx.x, grouping.groups, p.cols);
+  const auto [group, place] = GroupedPlace::of(tile_index(p.descends), grouping.groups, p.cols);
   if (group.index < grouping.groups.count)
     write_tile<Producer, W>(WholeBlock{}, inputs, grouping.of_group(p, group), place);
 }
