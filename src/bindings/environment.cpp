@@ -46,8 +46,13 @@ void check_compiler(int ordinal) {
 std::string attention_path(int ordinal) {
   return translating_errors([&] {
     Program program(Target::gpu(ordinal));
-    const Tensor heads = program.temporary(DType::kBFloat16, {2, 4096, 8, 128});
-    return ops::attention_backend(program.target(), "attention", {heads, heads, heads}, false);
+    const auto at_size = [&](int64_t size) {
+      const Tensor heads = program.temporary(DType::kBFloat16, {2, 4096, 8, size});
+      return ops::attention_backend(program.target(), "attention", {heads, heads, heads}, false);
+    };
+    const std::string usual = at_size(128);
+    const std::string other = at_size(96);  // No pipelined kernel takes it.
+    return usual == other ? usual : format("{}, or else {}", usual, other);
   });
 }
 

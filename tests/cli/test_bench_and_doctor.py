@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -96,6 +97,6 @@ def test_doctor_reports_each_device_and_recipe(capsys):
     assert report.count("  delayed ") == 1 + torch.cuda.device_count()
     if torch.cuda.is_available():
         assert torch.cuda.get_device_name() in report
-        assert "attention     cuDNN" in report
+        assert re.search("attention     (pipelined CUDA kernel, or else )?cuDNN", report)
     else:
         assert "No GPU." in report

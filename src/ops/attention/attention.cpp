@@ -7,6 +7,7 @@
 #include "ops/attention/attention_checks.h"
 #include "ops/attention/heads.h"
 #include "ops/attention/per_head.h"
+#include "ops/attention/sm90_pass.h"
 #include "ops/attention/spans.h"
 #include "ops/attention/swamped_rows.h"
 #include "ops/copy/copy.h"
@@ -94,8 +95,8 @@ void plan(Program& program, std::string_view op, const AttentionPass& given, con
     if (choice.graph) {
       cudnn::plan(program, pass, args, choice.form,
                   [&](const cudnn::Problem& problem) { cudnn::append(program, choice.graph, problem); });
-    } else if (choice.sm90_backward) {
-      attention_sm90_backward(program, pass, args);
+    } else if (choice.pipelined) {
+      sm90::plan(program, pass, args);
     } else if (program.target().cuda) {
       attention_cuda(program, pass, args);
     } else {
@@ -157,7 +158,7 @@ std::string attention_backend(const Target& target, std::string_view op, const A
   if (backward && bias_gradient) model.gradients.bias = attention.bias;
   const AttentionChoice choice = choose_attention(target, op, model);
   if (!target.cuda) return "tiled CPU kernel";
-  if (choice.sm90_backward) return "pipelined CUDA kernel";
+  if (choice.pipelined) return "pipelined CUDA kernel";
   return choice.graph ? "cuDNN" : format("tiled CUDA kernel ({})", choice.reason);
 }
 

@@ -51,7 +51,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kLeastBlocks)
     finish(scores);
     add_other_slices(scores, rows, p.query, columns, p.key, key_head, first, key_size, 0, C::kKeyWidth);
     scorer.apply(scores, first);
-    softmax.weigh(scores, sums);
+    softmax.follow(scores,
+                   [&](const auto& decay) { sums.for_each([&](float& x, int i, int) { x *= decay[i]; }); });
+    softmax.weigh(scores);
     if constexpr (C::has(kDropout)) {
       scorer.for_dropout(first, 0, [&](int i, int j, bool kept) { scores(i, j) = kept ? scores(i, j) : 0; });
     }

@@ -10,8 +10,8 @@ struct AttentionChoice {
   cudnn::Layouts layouts;                     // Other tensors reach the back end as contiguous copies.
   std::shared_ptr<const cudnn::Graph> graph;  // Null for the tiled kernels.
   cudnn::Form form;
-  std::string reason;          // Why there is no graph.
-  bool sm90_backward = false;  // That serves, and neither of the others.
+  std::string reason;      // Why there is no graph.
+  bool pipelined = false;  // Hopper's own kernels serve, and neither of the others.
 };
 
 AttentionChoice choose_attention(const Target& target, std::string_view op, const AttentionPass& pass);
@@ -25,11 +25,5 @@ void plan_attention_pass(Program& program, AttentionPass pass, const Tensor& max
 // Forward or backward.
 void attention_cpu(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args);
 void attention_cuda(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args);
-
-// Hopper's own backward pass of dense attention: whether it can serve and is the fastest, and its layouts.
-bool suits_sm90_backward(const Target& target, const AttentionPass& pass);
-bool sm90_backward_takes(const Tensor& tensor);
-void attention_sm90_backward(Program& program, const AttentionPass& pass,
-                             const Arguments<AttentionParams>& args);
 
 }  // namespace ng::ops

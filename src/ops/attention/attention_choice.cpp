@@ -1,4 +1,4 @@
-// Which back end runs a pass: Hopper's own backward where it suits; otherwise cuDNN wherever cudnn_rules.cpp
+// Which back end runs a pass: Hopper's own kernels where they suit; otherwise cuDNN wherever cudnn_rules.cpp
 // has no objection and cuDNN itself has none; and the tiled kernels elsewhere.
 //
 // All back ends store the same log_sum_exp, so backward need not follow forward. Dropout is the exception,
@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ops/attention/attention_backends.h"
+#include "ops/attention/sm90_pass.h"
 #include "runtime/immortal.h"
 
 namespace ng::ops {
@@ -73,8 +74,8 @@ AttentionChoice fastest(const Target& target, std::string_view op, const Attenti
 
 AttentionChoice choose_attention(const Target& target, std::string_view op, const AttentionPass& pass) {
   if (pass.backend == AttentionBackend::kTiled) return tiled("it was asked for");
-  if (pass.backend == AttentionBackend::kFastest && suits_sm90_backward(target, pass))
-    return {.layouts = {sm90_backward_takes, sm90_backward_takes}, .sm90_backward = true};
+  if (pass.backend == AttentionBackend::kFastest && sm90::suits(target, pass))
+    return {.layouts = {sm90::takes, sm90::takes}, .pipelined = true};
   AttentionChoice choice = fastest(target, op, pass);
   if (pass.backend == AttentionBackend::kCudnn && !choice.graph) {
     fail(Fault::kUnsupported, "{}: cuDNN was asked for, but {}. Let the library choose.", op, choice.reason);

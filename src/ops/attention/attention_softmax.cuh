@@ -62,19 +62,25 @@ class Softmax {
   using L = Levels<C>;
 
  public:
-  __device__ explicit Softmax(const AttentionParams& p) : p_(p) {
+  __device__ explicit Softmax(const AttentionParams& p) : p_(p) { restart(); }
+
+  __device__ void restart() {
 #pragma unroll
     for (int i = 0; i < C::kOwnRows; ++i) level_[i] = highest_[i] = -infinity();
+    sum_ = {};
   }
 
-  // Turns scores into weights, and keeps `sums` on their scale.
-  __device__ void weigh(Scores<C>& scores, Fragment<C, C::kValueWidth>& sums) {
+  // Makes room for a tile's scores. Returns whether the levels rose, in which case it has called
+  // rescale(factors) for the rows' weighted sums.
+  template <class Rescale>
+  __device__ bool follow(Scores<C>& scores, Rescale rescale) {
     scores.for_each([&](float& x, int i, int) { highest_[i] = fmaxf(highest_[i], x); });
     bool outgrown = false;
 #pragma unroll
     for (int i = 0; i < C::kOwnRows; ++i)
       outgrown |= L::of_tile(p_, highest_[i]) > level_[i] + 8 * L::kDoubling;
-    if (__any_sync(kWholeWarp, outgrown)) {
+    outgrown = __any_sync(kWholeWarp, outgrown);
+    if (outgrown) {
       Floats<C::kOwnRows> decay;
 #pragma unroll
       for (int i = 0; i < C::kOwnRows; ++i) {
@@ -83,8 +89,13 @@ class Softmax {
         level_[i] = level;
         sum_[i] *= decay[i];
       }
-      sums.for_each([&](float& x, int i, int) { x *= decay[i]; });
+      rescale(decay);
     }
+    return outgrown;
+  }
+
+  // Then turns them into weights.
+  __device__ void weigh(Scores<C>& scores) {
     scores.for_each([&](float& x, int i, int) {
       x = L::weight(p_, x, finite_or_zero(level_[i]));
       sum_[i] += x;
@@ -101,7 +112,7 @@ class Softmax {
   const AttentionParams& p_;
   Floats<C::kOwnRows> level_;
   Floats<C::kOwnRows> highest_;  // This and the sum are over the lane's own columns.
-  Floats<C::kOwnRows> sum_{};
+  Floats<C::kOwnRows> sum_;
 };
 
 // Turns the gradient of a tile's weights after dropout into that of its scores, and drops the weights.

@@ -2,16 +2,14 @@
 #include <algorithm>
 #include <limits>
 
-#include "ops/attention/attention_backends.h"
 #include "ops/attention/sm90_backward_params.h"
-#include "runtime/cuda/window.h"
+#include "ops/attention/sm90_pass.h"
 
-namespace ng::ops {
+namespace ng::ops::sm90 {
 namespace {
 
-using namespace sm90_backward;
+using namespace pipelined;
 
-constexpr int64_t kMostRows = int64_t{1} << 28;
 // A tile of queries must meet so many tiles of keys on average, or the passes before and after cost more than
 // the tiled kernels' two further products.
 int64_t least_visits(const AttentionPass& pass) {
@@ -21,7 +19,7 @@ int64_t least_visits(const AttentionPass& pass) {
 
 // The grid and the window, and what they say of the work.
 struct Plan {
-  Params params{};
+  BackwardParams params{};
   int height;
   int64_t steps = 0;       // Of all blocks.
   int64_t most_steps = 0;  // Of one.
@@ -30,15 +28,10 @@ struct Plan {
       : height(static_cast<int>(kTileElements / pass.query.cols())) {
     const auto queries = static_cast<int>(pass.query.size(1));
     const auto keys = static_cast<int>(pass.key.size(1));
-    const int diagonal = pass.window.bottom_right ? keys - queries : 0;
-    const auto bound = [&](int64_t count) {
-      return static_cast<int>(count < 0 ? queries + keys : std::min<int64_t>(count, queries + keys));
-    };
     params = {.query_tiles = static_cast<int>(ceil_div(queries, height)),
               .key_tiles = static_cast<int>(ceil_div(keys, kKeys)),
               .lanes = static_cast<int>(pass.key.size(0) * pass.key.size(2)),
-              .least = diagonal - bound(pass.window.left),
-              .most = diagonal + bound(pass.window.right)};
+              .reach = reach_of(pass)};
     const int64_t group = pass.query.size(2) / pass.key.size(2);
     for (int first = 0; first < keys; first += kKeys) {
       const auto [begin, end] = params.seeing(first, height, queries, keys);
@@ -55,28 +48,10 @@ struct Plan {
   int64_t blocks() const { return int64_t{params.lanes} * params.key_tiles; }
 };
 
-bool is_plain(const AttentionPass& pass) {
-  const int64_t size = pass.query.cols();
-  return size_of(pass.query.dtype) == 2 && (size == 64 || size == 128) && pass.value.cols() == size &&
-         !pass.query_extents && !pass.key_extents && !pass.query_extents.starts && !pass.key_extents.starts &&
-         !pass.hidden && !pass.bias && !pass.alibi && !pass.alibi_slopes && !pass.diagonal_shifts &&
-         pass.dropout == 0;
-}
-
 }  // namespace
 
-bool sm90_backward_takes(const Tensor& tensor) {
-  if (tensor.rank() != 4) return tensor.is_contiguous();
-  const int64_t stride = tensor.stride(1) * size_of(tensor.dtype);
-  return tensor.has_aligned_rows() && stride > 0 && stride < int64_t{1} << 32 && stride % kVectorBytes == 0;
-}
-
-bool suits_sm90_backward(const Target& target, const AttentionPass& pass) {
-  if (target.architecture != 90 || target.capability != 90 || target.shared_memory < kSharedBytes ||
-      !pass.is_backward() || pass.deterministic || !is_plain(pass) || pass.query.numel() == 0 ||
-      pass.key.numel() == 0 || std::max(pass.query.rows(), pass.key.rows()) > kMostRows) {
-    return false;
-  }
+bool suits_backward(const Target& target, const AttentionPass& pass) {
+  if (target.shared_memory < kBackwardSharedBytes || pass.deterministic) return false;
   const Plan plan(target, pass);
   const int64_t query_tiles = pass.query.size(0) * pass.query.size(2) * plan.params.query_tiles;
   // No block may take much longer than a multiprocessor's share.
@@ -84,19 +59,15 @@ bool suits_sm90_backward(const Target& target, const AttentionPass& pass) {
          4 * plan.steps >= 3 * plan.most_steps * target.multiprocessors;
 }
 
-void attention_sm90_backward(Program& program, const AttentionPass& pass,
-                             const Arguments<AttentionParams>& args) {
+void plan_backward(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args) {
   const Plan plan(program.target(), pass);
   const int64_t tiles = args->sequences * args->query_heads * plan.params.query_tiles;
-  Arguments<Params> own;
+  Arguments<BackwardParams> own;
   *own = plan.params;
   own.bind(own->query_sums, program.temporary(DType::kFloat32, {tiles, kTileElements}));
   own.bind(own->statistics, program.temporary(DType::kFloat32, {tiles, 2, plan.height}));
-  const auto window = [&](const Tensor& heads, int rows) {
-    return cuda::make_window(program.target(), heads.dtype, rows, heads.cols(),
-                             heads.stride(1) * size_of(heads.dtype));
-  };
-  Arguments<Windows> windows;
+  const auto window = [&](const Tensor& heads, int rows) { return window_on(program.target(), heads, rows); };
+  Arguments<BackwardWindows> windows;
   *windows = {window(pass.query, plan.height),
               window(pass.key, kKeys),
               window(pass.value, kKeys),
@@ -104,15 +75,13 @@ void attention_sm90_backward(Program& program, const AttentionPass& pass,
               window(pass.gradients.key, kWarpRows),
               window(pass.gradients.value, kWarpRows)};
 
-  const auto kernel = [&](const char* name) {
-    return format("ng::sm90_backward::{}<{}, {}>", name, kernel_type(pass.query), pass.query.cols());
-  };
+  const auto kernel = [&](const char* name) { return instance(name, pass.query); };
   const char* around = "ops/attention/sm90_backward_queries.cu";
   program.launch({around, kernel("prepare_queries"), tiles, kAroundThreads, 0, true}, {args, own});
   program.launch({"ops/attention/sm90_backward.cu", kernel("differentiate"), plan.blocks(), kThreads,
-                  kSharedBytes, true},
+                  kBackwardSharedBytes, true},
                  {windows, args, own});
   program.launch({around, kernel("finish_queries"), tiles, kAroundThreads, 0, true}, {args, own});
 }
 
-}  // namespace ng::ops
+}  // namespace ng::ops::sm90

@@ -10,14 +10,13 @@
 // Limits: 16-bit heads of size 64 or 128 with aligned rows, all of them real, and no mask but a window. The
 //   queries' gradients are summed in no fixed order. Weights and the gradients of scores are rounded to T.
 #include "core/math.h"
-#include "ops/attention/sm90_backward_tiles.cuh"
+#include "ops/attention/sm90_backward_params.h"
+#include "ops/attention/sm90_tiles.cuh"
 
-namespace ng::sm90_backward {
+namespace ng::pipelined {
 
 constexpr int kStages = 3;
-constexpr int kWarps = 8;  // That multiply.
 constexpr int kTeamKeys = 64;
-constexpr int kSliceBytes = 16 * kWindowBytes;  // Sixteen rows of a panel.
 
 using Stages = Ring<kStages, true>;
 
@@ -54,13 +53,13 @@ struct Walk {
   int key_head;
   int first_key;
   int steps;
-  Params::Tiles tiles;
+  Tiles tiles;
   int tile;
   int direction;
   int member = 0;  // Of the group.
 
   // A section begins with the keys that a causal mask shows to the most queries.
-  __device__ Walk(const AttentionParams& p, const Params& own) {
+  __device__ Walk(const AttentionParams& p, const BackwardParams& own) {
     const int section = blockIdx.x / (own.section * own.key_tiles);
     const int rest = blockIdx.x % (own.section * own.key_tiles);
     const int lanes = min(own.section, own.lanes - section * own.section);
@@ -79,7 +78,7 @@ struct Walk {
     return key_head * static_cast<int>(p.group) + member;
   }
   // Among the tiles of all heads.
-  __device__ uint32_t index(const AttentionParams& p, const Params& own) const {
+  __device__ uint32_t index(const AttentionParams& p, const BackwardParams& own) const {
     return (sequence * static_cast<int>(p.query_heads) + head(p)) * own.query_tiles + tile;
   }
   __device__ void advance(const AttentionParams& p) {
@@ -89,23 +88,12 @@ struct Walk {
   }
 };
 
-// The copy engine's view of kRows rows of one head, from `row` on.
-template <class T, int kRows>
-__device__ Box<kRows> box_of(const HeadsRef& heads, int sequence, int head, int row, int64_t rows) {
-  return {static_cast<const T*>(heads.first.data) + heads.offset(sequence, head, row),
-          heads.first.stride * int64_t{sizeof(T)}, static_cast<int>(rows) - row};
-}
-
 template <class T, int kSize>
-__device__ void load_tiles(const Windows& windows, const AttentionParams& p, const Params& own,
-                           Shared<kSize>& shared) {
+__device__ void load_tiles(const BackwardWindows& windows, const AttentionParams& p,
+                           const BackwardParams& own, Shared<kSize>& shared) {
   constexpr int kQueries = Shared<kSize>::kQueries;
   Walk<kSize> walk(p, own);
   if (walk.steps == 0) return;
-  const auto load = [](const auto& box, const Window& window, auto& panels, Gate& gate) {
-#pragma unroll
-    for (int i = 0; i < kSize / 64; ++i) box.load(window, 64 * i, panels[i], gate);
-  };
   const auto keys = [&](const HeadsRef& heads) {
     return box_of<T, kKeys>(heads, walk.sequence, walk.key_head, walk.first_key, p.keys.rows);
   };
@@ -113,16 +101,16 @@ __device__ void load_tiles(const Windows& windows, const AttentionParams& p, con
     return box_of<T, kQueries>(heads, walk.sequence, walk.head(p), walk.tile * kQueries, p.queries.rows);
   };
   shared.keys_loaded.arrive_and_expect(sizeof(shared.key) + sizeof(shared.value));
-  load(keys(p.key), windows.key, shared.key, shared.keys_loaded);
-  load(keys(p.value), windows.value, shared.value, shared.keys_loaded);
+  load_panels(keys(p.key), windows.key, shared.key, shared.keys_loaded);
+  load_panels(keys(p.value), windows.value, shared.value, shared.keys_loaded);
   Stages::Place place;
 #pragma unroll 1
   for (int step = 0; step < walk.steps; ++step, walk.advance(p), place = place.next()) {
     auto& stage = shared.stages[place.slot];
     Gate& filled = shared.ring.claim(place);
     filled.arrive_and_expect(sizeof(stage) + sizeof(shared.statistics[0]));
-    load(queries(p.query), windows.query, stage.query, filled);
-    load(queries(p.grad_out), windows.grad_out, stage.grad_out, filled);
+    load_panels(queries(p.query), windows.query, stage.query, filled);
+    load_panels(queries(p.grad_out), windows.grad_out, stage.grad_out, filled);
     filled.copy(shared.statistics[place.slot], own.statistics + int64_t{walk.index(p, own)} * 2 * kQueries,
                 sizeof(shared.statistics[0]));
   }
@@ -174,16 +162,16 @@ class Multiplier {
   using Sums = Floats<4>[kSize / 8];
 
  public:
-  __device__ Multiplier(const AttentionParams& p, const Params& own, S& shared, int warp)
+  __device__ Multiplier(const AttentionParams& p, const BackwardParams& own, S& shared, int warp)
       : p_(p), own_(own), shared_(shared), warp_(warp), walk_(p, own) {}
 
-  __device__ void run(const Windows& windows) {
+  __device__ void run(const BackwardWindows& windows) {
     Sums key_sums = {};
     Sums value_sums = {};
     pin_all(key_sums);
     pin_all(value_sums);
     if (walk_.steps > 0) {
-      if (team() == 1) pass_turn();
+      if (team() == 1) pass_turn(team());
       shared_.keys_loaded.wait(0);
       take_step<true>(0, key_sums, value_sums);
 #pragma unroll 1
@@ -196,17 +184,10 @@ class Multiplier {
     // The other warpgroup is in its last step or past it, so the two stages before that one are free.
     write(key_sums, p_.scale, p_.grad_key, windows.grad_key, place_.slot);
     write(value_sums, 1.0F, p_.grad_value, windows.grad_value, place_.next().slot);
-    if (lane() == 0) wait_for_stores();
   }
 
  private:
   __device__ int team() const { return warp_ / 4; }
-  __device__ void take_turn() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(kWarps * kWarpSize) : "memory");
-  }
-  __device__ void pass_turn() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(2 - team()), "n"(kWarps * kWarpSize) : "memory");
-  }
   __device__ static void arrive(Gate& gate) {
     __syncwarp();
     if (lane() == 0) gate.arrive();
@@ -234,12 +215,12 @@ class Multiplier {
     start_dots(gradient, shared_.value[0] + own_rows, stage.grad_out);
     wait_for_products<1>();
     pin_all(weights);
-    take_turn();
+    take_turn(team());
     statistics_.template apply<0>(
         weights, [&](float& x, int, int, float level) { x = fast_exp2(fmaf(x, p_.scale * kLog2E, -level)); });
     mask(weights);
     pin_all(weights);
-    if (team() == 0 || !is_last) pass_turn();
+    if (team() == 0 || !is_last) pass_turn(team());
     wait_for_products();
     pin_all(gradient);
     statistics_.template apply<1>(
@@ -248,8 +229,8 @@ class Multiplier {
     Rounded rounded_gradient;
 #pragma unroll
     for (int j = 0; j < kQueries / 16; ++j) {
-      rounded_weights[j] = round_sixteen<T>(weights + 2 * j, 1.0F);
-      rounded_gradient[j] = round_sixteen<T>(gradient + 2 * j, 1.0F);
+      rounded_weights[j] = round_sixteen<T>(weights + 2 * j);
+      rounded_gradient[j] = round_sixteen<T>(gradient + 2 * j);
     }
     share(step, rounded_gradient);
 
@@ -281,15 +262,15 @@ class Multiplier {
     const int first_key = walk_.first_key + warp_ * kWarpRows;
     const int ahead = first_key - walk_.tile * kQueries;
     const int keys = static_cast<int>(p_.keys.rows);
-    if (ahead + kWarpRows - 1 <= own_.most && ahead - (kQueries - 1) >= own_.least &&
+    if (ahead + kWarpRows - 1 <= own_.reach.most && ahead - (kQueries - 1) >= own_.reach.least &&
         first_key + kWarpRows <= keys)
       return;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int row = 8 * lower + lane() / 4;
       // The first of this thread's columns that sees the key, and how many do.
-      const int first = ahead + row - own_.most - lane() % 4 * 2;
-      const uint32_t count = first_key + row < keys ? own_.most - own_.least + 1 : 0;
+      const int first = ahead + row - own_.reach.most - lane() % 4 * 2;
+      const uint32_t count = first_key + row < keys ? own_.reach.most - own_.reach.least + 1 : 0;
 #pragma unroll
       for (int i = 0; i < kQueries / 4; ++i) {
         if (static_cast<uint32_t>(i / 2 * 8 + i % 2 - first) >= count)
@@ -353,24 +334,13 @@ class Multiplier {
 
   __device__ void write(const Sums& sums, float factor, const HeadsRef& to, const Window& window, int stage) {
     char* panels = reinterpret_cast<char*>(&shared_.stages[stage]) + warp_ * (kSize / 64) * kSliceBytes;
-#pragma unroll
-    for (int i = 0; i < kSize / 64; ++i)
-      store_panel(panels + i * kSliceBytes,
-                  [&](int j) { return round_sixteen<T>(sums + 8 * i + 2 * j, factor); });
-    publish_to_products();
-    __syncwarp();
-    const int row = walk_.first_key + warp_ * kWarpRows;
-    if (lane() == 0 && row < p_.keys.rows) {
-      const auto box = box_of<T, kWarpRows>(to, walk_.sequence, walk_.key_head, row, p_.keys.rows);
-#pragma unroll
-      for (int i = 0; i < kSize / 64; ++i) box.store(window, 64 * i, panels + i * kSliceBytes, false);
-      commit_stores();
-    }
-    __syncwarp();
+    write_rows<T>(
+        sums, {factor, factor}, panels,
+        {to, window, walk_.sequence, walk_.key_head, walk_.first_key + warp_ * kWarpRows, p_.keys.rows});
   }
 
   const AttentionParams& p_;
-  const Params& own_;
+  const BackwardParams& own_;
   S& shared_;
   int warp_;
   Walk<kSize> walk_;
@@ -381,9 +351,9 @@ class Multiplier {
 
 template <class T, int kSize>
 __global__ void __launch_bounds__(kThreads, 1)
-    differentiate(const __grid_constant__ Windows windows, const __grid_constant__ AttentionParams p,
-                  const __grid_constant__ Params own) {
-  static_assert(sizeof(Shared<kSize>) <= kSharedBytes);
+    differentiate(const __grid_constant__ BackwardWindows windows, const __grid_constant__ AttentionParams p,
+                  const __grid_constant__ BackwardParams own) {
+  static_assert(sizeof(Shared<kSize>) <= kBackwardSharedBytes);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
   if (threadIdx.x == 0) {
@@ -395,15 +365,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   wait_for_earlier_kernels();
-
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-  if (warp < kWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    Multiplier<T, kSize>(p, own, shared, warp).run(windows);
-  } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (threadIdx.x == kWarps * kWarpSize) load_tiles<T, kSize>(windows, p, own, shared);
-  }
+  take_roles<240>([&](int warp) { Multiplier<T, kSize>(p, own, shared, warp).run(windows); },
+                  [&] { load_tiles<T, kSize>(windows, p, own, shared); });
 }
 
-}  // namespace ng::sm90_backward
+}  // namespace ng::pipelined

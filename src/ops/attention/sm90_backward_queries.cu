@@ -2,9 +2,10 @@
 //
 // Traffic: out and grad_out are read once. The FP32 sums are cleared, and read once.
 #include "core/math.h"
-#include "ops/attention/sm90_backward_tiles.cuh"
+#include "ops/attention/sm90_backward_params.h"
+#include "ops/attention/sm90_tiles.cuh"
 
-namespace ng::sm90_backward {
+namespace ng::pipelined {
 
 template <int kSize>
 struct QueryTile {
@@ -14,7 +15,7 @@ struct QueryTile {
   int head;
   int first_row;
 
-  __device__ QueryTile(const AttentionParams& p, const Params& own, uint32_t index)
+  __device__ QueryTile(const AttentionParams& p, const BackwardParams& own, uint32_t index)
       : sequence(index / own.query_tiles / static_cast<uint32_t>(p.query_heads)),
         head(index / own.query_tiles % static_cast<uint32_t>(p.query_heads)),
         first_row(index % own.query_tiles * kQueries) {}
@@ -23,7 +24,7 @@ struct QueryTile {
 // Writes the statistics and clears the sums. It goes backwards, so that L2 still holds what is needed first.
 template <class T, int kSize>
 __global__ void __launch_bounds__(kAroundThreads)
-    prepare_queries(const __grid_constant__ AttentionParams p, const __grid_constant__ Params own) {
+    prepare_queries(const __grid_constant__ AttentionParams p, const __grid_constant__ BackwardParams own) {
   constexpr int kQueries = QueryTile<kSize>::kQueries;
   constexpr int kLanes = kSize / 8;  // To a row.
   constexpr int kRounds = kTileElements / 8 / kAroundThreads;
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kAroundThreads)
 // Scales and rounds the sums, and writes them in rows.
 template <class T, int kSize>
 __global__ void __launch_bounds__(kAroundThreads)
-    finish_queries(const __grid_constant__ AttentionParams p, const __grid_constant__ Params own) {
+    finish_queries(const __grid_constant__ AttentionParams p, const __grid_constant__ BackwardParams own) {
   __shared__ alignas(16) char panels[kAroundThreads / kWarpSize][kWarpRows * kWindowBytes];
   wait_for_earlier_kernels();
   const int64_t index = gridDim.x - 1 - blockIdx.x;
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kAroundThreads)
   for (int j = 0; j < 8; ++j)
     sums[j] = unpack(load<float, 4>(own.query_sums,
                                     index * kTileElements + warp * kWarpSums + (j * kWarpSize + lane()) * 4));
-  store_panel(panels[warp], [&](int j) { return round_sixteen<T>(sums + 2 * j, p.scale); });
+  store_panel(panels[warp], [&](int j) { return round_sixteen<T>(sums + 2 * j, {p.scale, p.scale}); });
   __syncwarp();
 
   const int first_row = tile.first_row + warp * kWarpRows % QueryTile<kSize>::kQueries;
@@ -94,4 +95,4 @@ __global__ void __launch_bounds__(kAroundThreads)
   }
 }
 
-}  // namespace ng::sm90_backward
+}  // namespace ng::pipelined

@@ -102,6 +102,14 @@ __device__ void wgmma(Floats<4>* c, const Words<4>& a, uint64_t b) {
   NG_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 }
 
+// Starts c[64 x kColumns] = a[64 x 16] * b[kColumns x 16]^T, plus c if kAdds, with `a` in registers.
+template <class T, int kColumns, bool kAdds>
+__device__ void wgmma_dots(Floats<4>* c, const Words<4>& a, uint64_t b) {
+  static_assert(sizeof(T) == 2 && kColumns == 128);
+  NG_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, 0", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+           "n"(int{kAdds}))
+}
+
 #define NG_FP8_WGMMA_OF(types, n, operands, ...)                                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32." types " {" NG_NAMES_##n "}, " operands \
                                                                                          ", 1, 1;"      \

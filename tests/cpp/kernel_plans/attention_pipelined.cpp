@@ -1,4 +1,4 @@
-// Hopper's own backward pass, for both head sizes.
+// Hopper's own passes, for both head sizes.
 #include "ops/attention/attention.h"
 #include "plans.h"
 
@@ -11,6 +11,7 @@ void plan(Program& program) {
     const int64_t batch = program.target().multiprocessors;
     const Tensor heads = program.temporary(dtype, {batch, 2048, 1, size});
     const Tensor statistics = program.temporary(DType::kFloat32, {batch, 1, 2048});
+    ops::attention(program, "compile_kernels", {heads, heads, heads}, {heads, statistics});
     ops::attention_backward(program, "compile_kernels", {heads, heads, heads}, {heads, statistics}, heads,
                             {heads, heads, heads});
   }
