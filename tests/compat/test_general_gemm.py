@@ -124,3 +124,24 @@ def test_rmsnorm_fwd(device):
     out, _, _ = rmsnorm_fwd(x, weight, 0.1, None, None, TE_DType[x.dtype], 16, True)
 
     assert_near(out, F.rms_norm(x.double(), (K,), 1 + weight.double(), 0.1))
+
+
+def test_rmsnorm_fwd_fills_the_tensor_that_it_is_given(device):
+    x, weight = torch.randn(M, K, device=device), torch.randn(K, device=device)
+    exact = F.rms_norm(x.double(), (K,), weight.double(), 0.1)
+
+    def norm(ln_out, quantizer=None):
+        return rmsnorm_fwd(x, weight, 0.1, ln_out, quantizer, TE_DType[x.dtype], 0, False)[0]
+
+    plain = torch.empty_like(x)
+    assert norm(plain) is plain
+    assert_near(plain, exact)
+    quantizer = formats.Float8CurrentScalingQuantizer(E4M3, device)
+    codes = quantizer.make_empty(x.shape, device=device)
+    assert norm(codes, quantizer) is codes
+    # Half a step of E4M3, or of its subnormals once the largest value is 448.
+    assert ((codes.dequantize() - exact).abs() <= exact.abs() / 16 + exact.abs().max() / 448 * 2**-10).all()
+    with pytest.raises(ValueError, match=rf"rmsnorm_fwd: ln_out is torch.float32 of shape \[{K}\]"):
+        norm(plain[0])
+    with pytest.raises(TypeError, match="rmsnorm_fwd: ln_out is a Tensor, but quantizer is"):
+        norm(plain, quantizer)
