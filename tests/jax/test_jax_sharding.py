@@ -12,6 +12,7 @@ from narrowgauge import recipe
 from narrowgauge.jax import conv
 from narrowgauge.jax.activation import activation
 from narrowgauge.jax.attention import SequenceDescriptor, fused_attn
+from narrowgauge.jax.collectives import CollectiveOp, CollectiveOpSet
 from narrowgauge.jax.dense import dense, grouped_dense
 from narrowgauge.jax.layernorm import layernorm
 from narrowgauge.jax.layernorm_dense import layernorm_dense
@@ -21,7 +22,7 @@ from narrowgauge.jax.rope import apply_rotary_pos_emb
 from narrowgauge.jax.sharding import BATCH_AXES, HIDDEN_TP_AXES, W_FSDP_AXES, W_TP_AXES, global_shard_guard
 from narrowgauge.jax.softmax import SoftmaxFusionType, softmax
 from support.jax_arrays import assert_close, normal, step
-from support.jax_meshes import mesh_of, on_mesh, shard
+from support.jax_meshes import collectives, mesh_of, on_mesh, shard
 
 TENSOR = ng.MeshResource(dp_resource="data", tp_resource="model")
 SEQUENCE = ng.MeshResource(fsdp_resource="data", tpsp_resource="model")
@@ -45,6 +46,34 @@ def test_a_row_parallel_product_adds_its_bias_once():
     arrays = *normal(0, (4, 6, 16), (16, 10), (10,)), QuantizerFactory.create_set(fp8_recipe=DELAYED)
     sent = compare(product, arrays, (P("data", None, "model"), P("model"), P(), P()), TENSOR)
     assert sent.keys() == {"all-reduce"}
+
+
+def test_a_collective_says_how_a_kernel_is_shared_out():
+    gather, scatter = map(CollectiveOpSet.create, (CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER))
+
+    def products(x, first, second):
+        hidden = dense(x, first, None, ((2,), (0,)), collective_op_set=gather)
+        return dense(hidden, second, None, ((2,), (0,)), collective_op_set=scatter)
+
+    x, first, second = normal(0, (2, 4, 8), (8, 12), (12, 8))
+    with pytest.raises(ValueError, match="dense: collective_op_set is ALL_GATHER, but the MeshResource has no tpsp"):
+        products(x, first, second)
+    with global_shard_guard(SEQUENCE), jax.set_mesh(mesh_of(data=2, model=2)):
+        compiled = jax.jit(products).lower(x, first, second).compile()
+        assert_close(compiled(x, first, second), np.float64(x) @ first @ second)
+        # The hidden features stay shared out, and a device gets back only its own tokens.
+        assert collectives(compiled.as_text())["reduce-scatter"] == [2 * 8]
+
+        def mlp(*sets):
+            return layernorm_mlp(
+                x, x[0, 0], None, [first[:, None], second], [None] * 2, "rmsnorm", collective_op_sets=sets
+            )
+
+        program = str(jax.make_jaxpr(lambda: mlp(gather, scatter))())
+        assert "all_gather" in program
+        assert "reduce_scatter" in program
+        with pytest.raises(ValueError, match=r"layernorm_mlp: collective_op_sets\[0\] is"):
+            mlp(scatter, gather)
 
 
 def test_explicit_axes_need_no_resource():

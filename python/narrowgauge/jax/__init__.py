@@ -14,6 +14,7 @@ from narrowgauge import recipe
 from narrowgauge.jax import (
     activation,
     attention,
+    collectives,
     conv,
     dense,
     layernorm,
@@ -37,6 +38,7 @@ __all__ = [
     "activation",
     "attention",
     "autocast",
+    "collectives",
     "conv",
     "dense",
     "flax",

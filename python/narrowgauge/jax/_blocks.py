@@ -86,7 +86,7 @@ class Blocks(QuantizedCall):
         row_counts: _specs.RowCounts | None = None,
     ) -> _specs.Linear:
         quantizers = self._quantizers_of(given, row_counts is not None)
-        self.checkpoint_names += [given.checkpoint_name] if given.checkpoint_name else []
+        self.checkpoint_names += [each.checkpoint_name for each in (given, *(quantizers or ()))]
         recipe = state = backward_state = noise = backward_noise = None
         index = 0
         if quantizers:

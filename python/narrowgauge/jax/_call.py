@@ -29,7 +29,7 @@ class Call(Operands):
     def __init__(self, op: str, checkpoint_name: str | None = None) -> None:
         """`checkpoint_name` lets a policy of `jax.checkpoint` keep what the pass returns and saves."""
         super().__init__(op)
-        self.checkpoint_names = [checkpoint_name] if checkpoint_name else []
+        self.checkpoint_names = [checkpoint_name]
         # What only the backward pass takes. Its incoming gradients are added when it runs.
         self.backward = Operands(op)
         self.backward_spec = _specs.BackwardPass((), ())
@@ -47,7 +47,7 @@ class Call(Operands):
             self.backward_spec,
             backward,
             self.backward_fault,
-            tuple(dict.fromkeys(self.checkpoint_names)),
+            tuple(dict.fromkeys(filter(None, self.checkpoint_names))),
         )
         arrays = list(map(_mesh.whole, self.arrays + self.backward.arrays))
         axes = _manual.varying_axes(*arrays)

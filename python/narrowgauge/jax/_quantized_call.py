@@ -80,6 +80,7 @@ class QuantizedCall(Call):
             table = self.new_table(self)
             table.add((quantizer,), 1)
             state = table.spec
+        self.checkpoint_names.append(quantizer.checkpoint_name)
         options = chain.Quantize(quantizer.spec, _specs.UNQUANTIZED, state, self.add_noise(self, quantizer))
         return [chain.stage(self.op, options)]
 
@@ -92,6 +93,7 @@ class QuantizedCall(Call):
                 f"{self.op}: quantizer_set is of type {type(given).__name__}. Pass one from "
                 "QuantizerFactory.create_attention_set, or None."
             )
+        self.checkpoint_names += [getattr(given, name).checkpoint_name for name in given._NAMES]
         spec = _specs.Fp8Attention(given.query.spec, given.dout.spec, given.fuses)
         if not given.query.delayed:
             return spec

@@ -12,11 +12,15 @@ from narrowgauge.jax._blocks import Blocks
 from narrowgauge.jax._kernels import Kernel
 from narrowgauge.jax._mesh import Axes, Mesh, Placed, axes_in, without
 from narrowgauge.jax._operands import as_array
+from narrowgauge.jax.collectives import CollectiveOpSet, _forward_of
 from narrowgauge.jax.quantize import QuantizerSet, ScaledTensor, noop_quantizer_set
+from narrowgauge.jax.sharding import W_FSDP_AXES, W_TP_AXES
 
 __all__ = ["dense", "grouped_dense"]
 
 ContractingDims = tuple[Sequence[int], Sequence[int]]
+
+_MOST_STACKED = 3  # An axis this short stacks matrices, such as those of queries, keys and values.
 
 
 def _contracted(op: str, dims: Any, x: jax.Array, kernel: Kernel) -> tuple[list[int], list[int]]:
@@ -41,6 +45,17 @@ def _contracted(op: str, dims: Any, x: jax.Array, kernel: Kernel) -> tuple[list[
     return of_x, of_kernel
 
 
+def _shared_out(kernel: Kernel, contracted: Sequence[int], by_inputs: bool) -> Axes:
+    """Logical axes that split a kernel's inputs or its outputs over the tensor axis, and the others as FSDP does."""
+    inputs = sorted(contracted)
+    outputs = [axis for axis in range(kernel.ndim) if axis not in inputs]
+    names: list[str | None] = [None] * kernel.ndim
+    for name, axes in zip((W_TP_AXES, W_FSDP_AXES), (inputs, outputs) if by_inputs else (outputs, inputs), strict=True):
+        if axes:
+            names[next((axis for axis in axes if kernel.shape[axis] > _MOST_STACKED), axes[-1])] = name
+    return names
+
+
 def dense(
     x: jax.Array,
     kernel: Kernel,
@@ -50,18 +65,21 @@ def dense(
     input_axes: Axes = None,
     kernel_axes: Axes = None,
     output_axes: Axes = None,
-    collective_op_set: object = None,
+    collective_op_set: CollectiveOpSet | None = None,
     quantizer_set: QuantizerSet = noop_quantizer_set,
 ) -> jax.Array:
     """`lax.dot_general(x, kernel, (contracting_dims, ((), ()))) + bias`, in the dtype of `x`.
 
     Nothing is copied if the contracted axes come last in `x`, and first or last in `kernel`. On a mesh, the logical
     axes say how the work is shared out. Without `input_axes`, the batch comes first unless `transpose_batch_sequence`.
+    Without `kernel_axes`, the collective says how the kernel is shared out.
     """
     op = "dense"
-    _arguments.refuse(op, collective_op_set=collective_op_set)
+    collective = _forward_of(op, "collective_op_set", collective_op_set)
     x, kernel = as_array(op, "the input", x), _kernels.checked(op, "kernel", kernel)
     dims = _contracted(op, contracting_dims, x, kernel)
+    if not (collective.is_none or kernel_axes):
+        kernel_axes = _shared_out(kernel, dims[1], collective.is_reduce_scatter)
     rows, columns = _others(x, dims[0]), _others(kernel, dims[1])
     shape = [x.shape[axis] for axis in rows] + [kernel.shape[axis] for axis in columns]
     _mesh.check_axes(op, x.shape, input_axes)

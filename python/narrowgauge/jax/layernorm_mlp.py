@@ -9,6 +9,7 @@ from narrowgauge import _arguments
 from narrowgauge.jax import _kernels, _normed, _norms, activation
 from narrowgauge.jax._kernels import Kernel
 from narrowgauge.jax._mesh import Axes
+from narrowgauge.jax.collectives import CollectiveOp, CollectiveOpSet, _forward_of
 from narrowgauge.jax.quantize import QuantizerSet, noop_quantizer_set
 
 __all__ = ["layernorm_mlp"]
@@ -33,7 +34,7 @@ def layernorm_mlp(
     ffn2_ckpt_name: str = "ffn2",
     activation_type: Sequence[str] = ("gelu",),
     activation_params: Mapping[str, float] | None = None,
-    collective_op_sets: object = None,
+    collective_op_sets: Sequence[CollectiveOpSet] | None = None,
     quantizer_sets: Sequence[QuantizerSet] = (noop_quantizer_set, noop_quantizer_set),
     *,
     sm_margin: _norms.SmMargin = None,
@@ -43,11 +44,16 @@ def layernorm_mlp(
     For `jax.checkpoint`, `ffn1_ckpt_name` names all that the backward pass needs, and `ffn2_ckpt_name` the result.
     """
     op = "layernorm_mlp"
-    _arguments.refuse(op, collective_op_sets=collective_op_sets)
-    for name, pair in (("kernels", kernels), ("biases", biases), ("quantizer_sets", quantizer_sets)):
+    collectives = (None, None) if collective_op_sets is None else collective_op_sets
+    pairs = {"kernels": kernels, "biases": biases, "collective_op_sets": collectives, "quantizer_sets": quantizer_sets}
+    for name, pair in pairs.items():
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             found = f"{len(pair)} items" if isinstance(pair, tuple | list) else _arguments.show(pair)
             raise ValueError(f"{op}: {name} is {found}. Pass a pair, with one for each product.")
+    # Under sequence parallelism the pass has the one pair of collectives that an MLP can ask for.
+    for index, usual in enumerate((CollectiveOp.ALL_GATHER, CollectiveOp.REDUCE_SCATTER)):
+        name = f"collective_op_sets[{index}]"
+        _arguments.choose(op, name, _forward_of(op, name, collectives[index]), (CollectiveOp.NONE, usual))
     activation._describe(op, activation_type, activation_params)
     count = len(activation_type)
     first, second = (_kernels.checked(op, f"kernels[{index}]", kernel) for index, kernel in enumerate(kernels))

@@ -104,6 +104,25 @@ def test_activation_takes_the_originals_parameters(device):
     assert_close(found, gate / (1 + np.exp(-gate)) * (linear + 1))
 
 
+def test_a_quantizers_checkpoint_name_spares_the_second_forward_pass():
+    mode = te.quantize.ScalingMode.CURRENT_TENSOR_SCALING
+    named = te.quantize.QuantizerFactory.create(3, mode, jnp.float8_e4m3fn, checkpoint_name="codes")
+
+    def passes(function, name):
+        layer = jax.checkpoint(function, policy=jax.checkpoint_policies.save_only_these_names(name))
+        step = jax.jit(jax.value_and_grad(lambda x: (layer(x) ** 2).sum()))
+        return step.lower(X[0]).as_text().count("custom_call @narrowgauge_pass")
+
+    def product(x):
+        return te.dense.dense(x, X[0].T, quantizer_set=te.quantize.QuantizerSet(*named))
+
+    def norm(x):
+        return te.layernorm.layernorm(x, X[0, 0], None, "rmsnorm", quantizer=named[0])
+
+    for function in (product, norm):
+        assert (passes(function, "others"), passes(function, "codes")) == (3, 2)
+
+
 def test_the_mlp_takes_only_the_collectives_that_it_has():
     def mlp(*ops):
         sets, kernels = [tex.CollectiveOpSet.create(op) for op in ops], normal(0, (16, 1, 8), (8, 16))

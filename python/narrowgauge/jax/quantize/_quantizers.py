@@ -43,6 +43,8 @@ class Quantizer:
     scale: jax.Array | None = None  # [1], or [groups].
     amax_history: jax.Array | None = None  # [length], or [length, groups].
     key: jax.Array | None = None  # For stochastic rounding.
+    # For a policy of `jax.checkpoint`: the name of what a pass that uses this quantizer returns and saves.
+    checkpoint_name: str | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def _new(cls, spec: _specs.Quantizer, recipe: Recipe | None, groups: int | None = None, key: Any = None) -> Self:
@@ -72,7 +74,7 @@ class Quantizer:
     ) -> ScaledTensor:
         """Codes for products over the last axes, the first, or both. Delayed scaling's state is only read."""
         op = "Quantizer.quantize"
-        x, call = as_array(op, "the input", x), Call(op)
+        x, call = as_array(op, "the input", x), Call(op, self.checkpoint_name)
         if not (is_rowwise or is_colwise):
             raise ValueError(f"{op}: is_rowwise and is_colwise are both False. Set one.")
         _arguments.choose(op, "flatten_axis", flatten_axis, range(-x.ndim, x.ndim))

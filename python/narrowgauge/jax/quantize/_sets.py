@@ -147,7 +147,8 @@ class QuantizerFactory:
                 own = model.key
                 if model.spec.stochastic and key is not None:
                     own = jax.random.fold_in(key, 3 * index + role)
-                return Quantizer._new(model.spec, model.delayed, groups, own)
+                made = Quantizer._new(model.spec, model.delayed, groups, own)
+                return dataclasses.replace(made, checkpoint_name=model.checkpoint_name)
 
             return QuantizerSet(new(0), new(1), new(2), spec[3:], checkpoint_name)
 

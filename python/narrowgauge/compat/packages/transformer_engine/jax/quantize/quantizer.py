@@ -1,5 +1,6 @@
 """Quantizers, from a factory that takes Transformer Engine's arguments."""
 
+import dataclasses
 from typing import Any, cast
 
 import jax
@@ -16,10 +17,13 @@ __all__ = ["Quantizer", "QuantizerFactory", "QuantizerSet", "noop_quantizer_set"
 __getattr__ = missing(__name__)
 
 
-def _grouped(op: str, quantizer: Quantizer | None, n_groups: int | None) -> Quantizer | None:
-    if quantizer is None or n_groups is None:
-        return quantizer
-    return Quantizer._new(quantizer.spec, quantizer.delayed, _arguments.count(op, "n_groups", n_groups, least=1))
+def _amended(op: str, quantizer: Quantizer | None, n_groups: int | None, name: str | None) -> Quantizer | None:
+    if quantizer is None:
+        return None
+    if n_groups is not None:
+        groups = _arguments.count(op, "n_groups", n_groups, least=1)
+        quantizer = Quantizer._new(quantizer.spec, quantizer.delayed, groups)
+    return dataclasses.replace(quantizer, checkpoint_name=name)
 
 
 class QuantizerFactory(quantize.QuantizerFactory):
@@ -36,9 +40,10 @@ class QuantizerFactory(quantize.QuantizerFactory):
     ) -> Any:
         op, given = "QuantizerFactory.create", cast(ScalingMode, scaling_mode)
         _arguments.choose(op, "q_layout", q_layout, (None, *QuantizeLayout))
-        _arguments.refuse(op, checkpoint_name=checkpoint_name)
         made = quantize.QuantizerFactory.create(n_quantizers, scaling_mode=given, q_dtype=q_dtype)
-        return _grouped(op, made, n_groups) if n_quantizers == 1 else tuple(_grouped(op, q, n_groups) for q in made)
+        if n_quantizers == 1:
+            return _amended(op, made, n_groups, checkpoint_name)
+        return tuple(_amended(op, each, n_groups, checkpoint_name) for each in made)
 
     @staticmethod
     def create_set(
