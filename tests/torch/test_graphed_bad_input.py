@@ -52,8 +52,6 @@ def test_callables_that_a_graph_would_get_wrong(device):
         graph(lambda x: scale * x, (x,))
     with pytest.raises(NotImplementedError, match="writes values that require a gradient into total"):
         graph(lambda x, total: 2 * total.add_(x), (x, x.detach()))
-    with pytest.raises(NotImplementedError, match="returns a quantized tensor"):
-        graph(lambda x: ng.MXFP8Quantizer(torch.float8_e4m3fn)(x), (x,))
     for reentrant in (False, True):
         with pytest.raises(NotImplementedError, match=r"a checkpoint in <lambda> recomputes aten\.\w*(drop|bern)"):
             graph(lambda x, r=reentrant: ng.checkpoint(torch.nn.Dropout(), x, use_reentrant=r), (x,))

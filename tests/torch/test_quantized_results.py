@@ -112,6 +112,37 @@ def test_a_checkpoint_changes_nothing(reentrant, device):
         assert torch.equal(module.fp8_meta[way].amax_history, plain.fp8_meta[way].amax_history)
 
 
+def test_graphs_return_codes_that_the_next_replay_leaves_alone(device):
+    module, plain = twins("LayerNormLinear", device)
+    sample = noise((2, 16, 32), 7, device=device).requires_grad_()
+    ng.make_graphed_callables(module, (sample,), sample_kwargs=BOTH, enabled=True, recipe=DELAYED)
+    steps = [(step(module, DELAYED, device, seed, **BOTH), step(plain, DELAYED, device, seed)) for seed in (1, 2, 3)]
+    scales = [1.0, 1.0]  # The warm-up has left no trace.
+    for results in steps:
+        for way, (actual, values, dtype) in enumerate(zip(*results, fp8.FORMATS, strict=True)):
+            assert_codes(actual, values, scales[way], dtype)
+            scales[way] = fp8.current_scale(fp8.amax_of(values.cpu()), dtype)
+    assert [module.fp8_meta["scaling_fwd"].scale[2], module.fp8_meta["scaling_bwd"].scale[1]] == scales
+
+
+def test_a_graphed_function_returns_blocks_and_a_view_of_them_among_plain_tensors(device):
+    def function(x):
+        codes = ng.MXFP8Quantizer(torch.float8_e4m3fn)(x)
+        return 2 * x, codes, codes[1], 3 * x
+
+    graphed = ng.make_graphed_callables(function, (noise((32, 64), 7, device=device).requires_grad_(),))
+    for seed in (1, 2):
+        x = noise((32, 64), seed, device=device).requires_grad_()
+        twice, codes, row, thrice = graphed(x)
+        assert isinstance(codes, ng.MXFP8Tensor)
+        wanted = rounded(x, blocks.MX).float()
+        assert torch.equal(codes.dequantize().cpu(), wanted)
+        assert torch.equal(row.dequantize().cpu(), wanted[1])
+        assert torch.equal(torch.stack([twice, thrice]), torch.stack([2 * x, 3 * x]))
+        (twice.sum() + codes.sum() + row.sum() + thrice.sum()).backward()
+        assert torch.equal(x.grad.cpu(), 6.0 + (torch.arange(32) == 1)[:, None].expand(32, 64))
+
+
 def test_the_compiler_leaves_the_call_out(device):
     module, plain = twins("Linear", device)
     compiled = torch.compile(lambda x: module(x, **BOTH), backend="eager")
@@ -128,5 +159,3 @@ def test_refusals(name, device):
         module(x, **{name: True})
     with pytest.raises(ValueError, match=f"^Linear: {name} is 'yes'"):
         step(module, DELAYED, device, **{name: "yes"})
-    with pytest.raises(NotImplementedError, match=f"^Linear: {name} is True in make_graphed_callables"):
-        ng.make_graphed_callables(module, (x,), sample_kwargs={name: True}, enabled=True, recipe=DELAYED)

@@ -10,7 +10,7 @@ import torch
 
 from narrowgauge import _arguments, _specs
 from narrowgauge.recipe import CustomRecipe
-from narrowgauge.torch import _custom, _recompute, _recorder, _regions
+from narrowgauge.torch import _custom, _recompute, _regions
 from narrowgauge.torch._blocks import Blocks
 from narrowgauge.torch._products import ProductModule
 from narrowgauge.torch._scaling import ScalingState
@@ -67,8 +67,6 @@ def _checked_recipe(module: ProductModule, **options: bool) -> _specs.Recipe:
     mode = _recompute.mode_for(module)
     if mode.spec is None:
         raise ValueError(f"{asked}, but the layer is not quantized. Call it in an enabled autocast, or pass False.")
-    if _recorder.current.recorder:
-        raise NotImplementedError(f"{asked} in make_graphed_callables, whose results are plain tensors. Pass False.")
     is_random = mode.spec.input.stochastic
     if options["fp8_output"] and isinstance(mode.recipe, CustomRecipe):
         is_random = getattr(_custom_quantizer(module, mode.recipe, "linear_output"), "stochastic_rounding", False)

@@ -69,6 +69,8 @@ def _bytes_spanned(tensor: torch.Tensor) -> int:
 
 def layout_of(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor without memory, whose strides a copy of this one would have."""
+    if hasattr(tensor, "_is_encoded"):  # Any operator would dequantize it.
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return torch.empty_like(tensor.detach(), device="meta")
 
 

@@ -18,6 +18,7 @@ from narrowgauge.torch._plans import plain
 from narrowgauge.torch.graphs import _memory
 from narrowgauge.torch.graphs._memory import FOREVER, Lease
 from narrowgauge.torch.graphs._parameters import Addresses
+from narrowgauge.torch.graphs._quantized import QuantizingStage
 from narrowgauge.torch.graphs._sample import Sample
 from narrowgauge.torch.graphs._schedule import Work
 from narrowgauge.torch.graphs._signature import MICROBATCH
@@ -51,9 +52,9 @@ class Replay:
         sample = self._sample
         self._positions[work] = _memory.next_position()
         if work is Work.FORWARD:
-            self._stages[work] = self._backend.stage(sample.forward, sample.input_layouts, self._lends)
+            self._stages[work] = QuantizingStage(self._backend, sample.forward, sample.input_layouts, self._lends)
         elif work is Work.BACKWARD and sample.gradient_layouts:
-            self._stages[work] = self._backend.stage(sample.backward, sample.gradient_layouts, self._lends)
+            self._stages[work] = QuantizingStage(self._backend, sample.backward, sample.gradient_layouts, self._lends)
         elif work is Work.WEIGHT_GRADIENTS:
             sample.effects.owed = [(module, _mapped(owed, _memory.borrow)) for module, owed in sample.effects.owed]
 

@@ -76,8 +76,6 @@ class Sample:
             self.has_gradient = [subject.differentiable and output.requires_grad for output in outputs]
             differentiated = [output for output, has in zip(outputs, self.has_gradient, strict=True) if has]
             self._edges = [*map(get_gradient_edge, differentiated)]
-        if any(hasattr(output, "_is_encoded") for output in outputs):
-            raise NotImplementedError(f"{OP}: {subject.name} returns a quantized tensor. Return its dequantize().")
         self._check_changes(inputs)
         self._returned = [_TENSOR if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], tree
         self._inputs = [tensor for tensor in inputs if tensor.requires_grad]

@@ -1,7 +1,7 @@
 """Lets PyTorch's operators work on a tensor whose values are not in memory."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, cast
 
 import torch
 from torch.utils import _pytree
@@ -9,6 +9,8 @@ from torch.utils import _pytree
 from narrowgauge.torch._compiler import not_compiled, only_inlined
 
 _aten: Any = torch.ops.aten
+
+Assembler = Callable[[Iterator[torch.Tensor]], torch.Tensor]  # It takes only what it needs.
 
 
 class Encoded(torch.Tensor):
@@ -29,6 +31,10 @@ class Encoded(torch.Tensor):
         raise NotImplementedError
 
     def _alias(self) -> Self:
+        raise NotImplementedError
+
+    def _apart(self) -> tuple[list[torch.Tensor], Assembler]:
+        """The plain tensors that it consists of, and what makes another like it from as many others."""
         raise NotImplementedError
 
     def _fp8_codes(self) -> tuple[torch.Tensor, torch.dtype, torch.Tensor] | None:
@@ -124,6 +130,10 @@ class _View(Encoded):
 
     def _alias(self) -> Self:
         return type(self)(self._whole, self._take)
+
+    def _apart(self) -> tuple[list[torch.Tensor], Assembler]:
+        (tensors, assemble), take = self._whole._apart(), self._take
+        return tensors, lambda others: _View(cast(Encoded, assemble(others)), take)
 
     def _fp8_codes(self) -> tuple[torch.Tensor, torch.dtype, torch.Tensor] | None:
         whole = self._whole._fp8_codes() if self.dtype == self._whole.dtype else None

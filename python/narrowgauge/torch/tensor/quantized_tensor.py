@@ -1,6 +1,7 @@
 """The bases of quantizers and of the tensors that they make."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import torch
@@ -9,7 +10,7 @@ from narrowgauge import _arguments, _formats
 from narrowgauge.torch._compiler import not_compiled, only_inlined
 from narrowgauge.torch._module import DTYPES, Device, resolve_device
 from narrowgauge.torch._plans import require_tensor
-from narrowgauge.torch.tensor._encoded import Encoded
+from narrowgauge.torch.tensor._encoded import Assembler, Encoded
 from narrowgauge.torch.tensor.storage import QuantizedTensorStorage
 
 __all__ = ["QuantizedTensor", "Quantizer"]
@@ -106,6 +107,17 @@ class QuantizedTensor(Encoded):
 
     def _alias(self) -> Self:
         return self._like(self._codes, self._quantizer, self.dtype, self.device)
+
+    def _apart(self) -> tuple[list[torch.Tensor], Assembler]:
+        tensors, hollow = self._codes.prepare_for_saving()
+        kind, quantizer, count, form = type(self), self._quantizer, len(tensors), (self.shape, self.dtype, self.device)
+
+        def assemble(others: Iterator[torch.Tensor]) -> torch.Tensor:
+            codes = copy.copy(hollow)
+            codes.restore_from_saved([next(others) for _ in range(count)])
+            return kind(codes, quantizer.copy(), *form)
+
+        return tensors, assemble
 
     def _copy(self, device: torch.device, dtype: torch.dtype | None = None) -> Self:
         device = torch.empty(0, device=device).device
