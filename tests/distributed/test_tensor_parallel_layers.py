@@ -145,11 +145,14 @@ def test_recomputation(ranks, device, name):
     ranks(2)(recomputed, device, name)
 
 
-def distributed_saving(device, reentrant):
+def distributed_saving(device, reentrant, compiles=False):
+    def checkpointed(module, x):
+        return ng.checkpoint(module, x, use_reentrant=reentrant, distribute_saved_activations=True)
+
     def run(module, x):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t.detach(), lambda t: t):
-            y = ng.checkpoint(module, x, use_reentrant=reentrant, distribute_saved_activations=True)
+            y = (torch.compile(checkpointed, backend="eager") if compiles else checkpointed)(module, x)
         assert sum(saved) == -(-x.numel() // dist.get_world_size())
         return y
 
@@ -163,6 +166,7 @@ def test_a_checkpoint_keeps_a_part_of_its_input_on_each_rank(ranks, device, reen
 
 
 def compiled(device):
+    distributed_saving(device, False, compiles=True)
     layers = transformers(device, True)
     graph = torch.compile(lambda x: layers[1](x), backend="aot_eager", fullgraph=True)
     compare_layers(layers, device, "current", True, shared_call=lambda _, x: graph(x))

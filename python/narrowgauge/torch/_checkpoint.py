@@ -12,6 +12,7 @@ from torch.utils import checkpoint as torch_checkpoint
 
 from narrowgauge import _arguments
 from narrowgauge.torch import _autocast, _ranks, _rng
+from narrowgauge.torch._compiler import run_eagerly
 from narrowgauge.torch._shared_saving import SharedSaving
 
 _OP = "checkpoint"
@@ -48,23 +49,23 @@ def checkpoint(
     if use_reentrant and debug:
         raise ValueError(f"{_OP}: debug is True, but so is use_reentrant. Pass use_reentrant=False.")
     options: dict[str, Any] = {"use_reentrant": False, "determinism_check": determinism_check, "debug": debug}
-    if torch.compiler.is_compiling():  # It traces the function once, and repeats the operators that it finds.
-        if distributes:
-            raise NotImplementedError(
-                f"{_OP}: distribute_saved_activations is True, which cannot be compiled. Compile the function, and "
-                "checkpoint that."
-            )
+    is_compiling = torch.compiler.is_compiling()
+    if is_compiling and not distributes:  # It traces the function once, and repeats the operators that it finds.
         if context_fn is not None:
             options["context_fn"] = context_fn
         return torch_checkpoint.checkpoint(lambda *args: function(*args, **kwargs), *args, **options)
 
-    region = _Region(function, args, kwargs, context_fn or torch_checkpoint.noop_context_fn, get_rng_state_tracker)
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    with SharedSaving(tensors[0], group) if distributes and tensors else contextlib.nullcontext():
-        # A reentrant node with no such input would never run, and the parameters would get no gradient.
-        if use_reentrant and any(tensor.requires_grad for tensor in tensors):
-            return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
-        return _not_reentrantly(region, tensors, options)
+    def eagerly() -> Any:
+        region = _Region(function, args, kwargs, context_fn or torch_checkpoint.noop_context_fn, get_rng_state_tracker)
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        with SharedSaving(tensors[0], group) if distributes and tensors else contextlib.nullcontext():
+            # A reentrant node with no such input would never run, and the parameters would get no gradient.
+            if use_reentrant and any(tensor.requires_grad for tensor in tensors):
+                return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
+            return _not_reentrantly(region, tensors, options)
+
+    # A graph chooses for itself what it saves.
+    return run_eagerly(eagerly, {}, f"{_OP}: distribute_saved_activations is True") if is_compiling else eagerly()
 
 
 def _not_reentrantly(region: "_Region", tensors: list[torch.Tensor], options: dict[str, Any]) -> Any:
