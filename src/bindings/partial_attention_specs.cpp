@@ -10,6 +10,7 @@ ops::Attention read_part(const Spec& spec) {
   part.key = spec.tensor("key");
   part.value = spec.tensor("value");
   part.diagonal_shifts = spec.tensor("diagonal_shifts");
+  part.is_part = true;
   return part;
 }
 

@@ -24,6 +24,7 @@ void plan_partial_attention_gradients(Pass& pass, const ops::Attention& part,
   const ops::AttentionGradients gradients{.query = result_like(part.query),
                                           .key = result_like(part.key),
                                           .value = result_like(part.value),
+                                          .bias = result_like(part.bias),
                                           .sink_logits = result_like(part.sink_logits)};
   ops::attention_backward(pass.program, pass.op, part, total, grad_out, gradients);
 }

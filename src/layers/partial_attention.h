@@ -12,7 +12,7 @@ void plan_partial_attention(Pass& pass, const ops::Attention& part, const Tensor
                             const ops::AttentionResults& total);
 
 // `total` has all parts. The results are this one's share of the gradients of query, key and value, and then
-// that of the sinks' logits if it has those.
+// those of the bias and of the sinks' logits if it has them.
 void plan_partial_attention_gradients(Pass& pass, const ops::Attention& part,
                                       const ops::AttentionResults& total, const Tensor& grad_out);
 

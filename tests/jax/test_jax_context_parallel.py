@@ -83,7 +83,7 @@ def test_the_parts_hold_each_score_once(order, balancing, is_ring):
         for rank, step in itertools.product(range(count), range(geometry.keys.devices)):
             of_keys = np.arange(length) if is_whole else positions[(rank - step) % count]
             for part in geometry.parts(step):
-                *spans, shifts = jax.tree.map(np.ravel, geometry.place(part, rank, step, segments))
+                *spans, shifts = jax.tree.map(np.ravel, geometry.place(part, rank, step, segments)[:3])
                 for index, (i, rows, j, columns) in enumerate(zip(*spans[0], *spans[1], strict=True)):
                     shift = (0 if shifts is None else shifts[index]) + part.window.bottom_right * (columns - rows)
                     ahead = np.arange(columns) - np.arange(rows)[:, None] - shift
@@ -163,6 +163,53 @@ def test_context_parallelism_matches_float64(strategy, balancing, stripe, ids, w
         assert len(sent["collective-permute"]) <= 2 + 4 + 2
 
 
+def exact_with_scores(query, key, value, upstream, bias, visible):
+    """The output, and the gradients of query, key, value and the bias. The scale is 0.4."""
+    q, k, v, dy = (np.float64(each).swapaxes(1, 2) for each in (query, key, value, upstream))
+    weights = np.exp(0.4 * q @ k.mT + bias) * visible
+    out = (p := weights / (weights.sum(-1, keepdims=True) + 1e-300)) @ v
+    ds = p * (dy @ v.mT - (out * dy).sum(-1, keepdims=True))
+    of_bias = ds.sum(tuple(axis for axis, size in enumerate(bias.shape) if size == 1), keepdims=True)
+    return *[each.swapaxes(1, 2) for each in (out, 0.4 * ds @ k, 0.4 * ds.mT @ q, p.mT @ dy)], of_bias
+
+
+def scores_for(shape, ids, window):
+    """A bias that hides whole chunks and all of one query's keys, a mask, and what is visible."""
+    bias, hidden = normal(1, shape, (2, 1, 48, 48))
+    bias[..., 6:24], bias[..., 30:31, :] = -1e9, -1e9
+    return bias, hidden > 0.5, seen(ids, *window)[:, None] & (hidden <= 0.5)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "balancing", "stripe", "window", "shape"),
+    [
+        (RING, DUAL, None, (-1, 0), (1, 2, 48, 48)),
+        (RING, STRIPED, 3, (9, 2), (2, 1, 48, 48)),
+        (GATHER, DUAL, None, (13, 0), (1, 2, 1, 48)),
+    ],
+    ids=["ring", "ring-stripes", "gather"],
+)
+def test_a_bias_and_a_mask_match_float64(strategy, balancing, stripe, window, shape):
+    ids, order, arrays = PADDED[:, ::-1], dealt(48, 2, balancing, stripe), normal(0, *[(2, 48, 2, 8)] * 4)
+    bias, hidden, visible = scores_for(shape, ids, window)
+    *expected, of_bias = exact_with_scores(*arrays, bias, visible)
+    rows = order if shape[2] > 1 else [0]
+
+    def attend(query, key, value, bias, own_ids):
+        descriptor = SequenceDescriptor.from_segment_ids_and_pos(own_ids)
+        kinds = "post_scale_bias", "no_mask" if window[1] else "causal", "bshd_bshd_bshd", "vanilla"
+        options = 0.4, 0.0, True, 1, window, strategy, True, "context"
+        return fused_attn(
+            (query, key, value), bias, descriptor, None, *kinds, *options, stripe_size=stripe, mask=hidden[:, :, order]
+        )
+
+    with ng.autocast(mesh_resource=ng.MeshResource(tp_resource="model", cp_resource="context")):
+        found, _ = run(
+            mesh_of(model=2, context=2), P(None, "context", "model"), attend, order, arrays, bias[:, :, rows], ids
+        )
+    assert_close(found, (*expected, of_bias[:, :, rows]))
+
+
 def test_the_ring_is_a_loop_only_if_asked(monkeypatch):
     """As MaxText calls it: a Flax module, with stacked heads, on a mesh whose axes are explicit."""
     mesh = mesh_of(True, data=2, context=4)
@@ -239,7 +286,7 @@ def test_unequal_lengths_serve_only_without_a_diagonal():
         ({"context_parallel_axis": "ring"}, ValueError, r"is 'ring', but the mesh has \['context'\]"),
         ({"context_parallel_causal_load_balanced": True}, ValueError, "has length 12, .* multiple of 8"),
         ({"stripe_size": 3}, ValueError, "stripe_size is 3, but context_parallel_causal_load_balanced is False"),
-        ({"bias": np.zeros((1, 1, 12, 12), np.float32)}, NotImplementedError, "bias is .* takes no bias"),
+        ({"bias": np.zeros((12, 3), np.float32)}, ValueError, r"bias has shape \[12, 3\].* \[1, 1, 12, 12\]"),
         ({"descriptor": np.zeros((1, 1, 12, 12), bool)}, NotImplementedError, "sequence_descriptor is .* mask array"),
     ],
 )
@@ -296,3 +343,30 @@ def test_a_context_on_one_gpu(is_ring, balancing, stripe, window, has_sinks):
     found = [np.asarray(each).reshape(2, 736, -1, 64)[:, np.argsort(order)] for each in found]
     expected = exact(*arrays, seen(ids, *window), 0.125, sinks)
     assert_close((*found, of_sinks.sum(0) if has_sinks else None), expected, 2**-8)
+
+
+@pytest.mark.gpu
+def test_a_bias_and_a_mask_in_a_context_on_one_gpu():
+    """The examples of a vmap stand in for two devices."""
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX's CUDA plugin")
+    ids, order = np.ones((2, 48), np.int32), dealt(48, 2, DUAL, None)
+    arrays = normal(0, *[(2, 48, 2, 8)] * 4)
+    bias, hidden, visible = scores_for((1, 2, 48, 48), ids, (-1, 0))
+    attention = _specs.Attention("bshd", _specs.Window(-1, 0, False), scale=0.4)
+    described = _context.Options("fused_attn", attention, 0, 1, "context"), _context.Context("i", True, DUAL, None)
+
+    def both_ways(query, key, value, upstream, bias, hidden):
+        def attend(qkv, bias):
+            return _context.attend(*described, qkv, None, None, None, bias.swapaxes(1, 2), hidden.swapaxes(1, 2))
+
+        out, pull = jax.vjp(attend, (query, key, value), bias)
+        of_heads, of_bias = pull(upstream)
+        return out, *of_heads, of_bias
+
+    by_queries = *arrays, bias.swapaxes(1, 2), hidden.swapaxes(1, 2)
+    shares = [each[:, order].reshape(len(each), 2, 24, *each.shape[2:]) for each in by_queries]
+    found = jax.jit(jax.vmap(both_ways, 1, 1, axis_name="i"))(*shares)
+    found = [np.asarray(each).reshape(len(each), 48, *each.shape[3:])[:, np.argsort(order)] for each in found]
+    *expected, of_bias = exact_with_scores(*arrays, bias, visible)
+    assert_close(tuple(found), (*expected, of_bias.swapaxes(1, 2)), 2**-8)

@@ -56,6 +56,8 @@ class _Inputs(NamedTuple):
     sinks: jax.Array | None
     segments: Sequence[Segments]
     seed: jax.Array | None
+    bias: jax.Array | None  # These two have four axes.
+    mask: jax.Array | None
 
 
 class _Plan(NamedTuple):
@@ -117,6 +119,8 @@ class _Plan(NamedTuple):
             has_sink=sinks,
             sink_logits=call.add("softmax_offset", inputs.sinks) if sinks else None,
             dropout=dropout,
+            bias=None if inputs.bias is None else call.add("bias", place.of_scores(inputs.bias)),
+            hidden=None if inputs.mask is None else call.add("mask", place.of_scores(inputs.mask)),
         )
         shifts = None if place.shifts is None else call.add("the diagonals", place.shifts.ravel())
         return call, partial_attention.Part(query, key, value, attention, shifts), place
@@ -152,6 +156,8 @@ def _forward(plan: _Plan, inputs: _Inputs) -> tuple[jax.Array, tuple[_Inputs, ja
     sinks = -jnp.inf if inputs.sinks is None else inputs.sinks[:, None]
     total = [_packed(jnp.zeros(shape, jnp.float32)), jnp.full((1, heads, batch * length), sinks, jnp.float32)]
     out, statistics = plan.fold(visit, (list(inputs.keys), total))[1]
+    if inputs.bias is not None:  # Where it has hidden all of a query's keys, backward must find no probability either.
+        statistics = jnp.where(statistics == -jnp.inf, 0, statistics)
     name = plan.options.checkpoint_name
     out, statistics = checkpoint_name((out.astype(inputs.query.dtype).reshape(shape), statistics), name)
     return out, (inputs, out, statistics)
@@ -165,7 +171,7 @@ def _backward(plan: _Plan, residuals: tuple[_Inputs, jax.Array, jax.Array], upst
     held, scatter = (own, None) if is_ring else jax.vjp(lambda own: list(map(plan.gather, own)), own)
 
     def visit(state: Any, step: Any, places: int, parts: Sequence[Part]) -> Any:
-        held, of_keys, of_query, of_sinks = state
+        held, of_keys, of_query, of_sinks, of_bias = state
         if is_ring:
             held, of_keys = plan.pass_on((held, of_keys), places)
         keys = held if is_ring else [each[plan.source(step)] for each in held]
@@ -178,21 +184,24 @@ def _backward(plan: _Plan, residuals: tuple[_Inputs, jax.Array, jax.Array], upst
 
         for index, part in enumerate(parts):
             sinks = part.is_first and inputs.sinks is not None
-            call, described, _ = plan.describe(inputs, keys, step, index, part, sinks)
+            call, described, place = plan.describe(inputs, keys, step, index, part, sinks)
             slots = (call.add("the total", each) for each in (_packed(out), statistics, _packed(upstream)))
             found = call(partial_attention.PartialAttentionGradientsPass(described, *slots))
             of_query += found[0].reshape(of_query.shape)
             of_keys = list(map(add, of_keys, found[1:3]))
-            of_sinks = of_sinks + found[3] if sinks else of_sinks
-        return held, of_keys, of_query, of_sinks
+            of_sinks = of_sinks + found[-1] if sinks else of_sinks
+            if of_bias is not None:
+                of_bias += jax.vjp(place.of_scores, of_bias)[1](found[3].astype(of_bias.dtype))[0]
+        return held, of_keys, of_query, of_sinks, of_bias
 
-    zeros = jax.tree.map(lambda each: jnp.zeros_like(each, jnp.float32), (held, inputs.query, inputs.sinks))
-    sums = plan.fold(visit, (held, *zeros))[1:]
-    likes = held, inputs.query, inputs.sinks
-    of_keys, of_query, of_sinks = jax.tree.map(lambda total, like: total.astype(like.dtype), tuple(sums), likes)
+    likes = held, inputs.query, inputs.sinks, inputs.bias
+    sums = plan.fold(visit, (held, *jax.tree.map(lambda each: jnp.zeros_like(each, jnp.float32), likes)))[1:]
+    of_keys, of_query, of_sinks, of_bias = jax.tree.map(
+        lambda total, like: total.astype(like.dtype), tuple(sums), likes
+    )
     of_keys = scatter(of_keys)[0] if scatter else plan.pass_on(of_keys, -plan.steps()[-1])
     nothing: Any = jax.tree.map(lambda _: None, inputs.segments)
-    return (_Inputs(of_query, tuple(of_keys), of_sinks, nothing, None),)
+    return (_Inputs(of_query, tuple(of_keys), of_sinks, nothing, None, of_bias, None),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -215,7 +224,14 @@ def _segments(
 
 
 def attend(
-    options: Options, context: Context, qkv: Sequence[jax.Array], sequences: Any, sinks: Any, seed: jax.Array | None
+    options: Options,
+    context: Context,
+    qkv: Sequence[jax.Array],
+    sequences: Any,
+    sinks: Any,
+    seed: jax.Array | None,
+    bias: Any = None,
+    mask: Any = None,
 ) -> jax.Array:
     """From this device's share of `fused_attn`'s arrays."""
     query, key, value = itertools.chain(*[jnp.unstack(each, axis=2) if each.ndim == 5 else [each] for each in qkv])
@@ -238,10 +254,17 @@ def attend(
         moved: jax.Array = _balancing.restripe(x, context.axis, stripe, back) if stripe > 1 else x
         return moved
 
+    def in_own_stripes(scores: jax.Array) -> jax.Array:
+        scores = jnp.expand_dims(scores, range(4 - jnp.ndim(scores)))
+        return scores if scores.shape[2] == 1 else restriped(scores.swapaxes(1, 2)).swapaxes(1, 2)
+
     if context.is_ring:
         key, value = restriped(key), restriped(value)
-    axes = _manual.varying_axes(query, key, value)
-    query, key, value, sinks = jax.tree.map(lambda each: _manual.vary(each, axes), (query, key, value, sinks))
+    bias, mask = jax.tree.map(in_own_stripes, (bias, mask))
+    axes = _manual.varying_axes(*jax.tree.leaves((query, key, value, bias, mask)))
+    query, key, value, sinks, bias = jax.tree.map(
+        lambda each: _manual.vary(each, axes), (query, key, value, sinks, bias)
+    )
     lengths = count * query.shape[1], count * key.shape[1]
     segments, is_self = _segments(options, context, sequences, len(query), lengths)
     fault = (
@@ -258,4 +281,4 @@ def attend(
         )
         _sequences.require(is_same.all(), fault)
         query = jnp.where(is_same.all(1)[:, None, None, None], query, jnp.nan)
-    return restriped(_attend(plan, _Inputs(query, (key, value), sinks, tuple(segments), seed)), True)
+    return restriped(_attend(plan, _Inputs(query, (key, value), sinks, tuple(segments), seed, bias, mask)), True)

@@ -82,7 +82,8 @@ def fused_attn(
 
     The devices along `context_parallel_axis` share each sequence. If it is load balanced, the tokens and their segment
     ids come in the order of `reorder_causal_load_balancing`: `Striped` if the layout is packed or there is a
-    `stripe_size`, and otherwise `DualChunkSwap`.
+    `stripe_size`, and otherwise `DualChunkSwap`. The queries of `bias` and `mask` come in that order too, and their
+    keys in the original one.
     """
     op = "fused_attn"
     bias_type = chosen(op, "attn_bias_type", attn_bias_type, AttnBiasType)
@@ -124,7 +125,9 @@ def fused_attn(
 
     def attend(own: Arrays) -> jax.Array:
         if context:
-            return _context.attend(options, context, own.qkv, own.sequences, own.softmax_offset, own.seed)
+            return _context.attend(
+                options, context, own.qkv, own.sequences, own.softmax_offset, own.seed, own.bias, own.mask
+            )
         return _one_pass(options, layout, own)
 
     mesh = Mesh.of(op, given)

@@ -64,6 +64,24 @@ class Place(NamedTuple):
     queries: Segments
     keys: Segments
     shifts: jax.Array | None
+    key_pieces: Sequence[Piece]
+    most_queries: int
+
+    def of_scores(self, scores: jax.Array) -> jax.Array:
+        """From [batch, heads, the device's queries, all keys], of which any may be 1, to what the kernels index.
+
+        They count from the start of each span, of which a row of the batch has one.
+        """
+        queries = self.queries.offsets + jnp.arange(self.most_queries)
+        keys = _position(self.key_pieces, self.keys.offsets + jnp.arange(sum(each.rows for each in self.key_pieces)))
+        first = jnp.zeros((1, 1), jnp.int32)
+        rows, columns = (
+            first if size == 1 else own for size, own in zip(scores.shape[2:], (queries, keys), strict=True)
+        )
+        batch, heads = map(jnp.arange, scores.shape[:2])
+        indices = batch[:, None, None, None], heads[:, None, None], rows[:, None, :, None], columns[:, None, None]
+        # What lies past a span's end is not read, and has a gradient of zero.
+        return scores.at[indices].get(mode="fill", fill_value=0)
 
 
 _ALL = _specs.Window(-1, -1, False)
@@ -132,7 +150,9 @@ class Geometry(NamedTuple):
         shifts = None
         if part.lag is not None:
             shifts = (queries.position(queries.first) - keys.position(keys.first) - part.lag) // keys.pieces[0].stride
-        return Place(queries.segments(), keys.segments(), shifts)
+        return Place(
+            queries.segments(), keys.segments(), shifts, keys.pieces, sum(each.rows for each in queries.pieces)
+        )
 
 
 class _Span(NamedTuple):
@@ -147,11 +167,7 @@ class _Span(NamedTuple):
         return _Span(pieces, _row_at(pieces, start), _row_at(pieces, end))
 
     def position(self, row: jax.Array) -> jax.Array:
-        first, *others = self.pieces
-        found: jax.Array = first.origin + (row - first.first) * first.stride
-        for piece in others:
-            found = jnp.where(row >= piece.first, piece.origin + (row - piece.first) * piece.stride, found)
-        return found
+        return _position(self.pieces, row)
 
     def near(self, other: "_Span", before: int, after: int) -> "_Span":
         first, end = self.first, jnp.where(other.end > other.first, self.end, self.first)
@@ -163,6 +179,14 @@ class _Span(NamedTuple):
 
     def segments(self) -> Segments:
         return Segments(self.first, jnp.maximum(self.end - self.first, 0))
+
+
+def _position(pieces: Sequence[Piece], row: jax.Array) -> jax.Array:
+    first, *others = pieces
+    found: jax.Array = first.origin + (row - first.first) * first.stride
+    for piece in others:
+        found = jnp.where(row >= piece.first, piece.origin + (row - piece.first) * piece.stride, found)
+    return found
 
 
 def _row_at(pieces: Sequence[Piece], position: jax.Array) -> jax.Array:

@@ -8,11 +8,11 @@ from narrowgauge.jax._mesh import MeshAxes, Placed
 from narrowgauge.jax.attention._sequences import SequenceDescriptor
 
 
-def placed_scores(array: Any, batch: MeshAxes, heads: MeshAxes) -> Any:
+def placed_scores(array: Any, batch: MeshAxes, heads: MeshAxes, queries: MeshAxes = ()) -> Any:
     """Of an array that broadcasts to [batch, heads, queries, keys]. Anything else is left for the pass to judge."""
     if not 0 < getattr(array, "ndim", 0) <= 4:
         return array
-    split = (batch, heads, (), ())[-array.ndim :]
+    split = (batch, heads, queries, ())[-array.ndim :]
     return Placed(array, tuple(() if size == 1 else axes for size, axes in zip(array.shape, split, strict=True)))
 
 

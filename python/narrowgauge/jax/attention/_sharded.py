@@ -8,6 +8,7 @@ import jax
 from narrowgauge import _arguments
 from narrowgauge.jax import _mesh, sharding
 from narrowgauge.jax._mesh import Mesh, Placed, without
+from narrowgauge.jax._operands import as_array
 from narrowgauge.jax.attention._balancing import ReorderStrategy
 from narrowgauge.jax.attention._context import Context
 from narrowgauge.jax.attention._options import CPStrategy, chosen
@@ -54,14 +55,7 @@ def checked_context(
             f"{op}: context_parallel_axis is {axis!r}, but the enclosing shard_map is over {list(mesh.manual_axes)}. "
             "Add it to that one's axis_names."
         )
-    is_mask = hasattr(arrays.sequences, "ndim")
-    given = arrays._asdict() | {"sequence_descriptor": arrays.sequences if is_mask else None}
-    for name in ("bias", "mask", "sequence_descriptor", "quantizer_set"):
-        if given[name] is not None:
-            raise NotImplementedError(
-                f"{op}: {name} is {_arguments.show(given[name])}, but context parallelism takes no bias, mask array or "
-                "FP8 attention. Leave it out, and describe padding with a SequenceDescriptor."
-            )
+    _check_given(op, arrays, is_packed, mesh.shape[axis] if axis in mesh.manual_axes else 1)
     is_striped = is_packed or stripe_size is not None
     balancing = ReorderStrategy.Striped if is_striped else ReorderStrategy.DualChunkSwap
     unit = 1 if not is_balanced else (stripe_size or 1) if is_striped else 2
@@ -73,6 +67,37 @@ def checked_context(
                 f"devices in this order. Pad it to a positive multiple of {unit}."
             )
     return Context(axis, is_ring, balancing if is_balanced else None, stripe_size)
+
+
+def _check_given(op: str, arrays: Arrays, is_packed: bool, shares: int) -> None:
+    """All keys are so many `shares` like that of `arrays`."""
+    if arrays.quantizer_set is not None:
+        raise NotImplementedError(
+            f"{op}: quantizer_set is given, but context parallelism has no FP8 attention. Leave it out."
+        )
+    if hasattr(arrays.sequences, "ndim"):
+        raise NotImplementedError(
+            f"{op}: sequence_descriptor is {_arguments.show(arrays.sequences)}, but context parallelism takes no mask "
+            "array there. Describe padding with a SequenceDescriptor."
+        )
+    query, key = arrays.qkv[0], arrays.qkv[-1]
+    scores = [len(query), query.shape[-2], query.shape[1], shares * key.shape[1]]
+    for name, given in (("bias", arrays.bias), ("mask", arrays.mask)):
+        if given is None:
+            continue
+        if is_packed:
+            raise NotImplementedError(
+                f"{op}: {name} is {_arguments.show(given)}, but the layout is packed and context_parallel_axis is "
+                "set. Use a layout that is not packed."
+            )
+        shape = as_array(op, name, given).shape
+        if len(shape) > 4 or any(
+            size not in (1, whole) for size, whole in zip(shape[::-1], scores[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"{op}: {name} has shape {list(shape)}. Pass one that broadcasts to {scores}: [batch, heads, queries, "
+                "all keys]."
+            )
 
 
 def run(mesh: Mesh, arrays: Arrays, context: Context | None, attend: Callable[[Arrays], jax.Array]) -> jax.Array:
@@ -96,8 +121,8 @@ def run(mesh: Mesh, arrays: Arrays, context: Context | None, attend: Callable[[A
     given = arrays._replace(
         qkv=list(map(placed, arrays.qkv)),
         sequences=placed_sequences(arrays.sequences, batch, time),
-        bias=placed_scores(arrays.bias, batch, heads),
-        mask=placed_scores(arrays.mask, batch, heads),
+        bias=placed_scores(arrays.bias, batch, heads, time),
+        mask=placed_scores(arrays.mask, batch, heads, time),
         softmax_offset=offset,
     )
     return mesh.run(on_a_device, [given], [(batch, time, heads)])[0]
