@@ -23,6 +23,8 @@ class Spec {
       : fields_(std::move(fields)), arguments_(arguments) {}
 
   bool has(const char* key) const { return fields_.at(key) != nullptr; }
+  // For a field that a program which an earlier release exported may lack.
+  bool has_added(const char* key) const { return fields_.count(key) != 0 && has(key); }
   bool flag(const char* key) const { return fields_.at(key).cast<bool>(); }
   int64_t integer(const char* key) const { return fields_.at(key).cast<int64_t>(); }
   float number(const char* key) const { return static_cast<float>(fields_.at(key).cast<double>()); }

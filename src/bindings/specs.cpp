@@ -1,11 +1,21 @@
 #include "bindings/specs.h"
 
+#include "bindings/parallel_specs.h"
 #include "bindings/tensor_specs.h"
 
 namespace ng::bindings {
 namespace {
 
 ops::ScaleState read_state(const Spec& spec) { return {spec.tensor("scale"), spec.tensor("amax_history")}; }
+
+std::vector<ops::Ranks> read_sharers(const Spec& dropout) {
+  std::vector<ops::Ranks> sharers;
+  if (!dropout.has_added("context")) return sharers;
+  for (const char* level : {"heads", "keys"}) {
+    if (ops::Ranks ranks = optional_ranks(dropout["context"], level)) sharers.push_back(std::move(ranks));
+  }
+  return sharers;
+}
 
 layers::LinearBackwardArguments read_linear_backward(const Spec& spec) {
   return {optional_state(spec), spec.tensors("accumulators"), spec.flag("overwrite"),
@@ -43,7 +53,7 @@ ops::Dropout optional_dropout(const Spec& owner) {
   const Spec spec = owner["dropout"];
   return {spec.number("probability"),  spec.tensor("random_state"), spec.number("path_probability"),
           spec.flag("sequence_first"), spec.tensor("starts"),       spec.integer("part"),
-          spec.integer("parts")};
+          spec.integer("parts"),       read_sharers(spec)};
 }
 
 ops::Quantizer read_quantizer(const Spec& spec) {

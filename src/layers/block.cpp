@@ -235,6 +235,8 @@ Value Block::forward(Pass& pass, const Value& x, const Value& previous, const Di
         ops::all_gather(program, linears_.front().sharding().ranks, further_results_.front());
   differentiates_ = linears_.back().differentiates();
   if (options_.dropout) {
+    pass.calls_back |= !options_.dropout.sharers.empty();
+    ops::agree_on_paths(program, options_.dropout);
     if (differentiates_) {
       program.keep(options_.dropout.random_state);
       program.keep(options_.dropout.starts);

@@ -18,12 +18,12 @@ void ContextAttention::check(Pass& pass) const {
   const bool packed = static_cast<bool>(given_.query_extents.starts);
   ops::Attention plain = given_;
   plain.query.dtype = plain.key.dtype = plain.value.dtype = attender_.dtype;
-  plain.bias = plain.hidden = {};
+  plain.bias = plain.hidden = plain.query_extents.padding = plain.key_extents.padding = {};
   plain.bias_before_scale = false;
   ops::check_attention(pass.op, plain);
   ensure(packed || (queries % 2 == 0 && keys % 2 == 0), "a share has two chunks");
   ensure(given_.key.size(2) % context_.heads.size == 0, "the heads divide among the ranks");
-  ensure(!(given_.bias || given_.hidden) || !(packed || context_.heads), "scores have the rank's queries");
+  ensure(!(given_.bias || given_.hidden) || !packed, "scores have the rank's queries");
   ensure(!context_.keys || !(given_.window.is_bounded() || given_.alibi) || queries == keys,
          "a diagonal runs between equal shares");
   ops::compare_shapes(pass.program, pass.op, "the share of [queries, batch, keys]",
@@ -70,6 +70,8 @@ void ContextAttention::take_own_heads(Program& program) {
   problem_.query = inputs[0].by_heads;
   problem_.key = inputs[1].by_heads;
   problem_.value = inputs[2].by_heads;
+  problem_.bias = scores_for_heads(program, context_, problem_.bias);
+  problem_.hidden = scores_for_heads(program, context_, problem_.hidden);
   problem_.alibi_slopes = own_heads(problem_.alibi_slopes);
   problem_.sink_logits = own_heads(problem_.sink_logits);
 }
@@ -121,8 +123,8 @@ void ContextAttention::report_max_logit(Program& program, const Tensor& max_logi
 }
 
 void ContextAttention::keep_inputs(Program& program) const {
-  for (const Tensor& tensor :
-       {problem_.query, problem_.key, problem_.value, problem_.alibi_slopes, problem_.random_state}) {
+  for (const Tensor& tensor : {problem_.query, problem_.key, problem_.value, problem_.bias, problem_.hidden,
+                               problem_.alibi_slopes, problem_.random_state}) {
     program.keep(tensor);
   }
   for (const Tensor& scale_inv : attender_.scales_inv) program.keep(scale_inv);
@@ -153,11 +155,14 @@ void ContextAttention::backward(Pass& pass, const Tensor& grad_out, const ops::A
   trade_for_heads(program, context_, {&upstream, 1});
   const auto room = [&](const Tensor& input) { return program.temporary(attender.dtype, input.shape); };
   if (gradients.sink_logits) ops::fill_zero(program, gradients.sink_logits);
-  const ops::AttentionGradients own{.query = room(problem_.query),
-                                    .key = room(problem_.key),
-                                    .value = room(problem_.value),
-                                    .sink_logits = own_heads(gradients.sink_logits)};
+  const ops::AttentionGradients own{
+      .query = room(problem_.query),
+      .key = room(problem_.key),
+      .value = room(problem_.value),
+      .bias = gradients.bias ? program.temporary(gradients.bias.dtype, problem_.bias.shape) : Tensor{},
+      .sink_logits = own_heads(gradients.sink_logits)};
   attend_across_backward(program, context_, attender, problem_, results_, upstream.by_heads, own);
+  if (own.bias) scores_for_tokens(program, context_, own.bias, gradients.bias);
   const Tensor& key_starts = given_.key_extents.starts;
   trade_for_tokens(
       program, context_,

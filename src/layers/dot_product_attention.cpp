@@ -22,7 +22,7 @@ ops::Extents checked_extents(std::string_view op, ops::Extents extents, const Te
                              std::string_view mask_name, std::string_view side) {
   const int64_t batch = rows.size(0);
   if (extents.padding) {
-    const Dims expected{batch, 1, 1, rows.size(1)};
+    const Dims expected{batch, 1, 1, rows.size(1) * ranks};
     require(extents.padding.shape == expected,
             "{}: {} has shape {}. For padding among the {}, pass one of shape {}: [batch, 1, 1, length].", op,
             mask_name, extents.padding.shape, side == "q" ? "queries" : "keys", expected);

@@ -16,6 +16,11 @@ Tensor by_rank(const Tensor& heads, int64_t ranks) {
       .transposed(1, 2);
 }
 
+Tensor own_heads(const Tensor& scores, const ops::Ranks& ranks) {
+  const int64_t count = scores.size(1) / ranks.size;
+  return scores.size(1) == 1 ? scores : scores.slice(1, ranks.rank * count, count);
+}
+
 struct Trade {
   Tensor received;
   ops::Transfer transfer;
@@ -52,6 +57,31 @@ void trade_for_tokens(Program& program, const Context& context, std::span<const 
   }
   for (size_t i = 0; i < tensors.size(); ++i)
     ops::copy(program, trades[i].finish(program), by_rank(tensors[i].by_tokens, ranks));
+}
+
+Tensor scores_for_heads(Program& program, const Context& context, const Tensor& scores) {
+  if (!scores) return scores;
+  if (scores.size(2) == 1) return own_heads(scores, context.heads);
+  Traded rows{scores.transposed(1, 2)};
+  if (scores.size(1) != 1) {
+    trade_for_heads(program, context, {&rows, 1});
+    return rows.by_heads.transposed(1, 2);
+  }
+  const Dims shares{context.heads.size, scores.size(0), scores.size(2), 1, scores.size(3)};
+  const Tensor gathered = ops::all_gather(program, context.heads, rows.by_tokens).view(shares);
+  return ops::join_shares(program, gathered, {context.keys.size}).transposed(1, 2);
+}
+
+void scores_for_tokens(Program& program, const Context& context, const Tensor& by_heads,
+                       const Tensor& by_tokens) {
+  if (by_tokens.size(2) == 1) {
+    ops::fill_zero(program, by_tokens);
+    return ops::copy(program, by_heads, own_heads(by_tokens, context.heads));
+  }
+  const Traded rows{by_tokens.transposed(1, 2), by_heads.transposed(1, 2)};
+  if (by_tokens.size(1) != 1) return trade_for_tokens(program, context, {&rows, 1});
+  const Tensor terms = ops::split_shares(program, rows.by_heads, context.heads.size, {context.keys.size});
+  ops::copy(program, ops::reduce_scatter(program, context.heads, terms).select(0, 0), rows.by_tokens);
 }
 
 }  // namespace ng::layers

@@ -30,8 +30,10 @@ void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem) {
   };
 }
 
-void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, const ops::Dropout& dropout,
+void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, ops::Dropout dropout,
                            const Tensor& residual) {
+  pass.calls_back = !dropout.sharers.empty();
+  ops::agree_on_paths(pass.program, dropout);
   const ops::Producer sum = ops::bias_dropout_add(pass.program, pass.op, x, bias, dropout, residual);
   pass.add_result(ops::materialize(pass.program, sum).view(x.shape));
   keep_for(pass, {x, bias, residual}, {dropout.random_state, dropout.starts});

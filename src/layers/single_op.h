@@ -11,7 +11,7 @@ namespace ng::layers {
 void plan_cross_entropy(Pass& pass, const ops::CrossEntropy& problem);
 
 // The result has the type of x.
-void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, const ops::Dropout& dropout,
+void plan_bias_dropout_add(Pass& pass, const Tensor& x, const Tensor& bias, ops::Dropout dropout,
                            const Tensor& residual);
 
 // The results are the rowwise codes, the columnwise codes and the scale's reciprocal. There is no gradient.

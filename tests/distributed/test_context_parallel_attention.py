@@ -32,7 +32,8 @@ class Case(NamedTuple):
     alibi: bool = False
     softmax: str = "vanilla"
     bias: tuple | None = None  # Its shape.
-    hidden: bool = False
+    hidden: int = 0  # The heads of an arbitrary mask.
+    padding: tuple | None = None  # For each side, each sequence's runs of real rows.
     value_size: int = SIZE
     recompute: bool = False
     max_logit: bool = False
@@ -62,7 +63,20 @@ CASES = {
 SCORES = {
     "bias": Case(bias=(1, HEADS, LENGTH, LENGTH), softmax="learnable"),
     "bias of keys": Case("bshd", False, lengths=(48, 22), bias=(2, 1, 1, LENGTH)),
-    "mask": Case(causal=False, hidden=True),
+    "mask": Case(causal=False, hidden=1),
+}
+# These differ from those above only where ranks trade heads.
+TRADED_SCORES = {
+    "bias for all heads": Case(window=(29, 0), bias=(2, 1, LENGTH, LENGTH), recompute=True),
+    "bias of each head's keys": Case(bias=(1, HEADS, 1, LENGTH)),
+    "mask of each head": Case(causal=False, hidden=HEADS),
+}
+# One sequence is padded at both ends, and the other has holes, of which one is a whole chunk.
+RUNS = ((9, 40),), ((0, 3), (4, 11), (25, 48))
+MASKED = {
+    "masked": Case(padding=(RUNS, RUNS), softmax="learnable", max_logit=True),
+    "masked window": Case("bshd", False, (9, 4), padding=(RUNS, RUNS), alibi=True),
+    "masked cross": Case(causal=False, keys=16, padding=(RUNS, (((5, 7),), ())), bias=(2, 1, 1, 16)),
 }
 
 
@@ -99,6 +113,14 @@ class Side(NamedTuple):
         return {f"cu_seqlens_{name}": self.lengths and offsets(self.lengths), f"cu_seqlens_{name}_padded": self.starts}
 
 
+def padding_mask(runs, rows):
+    mask = torch.ones(len(runs), 1, 1, rows, dtype=torch.bool)
+    for own, of_sequence in zip(mask, runs, strict=True):
+        for start, end in of_sequence:
+            own[..., start:end] = False
+    return mask
+
+
 def exact(case, sides, q, k, v, bias, hidden, sinks):
     """The output, and each head's largest score."""
     out, largest = q.new_zeros(*q.shape[:-1], v.shape[-1]), torch.full((HEADS,), -math.inf, dtype=q.dtype)
@@ -130,16 +152,19 @@ def check(name, case, scheme, device, dtype, group=None):
     bias = hidden = None
     if case.bias:  # It hides whole chunks.
         bias = noise(case.bias, 4, "cpu", dtype).double()
-        bias[..., 6:24] = -1e9
+        bias[..., 6 : case.keys // 2] = -1e9
         bias.requires_grad_()
     if case.hidden:
-        hidden = (noise((2, 1, LENGTH, LENGTH), 5, "cpu") > 0) | (torch.arange(LENGTH) >= 24)
+        hidden = (noise((2, case.hidden, LENGTH, LENGTH), 5, "cpu") > 0) | (torch.arange(LENGTH) >= 24)
+    if case.padding:
+        masks = [padding_mask(runs, side.rows) for runs, side in zip(case.padding, sides, strict=True)]
+        hidden = masks[0].mT | masks[1]
     logits = {"vanilla": -1e30, "off-by-one": 0}.get(case.softmax)
     sinks = (torch.linspace(-1, 2, HEADS) if logits is None else torch.full((HEADS,), logits)).double().requires_grad_()
     expected, largest = exact(case, sides, *whole, bias, hidden, sinks)
     expected.backward(upstream.double())
 
-    mask = "_".join(["padding"] * bool(case.lengths) + ["causal"] * case.causal) or "no_mask"
+    mask = "_".join(["padding"] * bool(case.lengths or case.padding) + ["causal"] * case.causal) or "no_mask"
     module = ng.DotProductAttention(
         HEADS,
         (SIZE, case.value_size),
@@ -147,15 +172,17 @@ def check(name, case, scheme, device, dtype, group=None):
         qkv_format=case.layout,
         attn_mask_type="arbitrary" if case.hidden else mask,
         window_size=case.window,
-        attention_type="cross" if case.key_lengths else "self",
+        attention_type="cross" if case.key_lengths or case.keys != LENGTH else "self",
         softmax_type=case.softmax,
         return_max_logit=case.max_logit,
     ).to(device)
     if case.softmax == "learnable":
         module.softmax_offset.data.copy_(sinks)
-    own = [
-        side.share(x.detach()).to(device, dtype).requires_grad_() for x, (side, *_) in zip(whole, shapes, strict=True)
-    ]
+    given = [x.detach().clone() for x in whole]
+    if case.padding:  # What it holds must reach no result.
+        for x, padded in zip(given, (*masks, masks[1]), strict=True):
+            x[padded[:, 0, 0] if case.layout == "bshd" else padded[:, 0, 0].T] = math.nan
+    own = [side.share(x).to(device, dtype).requires_grad_() for x, (side, *_) in zip(given, shapes, strict=True)]
     keywords = sides[0].keywords("q") | (sides[1].keywords("kv") if case.key_lengths else {})
     rows = (lambda x: share(x, 2)) if case.bias and case.bias[2] > 1 else (lambda x: x)
     if case.bias:
@@ -165,6 +192,9 @@ def check(name, case, scheme, device, dtype, group=None):
         keywords["core_attention_bias_type"] = "alibi"
     if case.hidden:
         keywords["attention_mask"] = share(hidden, 2).to(device)
+    if case.padding:
+        masks = [each.to(device) for each in masks]
+        keywords["attention_mask"] = masks[0] if case.keys == LENGTH else masks
     out = shared_by(module, scheme, group)(*own, checkpoint_core_attention=case.recompute, **keywords)
 
     def near(actual, wanted, what, slack=1):
@@ -185,7 +215,7 @@ def check(name, case, scheme, device, dtype, group=None):
 
 
 def every_case(scheme, device, dtype):
-    for name, case in (CASES if "a2a" in scheme else CASES | SCORES).items():
+    for name, case in (CASES | SCORES).items():
         check(name, case, scheme, device, dtype)
     for shape in ((0, 2, 4, SIZE), (4, 0, 4, SIZE)):
         x = torch.zeros(shape, device=device, dtype=dtype, requires_grad=True)
@@ -197,6 +227,16 @@ def every_case(scheme, device, dtype):
 @pytest.mark.parametrize(("size", "scheme"), ON)
 def test_it_matches_float64(ranks, device, size, scheme):
     ranks(size)(every_case, scheme, device, torch.float32 if size == 4 else torch.bfloat16)
+
+
+def masks_and_traded_scores(scheme, device, dtype):
+    for name, case in (MASKED | TRADED_SCORES if "a2a" in scheme else MASKED).items():
+        check(name, case, scheme, device, dtype)
+
+
+@pytest.mark.parametrize(("size", "scheme"), [(2, "p2p"), (2, "a2a"), (4, "p2p"), (4, "all_gather"), (4, "a2a+p2p")])
+def test_padding_masks_and_traded_scores_match_float64(ranks, device, size, scheme):
+    ranks(size)(masks_and_traded_scores, scheme, device, torch.float32 if size == 4 else torch.bfloat16)
 
 
 def dropped(scheme, device):
@@ -281,12 +321,15 @@ def refusals(device):
         call("p2p", 4, keys=2)
     with raises("queries and keys have other lengths"):
         call("all_gather", 4, cu_seqlens_q=offsets([8, 12]), cu_seqlens_kv=offsets([8, 11]))
-    with raises("core_attention_bias is .* but cp_comm_type is 'a2a'", NotImplementedError):
-        call("a2a", 4, core_attention_bias_type="post_scale_bias", core_attention_bias=torch.zeros(4, 16))
+    with raises("core_attention_bias is .* but cp_group is set and the format is 'thd'", NotImplementedError):
+        call("a2a", 4, qkv_format="thd", core_attention_bias=torch.zeros(4, 16))
     with raises(r"core_attention_bias has shape \[4, 4\].* \[2, 4, 4, 16\]"):
         call("p2p", 4, core_attention_bias_type="post_scale_bias", core_attention_bias=torch.zeros(4, 4, device=device))
-    with raises("attention_mask says where the padding is", NotImplementedError):
-        call("p2p", 4, attn_mask_type="padding", attention_mask=torch.zeros(2, 1, 1, 4, dtype=torch.bool))
+    padding = torch.zeros(2, 1, 1, 16, dtype=torch.bool, device=device)
+    with raises(r"attention_mask has shape \[2, 1, 1, 4\], but the ranks of cp_group share 16 queries"):
+        call("p2p", 4, attn_mask_type="padding", attention_mask=padding[..., :4])
+    with raises("queries and keys have other lengths, cu_seqlens or padding masks"):
+        call("p2p", 4, attn_mask_type="padding_causal", attention_mask=(padding, ~padding))
     with raises("inference_params is given", NotImplementedError):
         call("p2p", 4, inference_params=object())
     with (

@@ -1,6 +1,7 @@
 """Whole layers on ranks that share their sequences, against one process."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -148,6 +149,68 @@ def test_fp8_attention_may_leave_its_gradient_unquantized(ranks, device, scheme)
     ranks(2)(with_a_wide_backward_pass, scheme, device)
 
 
+def with_a_padding_mask(device):
+    """In a whole layer, and in FP8, where padding has no part in a scale."""
+    padded = torch.arange(LENGTH, device=device) < torch.tensor([[11], [0]], device=device)
+    keywords = {"attention_mask": padded[:, None, None]}
+    layers = with_copy(transformer(device, self_attn_mask_type="padding_causal"), "p2p")
+    compare(*layers, [noise((LENGTH, 2, HIDDEN), 1, device)], lambda module, x: module(x, **keywords))
+    heads = [noise((LENGTH, 2, count, 16), count + seed, device) / 2 for seed, count in enumerate((HEADS, 4, 4))]
+    for x in heads:
+        x[padded.T] = 1e4
+    cores = with_copy(ng.DotProductAttention(HEADS, 16, 4, attn_mask_type="padding_causal"), "p2p")
+    compare(*cores, heads, lambda module, *heads: module(*heads, **keywords), "current attention", (1e-3, 1e-3))
+
+
+def test_a_padding_mask_matches_one_process(ranks, device):
+    ranks(2)(with_a_padding_mask, device)
+
+
+def dropping_paths(device):
+    """Only the first rank has the seed of the one process."""
+    tensor_group, context_group = pairs_of_four()
+    starts = 8 * torch.arange(9, dtype=torch.int32)
+    for layout, scheme, shape, keywords in (
+        ("sbhd", "all_gather", (8, 8), {}),
+        ("bshd", "a2a+p2p", (8, 8), {}),
+        ("thd", "p2p", (64,), {"cu_seqlens_q": starts, "self_attn_mask_type": "padding_causal"}),
+    ):
+
+        def call(module, x, seed=5, keywords=keywords):
+            torch.manual_seed(seed)
+            return module(x, **keywords)
+
+        def own(x, layout=layout):
+            return share(x, int(layout == "bshd"), starts if layout == "thd" else None)
+
+        x = noise((*shape, HIDDEN), 1, device)
+        whole, shared = with_copy(transformer(device, attn_input_format=layout, drop_path_rate=0.5), scheme)
+        assert not torch.equal(call(whole, x), call(whole, x, 6))
+        for _ in ("fused", "child by child"):
+            compare(whole, shared, [x], call, own=own, shared_call=functools.partial(call, seed=5 + dist.get_rank()))
+            for layer in (whole, shared):
+                layer.self_attention.proj.register_forward_hook(lambda *_: None)
+
+    # With no weights, an output is the MLP's bias times both dropouts' factors, or 0.
+    options = {"tp_group": tensor_group, "set_parallel_mode": True, "sequence_parallel": True, "hidden_dropout": 0.5}
+    layer = shared_by(transformer(device, drop_path_rate=0.5, **options), "p2p", context_group)
+    for parameter in layer.parameters():
+        parameter.data.zero_()
+    layer.layernorm_mlp.fc2_bias.data.fill_(1)
+    torch.manual_seed(context_group.rank())
+    return (layer(torch.zeros(2, 32, HIDDEN, device=device)) / 4).tolist()
+
+
+def test_all_ranks_drop_the_same_sequences_and_other_elements(ranks, device):
+    kept = torch.tensor(ranks(4)(dropping_paths, device))  # [rank, token, sequence, channel]
+    assert set(kept.unique().tolist()) == {0, 1}
+    paths = kept.any(-1).flatten(0, 1)
+    assert (paths == paths[0]).all()
+    assert 4 <= paths[0].sum() <= 28
+    for other in kept[1:, :, paths[0]]:
+        assert 0.42 < (other != kept[0, :, paths[0]]).float().mean() < 0.58
+
+
 def with_own_scales(device):
     """A rank's own scale moves no code if it is a power of two. Any other would put the weights' gradients 9% off."""
     x, close = noise((LENGTH, 2, HIDDEN), 1, device), 2e-2 if device == "cpu" else 0.15
@@ -239,8 +302,6 @@ def settings(device):
     with pytest.raises(ValueError, match=r"^TransformerLayer: rotary_pos_emb has 15 positions, .* sequence of 16"):
         layer(x, rotary_pos_emb=angles(device)[:15])
     assert [layer(empty).shape for empty in (x[:0], x[:, :0])] == [(0, 2, HIDDEN), (8, 0, HIDDEN)]
-    with pytest.raises(NotImplementedError, match=r"^TransformerLayer: drop_path_rate is 0\.1"):
-        shared_by(transformer(device, drop_path_rate=0.1), "p2p")
     layer.layernorm_mlp.fc2_bias.data.fill_(1)
     kept = layer(x) > 1
     layer.set_context_parallel_group(None, None, None)

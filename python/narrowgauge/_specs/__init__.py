@@ -52,6 +52,7 @@ class Dropout(NamedTuple):
     starts: Slot | None = None  # Of the samples, if they are packed sequences.
     part: int = 0  # The tensor is this one of so many equal parts, along its first axis, of what the masks cover.
     parts: int = 1
+    context: "Context | None" = None  # Its ranks are the outer factor of `parts`, and drop the same samples.
 
 
 class Norm(NamedTuple):

@@ -14,7 +14,6 @@ from narrowgauge.torch._module import Device, Initializer, is_fusable
 from narrowgauge.torch._residual import add_residual
 from narrowgauge.torch.attention import inference_layers
 from narrowgauge.torch.attention._base import AttentionModule
-from narrowgauge.torch.attention._context_parallel import ContextParallelism
 from narrowgauge.torch.attention._request import Request
 from narrowgauge.torch.attention.multi_head_attention import Angles, MultiheadAttention
 from narrowgauge.torch.layernorm_mlp import LayerNormMLP
@@ -285,13 +284,6 @@ class TransformerLayer(AttentionModule):
             and not mlp.delay_wgrad_compute
             and (not self.output_layernorm or is_fusable_norm(children["layernorm"]))
         )
-
-    def _check_context(self, op: str, context: ContextParallelism) -> None:
-        if self.drop_path_rate and context.size > 1:
-            raise NotImplementedError(
-                f"{op}: drop_path_rate is {self.drop_path_rate}, but each rank of cp_group would drop its own share "
-                "of a sequence. Set it to 0."
-            )
 
     def _dropout(self, description: ForwardDescription) -> _specs.Dropout | None:
         dropout = description.dropout(self.hidden_dropout, self.training)

@@ -68,6 +68,31 @@ struct PlacePartJob {
   }
 };
 
+// For a part whose padding is given by masks. The kernels count positions from each side's first real row.
+struct PlacePaddedPartJob {
+  int64_t count;  // Of the batch's queries.
+  Side queries;
+  Side keys;
+  int64_t lead;  // The row of the keys that lies on the diagonal of the first row of the queries.
+  int64_t left;  // As in Meeting.
+  int64_t right;
+  int32_t* shifts;  // As in PlacePartJob.
+  uint8_t* skipped;
+
+  NG_PORTABLE void run(int64_t index) const {
+    const int64_t sequence = index / queries.rows;
+    const int64_t row = index % queries.rows;
+    const Span seen = keys.span(sequence);
+    if (shifts != nullptr && row == 0)
+      shifts[sequence] = static_cast<int32_t>(lead + queries.span(sequence).first - seen.first);
+    if (skipped == nullptr) return;
+    const int64_t diagonal = lead + row - seen.first;
+    const bool is_out_of_reach =
+        (right >= 0 && diagonal + right < 0) || (left >= 0 && diagonal - left >= seen.length);
+    skipped[index] = queries.is_hole(sequence, row) || seen.length == 0 || is_out_of_reach ? 1 : 0;
+  }
+};
+
 struct StartSoftmaxJob {
   int64_t count;
   float* log_sum_exp;  // Contiguous [batch, heads, rows].

@@ -2,12 +2,17 @@
 
 #include <algorithm>
 
+#include "ops/attention/spans.h"
 #include "ops/context/jobs.h"
 
 namespace ng::ops {
 namespace {
 
 bool is_packed(const Attention& problem) { return static_cast<bool>(problem.query_extents.starts); }
+
+bool has_masks(const Attention& problem) {
+  return problem.query_extents.padding || problem.key_extents.padding;
+}
 
 SequenceSize full(const Tensor& share, int64_t ranks) {
   return {share.size(1) * ranks, share.size(1) * ranks};
@@ -57,9 +62,9 @@ AttentionPart part_for(const Attention& problem, const Meeting& meeting, bool is
   if (is_own || !has_diagonal(problem)) return part;
   if (queries.count == 2) {
     part.window = {};
-  } else if (is_gathered && right == 0) {
+  } else if (is_gathered && right == 0 && !has_masks(problem)) {
     part.window.bottom_right = true;
-  } else if (is_packed(problem) || problem.alibi) {
+  } else if (is_packed(problem) || problem.alibi || has_masks(problem)) {
     part.is_shifted = true;
   } else {
     part.window = from_corner(part.window, at);
@@ -67,9 +72,53 @@ AttentionPart part_for(const Attention& problem, const Meeting& meeting, bool is
   return part;
 }
 
+// What a padding mask of the whole sequences, which may be absent, says of these rows of a share.
+Tensor mask_of_rows(Program& program, const Tensor& whole, const Chunks& chunks, RowRange rows) {
+  if (!whole) return whole;
+  const SequenceShare share = chunks.share(whole.cols());
+  const auto run = [&](RowRange some) { return whole.slice(1, share.position(some.first), some.count()); };
+  const RowRange early = rows.within(0, share.chunk);
+  const RowRange late = rows.within(share.chunk, rows.end);
+  if (early.count() == 0 || late.count() == 0 || chunks.ranks == 1) return run(rows);
+  Tensor both = program.temporary(whole.dtype, {whole.size(0), rows.count()});
+  copy(program, run(early), both.slice(1, 0, early.count()));
+  copy(program, run(late), both.slice(1, early.count(), late.count()));
+  return both;
+}
+
+// As place_on_device(), where masks say which rows are real.
+Tensor place_by_masks(Program& program, const Attention& problem, const AttentionPart& part,
+                      bool finds_skipped, Attention& placed) {
+  const Chunks& queries = part.meeting.queries;
+  placed.query_extents = {.padding =
+                              mask_of_rows(program, problem.query_extents.padding, queries, part.queries)};
+  placed.key_extents = {.padding =
+                            mask_of_rows(program, problem.key_extents.padding, part.meeting.keys, part.keys)};
+  if (!finds_skipped && !part.is_shifted) return {};
+  AttentionPass pass{placed};
+  find_spans(program, pass);
+  const int64_t batch = placed.query.size(0);
+  const int64_t query_position =
+      queries.share(full(problem.query, queries.ranks).room).position(part.queries.first);
+  Arguments<PlacePaddedPartJob> job;
+  *job = {.count = batch * part.queries.count(),
+          .lead = part.is_shifted ? query_position - part.key_position : 0,
+          .left = part.window.left,
+          .right = part.window.right};
+  bind_side(job, job->queries, pass, SideOf::kQueries);
+  bind_side(job, job->keys, pass, SideOf::kKeys);
+  if (part.is_shifted) placed.diagonal_shifts = program.temporary(DType::kInt32, {batch});
+  job.bind(job->shifts, placed.diagonal_shifts);
+  Tensor skipped = finds_skipped ? program.temporary(DType::kUInt8, {batch, part.queries.count()}) : Tensor{};
+  job.bind(job->skipped, skipped);
+  run_job(program, "PlacePaddedPartJob", job);
+  return skipped;
+}
+
 // Fills in the extents and the shifts of `placed`, and returns the flags of its skipped queries.
 Tensor place_on_device(Program& program, const Attention& problem, const AttentionPart& part,
                        bool finds_skipped, Attention& placed) {
+  if (has_masks(problem)) return place_by_masks(program, problem, part, finds_skipped, placed);
   const bool has_extents = problem.query_extents || problem.key_extents;
   if (!has_extents && !part.is_shifted) return {};
   const int64_t sequences = problem.sequences();
@@ -81,7 +130,7 @@ Tensor place_on_device(Program& program, const Attention& problem, const Attenti
           .rows = part.queries.count()};
   const auto describe = [&](PlacedSide& side, const Extents& whole, const Tensor& share,
                             const Chunks& chunks) {
-    ensure(!whole.lengths && !whole.padding, "ranks share sequences that offsets describe");
+    ensure(!whole.lengths, "ranks share sequences that offsets or masks describe");
     side.room = full(share, ranks).room;
     job.bind(side.cumulative, dense(program, whole.cumulative));
     bind_offsets(program, job, side.offsets, whole.starts);
@@ -162,7 +211,8 @@ Attention with_own_extents(Program& program, const Attention& problem, int64_t r
   const Chunks both{ranks, rank, 0, 2};
   Attention own = problem;
   own.bias = own.hidden = {};
-  place_on_device(program, problem, {.meeting = {both, both, -1, -1}}, false, own);
+  const AttentionPart all{{both, both, -1, -1}, {0, problem.query.size(1)}, {0, problem.key.size(1)}};
+  place_on_device(program, problem, all, false, own);
   return own;
 }
 

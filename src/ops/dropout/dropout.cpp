@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/checks.h"
+#include "ops/collective/collective.h"
 #include "ops/copy/copy.h"
 #include "ops/dropout/dropout_params.h"
 #include "runtime/cpu/convert.h"
@@ -42,6 +43,10 @@ void plan_drop_path(Program& program, std::string_view op, const Dropout& dropou
   DropoutParams& p = *args;
   p.drops_samples = true;
   p.path_rate = drop_rate(dropout.path_probability);
+  p.shares = 1;
+  for (const Ranks& ranks : dropout.sharers) p.shares *= static_cast<int>(ranks.size);
+  const int64_t parts_of_share = dropout.parts / p.shares;
+  p.first_row_in_share = static_cast<int>(dropout.part % parts_of_share * x.rows());
   if (dropout.starts) {
     Check(op, "cu_seqlens", dropout.starts).dtype(DType::kInt32).rank(1);
     args.bind(p.starts, dense(program, dropout.starts));
@@ -50,10 +55,19 @@ void plan_drop_path(Program& program, std::string_view op, const Dropout& dropou
   }
   const auto batch = x.shape.begin() + (dropout.sequence_first ? 1 : 0);
   p.rows_per_sample = Divisor::of(Dims(batch + 1, x.shape.end() - 1).product());
-  p.batch = Divisor::of(*batch * (dropout.sequence_first ? 1 : dropout.parts));
+  p.batch = Divisor::of(*batch * (dropout.sequence_first ? 1 : parts_of_share));
 }
 
 }  // namespace
+
+void agree_on_paths(Program& program, Dropout& dropout) {
+  for (const Ranks& ranks : dropout.sharers) {
+    const Tensor state = program.temporary(dropout.random_state.dtype, dropout.random_state.shape);
+    copy(program, dropout.random_state, state);
+    Transfer(program, ranks, Collective::kBroadcast, state, state).finish(program);
+    dropout.random_state = state;
+  }
+}
 
 Producer bias_dropout_add(Program& program, std::string_view op, const Tensor& x, const Tensor& bias,
                           const Dropout& dropout, const Tensor& residual) {

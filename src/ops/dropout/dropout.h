@@ -5,7 +5,9 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
+#include "ops/collective/ranks.h"
 #include "ops/quantize/producer.h"
 
 namespace ng::ops {
@@ -22,9 +24,16 @@ struct Dropout {
   // x is this one of so many equal parts of a tensor's first axis, and gets its part of that tensor's masks.
   int64_t part = 0;
   int64_t parts = 1;
+  // The levels of context parallelism. Their ranks are the outer factor of `parts`, and each has a share of
+  // every sample. `starts` are then those of the whole sequences.
+  std::vector<Ranks> sharers;
 
   explicit operator bool() const { return probability != 0 || path_probability != 0; }
 };
+
+// Gives `dropout` the random state of the first of its sharers, so that they drop the same samples whatever
+// their seeds. Call it once, in the forward pass.
+void agree_on_paths(Program& program, Dropout& dropout);
 
 // `op` is the name for messages. The three tensors may differ in dtype; the result has that of x.
 Producer bias_dropout_add(Program& program, std::string_view op, const Tensor& x, const Tensor& bias,

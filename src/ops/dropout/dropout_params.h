@@ -24,6 +24,8 @@ struct DropoutParams {
   Divisor batch;
   const int32_t* starts;  // If set, the samples are this many packed sequences.
   int sequences;
+  int shares;  // So many ranks each have an equal share of every sample.
+  int first_row_in_share;
 };
 
 NG_PORTABLE RandomBits draws_at(const DropoutParams& p, int64_t row, int64_t col) {
@@ -32,12 +34,12 @@ NG_PORTABLE RandomBits draws_at(const DropoutParams& p, int64_t row, int64_t col
 
 NG_PORTABLE int sample_of(const DropoutParams& p, int row) {
   if (p.starts == nullptr) return p.batch.remainder(p.rows_per_sample.quotient(row));
-  return partition_index<int>(0, p.sequences, [&](int i) { return p.starts[i + 1] <= row; });
+  return partition_index<int>(0, p.sequences, [&](int i) { return p.starts[i + 1] <= row * p.shares; });
 }
 
 // The draw of a row's sample. Those of elements never reach the upper half of the counters.
 NG_PORTABLE uint32_t path_draw_at(const DropoutParams& p, int64_t row) {
-  const int sample = sample_of(p, static_cast<int>(p.first_row + row));
+  const int sample = sample_of(p, p.first_row_in_share + static_cast<int>(row));
   return philox(p.random_state, (uint64_t{1} << 63) + sample).half(0);
 }
 

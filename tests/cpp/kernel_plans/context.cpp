@@ -17,6 +17,10 @@ void plan_context(Program& program) {
   const ops::Extents extents{.cumulative = program.temporary(DType::kInt32, {3})};
   ops::with_own_extents(program, {.query = heads, .key = heads, .value = heads, .query_extents = extents}, 2,
                         1);
+  const ops::Extents masked{.padding = program.temporary(DType::kUInt8, {2, 200})};
+  const ops::Attention padded{
+      .query = heads, .key = heads, .value = heads, .query_extents = masked, .key_extents = masked};
+  ops::place_part(program, padded, ops::parts_between(padded, 2, 1, 1).front(), heads, heads, {0, 100}, true);
   ops::start_softmax(program, program.temporary(DType::kFloat32, {2, 4, 100}));
   ops::fork_random_state(program, program.temporary(DType::kInt64, {2}), 1);
 }

@@ -67,23 +67,19 @@ class ContextParallelism(NamedTuple):
             raise
 
     def _check_options(self, op: str, request: Request, layout: str) -> None:
-        names, said = request.names, f"cp_comm_type is '{self.comm_type}'"
         if request.inference_params is not None:
             raise NotImplementedError(
                 f"{op}: inference_params is given, but context-parallel ranks have no shared cache. Call "
                 "set_context_parallel_group(None, None, None) first."
             )
-        if request.attention_mask is not None and "padding" in str(request.attn_mask_type):
-            raise NotImplementedError(
-                f"{op}: {names.tensor} says where the padding is, but cp_group is set. Pass cu_seqlens_q and "
-                "cu_seqlens_kv of the whole sequences in its place."
-            )
-        scores = (names.tensor, request.attention_mask), ("core_attention_bias", request.core_attention_bias)
-        for name, tensor in scores:
-            if tensor is not None and (layout == "thd" or self.heads_group is not None):
+        for name, tensor in (
+            (request.names.tensor, request.attention_mask),
+            ("core_attention_bias", request.core_attention_bias),
+        ):
+            if tensor is not None and layout == "thd":
                 raise NotImplementedError(
-                    f"{op}: {name} is {_arguments.show(tensor)}, but {said} and the format is '{layout}'. Use 'p2p' or "
-                    "'all_gather', with 'sbhd' or 'bshd'."
+                    f"{op}: {name} is {_arguments.show(tensor)}, but cp_group is set and the format is 'thd'. Use "
+                    "'sbhd' or 'bshd'."
                 )
 
     def _check_lengths(
@@ -91,8 +87,9 @@ class ContextParallelism(NamedTuple):
     ) -> None:
         sequences = request.sequences(op, layout, cross)
         lengths = [tensor.shape[layout == "bshd"] for tensor in tokens]
-        sides = zip(("queries", "keys"), tokens, lengths, sequences, angles, strict=True)
-        for side, tensor, length, offsets, table in sides:
+        masks = request.padding_masks(op, cross)
+        sides = zip(("queries", "keys"), tokens, lengths, sequences, masks, angles, strict=True)
+        for side, tensor, length, offsets, mask, table in sides:
             if layout != "thd" and length % 2:
                 raise ValueError(
                     f"{op}: the {side} have a length of {length} on each of the {self.size} ranks of cp_group, which "
@@ -100,6 +97,7 @@ class ContextParallelism(NamedTuple):
                 )
             longest = 0 if offsets is None else offsets.check(op, tensor, -1, layout, {}, self.size)
             if layout != "thd":
+                _check_padding(op, request.names.tensor, mask, side, length * self.size)
                 _check_angles(op, table, length * self.size)
             elif offsets is not None and offsets.offsets.is_cpu and not is_tracing():
                 _check_angles(op, table, longest)
@@ -107,10 +105,11 @@ class ContextParallelism(NamedTuple):
             return
         of_queries, of_keys = sequences
         differ = of_queries is not of_keys and (of_queries is None or of_keys is None or of_queries.differs(of_keys))
+        differ = differ or masks[0] is not masks[1]
         if lengths[0] != lengths[1] or differ or (cross and of_queries and of_keys and not of_queries.is_same(of_keys)):
             raise ValueError(
-                f"{op}: queries and keys have other lengths or cu_seqlens, but cp_comm_type '{self.comm_type}' needs "
-                "the same under a causal mask, a window or ALiBi. Use 'a2a'."
+                f"{op}: queries and keys have other lengths, cu_seqlens or padding masks, but cp_comm_type "
+                f"'{self.comm_type}' needs the same under a causal mask, a window or ALiBi. Use 'a2a'."
             )
 
     def describe(self, op: str, mode: Mode, fp8: _specs.Fp8Attention | None) -> Context | None:
@@ -118,6 +117,9 @@ class ContextParallelism(NamedTuple):
             return None
         if fp8 is not None and fp8.input.scaling == "delayed" and self.size > 1:
             self._check_scales(op, mode)
+        return self._levels()
+
+    def _levels(self) -> Context:
         heads, keys = _ranks.ranks_of(self.heads_group, self.keys_group), _ranks.ranks_of(self.keys_group)
         return Context(heads, keys, self.comm_type == "all_gather")
 
@@ -134,10 +136,19 @@ class ContextParallelism(NamedTuple):
         return positions._replace(cp_size=self.size, cp_rank=self.rank)
 
     def dropout(self, dropout: _specs.Dropout | None) -> _specs.Dropout | None:
-        """The ranks draw different masks, even from one seed."""
+        """The ranks drop different elements, even from one seed, and the same sequences, even from several."""
         if dropout is None or self.size == 1:
             return dropout
-        return dropout._replace(part=self.rank * dropout.parts + dropout.part, parts=self.size * dropout.parts)
+        part, parts = self.rank * dropout.parts + dropout.part, self.size * dropout.parts
+        return dropout._replace(part=part, parts=parts, context=self._levels() if dropout.path_probability else None)
+
+
+def _check_padding(op: str, name: str, mask: Any, side: str, length: int) -> None:
+    if isinstance(mask, torch.Tensor) and mask.ndim and mask.shape[-1] != length:
+        raise ValueError(
+            f"{op}: {name} has shape {list(mask.shape)}, but the ranks of cp_group share {length} {side}. Pass the "
+            "padding mask of the whole sequences."
+        )
 
 
 def _check_angles(op: str, table: Any, length: int) -> None:

@@ -124,20 +124,28 @@ class Request(NamedTuple):
                 f"say where the padding is{' in the format thd' if layout == 'thd' else ' too'}. Leave it out."
             )
 
-    def _describe_padding(self, inputs: Inputs, cross: bool) -> _BothExtents:
-        op, name, mask = inputs.op, self.names.tensor, self.attention_mask
+    def padding_masks(self, op: str, cross: bool) -> tuple[Any, Any]:
+        """Those of the queries and of the keys, where `attention_mask` says where the padding is."""
+        name, mask = self.names.tensor, self.attention_mask
+        if mask is None or not _attention.mask_type(op, self.names.type, self.attn_mask_type).padding:
+            return None, None
         is_pair = isinstance(mask, tuple | list)
         if not (is_pair or cross):
-            return (_specs.Extents(padding=_add_mask(inputs, name, mask)),) * 2
+            return mask, mask
         if not is_pair or len(mask) != 2:
             raise ValueError(
                 f"{op}: {name} is {f'a sequence of {len(mask)}' if is_pair else _arguments.show(mask)}. Pass a "
                 "(queries, keys) pair of masks, with None for a side that has no padding."
             )
-        queries, keys = (
-            None if side is None else _specs.Extents(padding=_add_mask(inputs, name, side)) for side in mask
-        )
-        return queries, keys
+        return mask[0], mask[1]
+
+    def _describe_padding(self, inputs: Inputs, cross: bool) -> _BothExtents:
+        def describe(mask: Any) -> _specs.Extents | None:
+            return None if mask is None else _specs.Extents(padding=_add_mask(inputs, self.names.tensor, mask))
+
+        queries, keys = self.padding_masks(inputs.op, cross)
+        of_queries = describe(queries)
+        return of_queries, describe(keys) if isinstance(self.attention_mask, tuple | list) else of_queries
 
     def sequences(self, op: str, layout: str, cross: bool) -> tuple[Sequences | None, Sequences | None]:
         """Those of the queries and of the keys, where offsets describe them."""
