@@ -141,7 +141,7 @@ class Mover {
                                 int64_t run_bytes) const {
     Arguments<PermuteParams> args = base_;
     const int64_t pieces =
-        ceil_div(tokens.cols() * size_of(tokens.dtype), kWarpSize * kPieceRuns * run_bytes);
+        ceil_div(tokens.cols() * size_of(tokens.dtype), run_bytes * kPieceRuns * kWarpSize);
     require(pieces * tokens.rows() <= kMostCount,
             "{}: the tokens have shape {}, which is too large. Split the call.", op_, tokens.shape);
     args->width = tokens.cols();
