@@ -238,7 +238,7 @@ class Multiplier {
     Floats<4> query_sums[8];
     if constexpr (!kFirst) start_query_sums(step - 1, query_sums);
     start_sums(value_sums, rounded_weights, stage.grad_out);
-    publish_to_products();
+    publish_to_products();  // It also orders the reads of the statistics before the stage is refilled.
     arrive(shared_.scores_written[step % 2]);
     if constexpr (!kFirst) {
       wait_for_products<1>();

@@ -53,9 +53,7 @@ __device__ inline int own_row(int i) { return warp() % 4 * 16 + i * 8 + lane() /
 
 // A thread's sums are pairs of columns, and its operands runs of four. Transposes hold each 16 columns in
 // this order, so that sums become operands where they are.
-__device__ constexpr int place_in_run(int column) {
-  return column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
-}
+__device__ inline int place_in_run(int column) { return place_of_column(column % 16); }
 
 // A sequence's first row among the padded ones. For packed ones, this needs no sum over those before.
 __device__ inline int64_t padded_origin(const Side& side, int sequence) {
