@@ -39,7 +39,7 @@ Seconds = dict[str, float]
 # The functions whose time in the first step is shown apart from the rest.
 PARTS: list[tuple[str, object, str]] = [
     ("Python's imports", builtins, "__import__"),
-    ("Planning forward: our kernels and cuDNN's graph", _plans.Description, "run"),
+    ("Planning forward: our kernels, and any graph of cuDNN's", _plans.Description, "run"),
     ("Planning backward: the same", _plans.Description, "run_after"),
     ("First runs: allocation, and cuBLASLt's choices", _plans.Plan, "try_run"),
 ]
@@ -88,13 +88,10 @@ def step_of(module: torch.nn.Module, recipe: Recipe | None, *inputs: torch.Tenso
 
 def start_libraries(device: torch.device) -> Seconds:
     """Starts them one by one, with the least work that does so."""
-    libraries = ("NVRTC", "cuBLASLt", "cuDNN") if device.type == "cuda" else ("OpenBLAS",)
+    libraries = ("NVRTC", "cuBLASLt") if device.type == "cuda" else ("OpenBLAS",)
     steps: dict[str, Step] = {f"Opening {name}": partial(_native.library.library_info, name) for name in libraries}
     linear = ng.Linear(64, 64, bias=False, params_dtype=torch.bfloat16, device=device)
     steps["A tiny Linear, which starts cuBLASLt"] = step_of(linear, None, random_leaf(device, 64, 64))
-    attention = ng.DotProductAttention(2, 128, qkv_format="bshd")
-    heads = [random_leaf(device, 1, 1024, 2, 128) for _ in range(3)]
-    steps["A small attention, which starts cuDNN"] = step_of(attention, None, *heads)
     return {name: seconds_per_call(step, 1, device) for name, step in steps.items()}
 
 

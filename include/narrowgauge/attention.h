@@ -109,8 +109,8 @@ ng_status ng_merge_attention(const DLTensor* part_out, const DLTensor* part_log_
                              ng_stream stream);
 
 // Names the back end that a training step's forward, or with the flag its backward, would take, and says why
-// if it is not the fastest: "cuDNN", or "tiled CUDA kernel (cuDNN has no float32 attention)". No tensor is
-// read. The text is valid until this thread's next call of this entry.
+// if it is not the fastest: "pipelined CUDA kernel", "cuDNN", or "tiled CUDA kernel (cuDNN has no float32
+// attention)". No tensor is read. The text is valid until this thread's next call of this entry.
 ng_status ng_attention_backend(const DLTensor* query, const DLTensor* key, const DLTensor* value,
                                const ng_attention_options* options, int32_t backward, const char** text);
 

@@ -133,3 +133,16 @@ def test_forward_in_sections_of_unequal_size():
 def test_forward_leaves_few_queries_and_a_negative_scale_to_the_others():
     assert backend_of(problem_of(Shape(40, 64, 512, 16, 16)), "cuda") != PIPELINED
     assert backend_of(problem_of(Shape(40, 128, 128, 16, 16), scale=-1.0), "cuda") != PIPELINED
+
+
+@pytest.mark.parametrize(("queries", "splits"), [(128, 1), (128, 4), (64, 1), (256, 0)])
+def test_a_sequences_bits_do_not_depend_on_its_batch(queries, splits):
+    problem = problem_of(Shape(20, queries, 1024, 8, 8), splits=splits, grad_out=None)
+    alone = problem.but(query=problem.query[:1], key=problem.key[:1], value=problem.value[:1])
+    assert torch.equal(forward(problem, "cuda").out[:1], forward(alone, "cuda").out)
+    assert (backend_of(problem, "cuda") == PIPELINED) == (queries >= 128 and splits <= 1)
+
+
+def test_forward_reads_broadcast_heads():
+    problem = problem_of(Shape(2, 256, 200, 4, 4))
+    check_forward(problem.but(key=problem.key[:1, :, :1].expand(2, -1, 4, -1)))

@@ -1,4 +1,4 @@
-// What the planning of dense products on Hopper promises. No kernel is compiled.
+// What the planning of dense products on Hopper promises.
 #include <gtest/gtest.h>
 
 #include "ops/fused_gemm/fused_gemm.h"
@@ -31,17 +31,17 @@ TEST_F(HopperProduct, LeavesAProductWithAnAddendToItsCallerAfterTakingAnother) {
   EXPECT_FALSE(pending.accept(program, codes(), codes(), matrix(), {.addend = matrix()}));
 }
 
-TEST_F(HopperProduct, PairsOnlyResultsThatAreWrittenInPlace) {
+// The first still reads its operands while the second writes.
+TEST_F(HopperProduct, GivesThePairsSecondResultNoMemoryOfTheFirst) {
+  const auto workspace_bytes = [&](ProductPair* pair) {
+    program = Program(hopper());
+    for (int i = 0; i < 2; ++i) gemm(program, "test", codes(), codes(), matrix(), {.pair = pair});
+    program.finish();
+    return program.workspace_bytes() / (kSize * kSize);
+  };
   ProductPair pair;
-  Tensor upside_down = matrix();
-  upside_down.offset = (kSize - 1) * kSize * size_of(upside_down.dtype);
-  upside_down.strides[0] = -kSize;
-  for (const Tensor& staged : {matrix().transposed(), upside_down}) {
-    gemm(program, "test", codes(), codes(), staged, {.pair = &pair});
-    EXPECT_EQ(pair.after_first, 0);
-  }
-  gemm(program, "test", codes(), codes(), matrix(), {.pair = &pair});
-  EXPECT_EQ(pair.after_first, program.step_count());
+  EXPECT_EQ(workspace_bytes(nullptr), 1 + 1 + 2);
+  EXPECT_EQ(workspace_bytes(&pair), 2 * (1 + 1 + 2));
 }
 
 }  // namespace

@@ -124,10 +124,12 @@ class TestFusedActivations:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", [*RECIPES.values(), ANY_SCALE], ids=[*RECIPES, "any-scale"])
-def test_both_gradients_of_a_product_that_fills_the_gpu(recipe):
-    """On Hopper the second starts beside the first. Each size ends inside a tile."""
-    subject = Subject("Linear", "cuda", BF16, in_features=2040, out_features=2040)
-    subject.check_steps(recipe, subject.input((2035, 2040)))
+@pytest.mark.parametrize(("kind", "tokens"), [("Linear", 2035), ("LayerNormLinear", 4083)])
+def test_both_gradients_of_a_product_that_fills_the_gpu(kind, tokens, recipe):
+    """On Hopper the second starts beside the first. With many tokens it is the input's, which a norm keeps in the
+    workspace. Each size ends inside a tile."""
+    subject = Subject(kind, "cuda", BF16, in_features=2040, out_features=2040)
+    subject.check_steps(recipe, subject.input((tokens, 2040)))
 
 
 @pytest.mark.parametrize(("tokens", "keeps"), [(1024, True), (1023, False)])

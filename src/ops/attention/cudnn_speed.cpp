@@ -42,7 +42,9 @@ const char* handicap(const Setting& setting, const AttentionPass& pass, const Fo
   const int64_t queries = usual_length(pass, pass.query_extents, pass.query);
   const int64_t keys = usual_length(pass, pass.key_extents, pass.key);
   const int64_t heads = pass.query.size(2);
-  const int64_t against_many = pass.sequences() * heads > kFewHeads ? kFewQueries : kSplitQueries;
+  // With given splits, the batch must have no part in the choice.
+  const int64_t against_many =
+      pass.splits == 0 && pass.sequences() * heads > kFewHeads ? kFewQueries : kSplitQueries;
   const int64_t most_decoded = keys < kManyKeys ? kStepQueries : against_many;
   if (!pass.is_backward() && queries <= most_decoded) {
     return "there are few queries, which the decoding kernel serves";

@@ -43,13 +43,17 @@ struct Plan {
 }  // namespace
 
 bool suits_forward(const Target& target, const AttentionPass& pass) {
-  if (target.shared_memory < kForwardSharedBytes || !(pass.scale > 0)) return false;
+  if (target.shared_memory < kForwardSharedBytes || !(pass.scale > 0) || pass.splits > 1) return false;
   const Plan plan(target, pass);
   const int64_t queries = pass.query.size(1);
-  const bool fills_tiles = 4 * queries >= 3 * round_up(queries, kForwardQueries);
+  const ops::Window& window = pass.window;
+  const bool is_narrow = window.left >= 0 && window.right >= 0 && window.left < kKeys - window.right;
+  if (is_narrow || 4 * queries < 3 * round_up(queries, kForwardQueries))
+    return false;  // Tiles would be empty.
   // The decoding kernel splits the keys of few queries, where a job would outlast a multiprocessor's share.
-  const bool has_jobs = queries > kForwardQueries || plan.steps >= plan.most_steps * target.multiprocessors;
-  return fills_tiles && has_jobs && (pass.query.cols() == 128 || plan.steps <= kMostSmallSteps * plan.jobs());
+  const bool may_split = queries <= kForwardQueries && pass.splits == 0;
+  if (may_split && plan.steps < plan.most_steps * target.multiprocessors) return false;
+  return pass.query.cols() == 128 || plan.steps <= kMostSmallSteps * plan.jobs();
 }
 
 void plan_forward(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args) {

@@ -118,8 +118,6 @@ void gemm(Program& program, std::string_view op, const Operand& a, const Operand
   plain.addend = as_matrix(program, options.addend);
   if (plain.addend && !is_row_major(plain.addend)) plain.addend = dense(program, plain.addend);
   write_matrix(program, out, [&](const Tensor& matrix) {
-    // A staged result may share its memory with the operands of the product before it.
-    if (matrix.buffer != out.buffer || !is_row_major(matrix)) plain.pair = nullptr;
     if (is_row_major(matrix)) return plan(program, {a, b, matrix, plain});
     const Tensor staged = program.temporary(matrix.dtype, matrix.shape);  // Its rows run backwards.
     plan(program, {a, b, staged, plain});

@@ -8,8 +8,8 @@
 namespace ng::grouped {
 
 inline constexpr int kStages = 4;
-inline constexpr int kWorks =
-    2 * kStages;  // A tile takes at least one stage, so the loads never wait for these.
+// A tile takes at least one stage, so the loads never wait for these.
+inline constexpr int kWorks = 2 * kStages;
 inline constexpr int kMultiplyingWarps = 8;
 inline constexpr int kHalf = kTileCols / 2;
 
