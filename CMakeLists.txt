@@ -16,6 +16,7 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 include(cmake/headers.cmake)
+include(cmake/join.cmake)
 include(cmake/precompile.cmake)
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
@@ -56,6 +57,7 @@ if(OpenMP_CXX_FOUND)
 else()
   message(WARNING "The compiler lacks OpenMP, so the CPU back end will use one thread.")
 endif()
+join_sources(narrowgauge)
 
 if(NOT SKBUILD)
   add_subdirectory(examples)
@@ -70,6 +72,7 @@ set_target_properties(narrowgauge_python PROPERTIES CXX_VISIBILITY_PRESET hidden
 target_link_libraries(narrowgauge_python PRIVATE narrowgauge)
 file(GLOB xla_sources CONFIGURE_DEPENDS src/bindings/xla_*.cpp)
 set_source_files_properties(${xla_sources} PROPERTIES COMPILE_OPTIONS "-isystem;${XLA_HEADERS}")
+join_sources(narrowgauge_python)
 
 include(cmake/install.cmake)
 option(NARROWGAUGE_PORTABLE "Need nothing of the system but its C library, as a manylinux wheel must" OFF)

@@ -80,7 +80,7 @@ lint: build/build.ninja $(call installed,lint) ## Check formatting, lint rules, 
 	ruff check
 	python scripts/includes.py
 	lint-imports --no-cache
-	$(COMPILE) --target build.ninja  # Lists new files for clang-tidy.
+	$(COMPILE) --target files_alone  # Also lists new files for clang-tidy.
 	mypy & python scripts/tidy.py build $(JOBS); tidied=$$?; wait $$! && exit $$tidied
 
 format: $(call installed,lint) ## Format all code.

@@ -16,21 +16,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cpp_names import COMMENT_OR_STRING, QUALIFIED, WORD, private_names
+
 ROOT = Path(__file__).resolve().parent.parent
 MOST_FILES = 24
-WORD = re.compile(r"(?<![.>\w])\w+")
-QUALIFIED = re.compile(r"(?<=::)\w+|\w+(?=::)")
-COMMENT_OR_STRING = re.compile(r'//.*|"(?:\\.|[^"\\\n])*"')
-UNNAMED_NAMESPACE = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.MULTILINE | re.DOTALL)
-# Formatted code starts a declaration in the first column. Its name is the last word before a bracket or the like.
-DECLARATION = re.compile(
-    r"^(?:template <.*>\s)?(?!template|using (?:enum|namespace))[a-zA-Z\[][^(={\n]*?(\w+)(?: final)? ?(?:[(={;\[]|: )",
-    re.M,
-)
-
-
-def private_names(text: str) -> set[str]:
-    return {name for body in UNNAMED_NAMESPACE.findall(text) for name in DECLARATION.findall(body)}
+IGNORED_FLAGS = "-O", "-fsanitize", "-fno-sanitize", "-fsyntax-only"
 
 
 @dataclass
@@ -77,9 +67,7 @@ def batches_of(build: Path) -> list[Batch]:
         file = Path(entry["file"])
         if file.is_relative_to(build):
             continue
-        words = [
-            word for word in shlex.split(entry["command"]) if not word.startswith(("-O", "-fsanitize", "-fno-sanitize"))
-        ]
+        words = [word for word in shlex.split(entry["command"]) if not word.startswith(IGNORED_FLAGS)]
         flags = [f"-I{file.parent}"] * file.is_relative_to(ROOT / "tests") + words[1 : words.index("-o")]
         if not any(batch.take(file, flags) for batch in batches):
             batches.append(Batch(flags))

@@ -28,5 +28,6 @@ target_link_options(sanitized_tests PRIVATE LINKER:--version-script=${CMAKE_CURR
 foreach(target test_objects sanitized_tests)
   target_compile_options(${target} PRIVATE ${sanitizers} -g1 -D_GLIBCXX_ASSERTIONS)
 endforeach()
+join_sources(sanitized_tests)
 target_link_options(test_objects INTERFACE ${sanitizers})
 list(APPEND runs COMMAND sanitized_tests --gtest_brief=1)
