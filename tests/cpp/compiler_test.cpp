@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "runtime/cuda/compile_together.h"
 #include "runtime/cuda/kernel.h"
 #include "runtime/cuda/sources.h"
 #include "runtime/program.h"
@@ -59,6 +60,18 @@ TEST_F(Compiler, GivesAnElfFileThatHoldsTheKernel) {
   EXPECT_EQ(binary.symbol, "_ZN2ng12sum_partialsIfEEvNS_12ReduceParamsE");
   EXPECT_TRUE(binary.cubin.starts_with("\177ELF"));
   EXPECT_NE(binary.cubin.find(".text." + binary.symbol), std::string::npos);
+}
+
+TEST_F(Compiler, PutsKernelsThatAreCompiledTogetherInOneCubinAndOneEntry) {
+  const std::vector<std::string> kernels{"ng::sum_partials<ng::bf16>", kKernel};
+  const Module made = compile_together(kFile, kernels, Target::described_gpu(90));
+  EXPECT_EQ(made.symbols, (std::vector<std::string>{"_ZN2ng12sum_partialsINS_4bf16EEEvNS_12ReduceParamsE",
+                                                    "_ZN2ng12sum_partialsIfEEvNS_12ReduceParamsE"}));
+  EXPECT_TRUE(made.cubin.starts_with("\177ELF"));
+  for (const std::string& symbol : made.symbols)
+    EXPECT_NE(made.cubin.find(".text." + symbol), std::string::npos);
+  EXPECT_EQ(files_in(folder()).size(), 1U);
+  EXPECT_TRUE(gives_the_uncached_binary());
 }
 
 TEST_F(Compiler, ReadsWhatItCompiledBefore) {

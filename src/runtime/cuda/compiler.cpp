@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "runtime/cuda/compile_together.h"
 #include "runtime/cuda/disk_cache.h"
 #include "runtime/cuda/sources.h"
 #include "runtime/cuda/toolkit.h"
@@ -59,7 +60,14 @@ Options options_for(const Target& target) {
           "--device-as-default-execution-space"};
 }
 
-Binary run_nvrtc(const std::string& file, const std::string& kernel, const Options& options) {
+std::string listed(std::span<const std::string> kernels) {
+  std::string list;
+  for (const std::string& kernel : kernels) list += (list.empty() ? "" : "; ") + kernel;
+  return list;
+}
+
+// Returns a cache entry: a line for each kernel's symbol, and then the cubin.
+std::string run_nvrtc(const std::string& file, std::span<const std::string> kernels, const Options& options) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> texts;
   std::vector<const char*> paths;
@@ -72,7 +80,7 @@ Binary run_nvrtc(const std::string& file, const std::string& kernel, const Optio
                                static_cast<int>(texts.size()), texts.data(), paths.data()));
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program,
                                                                                api.nvrtcDestroyProgram);
-  check(api.nvrtcAddNameExpression(program, kernel.c_str()));
+  for (const std::string& kernel : kernels) check(api.nvrtcAddNameExpression(program, kernel.c_str()));
 
   std::vector<const char*> flags;
   for (const std::string& option : options) flags.push_back(option.c_str());
@@ -82,15 +90,19 @@ Binary run_nvrtc(const std::string& file, const std::string& kernel, const Optio
     check(api.nvrtcGetProgramLogSize(program, &size));
     std::vector<char> log(size + 1);
     check(api.nvrtcGetProgramLog(program, log.data()));
-    fail(Fault::kRuntime, "NVRTC {} could not compile {} with {}.\n{}", api.version, kernel, options[0],
-         log.data());
+    fail(Fault::kRuntime, "NVRTC {} could not compile {} with {}.\n{}", api.version, listed(kernels),
+         options[0], log.data());
   }
-  const char* symbol = nullptr;
-  check(api.nvrtcGetLoweredName(program, kernel.c_str(), &symbol));
+  std::string symbols;
+  for (const std::string& kernel : kernels) {
+    const char* symbol = nullptr;
+    check(api.nvrtcGetLoweredName(program, kernel.c_str(), &symbol));
+    symbols += format("{}\n", symbol);
+  }
   check(api.nvrtcGetCUBINSize(program, &size));
-  Binary binary{symbol, std::string(size, '\0')};
-  check(api.nvrtcGetCUBIN(program, binary.cubin.data()));
-  return binary;
+  std::string cubin(size, '\0');
+  check(api.nvrtcGetCUBIN(program, cubin.data()));
+  return symbols + cubin;
 }
 
 // Appends the digests of a source and of all that it includes, so that no other file's change spoils a cache
@@ -125,19 +137,30 @@ void check_compiler(int architecture) {
   }
 }
 
-Binary compile(const std::string& file, const std::string& kernel, const Target& target) {
+Module compile_together(const std::string& file, std::span<const std::string> kernels, const Target& target) {
   const Options options = options_for(target);
-  std::string key = format("{} {} nvrtc-{}", kernel, file, nvrtc().version);
+  std::string key = format("{} {} nvrtc-{}", listed(kernels), file, nvrtc().version);
   append_digests(file, key);
   for (const std::string& option : options) key += ' ' + option;
 
   const std::string entry = DiskCache(DiskCache::default_folder()).read_or_make(key, [&] {
     check_compiler(target.architecture);
-    const Binary binary = run_nvrtc(file, kernel, options);
-    return binary.symbol + '\n' + binary.cubin;
+    return run_nvrtc(file, kernels, options);
   });
-  const size_t end_of_symbol = entry.find('\n');
-  return {entry.substr(0, end_of_symbol), entry.substr(end_of_symbol + 1)};
+  Module compiled;
+  size_t start = 0;
+  while (compiled.symbols.size() < kernels.size()) {
+    const size_t end = entry.find('\n', start);
+    compiled.symbols.push_back(entry.substr(start, end - start));
+    start = end + 1;
+  }
+  compiled.cubin = entry.substr(start);
+  return compiled;
+}
+
+Binary compile(const std::string& file, const std::string& kernel, const Target& target) {
+  Module compiled = compile_together(file, {&kernel, 1}, target);
+  return {std::move(compiled.symbols[0]), std::move(compiled.cubin)};
 }
 
 LibraryInfo nvrtc_info() { return nvrtc().library.info(); }
