@@ -1,9 +1,11 @@
 """Evo 2's runtime on our Transformer Engine, and with our operators swapped in. It builds models only on a GPU."""
 
+import contextlib
 import io
 import pickle
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,12 +16,14 @@ import yaml
 from narrowgauge.compat.vortex import allow_missing_flash_attn, stream, swap_operators
 from support.served_convs import assert_near
 
-allow_missing_flash_attn()
+# Importing vortex opens a log file in the working folder.
+with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    allow_missing_flash_attn()
 
-from vortex.model.generation import Generator  # noqa: E402
-from vortex.model.model import HyenaCascade, StripedHyena  # noqa: E402
-from vortex.model.tokenizer import CharLevelTokenizer  # noqa: E402
-from vortex.model.utils import dotdict, load_checkpoint  # noqa: E402
+    from vortex.model.generation import Generator
+    from vortex.model.model import HyenaCascade, StripedHyena
+    from vortex.model.tokenizer import CharLevelTokenizer
+    from vortex.model.utils import dotdict, load_checkpoint
 
 pytestmark = pytest.mark.gpu
 
