@@ -84,4 +84,7 @@ def hopper(request):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    """torch.manual_seed would also record a traceback for each kind of device that is absent."""
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(0)

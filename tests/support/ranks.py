@@ -3,13 +3,17 @@
 import datetime
 import faulthandler
 import gc
+import importlib.util
 import multiprocessing
 import os
 import pickle
 import tempfile
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,12 +28,19 @@ _PRELOADED = [
     "torch._dynamo",
     *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "pipelining")),
 ]
+# These may look for a GPU as they load, and a fork of a process that has found one cannot use it.
+_PRELOADED_WITHOUT_A_GPU = ["narrowgauge.torch", "torch._dynamo.backends.debugging", "torch._inductor.compile_fx"]
 
 
 def forks():
     """Makes processes that are forks of one server, so that PyTorch is imported once."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(_PRELOADED + ([] if torch.cuda.is_available() else _PRELOADED_WITHOUT_A_GPU))
+    # The server does not inherit sys.path, and must find the same copy of the package.
+    ours = Path(importlib.util.find_spec("narrowgauge").origin).parents[1]
+    path = os.pathsep.join(filter(None, [str(ours), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        forkserver.ensure_running()
     return context
 
 
