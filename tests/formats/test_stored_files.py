@@ -134,6 +134,11 @@ def test_exported_1():
     assert_near({"y": y}, {"y": values["y"]}, FP32)
 
 
+def test_every_description_that_an_export_can_hold_is_listed():
+    lines = map(str.split, (STORED / "exported-1/descriptions.txt").read_text().splitlines())
+    assert {name: tuple(fields) for name, *fields in lines} == record.descriptions()
+
+
 def test_every_description_of_exported_1_is_still_read():
     """A program names each by its module, class and fields. So none may move or go, and a new field needs a default."""
     for name, *fields in map(str.split, (STORED / "exported-1/descriptions.txt").read_text().splitlines()):

@@ -63,6 +63,9 @@ def test_a_collective_says_how_a_kernel_is_shared_out():
         assert_close(compiled(x, first, second), np.float64(x) @ first @ second)
         # The hidden features stay shared out, and a device gets back only its own tokens.
         assert collectives(compiled.as_text())["reduce-scatter"] == [2 * 8]
+        for named, axes in [(gather, (W_TP_AXES, None)), (scatter, (None, W_TP_AXES))]:
+            with pytest.raises(ValueError, match=f"dense: collective_op_set is {named.forward.name}, but kernel_axes"):
+                dense(x, first, None, ((2,), (0,)), kernel_axes=axes, collective_op_set=named)
 
         def mlp(*sets):
             return layernorm_mlp(

@@ -10,15 +10,21 @@ import narrowgauge
 from support.paddle_import import ON_ONE_WORKER, load
 
 
+def check_list(which):
+    recorded, current = surface.recorded(which), surface.current(which)
+    assert surface.breaks(which, recorded, current) == []
+    assert current.keys() == recorded.keys(), "Record new names, or make them private."
+
+
 @pytest.mark.parametrize("which", [each for each in surface.LISTS if each != "paddle"])
 def test_the_recorded_names_still_serve(which):
-    assert surface.breaks(which, surface.recorded(which), surface.current(which)) == []
+    check_list(which)
 
 
 @ON_ONE_WORKER
 def test_paddles_recorded_names_still_serve():
     load("narrowgauge.paddle")
-    assert surface.breaks("paddle", surface.recorded("paddle"), surface.current("paddle")) == []
+    check_list("paddle")
 
 
 def test_every_package_at_the_top_is_recorded_or_private():

@@ -14,7 +14,7 @@ from narrowgauge.jax._mesh import Axes, Mesh, Placed, axes_in, without
 from narrowgauge.jax._operands import as_array
 from narrowgauge.jax.collectives import CollectiveOpSet, _forward_of
 from narrowgauge.jax.quantize import QuantizerSet, ScaledTensor, noop_quantizer_set
-from narrowgauge.jax.sharding import W_FSDP_AXES, W_TP_AXES
+from narrowgauge.jax.sharding import W_FSDP_AXES, W_TP_AXES, global_mesh_resource
 
 __all__ = ["dense", "grouped_dense"]
 
@@ -91,6 +91,12 @@ def dense(
     usual = dict(zip(rows, _mesh.usual_tokens(len(rows), transpose_batch_sequence, ()), strict=True))
     of_x = mesh.split(x, input_axes, tuple(usual.get(axis, ()) for axis in range(x.ndim)))
     tokens, stored = tuple(of_x[axis] for axis in rows), _cuts.stored_split(mesh, kernel, kernel_axes)
+    against = axes_in(tuple(stored[axis] for axis in (columns if collective.is_reduce_scatter else dims[1])))
+    if not collective.is_none and global_mesh_resource().tpsp_resource in against:
+        raise ValueError(
+            f"{op}: collective_op_set is {collective.name}, but kernel_axes is {kernel_axes!r}, which splits the other "
+            "side of the kernel along tpsp_resource. Name the other collective, or leave one of the two out."
+        )
     used = list(without(stored, _cuts.data_axes(tokens)))
     if not isinstance(kernel, ScaledTensor):  # Taking a share of a whole kernel costs nothing.
         for own, its in zip(*dims, strict=True):

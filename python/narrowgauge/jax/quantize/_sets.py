@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, NoReturn, Self
 
 import jax
@@ -65,6 +65,7 @@ class QuantizerSet(_Named):
     x: Quantizer | None = None
     kernel: Quantizer | None = None
     dgrad: Quantizer | None = None
+    _: KW_ONLY
     # Whether the forward product, the input's gradient and the kernel's go without a split accumulator.
     fast_accumulation: tuple[bool, bool, bool] = field(default=(False, False, False), metadata={"static": True})
     checkpoint_name: str | None = field(default=None, metadata={"static": True})
@@ -150,7 +151,7 @@ class QuantizerFactory:
                 made = Quantizer._new(model.spec, model.delayed, groups, own)
                 return dataclasses.replace(made, checkpoint_name=model.checkpoint_name)
 
-            return QuantizerSet(new(0), new(1), new(2), spec[3:], checkpoint_name)
+            return QuantizerSet(new(0), new(1), new(2), fast_accumulation=spec[3:], checkpoint_name=checkpoint_name)
 
         sets = tuple(new_set(recipe, index) if recipe else noop_quantizer_set for index in range(count))
         return sets[0] if count == 1 else sets
