@@ -29,9 +29,9 @@ KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/o
   tests/attention/test_*.py tests/properties/test_*.py tests/optimizers/test_adam*.py tests/optimizers/test_multi_tensor*.py \
   $(patsubst %,tests/torch/test_%.py,attention cross_entropy padding permutation router)))
 # One process a file, since compute-sanitizer hangs on pytest's workers. PyTorch's allocator would hide overruns.
-# Left to itself, synccheck makes room for too few of the grouped product's barriers.
+# Synccheck's table of barriers fills up over a process's launches, and it then aborts the kernel.
 sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 compute-sanitizer \
-  --tool $(1) --num-cuda-barriers 64 --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
+  --tool $(1) --num-cuda-barriers 4096 --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
 
 .PHONY: help demo bench test test-cpp test-python test-properties test-compat test-clients sanitize kernels lint format build clean
 .DELETE_ON_ERROR:
