@@ -347,6 +347,7 @@ std::optional<Gathering> Linear::regather_input(Pass& pass) {
   return Gathering(pass.program, sharding().ranks, input_, {.columnwise = true}, 0);
 }
 
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): it orders all of the products.
 Tensor Linear::backward(Pass& pass, const ops::Producer& grad_y, const LinearBackwardArguments& arguments,
                         const Tensor& addend) {
   Program& program = pass.program;

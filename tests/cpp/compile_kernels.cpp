@@ -62,9 +62,14 @@ std::vector<Job> plan_jobs(int architecture, std::string_view family) {
     if (family.empty() || family == name) plan(program);
   }
   require(!program.kernels().empty(), "No family is named {}. See the files in kernel_plans/.", family);
+  Program cleared(target);  // Only finishing a program adds the kernel that clears its zeros.
+  cleared.zeros(DType::kUInt8, {1});
+  cleared.finish();
   std::cout << format("sm_{}: {} kernels\n", architecture, program.kernels().size()) << std::flush;
   std::map<std::string, std::set<std::string>> by_file;
-  for (const auto& kernel : program.kernels()) by_file[kernel->file()].insert(kernel->name());
+  for (const Program* planned : {&program, &cleared}) {
+    for (const auto& kernel : planned->kernels()) by_file[kernel->file()].insert(kernel->name());
+  }
   std::vector<Job> jobs;
   jobs.reserve(by_file.size());
   for (const auto& [file, kernels] : by_file)

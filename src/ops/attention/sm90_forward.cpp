@@ -31,7 +31,7 @@ struct Plan {
     }
     // The last section's short jobs have to outlast its longest.
     const int64_t wanted = ceil_div(2 * pass.key.numel() * size_of(pass.key.dtype), kSectionBytes);
-    const int64_t sections =
+    const int64_t sections =  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): there is a query.
         std::clamp<int64_t>(steps / (2 * most_steps * target.multiprocessors), 1, wanted);
     const int64_t group = pass.query.size(2) / pass.key.size(2);
     params.section = static_cast<int>(round_up(ceil_div(params.heads, sections), group));

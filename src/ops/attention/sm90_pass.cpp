@@ -31,6 +31,7 @@ bool takes(const Tensor& tensor) {
   return tensor.has_aligned_rows() && stride > 0 && stride < int64_t{1} << 32 && stride % kVectorBytes == 0;
 }
 
+// NOLINTNEXTLINE(misc-const-correctness): both functions append to it.
 void plan(Program& program, const AttentionPass& pass, const Arguments<AttentionParams>& args) {
   (pass.is_backward() ? plan_backward : plan_forward)(program, pass, args);
 }
