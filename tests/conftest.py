@@ -21,6 +21,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # Tracing and compiling make objects by the million, and few cycles.
         gc.enable()
 
 

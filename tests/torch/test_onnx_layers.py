@@ -219,21 +219,25 @@ CALLS = {
 }
 
 
+FILES = 6  # The time of the exporter's optimizer grows with the square of a graph's size.
+
+
 @functools.cache
-def exported():
-    return Exported({name: make() for name, make in CALLS.items()}, inputs_of, (5, 3, 7))
+def exported(file):
+    return Exported({name: CALLS[name]() for name in list(CALLS)[file::FILES]}, inputs_of, (5, 3, 7))
 
 
 @pytest.mark.xdist_group("onnx layers")
 @pytest.mark.parametrize("name", CALLS)
 def test_onnxruntime_agrees(name):
     for sizes in [(11, 4, 6), (4, 2, 13), (1, 1, 1)]:
-        for theirs, ours in exported().results(name, *sizes):
+        for theirs, ours in exported(list(CALLS).index(name) % FILES).results(name, *sizes):
             torch.testing.assert_close(theirs, ours, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.xdist_group("onnx layers")
-def test_a_file_has_only_standard_operators():
-    proto = exported().proto
+@pytest.mark.parametrize("file", range(FILES))
+def test_a_file_has_only_standard_operators(file):
+    proto = exported(file).proto
     assert {node.domain for node in proto.graph.node} == {""}
     assert not proto.functions
