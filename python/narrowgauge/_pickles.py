@@ -31,6 +31,9 @@ class _Unpickler(pickle._Unpickler):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which is not on the allow-list")
         return self.allowed[module, name]
 
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
     def _build(self) -> None:
         # BUILD could otherwise set attributes on the allowed classes and functions themselves.
         state, target = self.stack.pop(), self.stack[-1]  # type: ignore[attr-defined]
@@ -43,8 +46,12 @@ class _Unpickler(pickle._Unpickler):
     )
 
 
-def load(data: bytes, allowed: Allowed) -> Any:
-    """Damaged data raises whatever its bytes lead to."""
-    unpickler = _Unpickler(io.BytesIO(data))
+def load_next(stream: io.BytesIO, allowed: Allowed) -> Any:
+    """A persistent id stands for itself. Damaged data raises whatever its bytes lead to."""
+    unpickler = _Unpickler(stream)
     unpickler.allowed = allowed
     return unpickler.load()
+
+
+def load(data: bytes, allowed: Allowed) -> Any:
+    return load_next(io.BytesIO(data), allowed)

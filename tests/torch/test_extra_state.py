@@ -186,6 +186,30 @@ def test_a_pickle_cannot_set_attributes_on_a_format(encoding, theirs):
     assert not hasattr(Format.E4M3, "marked")
 
 
+def test_views_load_and_tensors_of_other_types_are_passed_over():
+    views = {name: torch.stack([-tensor, tensor], -1)[..., 1] for name, tensor in TENSORS.items()}
+    others = [torch.ones(size, dtype=dtype) for size in (0, 3) for dtype in (torch.uint8, torch.int64, torch.bfloat16)]
+    module = load(build("Linear", "cpu"), ENCODINGS["2.x"](views | {"others": others}))
+    assert_same_bits({name: module.state_dict()[f"fp8_meta_{name}"] for name in TENSORS}, TENSORS)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-1], "a storage of 3 torch.float32 values has 11 bytes"),
+        (lambda data: data[:-20] + bytes([2]) + data[-19:], "a storage of 2 torch.float32 values has 12 bytes"),
+        (lambda data: data[:5] + bytes(1) + data[6:], "a tensor's storage is not in PyTorch's format"),
+    ],
+    ids=["values", "count", "magic number"],
+)
+def test_a_damaged_storage_is_named(damage, cause):
+    function, (storage, *layout) = TENSORS["scale_fwd"].__reduce_ex__(4)
+    read, (data,) = storage.__reduce__()
+    scale = Calls(function, Calls(read, damage(data)), *layout)
+    with pytest.raises(RuntimeError, match=f"_extra_state cannot be read: {cause}"):
+        load(build("Linear", "cpu"), ENCODINGS["2.x"](TENSORS | {"scale_fwd": scale}))
+
+
 def test_a_tensor_cannot_reach_past_its_storage():
     function, (storage, *_) = torch.ones(3).__reduce_ex__(4)
     oversized = Calls(function, storage, 0, (1000, 3), (3, 1), False, collections.OrderedDict())

@@ -1,7 +1,8 @@
 """Reads Transformer Engine's `_extra_state` without running anything that it names.
 
 It is a pickle in a uint8 tensor or, from 1.x, a `torch.save` in a BytesIO. Only the names below are resolved,
-and each to a stand-in of ours. Tensors nest a second pickle, which PyTorch's weights-only loader reads.
+and each to a stand-in of ours. Tensors nest their storages in PyTorch's oldest format, which its weights-only loader
+no longer takes.
 """
 
 import collections
@@ -53,13 +54,27 @@ _RECIPE_NAMES = _RECORDS | {
 }
 
 
-def _load_storage(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+_STORAGE_TYPES: _pickles.Allowed = {
+    ("torch", f"{name}Storage"): getattr(torch, name.lower())
+    for name in ("BFloat16", "Bool", "Double", "Float", "Half", "Int", "Long", "Short")
+} | {("torch", "ByteStorage"): torch.uint8, ("torch", "CharStorage"): torch.int8}
 
 
-def _rebuild_tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: object) -> torch.Tensor:
-    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage._untyped_storage)
-    return flat.as_strided(shape, strides, offset)  # This checks the bounds.
+def _load_storage(data: bytes) -> torch.Tensor:
+    """Five pickles, then a count of 8 bytes and the values. The fourth is the storage's persistent id."""
+    stream = io.BytesIO(data)
+    magic, _, _, identity, _ = (_pickles.load_next(stream, _STORAGE_TYPES) for _ in range(5))
+    if magic != torch.serialization.MAGIC_NUMBER:
+        raise pickle.UnpicklingError("a tensor's storage is not in PyTorch's format")
+    _, dtype, _, _, count, _ = identity
+    stored_count, values = int.from_bytes(stream.read(8), "little"), bytearray(stream.read())
+    if stored_count != count or len(values) != count * dtype.itemsize:
+        raise pickle.UnpicklingError(f"a storage of {stored_count} {dtype} values has {len(values)} bytes")
+    return torch.frombuffer(values, dtype=dtype).clone() if count else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def _rebuild_tensor(storage: torch.Tensor, offset: int, shape: Any, strides: Any, *_: object) -> torch.Tensor:
+    return storage.as_strided(shape, strides, offset)  # This checks the bounds.
 
 
 _ALLOWED: _pickles.Allowed = {
