@@ -56,13 +56,14 @@ def step_alone(model, name, step, replicas, reduces, device):
     return torch.cat(outputs).chunk(replicas)
 
 
-def stages_of(group, per_rank=1, delays=False, device=CPU, **options):
+def stages_of(group, per_rank=1, delays=False, fuses=False, device=CPU, **options):
     count = group.size() * per_rank
     for index in range(group.rank(), count, group.size()):
         part = Layers(range(index * LAYERS // count, (index + 1) * LAYERS // count), device, **options)
-        owing = [module for module in part.modules() if isinstance(module, PRODUCTS) and delays]
+        owing = [module for module in part.modules() if isinstance(module, PRODUCTS)]
         for module in owing:
-            module.delay_wgrad_compute = True
+            module.delay_wgrad_compute, module.fuse_wgrad_accumulation = delays, fuses
+        ng.distributed.accumulate_into_grad(part)
 
         def weight_gradients(owing=owing):
             return lambda: [module.backward_dw() for module in owing]
@@ -110,6 +111,7 @@ def train_twins(kind, name, folder, replicas=1, reduces=True, device=CPU, **opti
         (2, "ScheduleGPipe", "plain", {}),
         (2, "ScheduleGPipe", "delayed", {"reduces": False}),
         (2, "Schedule1F1B", "current", {}),
+        (2, "Schedule1F1B", "delayed", {"fuses": True, "recomputes": True}),
         (4, "Schedule1F1B", "delayed", {"recomputes": True}),
         (4, "Schedule1F1B", "delayed", {"replicas": 2}),
         (2, "ScheduleInterleavedZeroBubble", "delayed", {"per_rank": 2, "delays": True}),
@@ -168,6 +170,8 @@ def reduce_inside_a_stage():
     """The ranks pass their shapes, and call their stages themselves, so that each meets the error."""
     x = noise((2, WIDTH), 0, CPU)
     stage = pipelining.PipelineStage(Casting(ng.Linear(WIDTH, WIDTH, device=CPU)), 0, 2, CPU, x, x)
+    if hasattr(stage, "_inference_mode"):  # In later releases of PyTorch, a schedule sets it.
+        stage._inference_mode = pipelining.stage.InferenceMode.STATIC
     stage._prepare_forward_infra(1, (x,))
     with pytest.raises(RuntimeError) as caught:
         stage.forward_one_chunk(0, (x,), {})

@@ -1,7 +1,9 @@
 """What torch.distributed.pipelining leaves out: that its ranks hold different layers of one model."""
 
+import contextlib
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -18,21 +20,39 @@ def prepare_pipeline_stage(stage: Any) -> None:
 
     Amax reduction then never takes them for another stage's, and `max_grad_norm` covers all stages.
     """
-    from narrowgauge.torch._autocast import autocast
-
     if _STAGES not in sys.modules or not isinstance(stage, sys.modules[_STAGES]._PipelineStageBase):
         raise TypeError(
             f"prepare_pipeline_stage: stage is of type {type(stage).__name__}. Pass a PipelineStage of "
             "torch.distributed.pipelining."
         )
     _groups[stage.submod] = stage.group or dist.group.WORLD  # type: ignore[assignment]
-    # To learn its shapes, the stage runs once on zeros. Those must leave no amax.
-    stage._prepare_forward_infra = autocast(enabled=False)(stage._prepare_forward_infra)
+    for name in ("_prepare_forward_infra", "_prepare_backward_infra"):
+        setattr(stage, name, _leaving_no_trace(stage.submod)(getattr(stage, name)))
     for module in stage.submod.modules():
         if hasattr(module, "_join_stage"):
             module._join_stage(stage.stage_index)
             if stage.dw_builder is None:
                 stage.backward_weight_one_chunk = _refuse_second_backward
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(part: torch.nn.Module) -> Iterator[None]:
+    """To learn its shapes, a stage runs once on made-up values; in later releases of PyTorch, backward too.
+
+    That must leave no amax, and its weight gradients must all go to autograd, which drops them.
+    """
+    from narrowgauge.torch._autocast import autocast
+
+    options = "delay_wgrad_compute", "fuse_wgrad_accumulation"
+    chosen = [(module, name) for module in part.modules() for name in options if getattr(module, name, False)]
+    try:
+        for module, name in chosen:
+            setattr(module, name, False)
+        with autocast(enabled=False):
+            yield
+    finally:
+        for module, name in chosen:
+            setattr(module, name, True)
 
 
 def _refuse_second_backward(*_: Any, **__: Any) -> NoReturn:
