@@ -18,6 +18,7 @@ from torch._dynamo.exc import raise_observed_exception
 from torch._dynamo.guards import _get_closure_vars, get_verbose_code_parts, install_guard
 from torch._dynamo.source import ConstantSource, LocalSource, is_constant_source
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._library.fake_class_registry import FakeScriptObject
 
 from narrowgauge import _native
 from narrowgauge.torch import _inspection
@@ -136,6 +137,8 @@ class _Bridge:
         if not isinstance(variable, variables.UserDefinedObjectVariable):
             return variable.as_python_constant()
         value: Any = variable.value
+        if type(value) is FakeScriptObject:  # As later releases hold a process group.
+            value = value.real_obj
         if isinstance(value, Enum):  # Dynamo guards it.
             return value
         if isinstance(value, torch.nn.Module):

@@ -13,7 +13,7 @@ import torch
 from torch._library.effects import EffectType
 from torch.fx import traceback
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.checkpoint import CheckpointPolicy, _CachedTorchDispatchMode
 
 from narrowgauge import _arguments
 from narrowgauge._specs import text
@@ -168,10 +168,14 @@ def _forward_by_ticket(
 
 
 def _is_checkpointed() -> bool:
-    """Whether a region of the graph is being traced. Later releases keep its number in a mode, and not in the notes."""
-    modes = _get_current_dispatch_mode_stack()
-    numbered = any(getattr(mode, "ac_graph_id", None) is not None for mode in modes)
-    return numbered or "ac_graph_id" in traceback.get_current_meta()
+    """Whether a region of the graph is being traced, or run again.
+
+    Later releases keep its number in a mode, and not in the notes. They run it again with the first run's tickets.
+    """
+    return "ac_graph_id" in traceback.get_current_meta() or any(
+        getattr(mode, "ac_graph_id", None) is not None or isinstance(mode, _CachedTorchDispatchMode)
+        for mode in _get_current_dispatch_mode_stack()
+    )
 
 
 class _Node(torch.autograd.Function):
