@@ -219,6 +219,19 @@ def test_a_pending_update_keeps_no_module_alive(device):
     assert [reference() for reference in references] == [None, None]
 
 
+def test_a_module_may_be_collected_before_an_update_that_it_has_had_before(device):
+    kept, cycle = build("Linear", device), {"module": build("Linear", device)}
+    cycle["itself"] = cycle
+    for size in (1, 2, 4):
+        with quantizing(DELAYED):
+            run(kept, size)
+            run(cycle["module"], size)
+            if size == 4:
+                del cycle
+                gc.collect()
+    assert state(kept)[0] == 448 / 4
+
+
 def calibrating(recipe=DELAYED):
     return ng.autocast(enabled=False, calibrating=True, recipe=recipe)
 

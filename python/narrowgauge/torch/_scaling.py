@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 class ScalingState:
     """One direction of one module: `scale` is [slots], and `amax_history` is [length, slots]."""
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        # Descriptions keep the dictionary. If it is the one that the object came with, early releases of Python 3.13
+        # clear its tensors when they collect the object.
+        state = super().__new__(cls)
+        state.__dict__ = {}
+        return state
 
     def __init__(self, scale: torch.Tensor, amax_history: torch.Tensor) -> None:
         self.scale = scale
