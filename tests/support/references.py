@@ -24,6 +24,11 @@ def is_gated(name):
     return name.endswith("glu")
 
 
+def clamp(x, least, most):
+    """Its gradient passes at the bounds, which that of torch.clamp does only in some releases."""
+    return torch.where((x >= least) & (x <= most), x, x.clamp(least, most))
+
+
 def _curve(name, a, limit, alpha):
     """f(a), and the argument z of the sigmoid in it, if there is one."""
     if name in ("gelu", "geglu"):
@@ -33,7 +38,7 @@ def _curve(name, a, limit, alpha):
     if name in ("silu", "swiglu"):
         return F.silu(a), 1 * a
     if name == "clamped_swiglu":
-        clamped = a.clamp(max=limit)
+        clamped = clamp(a, -torch.inf, limit)
         return clamped * torch.sigmoid(alpha * clamped), alpha * clamped
     return F.relu(a) ** (2 if name.startswith("s") else 1), None
 
@@ -55,7 +60,7 @@ def activation(name, x, grad_y=None, **options):
     limit, alpha = options.get("limit", 7.0), options.get("alpha", 1.702)
     wide = leaf(x)
     a, b = wide.tensor_split(2, dim=-1) if is_gated(name) else (wide, torch.ones(()))
-    gate = b.clamp(-limit, limit) + 1 if name == "clamped_swiglu" else b
+    gate = clamp(b, -limit, limit) + 1 if name == "clamped_swiglu" else b
     f, z = _curve(name, a, limit, alpha)
     f_error, slope_error = _curve_errors(a, z)
     exact, error = f * gate, f_error * gate.abs()

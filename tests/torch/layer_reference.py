@@ -9,6 +9,7 @@ from attention_reference import attend, batch_first, sequences_of
 from torch.nn import functional
 
 from support import blocks
+from support.references import clamp
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # For each operand of a product: its direction, the slots that a product has there, and which of them is its own.
@@ -85,8 +86,8 @@ class _Function(torch.autograd.Function):
 
 
 def clamped_swiglu(a, b, limit=7.0, alpha=1.702):
-    a = a.clamp(max=limit)
-    return a * torch.sigmoid(alpha * a) * (b.clamp(-limit, limit) + 1)
+    a = clamp(a, -torch.inf, limit)
+    return a * torch.sigmoid(alpha * a) * (clamp(b, -limit, limit) + 1)
 
 
 PLAIN_ACTIVATIONS = {

@@ -1,4 +1,5 @@
 import operator
+import select
 import subprocess
 import sys
 import threading
@@ -8,6 +9,8 @@ from itertools import starmap
 import pytest
 
 from narrowgauge._threads import unless_synchronizing
+
+PAUSE = select.select, [], [], [], 1e-5  # From Python 3.13 on, time.sleep runs audit hooks.
 
 
 def test_calls_the_function_when_no_thread_synchronizes():
@@ -19,7 +22,7 @@ def look_while_a_thread_synchronizes():
     inside, done = [], threading.Event()
 
     def synchronize():
-        list(starmap(operator.call, [(inside.append, True), (time.sleep, 1e-5), (inside.pop,)]))
+        list(starmap(operator.call, [(inside.append, True), PAUSE, (inside.pop,)]))
 
     def loop():
         while not done.wait(1e-5):
@@ -38,9 +41,11 @@ def look_while_a_thread_synchronizes():
     assert seen == {False, "[]"}
 
 
-@pytest.mark.parametrize("hook", ["", "sys.addaudithook(lambda *_: time.sleep(1e-5))"], ids=["plain", "audited"])
+@pytest.mark.parametrize(
+    "hook", ["", "sys.addaudithook(lambda *_: operator.call(*test['PAUSE']))"], ids=["plain", "audited"]
+)
 def test_never_calls_it_while_one_does(hook):
     """In a process of its own, since an audit hook cannot be removed."""
-    lines = ["import runpy, sys, time", f"sys.path = {sys.path}", f"test = runpy.run_path({__file__!r})", hook]
+    lines = ["import operator, runpy, sys", f"sys.path = {sys.path}", f"test = runpy.run_path({__file__!r})", hook]
     program = "\n".join([*lines, "test['look_while_a_thread_synchronizes']()"])
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

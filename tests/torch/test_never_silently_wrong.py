@@ -58,10 +58,13 @@ def with_tangent(function, x):
         return function(forward_ad.make_dual(x, torch.ones_like(x)))
 
 
+TRANSFORMS = [with_tangent, lambda f, x: make_fx(f)(x), lambda f, x: torch.vmap(f)(x)]
+if hasattr(torch.jit, "trace"):
+    TRANSFORMS.append(torch.jit.trace)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "transform", [with_tangent, torch.jit.trace, lambda f, x: make_fx(f)(x), lambda f, x: torch.vmap(f)(x)]
-)
+@pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("kind", [ng.Linear, ng.LayerNorm])
 def test_transforms_that_would_skip_the_pass_are_refused(kind, transform, x):
     module = kind(16, 16, device=x.device).requires_grad_(False)
