@@ -1,6 +1,7 @@
 # The packages, and the checks of them that are too slow for CI. docs/installation.md describes these targets.
 CONDA ?= micromamba
 WHEEL_TOOLS ?= build/wheel-tools
+TORCH ?= torch
 
 TOOLS := $(abspath $(WHEEL_TOOLS))
 # PyTorch's own floor. GCC is from conda-forge, which builds it against a C library that old.
@@ -13,11 +14,13 @@ PACKAGE_ENV := PYTHONPATH= CMAKE_ARGS= PATH="$(TOOLS)/python/bin:$(TOOLS)/compil
 
 CONDA_CREATE := $(CONDA) create --yes --quiet --override-channels --channel conda-forge --prefix
 CHECK_INSTALLS = $(PACKAGE_ENV) python scripts/check_installs.py
+NEWEST := $(TOOLS)/newest
+PYTEST_NEWEST = PYTHONPATH= PATH="$(NEWEST)/bin:$$PATH" python -m pytest -o pythonpath=tests -n $(JOBS)
 # It has what is committed.
 GIT_URL := git+file://$(CURDIR)
 FRONT_ENDS := narrowgauge.torch narrowgauge.jax narrowgauge.paddle
 
-.PHONY: wheel sdist test-installs test-orders kernels-cuda12
+.PHONY: wheel sdist test-installs test-newest test-orders kernels-cuda12
 
 wheel: $(TOOLS)/.compiler $(TOOLS)/.python ## Build the manylinux wheel into dist. Needs micromamba.
 	rm -rf build/unchecked dist/*.whl
@@ -31,6 +34,14 @@ sdist: $(TOOLS)/.python ## Build the source package into dist.
 test-installs: wheel sdist $(TOOLS)/.python3.11 $(TOOLS)/.python3.14 ## Install the packages in clean environments, and train.
 	$(CHECK_INSTALLS) $(TOOLS)/python3.11/bin/python 'torch==2.11.*' dist/*.whl $(GIT_URL) dist/*.tar.gz
 	$(CHECK_INSTALLS) $(TOOLS)/python3.14/bin/python torch dist/*.whl $(GIT_URL)
+
+# Paddle has no wheel for a later Python.
+test-newest: wheel $(TOOLS)/.python3.13 ## Run the Python suites on the wheel, with each framework's newest release.
+	$(TOOLS)/python3.13/bin/python -m venv --clear $(NEWEST)
+	$(PYTHON) scripts/requirements.py test | PYTHONPATH= xargs -d '\n' $(TOOLS)/python/bin/python -m uv pip install --quiet \
+	  --python $(NEWEST) "$$(ls dist/*.whl)[torch]" '$(TORCH)'
+	$(PYTEST_NEWEST) --dist loadgroup $(ARGS)
+	$(PYTEST_NEWEST) tests/compat
 
 test-orders: build $(call installed,test) ## Load the front ends and the CUDA libraries in every order.
 	python -c 'import itertools, sys; [print(*order) for order in itertools.permutations(sys.argv[1:])]' \
