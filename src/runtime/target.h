@@ -18,6 +18,8 @@ struct Target {
 
   bool has_device() const { return device >= 0; }
   bool has_fp8_tensor_cores() const { return capability >= 89; }
+  // Hopper alone has it: later architectures do not.
+  bool has_wgmma() const { return architecture == 90 && capability == 90; }
   // How many blocks with `bytes` of shared memory each fit on a multiprocessor.
   int64_t blocks_that_fit(int64_t bytes) const {
     constexpr int64_t kReserved = 1024;  // By the driver, for each block.

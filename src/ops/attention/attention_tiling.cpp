@@ -120,7 +120,7 @@ std::optional<AttentionTiling> best_of(const Target& target, const AttentionTili
 }
 
 AttentionTiling for_many_rows(const Target& target, const AttentionTiling& tiling, const Needs& needs) {
-  if (target.architecture == 90 && target.capability == 90 && tiling.dtype != DType::kFloat32) {
+  if (target.has_wgmma() && tiling.dtype != DType::kFloat32) {
     AttentionTiling on_hopper = tiling;
     on_hopper.features |= kWarpgroups;
     if (const auto found = best_of(target, on_hopper, needs, kWarpgroupCandidates)) return *found;

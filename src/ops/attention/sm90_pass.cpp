@@ -20,8 +20,8 @@ bool is_plain(const AttentionPass& pass) {
 }  // namespace
 
 bool suits(const Target& target, const AttentionPass& pass) {
-  return target.architecture == 90 && target.capability == 90 && is_plain(pass) && pass.query.numel() > 0 &&
-         pass.key.numel() > 0 && std::max(pass.query.rows(), pass.key.rows()) <= kMostRows &&
+  return target.has_wgmma() && is_plain(pass) && pass.query.numel() > 0 && pass.key.numel() > 0 &&
+         std::max(pass.query.rows(), pass.key.rows()) <= kMostRows &&
          (pass.is_backward() ? suits_backward : suits_forward)(target, pass);
 }
 

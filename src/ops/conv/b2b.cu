@@ -65,7 +65,7 @@ class Triple {
         if (index + step * kStep >= kTile<T>) break;
         u.write(
             index, step,
-            step * kStep - kTaps < live ? scaled(key(index, step) * value(index, step)) : Values<Real<T>>{});
+            step * kStep - kTaps < live ? scaled(key(index, step) * value(index, step)) : RunOf<Real<T>>{});
       }
     });
   }
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(Team::kThreads, kResidentTeams<Team>)
         if (index + step * kStep >= kTile<T> + kTaps) break;
         grad_mix.write(
             index, step,
-            step * kStep < live ? scaled(inputs.gate(index, step) * grad_y.read(index, step)) : Values<R>{});
+            step * kStep < live ? scaled(inputs.gate(index, step) * grad_y.read(index, step)) : RunOf<R>{});
       }
     });
     __syncwarp();
@@ -218,14 +218,14 @@ __global__ void __launch_bounds__(Team::kThreads, kResidentTeams<Team>)
 #pragma unroll(kProjectionTaps <= 4 ? 2 : 1)
     for (int step = kTile<T> / kStep - 1; step >= 0; --step) {
       if (step * kStep >= live) continue;
-      const auto step_back = [&](int i, auto& input, const Values<R>& gradient) {
+      const auto step_back = [&](int i, auto& input, const RunOf<R>& gradient) {
         input.write(index, step,
                     grad_projections[i].step_back(inputs.projections[i], input.read(index, step), gradient));
       };
-      const Values<R> grad_gate = grad_y.read(index, step) * (u.read(index, step) * mix_unit);
-      const Values<R> grad_u = grad_mix.read(index, step) * grad_u_unit;
-      const Values<R> grad_key = grad_u * inputs.value(index, step);
-      const Values<R> grad_value = grad_u * inputs.key(index, step);
+      const RunOf<R> grad_gate = grad_y.read(index, step) * (u.read(index, step) * mix_unit);
+      const RunOf<R> grad_u = grad_mix.read(index, step) * grad_u_unit;
+      const RunOf<R> grad_key = grad_u * inputs.value(index, step);
+      const RunOf<R> grad_value = grad_u * inputs.key(index, step);
       __syncwarp();  // Each run was the past of the next lane's.
       step_back(0, x.mine(), grad_gate);
       step_back(1, x.other(1), grad_key);

@@ -150,8 +150,8 @@ __global__ void __launch_bounds__(Team::kThreads, resident_blocks<Team, kTaps>(t
     if (p.grad_bias.data != nullptr) {
 #pragma unroll
       for (int step = 0; step < kTile<T> / kStep; ++step) {
-        const Values<R> run = grad_y.read(kRun * lane(), step);
-        const Values<uint32_t> own = own_sequences(sequences, kRun * lane() + step * kStep);
+        const RunOf<R> run = grad_y.read(kRun * lane(), step);
+        const RunOf<uint32_t> own = own_sequences(sequences, kRun * lane() + step * kStep);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) grad_bias += own[i] == sought(0) ? 0 : run[i];
       }

@@ -69,9 +69,9 @@ __global__ void __launch_bounds__(kWarpSize) short_conv_backward(const __grid_co
 #pragma unroll
     for (int step = kTile<T> / kStep - 1; step >= 0; --step) {
       if (start + step * kStep >= horizon) continue;
-      Values<R> grad_sum = grad.read(kRun * lane(), step);
+      RunOf<R> grad_sum = grad.read(kRun * lane(), step);
       if constexpr (kSilu) {
-        const Values<R> sum = filter.apply(x, kRun * lane(), step, bias);
+        const RunOf<R> sum = filter.apply(x, kRun * lane(), step, bias);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) grad_sum[i] *= finished(Finish::kSiluSlope, sum[i]);
       }

@@ -19,9 +19,9 @@ struct ShortFilter {
 
   // The run of results at `index` and `step` of a strip of inputs.
   template <class Source>
-  __device__ Values<R> apply(Source& x, int index, int step, R bias = 0) const {
+  __device__ RunOf<R> apply(Source& x, int index, int step, R bias = 0) const {
     const auto window = x.template read_with_past<kPast>(index, step);
-    Values<R> y;
+    RunOf<R> y;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       y[i] = bias;
@@ -37,8 +37,8 @@ template <class R, int kTaps>
 class ShortFilterGradient {
  public:
   // Adds to the taps' gradient, and returns that of x.
-  __device__ Values<R> step_back(const ShortFilter<R, kTaps>& filter, const Values<R>& x,
-                                 const Values<R>& grad_y) {
+  __device__ RunOf<R> step_back(const ShortFilter<R, kTaps>& filter, const RunOf<R>& x,
+                                const RunOf<R>& grad_y) {
     Values<R, kRun + kTaps - 1> window;
 #pragma unroll
     for (int i = 0; i < kRun + kTaps - 1; ++i) {
@@ -48,7 +48,7 @@ class ShortFilterGradient {
       window[i] = hop == 0 ? offered : __shfl_sync(kWholeWarp, offered, lane() + hop);
     }
     later_ = grad_y;
-    Values<R> grad_x{};
+    RunOf<R> grad_x{};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
 #pragma unroll
@@ -75,7 +75,7 @@ class ShortFilterGradient {
 
  private:
   Values<R, kTaps> sums_{};
-  Values<R> later_{};
+  RunOf<R> later_{};
 };
 
 }  // namespace ng

@@ -14,19 +14,19 @@ struct Sequences {
 };
 
 // Without sequences, every token belongs to the first.
-__device__ inline Values<uint32_t> own_sequences(none, int) { return {1, 1, 1, 1, 1, 1, 1, 1}; }
-__device__ inline Values<uint32_t> reached_sequences(none, int) { return own_sequences({}, 0); }
+__device__ inline RunOf<uint32_t> own_sequences(none, int) { return {1, 1, 1, 1, 1, 1, 1, 1}; }
+__device__ inline RunOf<uint32_t> reached_sequences(none, int) { return own_sequences({}, 0); }
 
 template <class T, int kBefore, int kAfter>
-__device__ Values<uint32_t> own_sequences(Sequences<T, kBefore, kAfter>& sequences, int index) {
-  Values<uint32_t> run = sequences.own.read(index);
+__device__ RunOf<uint32_t> own_sequences(Sequences<T, kBefore, kAfter>& sequences, int index) {
+  RunOf<uint32_t> run = sequences.own.read(index);
 #pragma unroll
   for (int i = 0; i < kRun; ++i) run[i] = sought(run[i]);
   return run;
 }
 
 template <class T, int kBefore, int kAfter>
-__device__ Values<uint32_t> reached_sequences(Sequences<T, kBefore, kAfter>& sequences, int index) {
+__device__ RunOf<uint32_t> reached_sequences(Sequences<T, kBefore, kAfter>& sequences, int index) {
   return sequences.reached.read(index);
 }
 
@@ -42,10 +42,10 @@ class Sliding {
     alignas(16) R taps[kTaps];
   };
   struct Sums {
-    Values<R> steps[kSteps];
+    RunOf<R> steps[kSteps];
   };
   // A lane has one group of taps. Those that have the same one share the tile.
-  using Gradient = Values<R>;
+  using Gradient = RunOf<R>;
   using Totals = Gradient;
 
   __device__ explicit Sliding(Shared& shared) : shared_(shared) {}
@@ -65,13 +65,13 @@ class Sliding {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       int index = kRun * lane() + step * kStep;
-      const Values<uint32_t> own = own_sequences(sequences, index);
+      const RunOf<uint32_t> own = own_sequences(sequences, index);
       Neighbours near = neighbours(x, sequences, index);
 #pragma unroll 2
       for (int group = 0; group < groups_; ++group) {
         index += kFuture ? kRun : -kRun;
         const Neighbours far = neighbours(x, sequences, index);
-        const Values<R> taps = widen(ng::load<R, kRun>(shared_.taps, kRun * group));
+        const RunOf<R> taps = widen(ng::load<R, kRun>(shared_.taps, kRun * group));
         for_each_pair<kFuture>(own, near, far,
                                [&](int i, int j, R sample) { sums.steps[step][i] += taps[j] * sample; });
         near = far;
@@ -83,8 +83,8 @@ class Sliding {
   __device__ void write(const Sums& sums, Destination& y, Packing& sequences, Function finish) const {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const Values<uint32_t> own = own_sequences(sequences, kRun * lane() + step * kStep);
-      Values<R> run;
+      const RunOf<uint32_t> own = own_sequences(sequences, kRun * lane() + step * kStep);
+      RunOf<R> run;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) run[i] = own[i] == sought(0) ? 0 : finish(sums.steps[step][i]);
       y.write(kRun * lane(), step, run);
@@ -93,10 +93,10 @@ class Sliding {
 
   template <class Own, class Later, class Packing>
   __device__ void correlate(Gradient& gradient, Own& own, Later& later, Packing& sequences) const {
-    Values<R> sums{};  // A tile's own sum keeps the rounding error of a long row small.
+    RunOf<R> sums{};  // A tile's own sum keeps the rounding error of a long row small.
 #pragma unroll 2
     for (int index = lane() / kGroups * kRun; index < kTile<T>; index += kStep / kGroups) {
-      const Values<R> factors = own.read(index);
+      const RunOf<R> factors = own.read(index);
       const int first = index + lane() % kGroups * kRun;
       for_each_pair<true>(own_sequences(sequences, index), neighbours(later, sequences, first),
                           neighbours(later, sequences, first + kRun),
@@ -123,8 +123,8 @@ class Sliding {
 
  private:
   struct Neighbours {
-    Values<R> samples;
-    Values<uint32_t> sequences;
+    RunOf<R> samples;
+    RunOf<uint32_t> sequences;
   };
 
   template <class Source, class Packing>
@@ -134,7 +134,7 @@ class Sliding {
 
   // Calls visit(i, j, the sample j places from a run's token i), if the two are of one sequence.
   template <bool kFuture, class Function>
-  __device__ static void for_each_pair(const Values<uint32_t>& own, const Neighbours& near,
+  __device__ static void for_each_pair(const RunOf<uint32_t>& own, const Neighbours& near,
                                        const Neighbours& far, Function visit) {
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {

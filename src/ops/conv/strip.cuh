@@ -14,29 +14,8 @@ inline constexpr int kStep = kRun * kWarpSize;
 template <class T>
 inline constexpr int kTile = kConvTileBytes / sizeof(T);
 
-template <class R, int N = kRun>
-struct Values {
-  R values[N];
-
-  __device__ R& operator[](int i) { return values[i]; }
-  __device__ const R& operator[](int i) const { return values[i]; }
-  __device__ Values operator*(const Values& other) const {
-    Values product;
-#pragma unroll
-    for (int i = 0; i < N; ++i) product[i] = values[i] * other[i];
-    return product;
-  }
-  __device__ void operator+=(const Values& other) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] += other[i];
-  }
-  __device__ Values operator*(R factor) const {
-    Values product;
-#pragma unroll
-    for (int i = 0; i < N; ++i) product[i] = values[i] * factor;
-    return product;
-  }
-};
+template <class R>
+using RunOf = Values<R, kRun>;
 
 // Sequence numbers are staged like samples, and stay integers.
 template <>
@@ -212,7 +191,7 @@ class Strip {
   static constexpr int kAll = kBefore + kSamples + kAfter;
 
  public:
-  using Run = Values<Real<T>>;
+  using Run = RunOf<Real<T>>;
   static constexpr int kFirst = -kBefore;
   static constexpr int kEnd = kSamples + kAfter;
 

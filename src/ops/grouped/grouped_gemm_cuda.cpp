@@ -25,9 +25,9 @@ bool suits_hopper(const Target& target, const GroupedProblem& problem) {
                                              (p.a.dtype == DType::kE4M3 || p.b.dtype == DType::kE4M3)
                                        : p.a.dtype != DType::kFloat32;
   const int64_t tiles = (problem.row_tiles + p.groups.count) * ceil_div(p.n, grouped::kTileCols);
-  return target.architecture == 90 && target.capability == 90 &&
-         target.shared_memory >= grouped::kSharedBytes && target.multiprocessors >= grouped::kCluster &&
-         types && problem.aligned && problem.aligned_out && problem.length > 0 && tiles < int64_t{1} << 31 &&
+  return target.has_wgmma() && target.shared_memory >= grouped::kSharedBytes &&
+         target.multiprocessors >= grouped::kCluster && types && problem.aligned && problem.aligned_out &&
+         problem.length > 0 && tiles < int64_t{1} << 31 &&
          std::ranges::all_of(std::array{p.a.stride, p.b.stride, p.out_stride}, suits_window) &&
          (!p.a.transposed || p.over_rows ||
           p.groups.count == 1);  // Its groups would start anywhere in a row.

@@ -20,7 +20,7 @@ __device__ inline int chunk_sample(int block, int index) { return 8 * (index / 2
 
 // Four modes at each of the lane's two chunks.
 struct ChunkModes {
-  Values<float, 4> at[2];
+  Vector<float, 4> at[2];
 };
 
 struct Terms {
@@ -79,7 +79,7 @@ class ModeTable {
   __device__ static int own_sample() { return chunk_sample(lane() / 8, lane() % 8); }
 
   // Each lane gives the values at its own sample.
-  __device__ void fill(const Values<float, kModalSet>& values) {
+  __device__ void fill(const Vector<float, kModalSet>& values) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto pair = [&](int q) { return Terms(values[4 * q + 2 * half], values[4 * q + 2 * half + 1]); };

@@ -18,7 +18,7 @@ namespace ng {
 template <class T, int kSets>
 class ChunkScanner {
   static constexpr int kModes = kSets * kModalSet;
-  using Four = Values<float, 4>;
+  using Four = Vector<float, 4>;
 
   // One value for each mode.
   struct alignas(16) PerMode {
@@ -46,7 +46,7 @@ class ChunkScanner {
   static constexpr int resident_warps(bool backward) { return backward ? 8 : kSets > 1 ? 12 : 16; }
   __device__ static int run(int r) { return 8 * (lane() / 4) + 4 * r + lane() % 4; }
 
-  __device__ static Values<float, 2> from_next_runs(float first, float second) {
+  __device__ static Vector<float, 2> from_next_runs(float first, float second) {
     const bool starts_chunk = lane() % 4 == 0;
     return {__shfl_sync(kWholeWarp, starts_chunk ? second : first, lane() + 1, 4),
             __shfl_sync(kWholeWarp, starts_chunk ? first : second, lane() + 1)};
@@ -106,8 +106,8 @@ class ChunkScanner {
   }
 
  private:
-  __device__ Values<float, kModalSet> powers(int set, int exponent) const {
-    Values<float, kModalSet> values;
+  __device__ Vector<float, kModalSet> powers(int set, int exponent) const {
+    Vector<float, kModalSet> values;
 #pragma unroll
     for (int m = 0; m < kModalSet; ++m)
       values[m] = fast_exp(shared_.log_poles.values[set * kModalSet + m] * exponent);

@@ -16,13 +16,13 @@ template <class T>
 class FilterSpan {
  public:
   using R = Real<T>;
-  using Run = Values<R, kFilterRun>;
+  using Run = Vector<R, kFilterRun>;
 
   // The lanes fill these for kBatch modes at a time.
   static constexpr int kBatch = 16;
   struct Shared {
-    Values<R, kFilterSteps> at_steps[kBatch];
-    Values<R, kFilterRun> in_run[kBatch];
+    Vector<R, kFilterSteps> at_steps[kBatch];
+    Vector<R, kFilterRun> in_run[kBatch];
     R log_poles[kBatch];
     R residues[kBatch];
     R gradients[2][kBatch];  // Of the log poles, and of the residues.
@@ -50,7 +50,7 @@ class FilterSpan {
       for (int m = 0; m < count; ++m) {
         // Past the end, a growing pole could overflow.
         const R at_lane = power(shared.log_poles[m], min(kFilterRun * lane(), count_));
-        visit(m, Values<R, kFilterSteps>(shared.at_steps[m]), shared.in_run[m] * at_lane);
+        visit(m, Vector<R, kFilterSteps>(shared.at_steps[m]), shared.in_run[m] * at_lane);
       }
       __syncwarp();
       if (kBackward && lane() < count)

@@ -16,8 +16,8 @@ class LaneScanner {
   static constexpr int kEach = 2 * kModalRun;
 
   struct Mode {
-    Values<R, 8> over_lanes;   // The decay over 0 to 7 lanes,
-    Values<R, 4> over_octets;  // and over 0, 8, 16 and 24.
+    Vector<R, 8> over_lanes;   // The decay over 0 to 7 lanes,
+    Vector<R, 4> over_octets;  // and over 0, 8, 16 and 24.
     R pole;
     R residue;
     R carried;
@@ -39,7 +39,7 @@ class LaneScanner {
 
   // Takes a value from each of the lane's runs, and returns those of the runs after them. The tile's first
   // run stands for the one after its last.
-  __device__ static Values<R, 2> from_next_runs(R first, R second) {
+  __device__ static Vector<R, 2> from_next_runs(R first, R second) {
     return {second, __shfl_sync(kWholeWarp, first, (lane() + 1) % kWarpSize)};
   }
 

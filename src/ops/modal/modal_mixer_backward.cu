@@ -23,7 +23,7 @@ class ProjectionGradient {
 
  public:
   // Lane 0 keeps the first gradients of the tile that was done last here, since registers are short.
-  using Shared = Values<R, kPast + (kPast == 0)>[3];
+  using Shared = Vector<R, kPast + (kPast == 0)>[3];
 
   __device__ ProjectionGradient(const ModalMixerParams& p, const Span& span, Shared& shared)
       : p_(p), span_(span), beyond_(shared) {
@@ -50,7 +50,7 @@ class ProjectionGradient {
 
   // Replaces x_i by its gradient.
   __device__ void spread(Rows rows, int i, const Samples<R>& grad) {
-    Values<R, 2> next[kTaps];
+    Vector<R, 2> next[kTaps];
 #pragma unroll
     for (int e = 0; e < kPast; ++e) {
       R first = grad[e];
@@ -111,7 +111,7 @@ class ProjectionGradient {
  private:
   const ModalMixerParams& p_;
   const Span& span_;
-  Values<R, kTaps> grad_taps_[3] = {};
+  Vector<R, kTaps> grad_taps_[3] = {};
   Shared& beyond_;
 };
 

@@ -18,7 +18,7 @@ class Span {
   static constexpr int kPast = kTaps - 1;
   static_assert(kPast < kModalRun, "a run's past lies in the run before it");
   // A run, after the samples that its projection needs.
-  using Window = Values<R, kPast + kModalRun>;
+  using Window = Vector<R, kPast + kModalRun>;
 
   __device__ explicit Span(const ModalMixerParams& p)
       : row(p.extent.spans.quotient(Team::first_span(p.extent, blockIdx.x)) + Team::warp()),

@@ -10,12 +10,12 @@ namespace ng {
 
 // A lane's two runs.
 template <class R>
-using Samples = Values<R, 2 * kModalRun>;
+using Samples = Vector<R, 2 * kModalRun>;
 
 template <class T>
 class alignas(16) TileRow {
  public:
-  using Run = Values<Real<T>, kModalRun>;
+  using Run = Vector<Real<T>, kModalRun>;
 
   // Indices go down to those of one run before the tile.
   __device__ static int byte_of(int index) { return kLine + place(index * int{sizeof(T)}); }

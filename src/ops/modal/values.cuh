@@ -1,4 +1,4 @@
-// Short arrays of FP32 or FP64 in registers, for kernels that give each warp work of its own.
+// Arithmetic in FP32 or FP64, for kernels that give each warp work of its own.
 #pragma once
 
 #include "runtime/cuda/reduce.cuh"
@@ -7,37 +7,16 @@ namespace ng {
 
 inline constexpr int kHalfWarp = kWarpSize / 2;
 
+// Aligned for the widest access to shared memory.
 template <class R, int N>
-struct alignas(sizeof(R) * N % 16 == 0  ? 16
-               : sizeof(R) * N % 8 == 0 ? 8
-                                        : 4) Values {
-  R values[N];
-
-  __device__ R& operator[](int i) { return values[i]; }
-  __device__ const R& operator[](int i) const { return values[i]; }
-
-  __device__ friend Values operator+(Values a, const Values& b) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) a[i] += b[i];
-    return a;
-  }
-
-  __device__ friend Values operator*(Values a, const Values& b) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) a[i] *= b[i];
-    return a;
-  }
-
-  __device__ friend Values operator*(Values a, R b) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) a[i] *= b;
-    return a;
-  }
-};
+using Vector = Values<R, N,
+                      sizeof(R) * N % 16 == 0  ? 16
+                      : sizeof(R) * N % 8 == 0 ? 8
+                                               : 4>;
 
 template <class T, int N>
-__device__ Values<Real<T>, N> widen(const Packed<T, N> packed) {
-  Values<Real<T>, N> x;
+__device__ Vector<Real<T>, N> widen(const Packed<T, N> packed) {
+  Vector<Real<T>, N> x;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if constexpr (kSame<T, double>) {
@@ -50,7 +29,7 @@ __device__ Values<Real<T>, N> widen(const Packed<T, N> packed) {
 }
 
 template <class T, int N>
-__device__ Packed<T, N> narrow(const Values<Real<T>, N>& x) {
+__device__ Packed<T, N> narrow(const Vector<Real<T>, N>& x) {
   Packed<T, N> packed;
 #pragma unroll
   for (int i = 0; i < sizeof(packed) / 4; ++i) {

@@ -6,17 +6,37 @@
 
 namespace ng {
 
-template <int N>
-struct Floats {
-  float values[N];
+template <class R, int N, int kAlignment = alignof(R)>
+struct alignas(kAlignment) Values {
+  R values[N];
 
-  __device__ float& operator[](int i) { return values[i]; }
-  __device__ const float& operator[](int i) const { return values[i]; }
-  __device__ void operator+=(const Floats& other) {
+  __device__ R& operator[](int i) { return values[i]; }
+  __device__ const R& operator[](int i) const { return values[i]; }
+
+  __device__ void operator+=(const Values& other) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] += other[i];
   }
+  __device__ friend Values operator+(Values a, const Values& b) {
+    a += b;
+    return a;
+  }
+  __device__ Values operator*(const Values& other) const {
+    Values product;
+#pragma unroll
+    for (int i = 0; i < N; ++i) product[i] = values[i] * other[i];
+    return product;
+  }
+  __device__ Values operator*(R factor) const {
+    Values product;
+#pragma unroll
+    for (int i = 0; i < N; ++i) product[i] = values[i] * factor;
+    return product;
+  }
 };
+
+template <int N>
+using Floats = Values<float, N>;
 
 // N elements as they lie in memory. Kernels load many of these before they unpack the first, which keeps
 // loads in flight at the least cost in registers. N is 1, or fills whole words.
