@@ -44,8 +44,8 @@ def checkpoint(
     _rng.check_tracker(_OP, get_rng_state_tracker)
     _arguments.functions(_OP, context_fn=context_fn)
     _arguments.choose(_OP, "determinism_check", determinism_check, ("default", "none"))
-    group = _ranks.group_or_world(_OP, "tp_group", tp_group) if distribute_saved_activations else None
-    distributes = group is not None and group.size() >= _ranks.LEAST_RANKS
+    # The group is looked up again below, since PyTorch 2.12 cannot carry the default one over a graph break.
+    distributes = distribute_saved_activations and _sharing_group(tp_group) is not None
     if use_reentrant and debug:
         raise ValueError(f"{_OP}: debug is True, but so is use_reentrant. Pass use_reentrant=False.")
     options: dict[str, Any] = {"use_reentrant": False, "determinism_check": determinism_check, "debug": debug}
@@ -58,7 +58,8 @@ def checkpoint(
     def eagerly() -> Any:
         region = _Region(function, args, kwargs, context_fn or torch_checkpoint.noop_context_fn, get_rng_state_tracker)
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        with SharedSaving(tensors[0], group) if distributes and tensors else contextlib.nullcontext():
+        saving = SharedSaving(tensors[0], _sharing_group(tp_group)) if distributes and tensors else None
+        with saving or contextlib.nullcontext():
             # A reentrant node with no such input would never run, and the parameters would get no gradient.
             if use_reentrant and any(tensor.requires_grad for tensor in tensors):
                 return region.unflatten(torch_checkpoint.checkpoint(region.flattened, *tensors, use_reentrant=True))
@@ -66,6 +67,12 @@ def checkpoint(
 
     # A graph chooses for itself what it saves.
     return run_eagerly(eagerly, {}, f"{_OP}: distribute_saved_activations is True") if is_compiling else eagerly()
+
+
+def _sharing_group(tp_group: Any) -> Any:
+    """None if it has no other rank."""
+    group = _ranks.group_or_world(_OP, "tp_group", tp_group)
+    return group if group is not None and group.size() >= _ranks.LEAST_RANKS else None
 
 
 def _not_reentrantly(region: "_Region", tensors: list[torch.Tensor], options: dict[str, Any]) -> Any:
