@@ -159,7 +159,7 @@ def _count_everywhere(inp: Any, routing_map: Any, experts: Any, row_multiple: An
         return [counts.tolist()]
     with torch.inference_mode(False):
         own = torch.cat([counts.new_tensor(header), counts])
-        dist.all_gather_into_tensor(everyones := own.new_empty(group.size() * len(own)), own, group)
+        _ranks.all_gather(everyones := own.new_empty(group.size() * len(own)), own, group)
     messages = everyones.view(group.size(), -1).tolist()
     if fault is not None:
         raise fault

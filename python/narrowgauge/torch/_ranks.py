@@ -30,6 +30,18 @@ def group_or_world(op: str, name: str, group: Any) -> Any:
     return dist.group.WORLD if group is None and dist.is_available() and dist.is_initialized() else group
 
 
+def all_gather(whole: torch.Tensor, part: torch.Tensor, group: Any, async_op: bool = False) -> Any:
+    """By the name that this PyTorch prefers: 2.13 and 2.14 warn of the older one."""
+    run = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return run(whole, part, group=group, async_op=async_op)
+
+
+def reduce_scatter(part: torch.Tensor, terms: torch.Tensor, group: Any, async_op: bool = False) -> Any:
+    """A sum, named like `all_gather`."""
+    run = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return run(part, terms, group=group, async_op=async_op)
+
+
 class _Exchange:
     """Messages between pairs of ranks. With `staged`, a GPU's go through the host's memory, where gloo needs them."""
 
@@ -90,9 +102,9 @@ class _Carrier:
             elif collective == "send_receive":
                 work = _Exchange(given, result, not self._is_nccl).send_receive(self.group, root, source)
             elif collective == "all_gather":
-                work = dist.all_gather_into_tensor(out, from_dlpack(given), **options)
+                work = all_gather(out, from_dlpack(given), **options)
             elif collective == "reduce_scatter":
-                work = dist.reduce_scatter_tensor(out, from_dlpack(given), **options)
+                work = reduce_scatter(out, from_dlpack(given), **options)
             elif collective == "broadcast":
                 work = dist.broadcast(out, group_src=root, **options)
             elif collective == "reduce":
@@ -116,7 +128,7 @@ class _Carrier:
             everyone = torch.tensor([sizes[0], torch.Size(sizes[1:]).numel()], dtype=torch.int64, device=device)
             for group in (self.group, *([self._outer.group] if self._outer else ())):
                 own, everyone = everyone, everyone.new_empty(len(everyone) * group.size())
-                dist.all_gather_into_tensor(everyone, own, group=group)
+                all_gather(everyone, own, group=group)
         firsts, rests = everyone.view(-1, 2).T.tolist()
         if len({*firsts}) > 1 or len({*rests}) > 1:
             raise ValueError(

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
+
+from narrowgauge.torch import _ranks
 
 
 class _Part(NamedTuple):
@@ -37,7 +38,7 @@ class SharedSaving(torch.autograd.graph.saved_tensors_hooks):
                 return unpack_outer(packed)
             part = unpack_outer(packed.values)
             flat = part.new_empty(len(part) * size)
-            dist.all_gather_into_tensor(flat, part, group=group)
+            _ranks.all_gather(flat, part, group)
             whole = flat[: packed.shape.numel()].view(packed.shape)
             if whole.stride() == packed.strides:
                 return whole

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from narrowgauge.torch import _ranks
+
 # Those that ranks share. An optimizer is given parameters alone, and finds their modules here.
 split_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -57,7 +59,7 @@ def _whole_of(part: torch.Tensor, like: Any) -> torch.Tensor:
     whole = part.new_empty(group.size() * rows, *like.shape[1:])
     if len(part) < rows:
         part = torch.cat([part, part.new_zeros(rows - len(part), *like.shape[1:])])
-    dist.all_gather_into_tensor(whole, part.contiguous(), group)
+    _ranks.all_gather(whole, part.contiguous(), group)
     return whole[: like.shape[0]]
 
 
@@ -158,7 +160,7 @@ class Layout(NamedTuple):
             whole = _whole_of(part, like)
         if self.split:
             parts = whole.new_empty(self.split.group.size(), *whole.shape)
-            dist.all_gather_into_tensor(parts.flatten(0, 1), whole.contiguous(), self.split.group)
+            _ranks.all_gather(parts.flatten(0, 1), whole.contiguous(), self.split.group)
             whole = parts.movedim(0, self.split.dim).flatten(self.split.dim, self.split.dim + 1)
         return whole
 

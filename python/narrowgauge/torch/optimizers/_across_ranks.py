@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from narrowgauge._specs import optimizer as specs
+from narrowgauge.torch import _ranks
 from narrowgauge.torch._data_parallel.layouts import Layout, is_dtensor, local
 from narrowgauge.torch._plans import Description
 
@@ -52,7 +53,7 @@ class GradientNorm:
 
     def _across(self, groups: Sequence[dist.ProcessGroup], norm: torch.Tensor) -> torch.Tensor:
         for group in groups:
-            dist.all_gather_into_tensor(everyones := norm.new_empty(group.size()), norm, group)
+            _ranks.all_gather(everyones := norm.new_empty(group.size()), norm, group)
             norm = self._of_ranks([everyones])
         return norm
 

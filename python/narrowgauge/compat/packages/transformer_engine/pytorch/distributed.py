@@ -70,7 +70,7 @@ def gather_along_first_dim(
     size, whole, work = get_distributed_world_size(process_group), plain("gather_along_first_dim", "inp", inp), None
     if size > 1:
         part, whole = whole.detach().contiguous(), whole.new_empty(size * len(inp), *inp.shape[1:])
-        work = dist.all_gather_into_tensor(whole, part, process_group, async_op and quantizer is None)
+        work = _ranks.all_gather(whole, part, process_group, async_op and quantizer is None)
     return whole if quantizer is None else quantizer(whole), work
 
 
@@ -85,4 +85,4 @@ def reduce_scatter_along_first_dim(
     if len(inp) % size:
         raise ValueError(f"{op}: inp has shape {list(inp.shape)}. Pad its first axis to a multiple of {size} ranks.")
     part = inp.new_empty(len(inp) // size, *inp.shape[1:])
-    return part, dist.reduce_scatter_tensor(part, inp.detach().contiguous(), group=tp_group, async_op=async_op)
+    return part, _ranks.reduce_scatter(part, inp.detach().contiguous(), group=tp_group, async_op=async_op)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from transformer_engine_torch import CommOverlapType  # type: ignore[import-not-found]
 
 from narrowgauge import _arguments
-from narrowgauge.torch import _overlap
+from narrowgauge.torch import _overlap, _ranks
 
 
 class CommOverlap:
@@ -43,10 +43,10 @@ class CommOverlap:
         part.view(input.shape).copy_(input.view(part.dtype))
 
     def _gather(self) -> Any:
-        return dist.all_gather_into_tensor(self._whole, self._own.clone(), group=self._group, async_op=True)
+        return _ranks.all_gather(self._whole, self._own.clone(), group=self._group, async_op=True)
 
     def _scatter(self, terms: torch.Tensor, total: torch.Tensor) -> Any:
-        return dist.reduce_scatter_tensor(total.view(-1), terms.reshape(-1), group=self._group, async_op=True)
+        return _ranks.reduce_scatter(total.view(-1), terms.reshape(-1), group=self._group, async_op=True)
 
 
 def get_ub(name: str, use_fp8: bool) -> CommOverlap:
