@@ -51,7 +51,8 @@ struct Walk {
     end = min(begin + p.extent.span, p.extent.length);
 #pragma unroll
     for (int age = kTaps - 1; age > 0; --age) {
-      x.push(begin > 0 ? widen(load<T, V>(p.x.now.at<T>(batch, channel, begin - age), 0)) : state(age));
+      x.push(begin > 0 ? widen<Vector>(load<T, V>(p.x.now.at<T>(batch, channel, begin - age), 0))
+                       : state(age));
       sequences.push(begin > 0 ? sequence_at(begin - age) : 0);
     }
 #pragma unroll
@@ -118,6 +119,7 @@ __device__ inline int steps_before(int64_t end, int64_t time) {
 
 template <class T, int kTaps, int V, bool kPacked, Finish kFinish>
 __global__ void __launch_bounds__(kColumnThreads) column_conv(const __grid_constant__ ConvParams p) {
+  using Vector = Values<Real<T>, V>;
   Walk<T, kTaps, V, kPacked> walk{p};
   if (!walk.start()) return;
   T* y = p.y.now.at<T>(walk.batch, walk.channel, walk.begin);
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kColumnThreads) column_conv(const __grid_const
     for (int i = 0; i < kColumnGroup; ++i) sequences[i] = walk.sequence_at(time + i);
 #pragma unroll
     for (int i = 0; i < kColumnGroup; ++i, y += p.y.now.time_stride) {
-      walk.x.push(widen(x[i]));
+      walk.x.push(widen<Vector>(x[i]));
       walk.sequences.push(sequences[i]);
       const Packed<T, V> result = narrow<T>(walk.convolve(kFinish));
       if (i < count) store(y, 0, walk.is_padding() ? Packed<T, V>{} : result);
@@ -169,9 +171,9 @@ __global__ void __launch_bounds__(kColumnThreads) column_conv_backward(const __g
 
 #pragma unroll
     for (int i = 0; i < kColumnGroup; ++i, grad_x += p.grad_x.now.time_stride) {
-      walk.x.push(widen(x[i]));
+      walk.x.push(widen<Vector>(x[i]));
       walk.sequences.push(sequences[i]);
-      Vector grad_sum = widen(grad_y[i]);
+      Vector grad_sum = widen<Vector>(grad_y[i]);
       if constexpr (kFinish == Finish::kSilu) grad_sum = grad_sum * walk.convolve(Finish::kSiluSlope);
       grad_sums.push(grad_sum);
 

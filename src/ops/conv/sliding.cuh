@@ -71,7 +71,7 @@ class Sliding {
       for (int group = 0; group < groups_; ++group) {
         index += kFuture ? kRun : -kRun;
         const Neighbours far = neighbours(x, sequences, index);
-        const RunOf<R> taps = widen(ng::load<R, kRun>(shared_.taps, kRun * group));
+        const auto taps = widen<RunOf<R>>(ng::load<R, kRun>(shared_.taps, kRun * group));
         for_each_pair<kFuture>(own, near, far,
                                [&](int i, int j, R sample) { sums.steps[step][i] += taps[j] * sample; });
         near = far;

@@ -23,31 +23,6 @@ struct Arithmetic<uint32_t> {
   using Type = uint32_t;
 };
 
-template <class T, int N>
-__device__ Values<Real<T>, N> widen(const Packed<T, N>& packed) {
-  Values<Real<T>, N> x;
-  if constexpr (kSame<T, Real<T>>) {
-    memcpy(&x, &packed, sizeof(x));
-  } else {
-    const Floats<N> floats = unpack(packed);
-    memcpy(&x, &floats, sizeof(x));
-  }
-  return x;
-}
-
-template <class T, int N>
-__device__ Packed<T, N> narrow(const Values<Real<T>, N>& x) {
-  if constexpr (kSame<T, Real<T>>) {
-    Packed<T, N> packed;
-    memcpy(&packed, &x, sizeof(x));
-    return packed;
-  } else {
-    Floats<N> floats;
-    memcpy(&floats, &x, sizeof(x));
-    return pack<T>(floats);
-  }
-}
-
 // The start of the tile that holds the sample before `end`.
 template <class T>
 __device__ int64_t last_tile(int64_t end) {
@@ -203,7 +178,7 @@ class Strip {
     return reinterpret_cast<T*>(bytes_ + place(index) + step * padded<kPadded>(kStep * kSize));
   }
 
-  __device__ Run read(int index, int step = 0) { return widen(load<T, kRun>(at(index, step), 0)); }
+  __device__ Run read(int index, int step = 0) { return widen<Run>(load<T, kRun>(at(index, step), 0)); }
   __device__ void write(int index, int step, const Run& run) {
     ng::store(at(index, step), 0, narrow<T>(run));
   }

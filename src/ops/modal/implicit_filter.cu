@@ -62,7 +62,7 @@ class FilterSpan {
   __device__ void load(Run (&runs)[kFilterSteps]) const {
     if (whole_) {
 #pragma unroll
-      for (int step = 0; step < kFilterSteps; ++step) runs[step] = widen(*vector(step));
+      for (int step = 0; step < kFilterSteps; ++step) runs[step] = widen<Run>(*vector(step));
       return;
     }
     for_each_sample([&](int step, int e, int i) { runs[step][e] = i < count_ ? load_real<T>(data_, i) : 0; });

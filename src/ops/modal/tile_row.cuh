@@ -26,7 +26,7 @@ class alignas(16) TileRow {
 #pragma unroll
     for (int v = 0; v < kRunBytes / 16; ++v)
       reinterpret_cast<uint4*>(&packed)[v] = at<uint4>(place(index * kRunBytes) ^ 16 * v);
-    return widen(packed);
+    return widen<Run>(packed);
   }
 
   __device__ void set_run(int index, const Run& values) {

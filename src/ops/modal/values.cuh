@@ -14,36 +14,6 @@ using Vector = Values<R, N,
                       : sizeof(R) * N % 8 == 0 ? 8
                                                : 4>;
 
-template <class T, int N>
-__device__ Vector<Real<T>, N> widen(const Packed<T, N> packed) {
-  Vector<Real<T>, N> x;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if constexpr (kSame<T, double>) {
-      x[i] = __hiloint2double(packed.words[2 * i + 1], packed.words[2 * i]);
-    } else {
-      x[i] = unpack(packed)[i];
-    }
-  }
-  return x;
-}
-
-template <class T, int N>
-__device__ Packed<T, N> narrow(const Vector<Real<T>, N>& x) {
-  Packed<T, N> packed;
-#pragma unroll
-  for (int i = 0; i < sizeof(packed) / 4; ++i) {
-    if constexpr (kSame<T, double>) {
-      packed.words[i] = i % 2 == 0 ? __double2loint(x[i / 2]) : __double2hiint(x[i / 2]);
-    } else if constexpr (kSame<T, float>) {
-      packed.words[i] = bits_of(x[i]);
-    } else {
-      packed.words[i] = pack_pair<T>(x[2 * i], x[2 * i + 1]);
-    }
-  }
-  return packed;
-}
-
 // A pole to the power of `exponent`. Repeated products would multiply the pole's rounding error by it.
 template <class R, class Exponent>
 __device__ R power(R log_pole, Exponent exponent) {

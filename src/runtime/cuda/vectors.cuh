@@ -202,7 +202,33 @@ __device__ void store_one(void* data, int64_t index, float value) {
   store(data, index, pack<T>(Floats<1>{value}));
 }
 
-// The same for kernels that take FP64 too.
+// The same for kernels that take FP64 too. Run is N Values of Real<T>, with any alignment.
+template <class Run, class T, int N>
+__device__ Run widen(const Packed<T, N> packed) {
+  static_assert(sizeof(Run) == N * sizeof(Real<T>));
+  Run x;
+  if constexpr (kSame<T, Real<T>>) {
+    memcpy(&x, &packed, sizeof(x));
+  } else {
+    const Floats<N> floats = unpack(packed);
+    memcpy(&x, &floats, sizeof(x));
+  }
+  return x;
+}
+
+template <class T, int N, int kAlignment>
+__device__ Packed<T, N> narrow(const Values<Real<T>, N, kAlignment>& x) {
+  if constexpr (kSame<T, Real<T>>) {
+    Packed<T, N> packed;
+    memcpy(&packed, &x, sizeof(x));
+    return packed;
+  } else {
+    Floats<N> floats;
+    memcpy(&floats, &x, sizeof(x));
+    return pack<T>(floats);
+  }
+}
+
 template <class T>
 __device__ Real<T> load_real(const void* data, int64_t index) {
   if constexpr (kSame<T, double>) {
