@@ -203,6 +203,7 @@ __device__ void store_one(void* data, int64_t index, float value) {
 }
 
 // The same for kernels that take FP64 too. Run is N Values of Real<T>, with any alignment.
+// `packed` is passed by value: through a reference, memcpy would read global memory a byte at a time.
 template <class Run, class T, int N>
 __device__ Run widen(const Packed<T, N> packed) {
   static_assert(sizeof(Run) == N * sizeof(Real<T>));
