@@ -67,7 +67,7 @@ def read_chunks(path: Path) -> Iterator[str]:
             while data:
                 following = stream.read(CHUNK_BYTES)
                 if text := decoder.decode(data, final=not following):
-                    yield text
+                    yield text.replace("\x85", "\n").replace("\u2028", "\n")  # Unicode's own line ends.
                 data = following
     except EOFError:
         raise DataError(f"{path} is a truncated gzip file. Download or copy it again.") from None
@@ -98,7 +98,10 @@ def _encoding(path: Path, sample: bytes) -> str:
             if 2 * high_bytes.count(0) > len(high_bytes) and _reads_as_text(sample, encoding):
                 return encoding
         cause = f"byte {sample.index(0):,} is NUL"
-    raise BinaryFileError(f"{path} is a binary file: {cause}. Use a FASTA file or a text file.")
+    raise BinaryFileError(
+        f"{path} is a binary file: {cause}. Use a FASTA file or a text file. "
+        "If this is UTF-16 text, save it with a byte-order mark or as UTF-8."
+    )
 
 
 def _high_bytes(sample: bytes) -> dict[str, bytes]:
