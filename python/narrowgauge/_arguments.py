@@ -3,11 +3,14 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
 
 def show(value: object) -> str:
+    if isinstance(value, Enum):
+        return f"{type(value).__name__}.{value.name}"
     shape = getattr(value, "shape", None)
     return repr(value) if shape is None else f"a tensor of shape {list(shape)}"
 
@@ -23,9 +26,9 @@ def choose(op: str, name: str, value: object, supported: Collection[object], kno
     """Requires one of the `supported` values. The `known` ones are meaningful, but not implemented."""
     if any(value == choice for choice in supported):
         return
-    remedy = f"Pass {' or '.join(map(repr, supported))}."
+    remedy = f"Pass {' or '.join(map(show, supported))}."
     if any(value == choice for choice in known):
-        raise NotImplementedError(f"{op}: {name} is {value!r}, which is not supported. {remedy}")
+        raise NotImplementedError(f"{op}: {name} is {show(value)}, which is not supported. {remedy}")
     raise ValueError(f"{op}: {name} is {show(value)}. {remedy}")
 
 

@@ -286,7 +286,8 @@ class MXFP8BlockScaling(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _arguments.only("MXFP8BlockScaling", "margin", self.margin, 0)
+        if self.margin != 0:
+            raise ValueError(f"MXFP8BlockScaling: margin is {self.margin!r}, but MXFP8's scales have none. Pass 0.")
 
     def _spec(self) -> _specs.Recipe:
         forward, backward = (_specs.Quantizer("mxfp8", self._dtype(way)) for way in (True, False))

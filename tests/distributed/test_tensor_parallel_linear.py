@@ -228,7 +228,7 @@ def overlapped_messages(device):
 
     assert sent("column", "fc1") == ["broadcast"] * 2 + ["allgather_base"] + ["reduce"] * 2
     ng.distributed.initialize_ub(
-        [128, 32], 2, ub_cfgs={"fc2_fprop": {"num_splits": 8}, "fc2_dgrad": {"method": "bulk"}}
+        [128, 32], 2, ub_cfgs={"fc2_fprop": {"num_splits": 8, "aggregate": 0}, "fc2_dgrad": {"method": "bulk"}}
     )
     try:
         assert sent("row", "fc2") == ["reduce"] * 8 + ["allgather_base"]

@@ -237,13 +237,13 @@ def test_recipes_are_values_that_know_their_kind(recipe, name):
 
 RHT = QParams(random_hadamard_transform=True)
 BAD_OPTIONS = [
-    (BLOCK, {"fp8_format": Format.E5M2}, "fp8_format is"),
+    (BLOCK, {"fp8_format": Format.E5M2}, "fp8_format is Format.E5M2. Pass Format.HYBRID or Format.E4M3"),
     (BLOCK, {"x_block_scaling_dim": 3}, "x_block_scaling_dim is 3. Pass 1 or 2"),
     (BLOCK, {"grad_block_scaling_dim": 2}, "w_block_scaling_dim and grad_block_scaling_dim are both 2"),
     (BLOCK, {"fp8_gemm_wgrad": MMParams(False)}, "fp8_gemm_wgrad.use_split_accumulator is False"),
     (BLOCK, {"fp8_gemm_fprop": True}, "fp8_gemm_fprop is True. Pass an MMParams"),
     (BLOCK, {"fp8_quant_bwd_grad": NOISY}, "fp8_quant_bwd_grad.stochastic_rounding is True"),
-    (MXFP8, {"margin": 1}, "margin is 1"),
+    (MXFP8, {"margin": 1}, "margin is 1, but MXFP8's scales have none"),
     (MXFP8, {"fp8_dpa": "yes"}, "fp8_dpa is 'yes'"),
     (NVFP4, {"fp4_format": Format.E4M3}, "fp4_format is"),
     (NVFP4, {"fp8_format": Format.HYBRID}, "fp8_format is"),

@@ -74,8 +74,12 @@ def destroy_ub() -> None:
 
 
 def _read_pieces(name: str, options: Mapping[str, Any], ranks: int) -> int:
-    tuning = {f"ub_cfgs['{name}']['{key}']": options[key] for key in options.keys() - {"method", "num_splits"}}
-    _arguments.refuse(_OP, **tuning)
+    for key, value in options.items():
+        if value and key not in ("method", "num_splits"):
+            raise ValueError(
+                f"{_OP}: ub_cfgs['{name}']['{key}'] is {value!r}, but messages travel over torch.distributed, which "
+                "has no such setting. Keep only 'method' and 'num_splits'."
+            )
     method = options.get("method", "pipeline")
     methods = ("bulk",) if name.endswith("wgrad") and "method" in options else ("pipeline", "ring_exchange", "bulk")
     _arguments.choose(_OP, f"ub_cfgs['{name}']['method']", method, methods)
