@@ -1,6 +1,7 @@
 """Whole passes through PyTorch's modules, against the layers written out in float64."""
 
 import torch
+from hyena_harness import KINDS, Hyena
 from layer_harness import ATTENTION_KINDS, HIDDEN, RECIPES, Subject
 
 from support.cases import for_all
@@ -27,4 +28,15 @@ def test_mlp(case):
 def test_attention_layers(case):
     subject = Subject(case.pick(ATTENTION_KINDS), case.device, torch.float32, fuse_qkv_params=True)
     x = subject.input((case.size(40), case.size(3), HIDDEN), case.seed)
+    subject.check(None, x, through=case.scattered(subject.module))
+
+
+@for_all
+def test_hyena_layer(case):
+    """In FP32: a filter may be one number, whose gradient can cancel to below the rounding of a narrower type."""
+    kind, hidden = case.pick(KINDS), case.size(40, 4)
+    groups = case.pick(count for count in range(1, hidden + 1) if hidden % count == 0)
+    taps = case.size({"short": 12, "medium": 140, "long": 17}[kind], 1)
+    subject = Hyena(kind, case.device, torch.float32, hidden_size=hidden, num_groups=groups, filter_size=taps)
+    x = subject.input((case.size(3), case.size(140), hidden), case.seed)
     subject.check(None, x, through=case.scattered(subject.module))
