@@ -20,18 +20,21 @@ C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\
 
 # Racecheck itself faults in cuBLAS's Hopper kernels when it is told to skip them, and otherwise reports hazards in
 # them. Our fused products only run beside those, so for these it checks all kernels, and ours must not be named.
+FUSED_TESTS := tests/torch/test_large_products.py
 CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shapes.py tests/torch/test_hyena_layer.py \
   tests/torch/test_cached_layers.py tests/optimizers/test_muon.py tests/torch/test_grouped_linear_weights.py \
-  tests/torch/test_ops_fusion.py tests/torch/test_large_products.py tests/torch/test_debug.py tests/torch/test_fp8_mha.py \
+  tests/torch/test_ops_fusion.py $(FUSED_TESTS) tests/torch/test_debug.py tests/torch/test_fp8_mha.py \
   tests/properties/test_products.py tests/properties/test_layers.py tests/properties/test_steps.py \
   tests/distributed/test_context_parallel_attention.py tests/distributed/test_context_parallel_hyena.py
 KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py tests/conv/test_*.py \
   tests/attention/test_*.py tests/properties/test_*.py tests/optimizers/test_adam*.py tests/optimizers/test_multi_tensor*.py \
   $(patsubst %,tests/torch/test_%.py,attention cross_entropy padding permutation router)))
 # One process a file, since compute-sanitizer hangs on pytest's workers. PyTorch's allocator would hide overruns.
-# Synccheck's table of barriers fills up over a process's launches, and it then aborts the kernel.
-sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(JOBS) -n 1 compute-sanitizer \
-  --tool $(1) --num-cuda-barriers 4096 --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
+sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(or $(3),$(JOBS)) -n 1 compute-sanitizer \
+  --tool $(1) --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
+# Synccheck aborts a kernel when its table of barriers overflows. A table that is large enough takes tens of gigabytes, so
+# the files run one at a time.
+synccheck = $(call sanitize,synccheck --num-cuda-barriers $(1),$(2),1)
 
 .PHONY: help demo bench test test-cpp test-python test-properties test-compat test-clients sanitize kernels lint format build clean
 .DELETE_ON_ERROR:
@@ -65,10 +68,11 @@ test-clients: build $(call installed,test) $(call installed,clients) $(call inst
 
 sanitize: build $(call installed,test) ## Run the kernel tests under compute-sanitizer. Needs a GPU and the toolkit.
 	$(call sanitize,memcheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))
-	$(call sanitize,synccheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))
+	$(call synccheck,4096,$(filter-out $(FUSED_TESTS),$(KERNEL_TESTS) $(CUBLAS_TESTS)))
+	$(call synccheck,65536,$(FUSED_TESTS))
 	$(call sanitize,racecheck,$(KERNEL_TESTS))
 	compute-sanitizer --tool racecheck --print-limit 0 --log-file build/racecheck.log \
-	  python -m pytest -q -m gpu tests/torch/test_large_products.py
+	  python -m pytest -q -m gpu $(FUSED_TESTS)
 	! grep 'ng::' build/racecheck.log
 
 kernels: build ## Compile every CUDA kernel for every architecture. Needs no GPU.
