@@ -1,7 +1,9 @@
 """One suite for both devices: a test that takes `device` runs on the CPU, and on the GPU if there is one."""
 
+import functools
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -81,6 +83,18 @@ def hopper(request):
     """For the tests of a kernel that needs all of an H100."""
     if request.config.getoption("--cap") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper has this kernel")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _undisturbed_captures():
+    """What other tests leave behind would end a capture at random: graphs in cycles, and XLA's polling thread."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_available():
+            patch.setattr(torch.compiler.config, "force_cudagraph_gc", True)
+        if "jax" in sys.modules:  # Without it, captures stay strict about every thread's calls.
+            lenient = functools.partialmethod(torch.cuda.graph.__init__, capture_error_mode="thread_local")
+            patch.setattr(torch.cuda.graph, "__init__", lenient)
+        yield
 
 
 @pytest.fixture(autouse=True)
