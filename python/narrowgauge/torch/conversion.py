@@ -17,7 +17,7 @@ from narrowgauge.torch.tensor import QuantizedTensor
 
 __all__ = ["Conversion", "ConversionTable", "convert"]
 
-# From benchmarks/break_even.py on an H100. At 1638, delayed scaling gains a tenth and current scaling is level.
+# From benchmarks/break_even.py, whose figures are in docs/convert.md.
 _BREAK_EVEN_SIZE = 1600
 _OURS = "it is a narrowgauge layer already"
 
