@@ -1,6 +1,9 @@
 """A training step, its optimizer included, under plain `torch.cuda.graph`."""
 
 import gc
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -110,3 +113,16 @@ def test_a_module_that_has_graphs_of_its_own():
         return graph(build("LayerNormMLP", "cuda", DTYPE), (sample,), DELAYED, cache_quantized_params=True)
 
     assert_steps_alike(make, DELAYED)
+
+
+def test_in_a_process_without_jax():
+    """Only there is a capture strict about autograd's thread too: see conftest.py."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, __file__], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    for name in RECIPES:
+        test_a_transformer_layer(name)
+        test_a_hyena_layer(name, "long")
+        test_experts_whose_rows_change(name)
