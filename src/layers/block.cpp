@@ -159,6 +159,7 @@ std::pair<ops::Producer, bool> Block::first_half(Pass& pass, const ops::Producer
   std::optional<ops::PendingProduct> pending;
   if (const auto* activation = std::get_if<ops::Activation>(&options_.middle))
     extras.pending = &pending.emplace(*activation);
+  if (attention_) extras.pending = attention_->offer_to_multiply();
   hidden_ = linears_.front().forward(pass, x, wanted, std::exchange(extras, {}));
   auto [values, differentiates] = middle_forward(pass, extras);
   if (pending) values = pending->feed(std::move(values), differentiates && !recomputes_);

@@ -219,14 +219,16 @@ DotProductAttention::Repeated DotProductAttention::repeat(Pass& pass, bool colum
 }
 
 void DotProductAttention::backward(Pass& pass, const Tensor& grad_out, const Heads& gradients,
-                                   std::span<const ops::ScaleState> states) const {
+                                   std::span<const ops::ScaleState> states,
+                                   ops::QuerySums* query_sums) const {
   options_.cached_step.refuse_gradients(pass);
   const Tensor grad = batch_first(ops::reshape(pass.program, grad_out, out_.shape));
-  const ops::AttentionGradients all{
+  ops::AttentionGradients all{
       batch_first(gradients.query), batch_first(gradients.key), batch_first(gradients.value),
       with_four_axes(pass.new_gradient(options_.attention.bias)), pass.new_gradient(problem_.sink_logits)};
   if (context_) return context_->backward(pass, grad, all, states);
   if (fp8_) return fp8_->backward(pass, grad, all, states);
+  all.query_sums = query_sums;
   ops::attention_backward(pass.program, pass.op, problem_, {batch_first(out_), log_sum_exp_}, grad, all);
 }
 

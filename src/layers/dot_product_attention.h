@@ -59,9 +59,10 @@ class DotProductAttention {
   };
   // With `recompute`, this comes before backward(). `columnwise` asks for codes in that orientation too.
   Repeated repeat(Pass& pass, bool columnwise);
-  // Writes `gradients`, and adds those of the bias and the sinks to the pass.
+  // Writes `gradients`, and adds those of the bias and the sinks to the pass. `query_sums` is as in
+  // ops::AttentionGradients.
   void backward(Pass& pass, const Tensor& grad_out, const Heads& gradients,
-                std::span<const ops::ScaleState> states) const;
+                std::span<const ops::ScaleState> states, ops::QuerySums* query_sums = nullptr) const;
 
   const DotProductAttentionOptions& options() const { return options_; }
   // Known after forward().

@@ -99,7 +99,9 @@ std::vector<ops::Producer> MultiHeadAttention::backward(Pass& pass, const Tensor
   for (const ProjectedHeads& projection : projections_)
     gradients.push_back(projection.allocate_gradients(pass.program));
   const Heads& last = gradients.back().heads;
-  core_.backward(pass, grad_out, {gradients.front().heads.query, last.key, last.value}, states);
+  ProjectedHeads::Gradients& first = gradients.front();
+  core_.backward(pass, grad_out, {first.heads.query, last.key, last.value}, states,
+                 projections_.front().only_rotates() ? &first.query_sums : nullptr);
   std::vector<ops::Producer> producers;
   producers.reserve(projections_.size());
   for (size_t i = 0; i < projections_.size(); ++i)

@@ -29,6 +29,10 @@ class MultiHeadAttention {
     Tensor tensor;
     bool wants_gradient = false;
   };
+  // For the product of the first projection, as Linear::Extras::pending.
+  ops::PendingProduct* offer_to_multiply() {
+    return fuses_fp8() ? nullptr : projections_.front().offer_to_multiply();
+  }
   // Under fp8_mha, takes up the offer of the product that follows, if it makes one.
   std::optional<QuantizerTarget> codes_for(Pass& pass, const Linear& next, int64_t tokens) const;
   // If it is to write `codes`, the result only has their shape.

@@ -58,6 +58,10 @@ Heads ProjectedHeads::beside_values(Program& program, const Tensor& packed) cons
   return {room(query_heads_), room(rope_.kv_heads), split(packed, rope_.grouped).value};
 }
 
+ops::PendingProduct* ProjectedHeads::offer_to_multiply() {
+  return only_rotates() ? &product_.emplace(ops::PendingProduct::of_heads(head_size_)) : nullptr;
+}
+
 Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_gradient,
                               const std::optional<ops::Quantizer>& quantizer, const Context& context) {
   Program& program = pass.program;
@@ -91,7 +95,9 @@ Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_grad
     return result;
   }
   if (!moves_heads()) return split(x_, rope_.grouped);
-  return split(ops::materialize(program, ops::rotate(program, pass.op, rope_, x_)).view(shape), false);
+  ops::Producer sorted = ops::rotate(program, pass.op, rope_, x_);
+  if (product_) sorted = product_->feed(std::move(sorted), false);
+  return split(ops::materialize(program, sorted).view(shape), false);
 }
 
 void ProjectedHeads::keep(Program& program) const {
@@ -107,7 +113,7 @@ ProjectedHeads::Gradients ProjectedHeads::allocate_gradients(Program& program) c
 
 ops::Producer ProjectedHeads::backward(Pass& pass, const Gradients& gradients) const {
   Program& program = pass.program;
-  const auto& [heads, packed] = gradients;
+  const auto& [heads, packed, query_sums] = gradients;
   if (norm_) {
     const ops::QkNormParameters& parameters = norm_.parameters;
     ops::normalize_heads_backward(
@@ -115,7 +121,7 @@ ops::Producer ProjectedHeads::backward(Pass& pass, const Gradients& gradients) c
         {pass.new_gradient(parameters.query_gamma), pass.new_gradient(parameters.query_beta),
          pass.new_gradient(parameters.key_gamma), pass.new_gradient(parameters.key_beta)});
   } else if (moves_heads()) {
-    return ops::rotate_backward(program, pass.op, rope_, packed);
+    return query_sums.feed(ops::rotate_backward(program, pass.op, rope_, packed), rope_.sequence_first);
   }
   return ops::identity(program, merged(packed));
 }

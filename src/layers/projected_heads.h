@@ -3,6 +3,7 @@
 #pragma once
 
 #include "layers/dot_product_attention.h"
+#include "ops/fused_gemm/fused_gemm.h"
 #include "ops/qk_norm/qk_norm.h"
 
 namespace ng::layers {
@@ -12,6 +13,10 @@ class ProjectedHeads {
   // `rope` also says how the heads are packed, with or without angles. There may be no queries, or no keys.
   ProjectedHeads(int64_t query_heads, int64_t head_size, ops::Rope rope, ops::QkNorm norm);
 
+  // Whether RoPE's pass, which may just sort the heads, is all that lies between x and them.
+  bool only_rotates() const { return moves_heads() && !norm_; }
+  // For the product that computes x, if RoPE's pass can join it. forward() must then get no quantizer.
+  ops::PendingProduct* offer_to_multiply();
   // The last axis of `x` holds a token's heads. A kind that it lacks is absent from the result.
   // With a quantizer, heads that have no norm become its codes, with one scale on all ranks of `context`.
   Heads forward(Pass& pass, const Tensor& x, bool input_wants_gradient,
@@ -23,7 +28,8 @@ class ProjectedHeads {
   // Where attention is to write the heads' gradients.
   struct Gradients {
     Heads heads;
-    Tensor packed;  // Holds all of them, or with a norm the values' alone.
+    Tensor packed;              // Holds all of them, or with a norm the values' alone.
+    ops::QuerySums query_sums;  // Attention may leave the queries' here instead, if only_rotates().
   };
   Gradients allocate_gradients(Program& program) const;
   // The gradient of x. Those of the norm's parameters are added to the pass.
@@ -41,6 +47,7 @@ class ProjectedHeads {
   ops::Rope rope_;
   ops::QkNorm norm_;
   Tensor x_;  // [batch, length, heads, head size], or length first.
+  std::optional<ops::PendingProduct> product_;
   bool differentiates_ = false;
 };
 

@@ -21,6 +21,7 @@ def check(problem, layout="dense"):
 
 CASES = {
     "causal groups": ({"group": 2}, {"window": CAUSAL, "bottom_right": True}),
+    "long walks": ({"queries": 520, "keys": 1030, "group": 2}, {"window": (1000, 200), "bottom_right": True}),
     "whole tiles": ({"queries": 256, "keys": 1024}, {}),
     "one more": ({"queries": 129, "keys": 1025}, {"scale": -0.1}),
     "keys that no query sees": ({"keys": 1700}, {"window": (1100, 33), "bottom_right": True}),

@@ -153,7 +153,7 @@ def check(model, x, *extra_inputs, bound, recipe=None, masks=None, **keywords):
     return actual
 
 
-def planned_steps(module, x, recipe, monkeypatch):
+def planned_steps(module, x, recipe, monkeypatch, **keywords):
     """The kernels and library calls of each pass that a step runs."""
     steps, try_run = [], Plan.try_run
 
@@ -164,5 +164,5 @@ def planned_steps(module, x, recipe, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Plan, "try_run", counting)
-        step(module, x, recipe)
+        step(module, x, recipe, **keywords)
     return steps

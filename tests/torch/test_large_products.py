@@ -1,4 +1,4 @@
-"""What only large products get: activations in their kernels, and weights' codes that are kept."""
+"""What only large products get: activations and RoPE in their kernels, and weights' codes that are kept."""
 
 import contextlib
 import copy
@@ -14,6 +14,7 @@ from layer_harness import (
     assert_same_bits,
     assert_within,
     build,
+    deterministic,
     noise,
     quantizing,
     scaling_states,
@@ -49,7 +50,7 @@ def rows(dtype=BF16):
 @contextlib.contextmanager
 def unfused():
     """Without room for the fused kernel's stages, cuBLASLt and the writers' own kernels run."""
-    narrowgauge.limit_device(shared_memory=200 << 10)
+    narrowgauge.limit_device(shared_memory=226 << 10)
     try:
         yield
     finally:
@@ -120,6 +121,87 @@ class TestFusedActivations:
             actual = step(mlp("llama"), rows(), other)
             with unfused():
                 assert_same_bits(actual, step(mlp("llama"), rows(), other))
+
+
+def angles(channels, seed=2):
+    """Partners differ too, which those of RotaryPositionEmbedding do not."""
+    return 40 * noise((75, 1, 1, channels), seed, device="cuda")
+
+
+def offsets(lengths):
+    return torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+
+
+# Either way there are seven and a half tiles of heads, which mix their kinds. Most blocks take two tiles.
+SIZE_64 = {"kv_channels": 64, "num_attention_heads": 20, "num_gqa_groups": 5}
+SIZE_128 = {"kv_channels": 128, "num_attention_heads": 9, "num_gqa_groups": 3}
+GROUPED, INTERLEAVED = {"fuse_qkv_params": True}, {"rotary_pos_interleaved": True}
+SEQUENCES, LENGTH = 49, 73
+ROTATIONS = {
+    "grouped": (SIZE_128 | GROUPED | {"qkv_format": "bshd"}, lambda: {"rotary_pos_emb": angles(128)}),
+    "sorted": (SIZE_64, lambda: {"rotary_pos_emb": angles(64)}),
+    "two tables": (SIZE_64 | GROUPED, lambda: {"rotary_pos_emb": (angles(64), angles(64, 3))}),
+    "some channels": (SIZE_128, lambda: {"rotary_pos_emb": angles(48)}),
+    "some interleaved": (SIZE_64 | INTERLEAVED, lambda: {"rotary_pos_emb": angles(40)}),
+    "no angles": (SIZE_64 | GROUPED, dict),
+    "packed with gaps": (
+        SIZE_128 | INTERLEAVED | {"qkv_format": "thd", "attn_mask_type": "padding_causal"},
+        lambda: {
+            "rotary_pos_emb": angles(128),
+            "cu_seqlens_q": offsets(LENGTH - i for i in range(SEQUENCES)),
+            "cu_seqlens_q_padded": offsets([LENGTH] * SEQUENCES),
+        },
+    ),
+    "queries alone": (
+        {"kv_channels": 64, "num_attention_heads": 30, "attention_type": "cross", "attn_mask_type": "no_mask"},
+        lambda: {"rotary_pos_emb": angles(64), "encoder_output": noise((5, SEQUENCES, HIDDEN), 4, BF16, "cuda")},
+    ),
+}
+
+
+def attention(options, dtype=BF16):
+    subject = Subject("MultiheadAttention", "cuda", dtype, **{"hidden_size": HIDDEN, "bias": False} | options)
+    tokens = {"sbhd": (LENGTH, SEQUENCES), "bshd": (SEQUENCES, LENGTH), "thd": (LENGTH * SEQUENCES,)}
+    return subject, subject.input((*tokens[options.get("qkv_format", "sbhd")], HIDDEN))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+class TestFusedRope:
+    @pytest.mark.parametrize("case", ROTATIONS)
+    def test_against_float64(self, case):
+        options, keywords = ROTATIONS[case]
+        subject, x = attention(options)
+        subject.check(None, x, **keywords())
+
+    def test_float16_with_a_bias(self):
+        subject, x = attention(SIZE_128 | GROUPED | {"bias": True}, torch.float16)
+        subject.check(None, x, rotary_pos_emb=angles(128))
+
+    def compare(self, options, keywords, recipe, monkeypatch):
+        """Returns how many kernels the forward pass saves."""
+        subject, x = attention(options)
+
+        def run():
+            module = copy.deepcopy(subject.module)
+            with deterministic():
+                return step(module, x, recipe, **keywords), planned_steps(module, x, recipe, monkeypatch, **keywords)[0]
+
+        actual, fused_steps = run()
+        with unfused():
+            expected, separate_steps = run()
+        assert_same_bits(actual, expected)
+        return separate_steps - fused_steps
+
+    @pytest.mark.parametrize("recipe", ["plain", "delayed", "block"])
+    @pytest.mark.parametrize("case", ROTATIONS)
+    def test_against_separate_kernels(self, case, recipe, monkeypatch):
+        options, keywords = ROTATIONS[case]
+        staged = recipe == "block"  # With blocks, cuBLASLt takes only rows in eights, and a copy follows it.
+        assert self.compare(options, keywords(), RECIPES[recipe], monkeypatch) == 1 + staged
+
+    def test_partners_that_are_not_whole_runs_apart_get_a_kernel_of_their_own(self, monkeypatch):
+        assert self.compare(SIZE_64, {"rotary_pos_emb": angles(40)}, CURRENT, monkeypatch) == 0
 
 
 @pytest.mark.gpu

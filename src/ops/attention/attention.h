@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include "ops/attention/query_sums.h"
 #include "runtime/library.h"
 #include "runtime/program.h"
 
@@ -88,13 +89,14 @@ struct AttentionResults {
   Tensor max_logit;  // Any wide dtype, [query heads]: the largest score that a query sees, or -inf.
 };
 
-// Shaped and typed like the inputs. The last two are computed if they are present.
+// Shaped and typed like the inputs. Those of the bias and the sinks are computed if they are present.
 struct AttentionGradients {
   Tensor query;
   Tensor key;
   Tensor value;
   Tensor bias;
   Tensor sink_logits;
+  QuerySums* query_sums = nullptr;  // If it is given, a back end may fill it in and leave `query` unwritten.
 };
 
 // `op` is the name for messages.

@@ -64,8 +64,10 @@ void plan_backward(Program& program, const AttentionPass& pass, const Arguments<
   const int64_t tiles = args->sequences * args->query_heads * plan.params.query_tiles;
   Arguments<BackwardParams> own;
   *own = plan.params;
-  own.bind(own->query_sums, program.temporary(DType::kFloat32, {tiles, kTileElements}));
+  const Tensor sums = program.temporary(DType::kFloat32, {tiles, kTileElements});
+  own.bind(own->query_sums, sums);
   own.bind(own->statistics, program.temporary(DType::kFloat32, {tiles, 2, plan.height}));
+  own.bind(own->states, program.temporary(DType::kInt32, {tiles}));
   const auto window = [&](const Tensor& heads, int rows) { return window_on(program.target(), heads, rows); };
   Arguments<BackwardWindows> windows;
   *windows = {window(pass.query, plan.height),
@@ -81,7 +83,11 @@ void plan_backward(Program& program, const AttentionPass& pass, const Arguments<
   program.launch({"ops/attention/sm90_backward.cu", kernel("differentiate"), plan.blocks(), kThreads,
                   kBackwardSharedBytes, true},
                  {windows, args, own});
-  program.launch({around, kernel("finish_queries"), tiles, kAroundThreads, 0, true}, {args, own});
+  if (pass.gradients.query_sums != nullptr) {
+    *pass.gradients.query_sums = {sums, pass.query.shape, pass.scale};
+  } else {
+    program.launch({around, kernel("finish_queries"), tiles, kAroundThreads, 0, true}, {args, own});
+  }
 }
 
 }  // namespace ng::ops::sm90

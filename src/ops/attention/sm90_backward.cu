@@ -6,11 +6,12 @@
 //   queries needs both warpgroups' scores. So each computes half of it one tile late, and never waits for the
 //   other; they take turns at the exponentials, while the other's products run. Those halves are added to
 //   FP32 sums in L2, straight from registers: the products leave shared memory no bandwidth to spare.
+//   Two more warps see to it that the sums have been cleared by then.
 // Traffic: keys and values are read once. Blocks of one head walk the same queries at about the same time.
 // Limits: 16-bit heads of size 64 or 128 with aligned rows, all of them real, and no mask but a window. The
 //   queries' gradients are summed in no fixed order. Weights and the gradients of scores are rounded to T.
 #include "core/math.h"
-#include "ops/attention/sm90_backward_params.h"
+#include "ops/attention/sm90_backward_sums.cuh"
 #include "ops/attention/sm90_tiles.cuh"
 
 namespace ng::pipelined {
@@ -19,6 +20,7 @@ constexpr int kStages = 3;
 constexpr int kTeamKeys = 64;
 
 using Stages = Ring<kStages, true>;
+using Claims = Ring<8, false>;  // Its slots hold nothing. It says how many steps ahead sums are cleared.
 
 template <int kSize>
 struct Shared {
@@ -37,8 +39,9 @@ struct Shared {
   char grad_scores[2][kQueries / 64][kKeyPanel];  // Transposed. Steps take the two in turn.
   float statistics[kStages][2 * kQueries];
   Stages ring;
+  Claims claims;
   Gate keys_loaded;
-  Gate scores_written[2];
+  Gate scores_written[2];  // And the sums that they go to are cleared.
   Gate scores_read[2];
 };
 
@@ -113,6 +116,33 @@ __device__ void load_tiles(const BackwardWindows& windows, const AttentionParams
     load_panels(queries(p.grad_out), windows.grad_out, stage.grad_out, filled);
     filled.copy(shared.statistics[place.slot], own.statistics + int64_t{walk.index(p, own)} * 2 * kQueries,
                 sizeof(shared.statistics[0]));
+  }
+}
+
+template <int kSize>
+__device__ void claim_sums(const AttentionParams& p, const BackwardParams& own, Shared<kSize>& shared) {
+  Walk<kSize> walk(p, own);
+  Claims::Place place;
+#pragma unroll 1
+  for (int step = 0; step < walk.steps; ++step, walk.advance(p), place = place.next()) {
+    Gate& claimed = shared.claims.claim(place);
+    clear_if_first(own, walk.index(p, own));
+    if (lane() == 0) claimed.arrive();
+  }
+}
+
+template <int kSize>
+__device__ void await_sums(const AttentionParams& p, const BackwardParams& own, Shared<kSize>& shared) {
+  Walk<kSize> walk(p, own);
+  Claims::Place place;
+#pragma unroll 1
+  for (int step = 0; step < walk.steps; ++step, walk.advance(p), place = place.next()) {
+    shared.claims.wait_for(place);
+    wait_until_cleared(own, walk.index(p, own));
+    Gate& written = shared.scores_written[step % 2];
+    written.wait(step / 2 % 2 ^ 1);
+    shared.claims.release(place);
+    if (lane() == 0) written.arrive();
   }
 }
 
@@ -358,15 +388,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
   if (threadIdx.x == 0) {
     shared.ring.reset(kWarps);
+    shared.claims.reset(1);
     shared.keys_loaded.reset(1);
-    for (Gate& gate : shared.scores_written) gate.reset(kWarps);
+    for (Gate& gate : shared.scores_written) gate.reset(kWarps + 1);
     for (Gate& gate : shared.scores_read) gate.reset(kWarps);
     publish_to_products();
   }
   __syncthreads();
   wait_for_earlier_kernels();
   take_roles<240>([&](int warp) { Multiplier<T, kSize>(p, own, shared, warp).run(windows); },
-                  [&] { load_tiles<T, kSize>(windows, p, own, shared); });
+                  [&] { load_tiles<T, kSize>(windows, p, own, shared); },
+                  [&](int helper) {
+                    if (helper == 0) claim_sums(p, own, shared);
+                    if (helper == 1) await_sums(p, own, shared);
+                  });
 }
 
 }  // namespace ng::pipelined

@@ -24,6 +24,7 @@ struct BackwardParams {
   // For each tile of queries, by sequence and head: the sums of their gradients, as the warps hold them;
   float* query_sums;
   float* statistics;  // and their levels, and then their deltas, each by place_of_column().
+  uint32_t* states;   // Of those sums: see sm90_backward_sums.cuh.
   int query_tiles;
   int key_tiles;
   int lanes;       // Key heads of all sequences.

@@ -1,8 +1,8 @@
 // The passes over the queries before and after sm90_backward.cu. A block takes a tile.
 //
-// Traffic: out and grad_out are read once. The FP32 sums are cleared, and read once.
+// Traffic: out and grad_out are read once. The FP32 sums are read once.
 #include "core/math.h"
-#include "ops/attention/sm90_backward_params.h"
+#include "ops/attention/sm90_backward_sums.cuh"
 #include "ops/attention/sm90_tiles.cuh"
 
 namespace ng::pipelined {
@@ -21,7 +21,8 @@ struct QueryTile {
         first_row(index % own.query_tiles * kQueries) {}
 };
 
-// Writes the statistics and clears the sums. It goes backwards, so that L2 still holds what is needed first.
+// Writes the statistics, and clears the sums that no block of keys will. It goes backwards, so that L2 still
+// holds what is needed first.
 template <class T, int kSize>
 __global__ void __launch_bounds__(kAroundThreads)
     prepare_queries(const __grid_constant__ AttentionParams p, const __grid_constant__ BackwardParams own) {
@@ -49,9 +50,12 @@ __global__ void __launch_bounds__(kAroundThreads)
     grad_out[round] = run(p.grad_out);
     levels[round] = p.log_sum_exp[p.row_of(tile.sequence, tile.head, row)] * kLog2E;
   }
-#pragma unroll
-  for (int i = 0; i < kTileElements; i += 4 * kAroundThreads)
-    store_global(own.query_sums, index * kTileElements + i + 4 * threadIdx.x, Packed<float, 4>{});
+  const int last_row = min(tile.first_row + kQueries, static_cast<int>(p.queries.rows)) - 1;
+  const bool is_blind =
+      Tiles::holding(tile.first_row + own.reach.least, last_row + own.reach.most, p.keys.rows, kKeys).end ==
+      0;
+  if (is_blind) clear_sums<kAroundThreads>(own, index);
+  if (threadIdx.x == 0) own.states[index] = is_blind ? kCleared : kStale;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     float delta = 0.0F;

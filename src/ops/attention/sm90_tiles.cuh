@@ -75,9 +75,10 @@ __device__ inline void pass_turn(int team) {
   asm volatile("bar.arrive %0, %1;" ::"r"(2 - team), "n"(kWarps * kWarpSize) : "memory");
 }
 
-// Gives kRegisters to each thread of the warps that call multiply(warp). One other thread calls load().
-template <int kRegisters, class Multiply, class Load>
-__device__ __forceinline__ void take_roles(Multiply multiply, Load load) {
+// Gives kRegisters to each thread of the warps that call multiply(warp). One other thread calls load(), and
+// the three warps that are left call help(0 to 2).
+template <int kRegisters, class Multiply, class Load, class Help = none>
+__device__ __forceinline__ void take_roles(Multiply multiply, Load load, Help help = {}) {
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kWarps) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -85,6 +86,9 @@ __device__ __forceinline__ void take_roles(Multiply multiply, Load load) {
     if (lane() == 0) wait_for_stores();
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kRegisters));
+    if constexpr (kPresent<Help>) {
+      if (warp > kWarps) return help(warp - kWarps - 1);
+    }
     if (threadIdx.x == kWarps * kWarpSize) load();
   }
 }

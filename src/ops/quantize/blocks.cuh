@@ -100,6 +100,7 @@ __device__ void stage(const Crew& crew, const typename Producer::Params& inputs,
   // Past an edge, a thread loads the last row or run again and drops it, so that no load waits on a branch.
   const int tile_col = threadIdx.x % (kTileSize / V) * V;
   const int64_t col = place.first_col + min(tile_col, place.cols - V);
+  if constexpr (kGathers<Producer>) Producer::gather(inputs, place);
   const Producer producer{inputs, col};
   Floats<V> sums[kHalves] = {};
 #pragma unroll 1

@@ -6,6 +6,7 @@
 //   fetch(row) -> Loaded                the loads from global memory, still packed
 //   produce(loaded, row, Floats* y)     kWidth values for each half
 //   kShuffles, if whole warps must call produce(), past the matrix's edges too
+//   gather(params, place), if the whole block has to bring something to shared memory first
 //   kLeastBlocks on a multiprocessor, if the compiler would spend too many registers to keep memory busy
 #pragma once
 
@@ -17,6 +18,9 @@ namespace ng {
 
 template <class Producer>
 inline constexpr bool kShuffles = requires { Producer::kShuffles; };
+
+template <class Producer>
+inline constexpr bool kGathers = requires { Producer::gather; };
 
 template <class Producer>
 inline constexpr int kLeastBlocks = 0;
@@ -64,6 +68,7 @@ struct GroupedPlace {
 // A crew is the kTileThreads threads that write a tile, with their shared memory. This one is a whole block,
 // which column sums and square blocks need.
 struct WholeBlock {
+  __device__ float scale(const WriterParams& p) const { return writer_scale(p); }
   __device__ void sync() const { __syncthreads(); }
   __device__ void sync_and_raise(float* amax, float value) const { raise_amax<kTileThreads>(amax, value); }
 

@@ -27,6 +27,7 @@ struct TileWork {
   ArgumentBytes arguments;  // The writer's.
   bool in_blocks = false;
   bool only_measures = false;  // Another pass will follow.
+  bool only_stores = false;    // The values, in the producer's type.
   // Its runs are wide, and any crew can do it.
   bool is_portable = false;
 };

@@ -47,6 +47,7 @@ void write_tiles_cuda(Program& program, const Producer& producer, const Argument
                        parts.amax, parts.column_sums),
       .arguments = args,
       .only_measures = !parts.plain && !parts.fp8,
+      .only_stores = parts.plain && !parts.fp8 && !parts.amax && args->plain.dtype == producer.dtype,
       .is_portable = wide && grouping->groups.count == 0 && !parts.column_sums};
   launch(program, producer, format("write_tiles<{}, {}>", work.producer, work.writer), work, grouping,
          parts.fp8 ? 1 : 0,  // An empty tensor has a scale too.

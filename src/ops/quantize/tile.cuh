@@ -58,24 +58,35 @@ class TransposedTile {
   // Writes `cols` columns as the rows of p.columnwise from `first_col` on.
   __device__ void flush(const WriterParams& p, int64_t first_row, int64_t first_col, int cols) const {
     constexpr int kVectors = kTileSize / 16;
+    constexpr int kCols = kTileThreads / kVectors;  // At a time.
     const int vector = threadIdx.x % kVectors;
+    const int own = threadIdx.x / kVectors;
     const int64_t row = first_row + vector * 16;
+    const auto vector_of = [&](int col) {
+      const uint4 v = reinterpret_cast<const uint4*>(words_[col])[vector ^ (col / 16)];
+      return col / 8 % 2 == 1 ? uint4{v.z, v.w, v.x, v.y} : v;
+    };
+    const auto out_of = [&](int col) {
+      return static_cast<uint8_t*>(p.columnwise.data) + (first_col + col) * p.columnwise.stride + row;
+    };
+    if (row < p.columnwise_vector_length) {
+      uint4 vectors[kTileSize / kCols];
 #pragma unroll
-    for (int i = 0; i < kTileSize * kVectors / kTileThreads; ++i) {
-      const int col = i * (kTileThreads / kVectors) + threadIdx.x / kVectors;
-      if (col >= cols) break;
-      uint4 v = reinterpret_cast<const uint4*>(words_[col])[vector ^ (col / 16)];
-      if (col / 8 % 2 == 1) v = {v.z, v.w, v.x, v.y};
-      uint8_t* out = static_cast<uint8_t*>(p.columnwise.data) + (first_col + col) * p.columnwise.stride + row;
-      if (row < p.columnwise_vector_length) {
-        *reinterpret_cast<uint4*>(out) = v;
-      } else {
+      for (int i = 0; i < kTileSize / kCols; ++i) vectors[i] = vector_of(own + i * kCols);
+#pragma unroll
+      for (int i = 0; i < kTileSize / kCols; ++i) {
+        if (own + i * kCols < cols) *reinterpret_cast<uint4*>(out_of(own + i * kCols)) = vectors[i];
+      }
+      return;
+    }
 #pragma unroll 1
-        for (int byte = 0; byte < 16 && row + byte < p.columnwise_length; ++byte) {
-          out[byte] = v.x;
-          v = {__funnelshift_r(v.x, v.y, 8), __funnelshift_r(v.y, v.z, 8), __funnelshift_r(v.z, v.w, 8),
-               v.w >> 8};
-        }
+    for (int col = own; col < cols; col += kCols) {
+      uint4 v = vector_of(col);
+#pragma unroll 1
+      for (int byte = 0; byte < 16 && row + byte < p.columnwise_length; ++byte) {
+        out_of(col)[byte] = v.x;
+        v = {__funnelshift_r(v.x, v.y, 8), __funnelshift_r(v.y, v.z, 8), __funnelshift_r(v.z, v.w, 8),
+             v.w >> 8};
       }
     }
   }
@@ -124,6 +135,7 @@ __device__ __forceinline__ void write_tile(const Crew& crew, const typename Prod
   // Past an edge, a thread loads the last row or run again and drops it, so that no load waits on a branch.
   const int tile_col = threadIdx.x % kColThreads * V;
   const int64_t col = first_col + min(tile_col, cols - V);
+  if constexpr (kGathers<Producer>) Producer::gather(inputs, place);
   const Producer producer{inputs, col};
 
   float amax = 0.0F;
@@ -141,7 +153,7 @@ __device__ __forceinline__ void write_tile(const Crew& crew, const typename Prod
         loaded[q][i] = producer.fetch(origin + first_row + min(4 * quad(q) + i, rows - 1));
     }
     const float scale =
-        kPresent<typename W::Fp8> ? writer_scale(p) : 1.0F;  // Read while the loads are in flight.
+        kPresent<typename W::Fp8> ? crew.scale(p) : 1.0F;  // Read while the loads are in flight.
 #pragma unroll
     for (int q = 0; q < kQuadsInFlight; ++q) {
       decltype(write_run<W>(p, 0, 0, sums[0], scale, amax, sums[0])) codes[kHalves][4] = {};

@@ -12,6 +12,11 @@ __device__ inline float reduce_angle(float angle) {
   return fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
 }
 
+// x * cosine, less or plus `other`. Both terms are rounded, so that all kernels give the same bits.
+__device__ inline float turned(float x, float cosine, float other, bool subtracts) {
+  return fmaf(other, subtracts ? -1.0F : 1.0F, __fmul_rn(x, cosine));
+}
+
 // The angles of kPaddingToken and of kNoPosition.
 __device__ const Packed<float, 8> kStandInAngles[2] = {{}, {~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U, ~0U}};
 

@@ -12,6 +12,7 @@ namespace ng {
 template <class T, bool kInterleaved, bool kHeadsFitTiles, bool kBackward, bool kShifted, int V>
 struct Rope {
   using Params = RopeParams;
+  using Element = T;
   static constexpr int kWidth = V;
   static constexpr int kHalves = 1;
   static constexpr bool kShuffles = true;
@@ -49,11 +50,13 @@ struct Rope {
     return load<float, V>(angles, positions.grid.time(static_cast<int>(row)) * angle_stride + offset);
   }
 
-  __device__ Loaded fetch(int64_t row) const {
-    Loaded loaded{{load<T, V>(p.x, row, source_col)}, angles_of(row, 0)};
-    if constexpr (kLoadsPartners) loaded.runs[1] = load<T, V>(p.x, row, source_col + to_partner);
+  // For a `row` whose values are line `line` of x.
+  __device__ Loaded fetch_from(const MatrixRef& x, int64_t line, int64_t row) const {
+    Loaded loaded{{load<T, V>(x, line, source_col)}, angles_of(row, 0)};
+    if constexpr (kLoadsPartners) loaded.runs[1] = load<T, V>(x, line, source_col + to_partner);
     return loaded;
   }
+  __device__ Loaded fetch(int64_t row) const { return fetch_from(p.x, row, row); }
 
   // What the partner of element i has in `values`.
   __device__ float from_partner(const Floats<V>& values, int i) const {
@@ -77,10 +80,10 @@ struct Rope {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       if constexpr (!kLoadsPartners) taken[i] = from_partner(offered, i);
-      if constexpr (!kBackward) taken[i] *= __sinf(own[i]);
+      if constexpr (!kBackward) taken[i] = __fmul_rn(taken[i], __sinf(own[i]));
       if constexpr (kLoadsPartners && kBackward) taken[i] *= __sinf(reduce_angle(other[i]));
       const bool lower = kHoldsPartners ? i % 2 == 0 : to_partner > 0;
-      if (to_partner != 0) y[0][i] = fmaf(taken[i], lower != kBackward ? -1.0F : 1.0F, x[i] * __cosf(own[i]));
+      if (to_partner != 0) y[0][i] = turned(x[i], __cosf(own[i]), taken[i], lower != kBackward);
     }
   }
 };

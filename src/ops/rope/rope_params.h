@@ -31,22 +31,30 @@ struct RopeParams {
   bool backward;
 };
 
-// Where one head of the result comes from.
+// Where a head lies in the other order.
 struct HeadSource {
   int head;
   int kind;  // 0 for a query, 1 for a key, 2 for a value.
 };
 
-NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
+NG_PORTABLE int kind_of_sorted(const RopeParams& p, int head) {
+  return head < p.query_heads ? 0 : 1 + p.kv_heads.quotient(head - p.query_heads);
+}
+
+// Where one head of the forward pass's x goes.
+NG_PORTABLE HeadSource sorted_place(const RopeParams& p, int head) {
+  if (!p.grouped) return {head, kind_of_sorted(p, head)};
   const int queries = p.group_queries.value;
-  if (p.grouped && p.backward) {
-    const int group = p.group_heads.quotient(head);
-    const int member = p.group_heads.remainder(head);
-    if (member < queries) return {group * queries + member, 0};
-    return {p.query_heads + (member - queries) * p.kv_heads.value + group, 1 + member - queries};
-  }
-  const int kind = head < p.query_heads ? 0 : 1 + p.kv_heads.quotient(head - p.query_heads);
-  if (!p.grouped) return {head, kind};
+  const int group = p.group_heads.quotient(head);
+  const int member = p.group_heads.remainder(head);
+  if (member < queries) return {group * queries + member, 0};
+  return {p.query_heads + (member - queries) * p.kv_heads.value + group, 1 + member - queries};
+}
+
+// Where one head of the result comes from.
+NG_PORTABLE HeadSource source_of(const RopeParams& p, int head) {
+  if (!p.grouped || p.backward) return sorted_place(p, head);
+  const int kind = kind_of_sorted(p, head);
   return {p.places[kind][kind == 0 ? head : p.kv_heads.remainder(head - p.query_heads)], kind};
 }
 

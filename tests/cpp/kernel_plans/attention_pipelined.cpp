@@ -1,5 +1,7 @@
-// Hopper's own passes, for both head sizes.
+// Hopper's own passes, for both head sizes, and RoPE's gradient on the sums that they leave.
 #include "ops/attention/attention.h"
+#include "ops/quantize/operand.h"
+#include "ops/rope/rope.h"
 #include "plans.h"
 
 namespace ng {
@@ -14,6 +16,13 @@ void plan(Program& program) {
     ops::attention(program, "compile_kernels", {heads, heads, heads}, {heads, statistics});
     ops::attention_backward(program, "compile_kernels", {heads, heads, heads}, {heads, statistics}, heads,
                             {heads, heads, heads});
+
+    ops::QuerySums sums;
+    ops::attention_backward(program, "compile_kernels", {heads, heads, heads}, {heads, statistics}, heads,
+                            {.query = heads, .key = heads, .value = heads, .query_sums = &sums});
+    const ops::Rope rope{.query_angles = program.temporary(DType::kFloat32, {2048, size})};
+    ops::quantize(program, sums.feed(ops::rotate_backward(program, "compile_kernels", rope, heads), false),
+                  {.scaling = size == 64 ? ops::Scaling::kCurrent : ops::Scaling::kBlock}, {.rowwise = true});
   }
 }
 

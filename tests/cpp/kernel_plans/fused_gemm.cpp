@@ -1,6 +1,8 @@
-// Hopper's product with each kind of ending: paired or in two halves, stored or not, and with either writer.
+// Hopper's product with each kind of ending: paired or in two halves, stored or not, with either writer, and
+// with RoPE.
 #include "ops/fused_gemm/fused_gemm.h"
 
+#include "ops/rope/rope.h"
 #include "plans.h"
 
 namespace ng {
@@ -32,6 +34,17 @@ void plan(Program& program) {
   };
   fuse("swiglu", {.scaling = Scaling::kDelayed}, {}, true);
   fuse("gelu", {.scaling = Scaling::kBlock}, temporary(kBFloat16, {256}), false);
+
+  for (const int64_t size : {64, 128}) {
+    const Tensor out = temporary(kBFloat16, {rows, 256});
+    const auto operand = [&](int64_t lines) { return Operand{temporary(kBFloat16, {lines, 512})}; };
+    PendingProduct product = PendingProduct::of_heads(size);
+    ensure(product.accept(program, operand(rows), operand(256), out, {}),
+           "the fused kernel takes the product");
+    const Rope rope{.query_angles = temporary(kFloat32, {rows, size}), .interleaved = size == 128};
+    materialize(program,
+                product.feed(rotate(program, kOp, rope, out.view({1, rows, 256 / size, size})), false));
+  }
 }
 
 const KernelPlans kPlans("fused_gemm", plan);
