@@ -37,6 +37,8 @@ struct Tensor {
   static Tensor stand_in(DType dtype, const Dims& shape, int buffer = 0);
 
   explicit operator bool() const { return buffer >= 0; }
+  // The same view of the same buffer.
+  bool operator==(const Tensor&) const = default;
   int rank() const { return static_cast<int>(shape.size()); }
   int64_t numel() const { return shape.product(); }
   // Negative axes count from the end, here and below.

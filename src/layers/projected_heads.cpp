@@ -62,6 +62,11 @@ ops::PendingProduct* ProjectedHeads::offer_to_multiply() {
   return only_rotates() ? &product_.emplace(ops::PendingProduct::of_heads(head_size_)) : nullptr;
 }
 
+ops::Producer ProjectedHeads::rotated(Pass& pass) const {
+  const ops::Producer sorted = ops::rotate(pass.program, pass.op, rope_, x_);
+  return product_ ? product_->feed(sorted, false) : sorted;
+}
+
 Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_gradient,
                               const std::optional<ops::Quantizer>& quantizer, const Context& context) {
   Program& program = pass.program;
@@ -85,8 +90,7 @@ Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_grad
   if (quantizer) {
     const Tensor codes = program.temporary(quantizer->format, shape);
     const Tensor scale_inv = program.temporary(DType::kFloat32, {1});
-    ops::Producer values =
-        moves_heads() ? ops::rotate(program, pass.op, rope_, x_) : ops::identity(program, merged(x_));
+    ops::Producer values = moves_heads() ? rotated(pass) : ops::identity(program, merged(x_));
     const ops::Quantizer shared = context.sharing(program, values, *quantizer);
     ops::write(program, values, shared, {.rowwise = merged(codes), .scale_inv = scale_inv});
     Heads result = split(codes, rope_.grouped && !moves_heads());
@@ -95,9 +99,7 @@ Heads ProjectedHeads::forward(Pass& pass, const Tensor& x, bool input_wants_grad
     return result;
   }
   if (!moves_heads()) return split(x_, rope_.grouped);
-  ops::Producer sorted = ops::rotate(program, pass.op, rope_, x_);
-  if (product_) sorted = product_->feed(std::move(sorted), false);
-  return split(ops::materialize(program, sorted).view(shape), false);
+  return split(ops::materialize(program, rotated(pass)).view(shape), false);
 }
 
 void ProjectedHeads::keep(Program& program) const {

@@ -15,7 +15,7 @@ class ProjectedHeads {
 
   // Whether RoPE's pass, which may just sort the heads, is all that lies between x and them.
   bool only_rotates() const { return moves_heads() && !norm_; }
-  // For the product that computes x, if RoPE's pass can join it. forward() must then get no quantizer.
+  // For the product that computes x, if RoPE's pass can join it.
   ops::PendingProduct* offer_to_multiply();
   // The last axis of `x` holds a token's heads. A kind that it lacks is absent from the result.
   // With a quantizer, heads that have no norm become its codes, with one scale on all ranks of `context`.
@@ -37,6 +37,7 @@ class ProjectedHeads {
 
  private:
   bool moves_heads() const;
+  ops::Producer rotated(Pass& pass) const;
   // Views of a tensor like x_. The queries are absent if groups space them unevenly.
   Heads split(const Tensor& packed, bool grouped) const;
   // The values of `packed`, and new tensors for queries and keys.

@@ -36,8 +36,20 @@ def test_masks_and_edges(case, size):
     check(Problem.random(shape_of(size, **sizes), torch.bfloat16, **options))
 
 
-def test_queries_that_see_no_key():
-    check(Problem.random(Shape(4, 1000, 900, 8, 8), torch.bfloat16, window=CAUSAL, bottom_right=True))
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (Shape(4, 1000, 900, 8, 8), {"window": CAUSAL, "bottom_right": True}),
+        (Shape(3, 1500, 1300, 8, 8, 128, 128), {"window": CAUSAL, "bottom_right": True}),
+        (Shape(3, 1700, 1200, 8, 8), {"window": (300, -1)}),
+    ],
+    ids=["part of a tile", "the first tiles", "the last tiles"],
+)
+def test_queries_that_see_no_key(shape, options):
+    """The run before leaves NaN in all the sums."""
+    problem = Problem.random(shape, torch.bfloat16, **options)
+    run(problem.but(window=(-1, -1), grad_out=problem.grad_out * torch.nan), "cuda")
+    check(problem)
 
 
 @pytest.mark.parametrize("size", [64, 128])

@@ -1,5 +1,6 @@
 """Fusible operations in float64, on top of layer_reference.py, and what their tests share."""
 
+import contextlib
 import zlib
 
 import torch
@@ -153,8 +154,9 @@ def check(model, x, *extra_inputs, bound, recipe=None, masks=None, **keywords):
     return actual
 
 
-def planned_steps(module, x, recipe, monkeypatch, **keywords):
-    """The kernels and library calls of each pass that a step runs."""
+@contextlib.contextmanager
+def counting_steps(monkeypatch):
+    """The kernels and library calls of each pass that runs."""
     steps, try_run = [], Plan.try_run
 
     def counting(plan, given):
@@ -164,5 +166,10 @@ def planned_steps(module, x, recipe, monkeypatch, **keywords):
 
     with monkeypatch.context() as patch:
         patch.setattr(Plan, "try_run", counting)
+        yield steps
+
+
+def planned_steps(module, x, recipe, monkeypatch, **keywords):
+    with counting_steps(monkeypatch) as steps:
         step(module, x, recipe, **keywords)
     return steps

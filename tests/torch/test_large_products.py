@@ -21,11 +21,11 @@ from layer_harness import (
     step,
 )
 from memory_harness import saved_bytes
-from ops_harness import planned_steps
+from ops_harness import counting_steps, planned_steps
 
 import narrowgauge
 from narrowgauge.recipe import Float8BlockScaling, MXFP8BlockScaling
-from narrowgauge.torch import ops
+from narrowgauge.torch import InferenceParams, debug, ops
 
 BF16 = torch.bfloat16
 RECIPES = RECIPES | {"block": Float8BlockScaling()}
@@ -143,6 +143,10 @@ ROTATIONS = {
     "two tables": (SIZE_64 | GROUPED, lambda: {"rotary_pos_emb": (angles(64), angles(64, 3))}),
     "some channels": (SIZE_128, lambda: {"rotary_pos_emb": angles(48)}),
     "some interleaved": (SIZE_64 | INTERLEAVED, lambda: {"rotary_pos_emb": angles(40)}),
+    "an odd count of heads": (
+        SIZE_64 | {"num_attention_heads": 25, "num_gqa_groups": 1},
+        lambda: {"rotary_pos_emb": angles(64)},
+    ),
     "no angles": (SIZE_64 | GROUPED, dict),
     "packed with gaps": (
         SIZE_128 | INTERLEAVED | {"qkv_format": "thd", "attn_mask_type": "padding_causal"},
@@ -202,6 +206,43 @@ class TestFusedRope:
 
     def test_partners_that_are_not_whole_runs_apart_get_a_kernel_of_their_own(self, monkeypatch):
         assert self.compare(SIZE_64, {"rotary_pos_emb": angles(40)}, CURRENT, monkeypatch) == 0
+
+    def test_a_table_that_queries_and_keys_share_is_widened_once(self, monkeypatch):
+        subject, x = attention(SIZE_64)
+        wide, narrow = (
+            planned_steps(subject.module, x, None, monkeypatch, rotary_pos_emb=angles(64).to(dtype))[0]
+            for dtype in (torch.float32, BF16)
+        )
+        assert narrow == wide + 1
+
+    def test_an_inspector_sees_the_product_before_it_is_rotated(self):
+        subject, x = attention(SIZE_64 | GROUPED | {"name": "heads"})
+        with deterministic():
+            expected = step(subject.module, x, rotary_pos_emb=angles(64))
+            with debug.inspect(tensors=("output",)) as inspector:
+                assert_same_bits(step(subject.module, x, rotary_pos_emb=angles(64)), expected)
+        product = x.double() @ subject.module.qkv.weight.double().T
+        found = inspector.report().values(subject.module.qkv.name, "output")
+        assert found.l1_norm == pytest.approx(product.abs().sum().item(), rel=1e-4)
+
+    @torch.no_grad()
+    def test_positions_go_on_from_a_cache(self, monkeypatch):
+        subject, x = attention(SIZE_64 | {"layer_number": 1})
+        table = torch.cat([angles(64), angles(64, 3)])
+
+        def second_prompt():
+            cache = InferenceParams(SEQUENCES, len(table), 5, 64, BF16, device="cuda")
+            for prompt in (x, -x):
+                cache.pre_step({i: LENGTH - i % 3 for i in range(SEQUENCES)})
+                with counting_steps(monkeypatch) as steps:
+                    out = subject.module(prompt, rotary_pos_emb=table, inference_params=cache)
+            return out[: LENGTH - 2], sum(steps)
+
+        actual, fused_steps = second_prompt()
+        with unfused():
+            expected, separate_steps = second_prompt()
+        assert torch.equal(actual, expected)
+        assert fused_steps == separate_steps - 1
 
 
 @pytest.mark.gpu

@@ -35,12 +35,18 @@ def angles(channels):
         (128, 32, {"rotary_pos_interleaved": True, "qkv_format": "bshd", "dtype": torch.float16}),
         (64, 22, {}),
         (64, 0, {"fuse_qkv_params": True}),
+        (64, 64, {"attn_mask_type": "causal", "num_gqa_groups": 9}),
     ],
-    ids=["grouped", "sequence first", "interleaved", "narrow runs", "no angles"],
+    ids=["grouped", "sequence first", "interleaved", "narrow runs", "no angles", "causal"],
 )
 def test_against_float64(size, channels, options):
     subject, x = attention(size, **options)
     subject.check(None, x, rotary_pos_emb=angles(channels) if channels else None)
+
+
+def test_queries_that_are_projected_alone():
+    subject, x = attention(64, attention_type="cross")
+    subject.check(None, x, rotary_pos_emb=angles(64), encoder_output=subject.input((LENGTH - 9, BATCH, HIDDEN), 3))
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "current", "block"])

@@ -1,9 +1,8 @@
 // The producer of RoPE's gradient, with the queries' part taken from the sums of sm90_backward.cu.
 //
-// Algorithm: the block first scales and rounds its tile's queries into shared memory, with the reads of a
-// warp
-//   side by side as the sums lie. RoPE then reads them there, and keys and values in global memory.
-// Traffic: the sums are read once, and their rounded values never reach memory.
+// Algorithm: the block first scales and rounds its tile's queries into shared memory. A warp's reads are side
+//   by side as the sums lie. RoPE then reads the queries there, and keys and values in global memory.
+// Traffic: each pass of the writer reads the sums once, and their rounded values never reach memory.
 // Limits: heads of size 64 or 128, and no groups of rows. The bits are those of finish_queries() followed by
 //   rope.cu.
 #include "ops/attention/query_sums_params.h"

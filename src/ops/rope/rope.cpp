@@ -91,10 +91,11 @@ RopePlan plan_rope(Program& program, std::string_view op, const Rope& rope, cons
   const bool rotates = angles[0] || angles[1];
   bind_positions(program, op, rotates ? rope.positions : Positions{}, tokens, sequence_first, limit, args);
   const int64_t reached = are_shifted(rope.positions) ? limit : tokens[sequence_first ? 0 : 1];
+  Tensor table;
   for (const int kind : {0, 1}) {
     if (!angles[kind]) continue;
-    const Tensor table =
-        as_matrix(program, cast(program, angles[kind].slice(0, 0, reached), DType::kFloat32));
+    if (!table || angles[0] != angles[1])
+      table = as_matrix(program, cast(program, angles[kind].slice(0, 0, reached), DType::kFloat32));
     args.bind(args->angles[kind], table);
     args->rotated = static_cast<int>(table.cols());
     plan.aligned_angles &= table.has_aligned_rows();
