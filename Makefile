@@ -19,7 +19,7 @@ COMPILE := flock build cmake --build build -j $(JOBS)
 C_FILES = $(shell find include src examples tests -regex '.*\.\(c\|cpp\|cu\|cuh\|h\)')
 
 # Racecheck itself faults in cuBLAS's Hopper kernels when it is told to skip them, and otherwise reports hazards in
-# them. Our fused products only run beside those, so for these it checks all kernels, and ours must not be named.
+# them. Our fused kernels only run beside those, so for these it checks all kernels, and ours must not be named.
 FUSED_TESTS := tests/torch/test_large_products.py tests/torch/test_query_sums.py
 CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shapes.py tests/torch/test_hyena_layer.py \
   tests/torch/test_cached_layers.py tests/optimizers/test_muon.py tests/torch/test_grouped_linear_weights.py \

@@ -144,7 +144,7 @@ ROTATIONS = {
     "some channels": (SIZE_128, lambda: {"rotary_pos_emb": angles(48)}),
     "some interleaved": (SIZE_64 | INTERLEAVED, lambda: {"rotary_pos_emb": angles(40)}),
     "an odd count of heads": (
-        SIZE_64 | {"num_attention_heads": 25, "num_gqa_groups": 1},
+        SIZE_64 | {"num_attention_heads": 29, "num_gqa_groups": 1},
         lambda: {"rotary_pos_emb": angles(64)},
     ),
     "no angles": (SIZE_64 | GROUPED, dict),
