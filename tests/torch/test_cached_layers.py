@@ -193,6 +193,7 @@ def test_one_graph_serves_every_step(paged, layout):
     check_decoding(cache, layout, HIDDEN, step, stack.full_pass, tolerance=1e-4)
 
 
+@pytest.mark.unsanitized
 @both_caches
 @torch.no_grad()
 def test_a_graphed_callable_serves_every_step(device, paged):
