@@ -29,8 +29,10 @@ CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shape
 KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py tests/conv/test_*.py \
   tests/attention/test_*.py tests/properties/test_*.py tests/optimizers/test_adam*.py tests/optimizers/test_multi_tensor*.py \
   $(patsubst %,tests/torch/test_%.py,attention cross_entropy padding permutation router)))
+# With a host backtrace, a launch waits while it holds a lock of the driver's, and Python's threads deadlock.
+SANITIZER := compute-sanitizer --show-backtrace device
 # One process a file, since compute-sanitizer hangs on pytest's workers. PyTorch's allocator would hide overruns.
-sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(or $(3),$(JOBS)) -n 1 compute-sanitizer \
+sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(or $(3),$(JOBS)) -n 1 $(SANITIZER) \
   --tool $(1) --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
 # Synccheck aborts a kernel when its table of barriers overflows. A table that is large enough takes tens of gigabytes, so
 # the files run one at a time.
@@ -71,7 +73,7 @@ sanitize: build $(call installed,test) ## Run the kernel tests under compute-san
 	$(call synccheck,4096,$(filter-out $(FUSED_TESTS),$(KERNEL_TESTS) $(CUBLAS_TESTS)))
 	$(call synccheck,65536,$(FUSED_TESTS))
 	$(call sanitize,racecheck,$(KERNEL_TESTS))
-	compute-sanitizer --tool racecheck --print-limit 0 --log-file build/racecheck.log \
+	$(SANITIZER) --tool racecheck --print-limit 0 --log-file build/racecheck.log \
 	  python -m pytest -q -m gpu $(FUSED_TESTS)
 	! grep 'ng::' build/racecheck.log
 
