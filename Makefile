@@ -26,7 +26,7 @@ CUBLAS_TESTS := $(wildcard tests/ops/test_gemm*.py) tests/torch/test_layer_shape
   tests/torch/test_ops_fusion.py $(FUSED_TESTS) tests/torch/test_debug.py tests/torch/test_fp8_mha.py \
   tests/properties/test_products.py tests/properties/test_layers.py tests/properties/test_steps.py \
   tests/distributed/test_context_parallel_attention.py tests/distributed/test_context_parallel_hyena.py
-KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py,$(wildcard tests/ops/test_*.py tests/conv/test_*.py \
+KERNEL_TESTS := $(filter-out $(CUBLAS_TESTS) %huge_tensors.py %_bench.py,$(wildcard tests/ops/test_*.py tests/conv/test_*.py \
   tests/attention/test_*.py tests/properties/test_*.py tests/optimizers/test_adam*.py tests/optimizers/test_multi_tensor*.py \
   $(patsubst %,tests/torch/test_%.py,attention cross_entropy padding permutation router)))
 # With a host backtrace, a launch waits while it holds a lock of the driver's, and Python's threads deadlock.
@@ -34,8 +34,9 @@ SANITIZER := compute-sanitizer --show-backtrace device
 # One process a file, since compute-sanitizer hangs on pytest's workers. PyTorch's allocator would hide overruns.
 sanitize = printf '%s\n' $(2) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -P $(or $(3),$(JOBS)) -n 1 $(SANITIZER) \
   --tool $(1) --kernel-name kns=_ZN2ng --error-exitcode 1 python -m pytest -q -m "gpu and not huge"
-# Synccheck aborts a kernel when its table of barriers overflows. A table that is large enough takes tens of gigabytes, so
-# the files run one at a time.
+# Synccheck aborts a kernel when its table of barriers overflows, as our Hopper products make it. A table that is large
+# enough takes tens of gigabytes, so their files run one at a time. Files that capture graphs have no room for one.
+GROUPED_TESTS := tests/ops/test_grouped_gemm.py tests/torch/test_grouped_linear_weights.py
 synccheck = $(call sanitize,synccheck --num-cuda-barriers $(1),$(2),1)
 
 .PHONY: help demo bench test test-cpp test-python test-properties test-compat test-clients sanitize kernels lint format build clean
@@ -70,7 +71,8 @@ test-clients: build $(call installed,test) $(call installed,clients) $(call inst
 
 sanitize: build $(call installed,test) ## Run the kernel tests under compute-sanitizer. Needs a GPU and the toolkit.
 	$(call sanitize,memcheck,$(KERNEL_TESTS) $(CUBLAS_TESTS))
-	$(call synccheck,4096,$(filter-out $(FUSED_TESTS),$(KERNEL_TESTS) $(CUBLAS_TESTS)))
+	$(call sanitize,synccheck,$(filter-out $(GROUPED_TESTS) $(FUSED_TESTS),$(KERNEL_TESTS) $(CUBLAS_TESTS)))
+	$(call synccheck,4096,$(GROUPED_TESTS))
 	$(call synccheck,65536,$(FUSED_TESTS))
 	$(call sanitize,racecheck,$(KERNEL_TESTS))
 	$(SANITIZER) --tool racecheck --print-limit 0 --log-file build/racecheck.log \

@@ -30,7 +30,7 @@ def pytest_collection():
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "huge: needs tens of gigabytes, or many seconds")
-    config.addinivalue_line("markers", "unsanitized: needs the caching allocator or the profiler")
+    config.addinivalue_line("markers", "unsanitized: needs the caching allocator, the profiler or NCCL")
     # For the workers, which start later. NumPy's threads spin for minutes in a long convolution on a busy machine.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):

@@ -378,5 +378,6 @@ def alone(device, backend):
         _ranks.LEAST_RANKS = 2
 
 
+@pytest.mark.unsanitized  # Memcheck counts the failed calls by which NCCL looks for its kernels.
 def test_at_world_size_one_with_nccl_on_a_gpu(ranks, device):
     ranks(1)(alone, device, "gloo" if torch.device(device).type == "cpu" else "nccl")
