@@ -40,7 +40,8 @@ def test_bench_replaces_only_the_rows_that_it_measures(tmp_path):
     assert set(rows) == {"layer-delayed", "layer-bf16", "layer-graphed", "quantize", "attention", "attention-window"}
     for row in rows.values():
         assert min(row["ms"], row["baseline_ms"]) > 0
-        assert (row["device"], row["commit"]) == ("cpu", "abc")
+        assert row["spread"] >= 0
+        assert (row["device"], row["commit"], row["torch"]) == ("cpu", "abc", torch.__version__)
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):

@@ -91,6 +91,8 @@ def test_learns_and_reports(device, recipe, capsys):
     # Under the source's entropy, the model would be seeing its targets.
     assert 0.49 < result["held_out_bits"] < 0.53
     assert result["tokens_per_second"] > 0
+    assert result.keys() >= {"scored_tokens", "data", "device", "parameters", "settings"}
+    assert result["ranks"].items() >= {"data": 1, "context": 1, "tensor": 1}.items()
     assert sorted(contents("run")) == ["checkpoint.safetensors", "loss.png", "metrics.json"]
     assert matplotlib.image.imread("run/loss.png").std() > 0
     saved = tensors("run")
